@@ -1,0 +1,3 @@
+from evoctl.main import main
+
+main()
