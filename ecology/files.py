@@ -1,0 +1,65 @@
+"""Ecology files. The suffix gives the format."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from ecology import tables
+from ecology.documents import from_document, parse_json, to_document
+from ecology.errors import InputError
+from ecology.model import Ecology
+
+READERS: dict[str, Callable[[bytes], Ecology]] = {
+    ".json": lambda data: from_document(parse_json(data)),
+    ".csv": tables.read_csv,
+    ".tsv": tables.read_csv,
+    ".txt": tables.read_csv,
+    ".parquet": tables.read_parquet,
+}
+WRITERS: dict[str, Callable[[Ecology], bytes]] = {
+    ".json": lambda ecology: (json.dumps(to_document(ecology), ensure_ascii=False) + "\n").encode(),
+    ".csv": tables.write_csv,
+    ".parquet": tables.write_parquet,
+}
+
+
+def load(path: str | os.PathLike[str]) -> Ecology:
+    """Read a JSON ecology, or a long table in CSV or Parquet."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. `evoctl ecology build` makes an ecology file from a corpus.")
+    if path.suffix.lower() not in READERS:
+        raise InputError(f"Cannot read {path}: an ecology file ends in one of {', '.join(READERS)}.")
+    try:
+        return READERS[path.suffix.lower()](path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def check_writable(path: Path) -> None:
+    if path.suffix.lower() not in WRITERS:
+        raise InputError(f"Cannot write {path}: an ecology file ends in one of {', '.join(WRITERS)}.")
+
+
+def save(ecology: Ecology, path: str | os.PathLike[str]) -> None:
+    """Write the ecology so that `load` gives it back exactly. A file that is there is replaced atomically."""
+    path = Path(path)
+    check_writable(path)
+    data = WRITERS[path.suffix.lower()](ecology)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
