@@ -1,0 +1,84 @@
+"""Source code as windows with balanced brackets, each with an unbalanced twin."""
+
+import re
+import string
+import sysconfig
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from ecology import InputError
+from evo.corpora.files import NotText, all_files, read_text
+from evo.corpora.splitting import split
+
+ALPHABET = string.ascii_lowercase + "() "
+OPEN, CLOSE, SPACE, BOUNDARY, BALANCED, UNBALANCED = range(26, 32)
+WINDOW, STRIDE = 30, 5
+_BLOCK = 50
+_MIN_WINDOWS = 50
+
+Windows = NDArray[np.int8]
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Two arrays [window, WINDOW] that differ only in the order of each window's brackets."""
+
+    balanced: Windows
+    unbalanced: Windows
+
+
+def read_code(folders: Sequence[Path], encoding: str | None) -> str:
+    """All the text files in the folders; with no folder, the top level of Python's standard library."""
+    if not folders:
+        files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+        return "".join(read_text(file, "latin-1") for file in files)
+    texts = []
+    for file in all_files(folders):
+        with suppress(NotText):  # Source trees hold compiled files and images.
+            texts.append(read_text(file, encoding))
+    return "".join(texts)
+
+
+def training_and_held_out(source: str, rng: np.random.Generator) -> tuple[Twins, Twins]:
+    text = re.sub(" +", " ", re.sub("[^a-z() ]", "", source.lower()))
+    table = bytes.maketrans(ALPHABET.encode(), bytes(range(len(ALPHABET))))
+    tokens = np.frombuffer(text.ljust(WINDOW).encode().translate(table), np.int8)
+    windows = sliding_window_view(tokens, WINDOW)[::STRIDE]
+    usable = np.flatnonzero(nests(windows) & (windows == OPEN).any(axis=1))
+    windows, starts = windows[usable], usable * STRIDE
+    if len(windows) >= _MIN_WINDOWS:
+        parts = split(starts, starts + WINDOW, windows, min(_BLOCK, len(windows) // 5), rng)
+        if len(parts[0]):
+            training, held_out = (Twins(windows[part], _unbalanced(windows[part], rng)) for part in parts)
+            return training, held_out
+    raise InputError(
+        f"the corpus is too small: it needs at least {_MIN_WINDOWS} different windows of {WINDOW} characters "
+        f"with balanced round brackets, and has {len(np.unique(windows, axis=0))}"
+    )
+
+
+def nests(windows: Windows) -> NDArray[np.bool_]:
+    depth = np.cumsum((windows == OPEN).astype(np.int8) - (windows == CLOSE), axis=1, dtype=np.int8)
+    proper: NDArray[np.bool_] = (depth.min(axis=1) >= 0) & (depth[:, -1] == 0)
+    return proper
+
+
+def scrubbed(windows: Windows) -> Windows:
+    return np.where((windows == OPEN) | (windows == CLOSE), np.int8(SPACE), windows)
+
+
+def _unbalanced(windows: Windows, rng: np.random.Generator) -> Windows:
+    """Shuffle each window's brackets among their places until the nesting breaks."""
+    twins, pending = windows.copy(), np.arange(len(windows))
+    while len(pending):
+        rows, places = np.nonzero((twins[pending] == OPEN) | (twins[pending] == CLOSE))
+        shuffled = np.lexsort((rng.random(len(rows)), rows))
+        twins[pending[rows], places] = twins[pending[rows], places[shuffled]]
+        pending = pending[nests(twins[pending])]
+    return twins

@@ -1,0 +1,39 @@
+"""The empirical ecology of a corpus: in each world, which token follows the first r letters of a chunk."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecology import Ecology, InputError
+from evo.behaviour import PREFIX_LENGTHS
+from evo.corpora.prose import BOUNDARY, LETTERS, long_enough, read_worlds
+
+
+def corpus_ecology(
+    folder: Path | Sequence[Path],
+    *,
+    seed: int = 0,
+    encoding: str | None = None,
+    worlds: Sequence[str] | None = None,
+) -> Ecology:
+    """It counts the held-out chunks of the split that a run with this seed makes."""
+    read = read_worlds([folder] if isinstance(folder, Path) else folder, seed, worlds, encoding)
+    return held_out_ecology({name: world.held_out for name, world in read.items()})
+
+
+def held_out_ecology(held_out: Mapping[str, NDArray[np.int8]]) -> Ecology:
+    counts = np.zeros((len(held_out), len(PREFIX_LENGTHS), BOUNDARY + 1), np.int64)
+    for w, (name, sequences) in enumerate(held_out.items()):
+        for c, length in enumerate(PREFIX_LENGTHS):
+            following = sequences[long_enough(sequences, length), length + 1]
+            if len(following) < 2:
+                raise InputError(f"the world {name!r} is too small: too few chunks have {length} letters")
+            counts[w, c] = np.bincount(following, minlength=BOUNDARY + 1)
+    return Ecology.from_counts(
+        worlds=tuple(held_out),
+        contexts=tuple(f"r={length}" for length in PREFIX_LENGTHS),
+        tokens=(*LETTERS, "<end>"),
+        counts=counts,
+    )

@@ -1,0 +1,92 @@
+"""Finding and decoding the texts of a corpus."""
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import chardet
+
+from ecology import InputError
+
+MAX_BYTES = 256 * 2**20
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "icon\r"}
+
+
+class NotText(InputError):
+    pass
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The text with composed accents, plain line ends and no byte order mark."""
+    try:
+        raw = path.read_bytes()
+        if raw and not encoding:
+            encoding = chardet.detect(raw, max_bytes=len(raw))["encoding"]
+            if encoding is None:
+                raise NotText(f"{path} is not a text file")
+        text = raw.decode(encoding or "utf-8")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except LookupError as error:
+        raise InputError(f"there is no text encoding called {encoding!r}") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not valid {encoding} ({error}); name its encoding") from error
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def world_files(folders: Sequence[Path], only: Sequence[str] | None = None) -> dict[str, list[Path]]:
+    """Each world's files, in order of name. A world is a file or a subfolder, named by its stem."""
+    worlds: dict[str, Path] = {}
+    for entry in (entry for folder in folders for entry in _entries(folder)):
+        name = unicodedata.normalize("NFC", entry.name if entry.is_dir() else entry.stem)
+        if name in worlds:
+            raise InputError(f"{worlds[name]} and {entry} would both be the world {name!r}: rename one")
+        worlds[name] = entry
+    if unknown := [name for name in only or () if name not in worlds]:
+        raise InputError(f"the corpus has no world {unknown[0]!r}; it has {', '.join(sorted(worlds))}")
+    files = {name: _files(worlds[name]) for name in sorted(set(only or worlds))}
+    _check_size([file for found in files.values() for file in found])
+    return files
+
+
+def all_files(folders: Sequence[Path]) -> list[Path]:
+    files = [file for folder in folders for entry in _entries(folder) for file in _files(entry)]
+    _check_size(files)
+    return files
+
+
+def _entries(folder: Path) -> list[Path]:
+    if not folder.exists():
+        raise InputError(f"the corpus {folder} does not exist")
+    entries = _visible(folder) if folder.is_dir() else [folder]
+    if not entries:
+        raise InputError(f"the corpus {folder} is empty")
+    return entries
+
+
+def _files(entry: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    if not entry.is_dir():
+        return [entry]
+    if entry.resolve() in above:  # A link back to a folder that holds it.
+        return []
+    return [file for child in _visible(entry) for file in _files(child, (*above, entry.resolve()))]
+
+
+def _visible(folder: Path) -> list[Path]:
+    """Without hidden files, editors' backups and what file managers leave."""
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from error
+    return [
+        path
+        for path in entries
+        if not (path.name.startswith((".", "~$")) or path.name.endswith("~") or path.name.lower() in _LITTER)
+    ]
+
+
+def _check_size(files: Sequence[Path]) -> None:
+    if irregular := [file for file in files if not file.is_file()]:
+        raise InputError(f"{irregular[0]} is a broken link or not a regular file")
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+        raise InputError(f"the corpus has {size / 2**20:.0f} MiB, above the limit of {MAX_BYTES // 2**20} MiB")

@@ -1,0 +1,73 @@
+"""How much each world weighs in training and in evaluation: the paper's two ecologies."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field, NonNegativeFloat
+
+from ecology import InputError
+from evo.config import Config
+from evo.settings import Settings
+from evo.traits import Traits
+
+_SHARE = "share_"
+
+
+def _listed(value: object) -> object:
+    if value == "":
+        raise ValueError("the path is empty")
+    return value if isinstance(value, list | tuple) else [str(value)]
+
+
+class CorpusSettings(Settings):
+    """The `[task]` keys of every organism that reads a corpus."""
+
+    corpus: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = ()
+    encoding: str | None = None
+    worlds: tuple[str, ...] | None = Field(None, min_length=1)
+    train_weights: dict[str, NonNegativeFloat] | None = None
+    evaluation_weights: dict[str, NonNegativeFloat] | None = None
+
+    def required_corpus(self) -> tuple[Path, ...]:
+        if not self.corpus:
+            raise InputError("task.corpus must name a folder of texts, as in --set task.corpus=FOLDER")
+        return self.corpus
+
+    def check(self, config: Config, worlds: Sequence[str]) -> None:
+        shares = [name for name in config.traits if name.startswith(_SHARE)]
+        named = {f"traits.{name}": name.removeprefix(_SHARE) for name in shares}
+        for key in ("train_weights", "evaluation_weights"):
+            if (weights := getattr(self, key)) is not None:
+                named |= {f"task.{key}.{world}": world for world in weights}
+                if not any(weights.values()):
+                    raise InputError(f"task.{key} gives no world any weight")
+        for key, world in named.items():
+            if world not in worlds:
+                raise InputError(f"{key} names no world of the corpus, which has: {', '.join(worlds) or 'none'}")
+        for name in shares:
+            config.check_trait_range(name, 0, np.inf)
+
+    def training_worlds(self, worlds: Sequence[str]) -> list[str]:
+        return [world for world, share in zip(worlds, self.training_mix(worlds, {}), strict=True) if share]
+
+    def training_mix(self, worlds: Sequence[str], traits: Traits) -> NDArray[np.float64]:
+        """Each world's probability. A trait `share_WORLD` replaces that world's weight, unless all are 0."""
+        fixed = _weights(worlds, self.train_weights)
+        mix = np.array([traits.get(_SHARE + w, weight) for w, weight in zip(worlds, fixed, strict=True)], float)
+        mix = mix if mix.any() else fixed
+        return mix / float(mix.sum())
+
+    def loss_metrics(self, losses: Mapping[str, float]) -> dict[str, float]:
+        """Each world's loss, and their weighted mean as `loss`."""
+        weights = _weights(list(losses), self.evaluation_weights)
+        counted = [(loss, weight) for loss, weight in zip(losses.values(), weights, strict=True) if weight]
+        mean = float(sum(loss * weight for loss, weight in counted) / weights.sum())
+        return {"loss": mean} | {f"loss_{world}": loss for world, loss in losses.items()}
+
+
+def _weights(worlds: Sequence[str], given: Mapping[str, float] | None) -> NDArray[np.float64]:
+    """Equal by default. A table that is given weighs the worlds that it leaves out at 0."""
+    return np.array([1.0 if given is None else given.get(world, 0.0) for world in worlds])

@@ -1,0 +1,116 @@
+"""What every driver does around the loop: hold the lease, mirror to Redis, record how the run ended."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import ecology
+from ecology import InputError
+from evo.births import Birth, Outcome
+from evo.config import Config
+from evo.devices import choose_device
+from evo.errors import StopRequested
+from evo.history import History
+from evo.lineages import Lineages
+from evo.loop import Loop, tidy
+from evo.organisms import loading
+from evo.settings import validated
+from evo.storage.folder import RunFolder, library_versions
+from evo.storage.lease import Lease, State
+from evo.storage.mirror import mirroring, private_server
+from evo.storage.redis_copy import connect
+from evo.verification import check_resumable
+
+
+def evolve(run: str | Path, *, generations: int | None = None, redis: str | None = None) -> State:
+    """Start or continue a run in this process, without Ray. `generations` is a new total.
+
+    Returns "finished", or "stopped" after `evoctl stop`. Raises RunFailed or InputError.
+    """
+    return drive(Path(run), _in_process, generations=generations, redis=redis)
+
+
+def drive(
+    path: Path,
+    engine: Callable[[Lease], None],
+    *,
+    generations: int | None,
+    redis: str | None,
+    private_redis: bool = True,
+) -> State:
+    """Have `engine` run the loop to its end, under the run's lease."""
+    run = RunFolder(path)
+    if redis:
+        connect(redis).close()
+    loading.stored(run.config.organism, run.code)
+    if generations is not None:
+        _extended(run, generations)  # A refusal should leave the run's state as it is.
+    lease = Lease(run)
+    state: State = "failed"
+    cause = None
+    with ExitStack() as services:
+        try:
+            run.record = RunFolder(path).record  # The last writer may have changed it while we waited.
+            if generations is not None:
+                run.record = run.record.model_copy(update={"config": _extended(run, generations)})
+                lease.writer.commit(run.record_file, run.record.encoded())
+            complete = tidy(lease.writer).complete
+            if not redis and private_redis and not complete:
+                redis = services.enter_context(private_server(lambda text: lease.writer.notice(text)))
+            if redis:
+                services.enter_context(mirroring(lease, redis))
+            if not complete:
+                check_resumable(run)
+                _note_changed_libraries(lease)
+                engine(lease)
+            state = "finished"
+        except StopRequested:
+            state = "stopped"
+        except KeyboardInterrupt:
+            state = "stopped"
+            raise
+        except Exception as error:
+            cause = str(error)
+            raise
+        finally:
+            lease.release(state, cause)
+    return state
+
+
+def _extended(run: RunFolder, generations: int) -> Config:
+    config = validated(Config, run.config.model_dump() | {"generations": generations})
+    if generations < (reached := History.read(run).generation):
+        raise InputError(f"{run.name} has reached generation {reached}, so its total cannot be {generations}")
+    return config
+
+
+def _note_changed_libraries(lease: Lease) -> None:
+    now = library_versions()
+    for name, then in lease.run.record.versions.items():
+        if now.get(name, then) != then:
+            lease.writer.notice(
+                f"This run began with {name} {then} and goes on with {now[name]}: "
+                "its last digits may differ from an unbroken run's."
+            )
+
+
+class _InProcessWorkers:
+    def __init__(self, lease: Lease) -> None:
+        def heartbeat() -> None:
+            if lease.stop_requested.is_set():
+                raise StopRequested
+
+        run = lease.run
+        self._lineages = Lineages(lease.writer, choose_device(run.config.resources), heartbeat)
+        self._ecology = run.ecology() if run.config.ecology.measure else None
+
+    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
+        return self._lineages.develop(births)
+
+    def excesses(self, partitions: Sequence[str]) -> list[float]:
+        assert self._ecology is not None
+        return [ecology.excess(self._ecology, partition).excess for partition in partitions]
+
+
+def _in_process(lease: Lease) -> None:
+    Loop(lease.writer, _InProcessWorkers(lease)).run()

@@ -1,0 +1,1 @@
+"""What evolves: the interface, and the organisms that ship with the product."""

@@ -1,0 +1,151 @@
+"""The little that the generation loop knows about a model and its task."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ecology import Ecology, InputError
+from evo import settings
+from evo.config import Config
+from evo.storage.folder import read_arrays
+from evo.traits import Traits
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+@dataclass
+class Life:
+    """One individual's training, as `Organism.train` gets it."""
+
+    model: Any
+    traits: Traits
+    rng: np.random.Generator
+    learning_rates: NDArray[np.float64]
+    """One per step."""
+    optimizer_state: dict[str, torch.Tensor]
+    """The parent's under `optimizer.inherit`, else empty. Training leaves the child's here."""
+
+
+class Organism:
+    """Subclass this with `build`, `loss` and `evaluate`; the rest is optional.
+
+    An instance serves many individuals, in no fixed order and in several processes, so it must carry
+    nothing from one to the next. The global generators of torch, NumPy and Python are seeded before every
+    call. Models are typed `Any` so that a subclass can name its own model's class.
+    """
+
+    Settings: ClassVar[type[settings.Settings]] = settings.Settings
+    """Validates the config's `[task]` table."""
+
+    training_settings: ClassVar[frozenset[str]] = frozenset()
+    """The keys of `[task]` that change neither the data, the model nor the metrics: a fork may alter them."""
+
+    stack_size: int = 1
+    """The most lives that one call of `train` gets. Above 1, training may use no global generator."""
+
+    def __init__(self, config: Config, folder: Path, device: torch.device) -> None:
+        self.config = config
+        self.settings: Any = self.Settings.model_validate(config.task)
+        self.folder = folder
+        """The run's data folder. `prepare` may write files of its own into it."""
+        self.device = device
+        self.heartbeat: Callable[[], None] = lambda: None
+        """Call this during long work of your own, so that the worker is not taken for stuck."""
+
+    def prepare(self, rng: np.random.Generator) -> Arrays:
+        """Read or make the data, once, when the run is created. Raise InputError if it is unusable."""
+        return {}
+
+    @cached_property
+    def data(self) -> Arrays:
+        """What `prepare` returned, from the run folder."""
+        return read_arrays(self.folder)
+
+    def check(self) -> None:
+        """Raise InputError if the config does not suit the data. Called after `prepare`, and for a fork."""
+
+    def build(self) -> torch.nn.Module:
+        """A newly initialised model, on the CPU."""
+        raise NotImplementedError(f"{type(self).__name__} must define build(self)")
+
+    def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor:
+        """Draw a training batch with `rng`, and return its loss."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss(self, model, traits, rng)")
+
+    def evaluate(self, model: Any, traits: Traits) -> Mapping[str, float]:
+        """Named numbers, the same names every time. Called in eval mode, without gradients."""
+        raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, model, traits)")
+
+    def optimizer(self, model: Any, traits: Traits) -> torch.optim.Optimizer:
+        """AdamW as `[optimizer]` sets it. `train` sets the learning rate before each step."""
+        adam = self.config.optimizer
+        decay = traits.get("weight_decay", adam.weight_decay)
+        return torch.optim.AdamW(
+            model.parameters(), betas=adam.betas, eps=adam.eps, weight_decay=decay, fused=True
+        )
+
+    def train(self, lives: Sequence[Life]) -> None:
+        """Train each model in place. All the lives of a call have the same number of steps."""
+        clip_norm = self.config.optimizer.clip_norm
+        for life in lives:
+            optimizer = self.optimizer(life.model, life.traits)
+            _restore(optimizer, life.optimizer_state)
+            for rate in life.learning_rates:
+                for group in optimizer.param_groups:
+                    group["lr"] = float(rate)
+                self.loss(life.model, life.traits, life.rng).backward()
+                if clip_norm:
+                    torch.nn.utils.clip_grad_norm_(life.model.parameters(), clip_norm)
+                optimizer.step()
+                optimizer.zero_grad()
+                self.heartbeat()
+            life.optimizer_state = {
+                f"{index}.{name}": torch.as_tensor(value)
+                for index, state in optimizer.state_dict()["state"].items()
+                for name, value in state.items()
+                if value is not None
+            }
+
+    @property
+    def worlds(self) -> Sequence[str]:
+        """The sources of text, if training mixes several by the traits `share_WORLD`."""
+        return ()
+
+    @property
+    def training_worlds(self) -> Sequence[str]:
+        """Those of `worlds` that are not reserved for evaluation."""
+        return self.worlds
+
+    def ecology(self) -> Ecology:
+        """For `ecology.measure`: the exact ecology over `worlds`. Called once, after `prepare`."""
+        raise InputError(f"ecology.measure needs worlds of text, which {type(self).__name__} does not have")
+
+    def predictions(
+        self, model: Any, world: str, lengths: Sequence[int], limit: int
+    ) -> Iterable[NDArray[np.floating]]:
+        """For `ecology.measure`: per length, the next-token probabilities [prefix, token] after at most
+        `limit` held-out prefixes of a world."""
+        raise NotImplementedError(f"{type(self).__name__} must define predictions for ecology.measure")
+
+    def sample(self, model: Any, prompt: str, tokens: int, temperature: float) -> str:
+        """For `evoctl sample`: text from the model, of at most `tokens` new tokens."""
+        raise InputError(f"{type(self).__name__} does not generate text")
+
+    def export(self, model: Any, folder: Path) -> bool:
+        """For `evoctl export`: write the model in a format of its own and return True, or return False."""
+        return False
+
+
+def _restore(optimizer: torch.optim.Optimizer, saved: Mapping[str, torch.Tensor]) -> None:
+    """Take over the parent's moments, but not its hyperparameters: those come from the child's traits."""
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    for key, tensor in saved.items():
+        index, name = key.split(".", 1)
+        state.setdefault(int(index), {})[name] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

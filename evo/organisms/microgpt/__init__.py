@@ -1,0 +1,1 @@
+"""The paper's model organism: a transformer of 27,000 parameters, on prose and on code."""

@@ -1,0 +1,94 @@
+"""Training several individuals at once, each on one sequence a step, each exactly as if it were alone."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evo.config import Optimizer
+from evo.organisms.interface import Life
+from evo.organisms.microgpt.model import PADDING, token_losses
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Stack:
+    """The weights and Adam's moments of several lives, as rows [individual, parameter]."""
+
+    def __init__(self, lives: Sequence[Life], adam: Optimizer) -> None:
+        self._lives, self._adam = lives, adam
+        self._heads = lives[0].model.heads
+        self._shapes = [weight.shape for weight in lives[0].model.parameters()]
+        self._sizes = [shape.numel() for shape in self._shapes]
+        self._weights = torch.stack([torch.cat([w.detach().flatten() for w in life.model.parameters()]) for life in lives])
+        self._gradients = torch.zeros_like(self._weights)
+        self._moments = [self._inherited(name, self._weights[0]) for name in _MOMENTS]
+        self._steps = self._inherited("step", self._weights[0, 0])
+        self._leaves = [view.requires_grad_() for view in self._views(self._weights)]
+        self._decays = [float(life.traits.get("weight_decay", adam.weight_decay)) for life in lives]
+        self._rows = [list(table) for table in (self._weights, self._gradients, *self._moments, self._steps)]
+
+    def backward(self, sequences: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Each individual's mean loss on its row of `sequences`, and the gradients of the weights."""
+        counts = (sequences[:, 1:] != PADDING).sum(1)
+        losses = token_losses(self._leaves, self._heads, sequences[:, None]).sum((1, 2)) / counts
+        # The sum, not the mean: an individual's gradient must not depend on the size of its stack.
+        gradients = torch.autograd.grad(losses.sum(), self._leaves)
+        torch.cat([gradient.flatten(1) for gradient in gradients], 1, out=self._gradients)
+        return losses.detach(), self._views(self._gradients)
+
+    def update(self, rates: Sequence[float]) -> None:
+        """One AdamW step. Individuals that share a rate and a decay share a call of the fused kernel."""
+        adam = self._adam
+        if adam.clip_norm:
+            for gradient in self._rows[1]:
+                gradient *= (adam.clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
+        self._steps += 1
+        groups: dict[tuple[float, float], list[int]] = {}
+        for index, key in enumerate(zip(rates, self._decays, strict=True)):
+            groups.setdefault(key, []).append(index)
+        for (rate, decay), members in groups.items():
+            weights, gradients, first, second, steps = ([rows[i] for i in members] for rows in self._rows)
+            # The kernel behind torch.optim.AdamW(fused=True), whose Python costs more than this step.
+            torch._fused_adamw_(
+                weights, gradients, first, second, [], steps,
+                lr=rate, beta1=adam.betas[0], beta2=adam.betas[1], eps=adam.eps, weight_decay=decay,
+                amsgrad=False, maximize=False,
+            )  # fmt: skip
+
+    def hand_back(self) -> None:
+        """Write the results into the lives."""
+        for index, life in enumerate(self._lives):
+            for weight, stacked in zip(life.model.parameters(), self._leaves, strict=True):
+                weight.detach().copy_(stacked.detach()[index])
+            if self._adam.inherit:
+                tables = zip((*_MOMENTS, "step"), (*self._moments, self._steps), strict=True)
+                life.optimizer_state = {name: table[index].clone() for name, table in tables}
+
+    def _inherited(self, name: str, like: Tensor) -> Tensor:
+        fresh = torch.zeros_like(like)
+        return torch.stack([life.optimizer_state.get(name, fresh).to(like.device) for life in self._lives])
+
+    def _views(self, table: Tensor) -> list[Tensor]:
+        parts = table.split(self._sizes, 1)
+        return [part.detach().view(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+
+def train(
+    lives: Sequence[Life],
+    adam: Optimizer,
+    draw: Callable[[Life, int], np.ndarray],
+    heartbeat: Callable[[], None],
+) -> None:
+    """`draw(life, n)` gives a life's next n training sequences [step, place]."""
+    stack = Stack(lives, adam)
+    device = next(lives[0].model.parameters()).device
+    rates = np.stack([life.learning_rates for life in lives], 1)
+    for block in np.split(rates, range(1024, len(rates), 1024)):  # Memory does not grow with the steps.
+        drawn = torch.from_numpy(np.stack([draw(life, len(block)) for life in lives], 1)).to(device, torch.long)
+        for sequences, step_rates in zip(drawn, block.tolist(), strict=True):
+            stack.backward(sequences)
+            stack.update(step_rates)
+            heartbeat()
+    stack.hand_back()

@@ -1,0 +1,123 @@
+"""What microgpt trains on and is scored by: prose, code validation and balance checking."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evo.corpora import code, prose
+from evo.corpora.mixing import CorpusSettings
+from evo.organisms.interface import Arrays
+from evo.organisms.microgpt.model import CONTEXT, PADDING
+from evo.traits import Traits
+
+Sequences = NDArray[np.int8]
+"""[sequence, place], padded at the end."""
+Scorer = Callable[[Sequences], NDArray[np.float64]]
+"""A model's loss [sequence, place - 1] on each token after the first; 0 on padding."""
+
+
+class Task(Protocol):
+    alphabet: str
+    """The characters of the first tokens. The boundary token comes next."""
+    vocabulary: int
+
+    def draw(self, traits: Traits, rng: np.random.Generator, count: int) -> Sequences:
+        """Training sequences, padded to a length that depends on nothing."""
+
+    def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]: ...
+
+
+class Prose:
+    """Each step is one chunk of a world drawn from the training mix."""
+
+    alphabet = prose.LETTERS
+    vocabulary = prose.BOUNDARY + 1
+
+    def __init__(self, settings: CorpusSettings, data: Arrays) -> None:
+        self._settings = settings
+        self.worlds: list[str] = data["worlds"].tolist()
+        self.held_out = {world: data[f"held_out_{index}"] for index, world in enumerate(self.worlds)}
+        self._training, self._sizes = _padded(data["training"]), data["training_sizes"]
+
+    @staticmethod
+    def prepare(settings: CorpusSettings, seed: int) -> Arrays:
+        worlds = prose.read_worlds(settings.required_corpus(), seed, settings.worlds, settings.encoding)
+        return {
+            "worlds": np.array(list(worlds)),
+            "training": np.concatenate([world.training for world in worlds.values()]),
+            "training_sizes": np.array([len(world.training) for world in worlds.values()]),
+            **{f"held_out_{index}": world.held_out for index, world in enumerate(worlds.values())},
+        }
+
+    def draw(self, traits: Traits, rng: np.random.Generator, count: int) -> Sequences:
+        world = rng.choice(len(self.worlds), count, p=self._settings.training_mix(self.worlds, traits))
+        first = np.cumsum(self._sizes) - self._sizes
+        return self._training[first[world] + rng.integers(self._sizes[world])]  # type: ignore[no-any-return]
+
+    def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]:
+        capped = [sequences[:limit] for sequences in self.held_out.values()]
+        totals = np.split(losses(np.concatenate(capped)), np.cumsum([len(part) for part in capped])[:-1])
+        return self._settings.loss_metrics(
+            {
+                world: float(total.sum() / (part[:, 1:] != PADDING).sum())
+                for world, part, total in zip(self.worlds, capped, totals, strict=True)
+            }
+        )
+
+
+class CodeValidation:
+    """Each step is a balanced window with probability alpha, and else one without its brackets."""
+
+    alphabet = code.ALPHABET
+    vocabulary = code.BOUNDARY + 1
+
+    def __init__(self, settings: CorpusSettings, data: Arrays) -> None:
+        self._data = data
+
+    @staticmethod
+    def prepare(settings: CorpusSettings, rng: np.random.Generator) -> Arrays:
+        training, held_out = code.training_and_held_out(code.read_code(settings.corpus, settings.encoding), rng)
+        return {
+            "training": np.stack([training.balanced, training.unbalanced]),
+            "held_out": np.stack([held_out.balanced, held_out.unbalanced]),
+        }
+
+    def draw(self, traits: Traits, rng: np.random.Generator, count: int) -> Sequences:
+        balanced = self._data["training"][0]
+        windows = balanced[rng.integers(len(balanced), size=count)]
+        kept = rng.random((count, 1)) < traits.get("alpha", 1)
+        return _padded(_opened(np.where(kept, windows, code.scrubbed(windows))))
+
+    def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]:
+        balanced, unbalanced = (float(losses(_opened(twin[:limit])).mean()) for twin in self._data["held_out"])
+        return {"loss": balanced, "discrimination": unbalanced - balanced}
+
+
+class BalanceChecking(CodeValidation):
+    """Each step is either twin, followed with probability alpha by a token that says which."""
+
+    vocabulary = code.UNBALANCED + 1
+
+    def draw(self, traits: Traits, rng: np.random.Generator, count: int) -> Sequences:
+        twins = self._data["training"]
+        twin = rng.integers(2, size=count)
+        windows = twins[twin, rng.integers(twins.shape[1], size=count)]
+        labels = np.where(rng.random(count) < traits.get("alpha", 1), code.BALANCED + twin, PADDING)
+        return _padded(_opened(windows, labels))
+
+    def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]:
+        twins = self._data["held_out"][:, :limit]
+        labels = np.repeat([code.BALANCED, code.UNBALANCED], twins.shape[1])
+        each = losses(_opened(np.concatenate(twins), labels))
+        return {"loss": float(each[:, :-1].mean()), "label_loss": float(each[:, -1].mean())}
+
+
+def _opened(windows: NDArray[Any], *closing: NDArray[Any]) -> Sequences:
+    return np.column_stack([np.full(len(windows), code.BOUNDARY), windows, *closing]).astype(np.int8)
+
+
+def _padded(sequences: Sequences) -> Sequences:
+    """The model then reads its whole context, a length that vector units divide evenly."""
+    return np.pad(sequences, ((0, 0), (0, CONTEXT + 1 - sequences.shape[1])), constant_values=PADDING)

@@ -1,0 +1,71 @@
+"""The base of every table in a config, and the one message that a wrong table gets."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ecology import InputError
+
+
+class Settings(BaseModel):
+    """A frozen table of settings that refuses unknown keys and non-finite numbers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], values: Mapping[str, object], prefix: str = "") -> Model:
+    """The values as a `model`. `prefix` is the table's place in the config, such as "task."."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing, and the misspelling is the cause.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    place = [str(part) for part in fault["loc"]]
+    if fault["type"] == "extra_forbidden":
+        given = fault["input"]
+        inner = next(iter(flattened(given)), "") if isinstance(given, dict) else ""
+        key = ".".join(filter(None, [*place, inner]))
+        nearest = difflib.get_close_matches(key, list(_keys(model, place)), n=1, cutoff=0)
+        hint = f"; the nearest known one is {prefix}{nearest[0]}" if nearest else ""
+        raise InputError(f"unknown setting {prefix}{key}{hint}")
+    if fault["type"] == "missing":
+        raise InputError(f"{prefix}{'.'.join(place)} must be set, in the config or with --set")
+    key = (prefix + ".".join(_given_part(place, values))).rstrip(".")
+    if fault["type"] == "value_error":
+        cause = fault["msg"].removeprefix("Value error, ")
+        raise InputError(f"{key}: {cause}" if key else cause)
+    raise InputError(f"{key} cannot be {fault['input']!r}: {fault['msg'][0].lower()}{fault['msg'][1:]}")
+
+
+def flattened(tables: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    """Nested tables as one table with dotted keys."""
+    flat: dict[str, object] = {}
+    for key, value in tables.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _given_part(place: list[str], values: object) -> Iterator[str]:
+    """The keys of a fault's place, without the names of union members that pydantic appends."""
+    for part in place:
+        if not isinstance(values, Mapping) or part not in values:
+            return
+        values = values[part]
+        yield part
+
+
+def _keys(model: type[BaseModel], place: list[str]) -> Iterator[str]:
+    """Every dotted key of a model. Tables that the user names, such as traits, take the name in `place`."""
+    for name, field in model.model_fields.items():
+        table, stem = field.annotation, name
+        if get_origin(table) is dict:
+            table, stem = get_args(table)[1], f"{name}.{place[1] if place[1:] else 'NAME'}"
+        if isinstance(table, type) and issubclass(table, BaseModel):
+            yield from (f"{stem}.{key}" for key in _keys(table, []))
+        else:
+            yield name

@@ -1,0 +1,25 @@
+"""What `evoctl status` says of a run folder."""
+
+from typing import Any
+
+from evo.storage import individuals, lease
+from evo.storage.folder import RunFolder
+
+
+def status(run: RunFolder) -> dict[str, Any]:
+    """`generation` is the last committed one, or None before the founders are."""
+    # In this order, a run that is seen finished is seen with its last generation.
+    standing = lease.standing(run)
+    generation = individuals.last_generation(run)
+    config = RunFolder(run.path).config  # A resume may have raised `generations`.
+    return {
+        "state": standing.state,
+        "generation": generation,
+        "generations": config.generations,
+        "id": run.record.id,
+        "name": run.name,
+        "organism": config.organism,
+        "population": config.population.size,
+        "writer": str(standing.holder) if standing.state == "running" else None,
+        "error": standing.ending.error if standing.ending else None,
+    }
