@@ -1,0 +1,52 @@
+"""Options that several commands share."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ecology import InputError
+
+ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file or a preset's name.")]
+RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Out = Annotated[Path, typer.Option("--out", metavar="FOLDER", help="A new or empty folder.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, as in --set population.size=8."),
+]
+Workers = Annotated[
+    int | None,
+    typer.Option(min=0, help="Lineage actors; 0 is in-process, without Ray. Default: one per GPU, or per core."),
+]
+Address = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RAY",
+        help="An existing Ray cluster: auto, HOST:PORT, or with --detach http://HOST:8265. Default: a private one.",
+    ),
+]
+Redis = Annotated[
+    str | None,
+    typer.Option(metavar="URL", envvar="EVO_REDIS_URL", help="The Redis server for the genealogy."),
+]
+
+
+def parsed_overrides(assignments: list[str] | None) -> dict[str, Any]:
+    """Dotted keys and their values, from `--set` options."""
+    overrides = {}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        if not (key.strip() and equals):
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
+        overrides[key.strip()] = parsed_value(value)
+    return overrides
+
+
+def parsed_value(text: str) -> Any:
+    """A value as TOML writes it. Anything else is text, so that a path or a name needs no quotes."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+    return text if hasattr(value, "isoformat") else value  # No setting is a date, but a folder may be.

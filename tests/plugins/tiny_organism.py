@@ -1,0 +1,54 @@
+"""The cheapest organism that still uses every source of randomness, with ways to be slow or to go wrong."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+import evo
+
+
+class Tiny(evo.Organism):
+    class Settings(evo.Settings):
+        pause: float = 0
+        """Seconds that each step takes."""
+        switches: str = ""
+        """A folder. While it holds a file with one of the names used below, the organism misbehaves."""
+
+    training_settings = frozenset({"pause", "switches"})
+
+    def build(self):
+        return torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(4, 1))
+
+    def loss(self, model, traits, rng):
+        time.sleep(self.settings.pause)
+        if self.switched("raise"):
+            raise ValueError("the switch is on")
+        if self.switched("exhaust"):
+            torch.empty(2**60, dtype=torch.uint8)
+        if self.switched("die"):
+            os._exit(1)
+        if self.switched("hang-once", consume=True):
+            time.sleep(3600)
+        while self.switched("hold"):
+            self.heartbeat()
+            time.sleep(0.02)
+        inputs = torch.from_numpy(rng.standard_normal((8, 4), dtype="float32")).to(self.device)
+        return (model(inputs) - traits.get("alpha", 1)).square().mean()
+
+    def evaluate(self, model, traits):
+        if self.switched("nan"):
+            return {"loss": float("nan")}
+        return {"loss": (model(torch.eye(4, device=self.device)) - 1).square().mean()}
+
+    def switched(self, name, consume=False):
+        path = Path(self.settings.switches, name)
+        if not self.settings.switches or not path.exists():
+            return False
+        try:
+            if consume:
+                path.unlink()
+        except FileNotFoundError:
+            return False
+        return True

@@ -1,0 +1,125 @@
+"""What tests in every folder share."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import redis
+
+from evo.settings import flattened
+
+ROOT = Path(__file__).parent.parent
+EVOCTL = [sys.executable, "-m", "evoctl"]
+
+
+def need(condition, why):
+    """Skip a test for want of something on this machine. CI must have everything."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
+def environment(extra=None):
+    paths = {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests" / "plugins")]),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    }
+    return os.environ | paths | (extra or {})
+
+
+def evoctl(*args, cwd=None, env=None, status=0):
+    done = subprocess.run(
+        [*EVOCTL, *map(str, args)], cwd=cwd, env=environment(env), capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def tiny(**overrides):
+    """The config of a run that takes milliseconds a generation. Keys may be dotted."""
+    from evo.plan import overridden
+
+    config = {
+        "organism": "tiny_organism:Tiny",
+        "generations": 5,
+        "population": {"size": 6},
+        "traits": {"alpha": {"low": 0.0, "high": 1.0, "sigma": 0.1}},
+        "development": {"steps": 2, "lr": 0.05},
+        "mutation": {"weight_sigma": 0.01},
+    }
+    return overridden(config, overrides)
+
+
+def write_config(path, config):
+    path.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in flattened(config).items()))
+    return path
+
+
+def genealogy(run):
+    """The rows of a run, without the columns that may differ between equal runs."""
+    table = pq.read_table(Path(run) / "individuals")
+    return table.select([name for name in table.column_names if not name.startswith("time_")]).to_pylist()
+
+
+def until(condition, seconds=180):
+    """Wait for a condition, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def write_corpus(folder):
+    """Three made-up languages, each with its own sounds."""
+    folder.mkdir(parents=True, exist_ok=True)
+    sounds = {"north": ("ktnsrl", "aiu"), "south": ("bdmgvl", "aeo"), "west": ("bdmgvrp", "aeoi")}
+    for seed, (name, (consonants, vowels)) in enumerate(sounds.items()):
+        rng = np.random.default_rng(seed)
+        syllables = [consonant + vowel for consonant in consonants for vowel in vowels]
+        words = ["".join(rng.choice(syllables, rng.integers(1, 4))) for _ in range(200)]
+        lines = [" ".join(rng.choice(words, 10)).capitalize() + "." for _ in range(300)]
+        (folder / f"{name}.txt").write_text("\n".join(lines) + "\n")
+    return folder
+
+
+class RedisServer:
+    """A real server on loopback that keeps nothing on disk, so that a restart empties it."""
+
+    def __init__(self, password=None):
+        self.program = shutil.which("redis-server") or shutil.which("valkey-server")
+        need(self.program, "no redis-server is installed")
+        self.port, self.password = free_port(), password
+        self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{self.port}"
+        self.start()
+
+    def start(self):
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        guard = ["--requirepass", self.password] if self.password else []
+        self.process = subprocess.Popen([self.program, *options, *guard], stdout=subprocess.DEVNULL)
+        until(self._answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def client(self):
+        return redis.Redis.from_url(self.url)
+
+    def _answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
