@@ -89,4 +89,6 @@ def _check_size(files: Sequence[Path]) -> None:
     if irregular := [file for file in files if not file.is_file()]:
         raise InputError(f"{irregular[0]} is a broken link or not a regular file")
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
-        raise InputError(f"the corpus has {size / 2**20:.0f} MiB, above the limit of {MAX_BYTES // 2**20} MiB")
+        raise InputError(
+            f"the corpus has {size / 2**20:.0f} MiB, above the limit of {MAX_BYTES // 2**20} MiB"
+        )

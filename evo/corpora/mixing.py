@@ -46,7 +46,9 @@ class CorpusSettings(Settings):
                     raise InputError(f"task.{key} gives no world any weight")
         for key, world in named.items():
             if world not in worlds:
-                raise InputError(f"{key} names no world of the corpus, which has: {', '.join(worlds) or 'none'}")
+                raise InputError(
+                    f"{key} names no world of the corpus, which has: {', '.join(worlds) or 'none'}"
+                )
         for name in shares:
             config.check_trait_range(name, 0, np.inf)
 
@@ -56,7 +58,9 @@ class CorpusSettings(Settings):
     def training_mix(self, worlds: Sequence[str], traits: Traits) -> NDArray[np.float64]:
         """Each world's probability. A trait `share_WORLD` replaces that world's weight, unless all are 0."""
         fixed = _weights(worlds, self.train_weights)
-        mix = np.array([traits.get(_SHARE + w, weight) for w, weight in zip(worlds, fixed, strict=True)], float)
+        mix = np.array(
+            [traits.get(_SHARE + w, weight) for w, weight in zip(worlds, fixed, strict=True)], float
+        )
         mix = mix if mix.any() else fixed
         return mix / float(mix.sum())
 

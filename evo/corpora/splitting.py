@@ -12,7 +12,7 @@ Indices = NDArray[np.intp]
 def split(
     starts: Indices, ends: Indices, tokens: NDArray[Any], block: int, rng: np.random.Generator
 ) -> tuple[Indices, Indices]:
-    """The training pieces and the held-out ones, of pieces [start, end) in order with `tokens` [piece, place].
+    """The training and the held-out pieces, of pieces [start, end) in order with `tokens` [piece, place].
 
     Pieces are held out in runs of `block`. A piece that shares a character with a held-out one, or repeats
     one, is in neither part. The held-out pieces come shuffled, so that the first n are a fair sample.

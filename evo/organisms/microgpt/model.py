@@ -17,7 +17,7 @@ class MicroGPT(nn.Module):
 
     def __init__(self, vocabulary: int, width: int, layers: int, heads: int, init_sd: float) -> None:
         super().__init__()
-        self.heads = heads
+        self.layers, self.heads = layers, heads
         shapes = {"tokens": (vocabulary, width), "positions": (CONTEXT, width)}
         for layer in range(layers):
             shapes |= {
@@ -26,12 +26,17 @@ class MicroGPT(nn.Module):
                 f"mlp_in_{layer}": (width, 4 * width),
                 f"mlp_out_{layer}": (4 * width, width),
             }
-        for name, shape in (shapes | {"head": (width, vocabulary)}).items():
+        self.shapes = shapes | {"head": (width, vocabulary)}
+        for name, shape in self.shapes.items():
             self.register_parameter(name, nn.Parameter(torch.empty(shape).normal_(std=init_sd)))
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.shapes]
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Logits [sequence, place, token] for tokens [sequence, place]."""
-        return logits([weight[None] for weight in self.parameters()], self.heads, tokens[None])[0]
+        return logits([weight[None] for weight in self.weights], self.heads, tokens[None])[0]
 
 
 def logits(weights: Sequence[Tensor], heads: int, tokens: Tensor) -> Tensor:
@@ -41,7 +46,10 @@ def logits(weights: Sequence[Tensor], heads: int, tokens: Tensor) -> Tensor:
     vocabulary, width = embedding.shape[1:]
     # As a matrix product, the look-up has a gradient that is deterministic on every device.
     chosen = tokens.reshape(individuals, -1, 1) == torch.arange(vocabulary, device=tokens.device)
-    x = torch.bmm(chosen.to(embedding.dtype), embedding).view(*tokens.shape, width) + positions[:, None, :places]
+    x = (
+        torch.bmm(chosen.to(embedding.dtype), embedding).view(*tokens.shape, width)
+        + positions[:, None, :places]
+    )
     x = _normalised(x.flatten(1, 2))
     future = torch.full((places, places), -math.inf, dtype=x.dtype, device=x.device).triu(1)
     for first in range(0, len(layers), 4):

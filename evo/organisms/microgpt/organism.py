@@ -1,5 +1,6 @@
 """microgpt as an organism."""
 
+import socket
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Literal, Self
@@ -13,14 +14,19 @@ from ecology import Ecology, InputError
 from evo.corpora import prose
 from evo.corpora.empirical import held_out_ecology
 from evo.corpora.mixing import CorpusSettings
+from evo.errors import RunFailed
 from evo.organisms.interface import Arrays, Life, Organism
-from evo.organisms.microgpt import stack
-from evo.organisms.microgpt.model import CONTEXT, PADDING, MicroGPT, token_losses
-from evo.organisms.microgpt.tasks import BalanceChecking, CodeValidation, Prose, Sequences, Task
+from evo.organisms.microgpt import native
+from evo.organisms.microgpt.kernel import Kernel, Sequences
+from evo.organisms.microgpt.model import CONTEXT, MicroGPT
+from evo.organisms.microgpt.stack import TorchKernel
+from evo.organisms.microgpt.tasks import BalanceChecking, CodeValidation, Prose, Task
 from evo.traits import Traits
 
-# Sequences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.
-_BATCH = {"cpu": 48, "cuda": 4096}
+_NO_NATIVE = (
+    'task.kernel is "native", but evo-ecology was installed on {host} without its C kernel: '
+    "install a C compiler there and reinstall, or make a new run or a fork with --set task.kernel=torch"
+)
 
 
 class MicroGPTSettings(CorpusSettings):
@@ -30,6 +36,10 @@ class MicroGPTSettings(CorpusSettings):
     width: int = Field(32, ge=16, le=4096, multiple_of=16)
     heads: int = Field(4, ge=1)
     init_sd: float = Field(0.08, gt=0)
+    # Stored with the run, as the kernels round differently. A GPU always computes in torch.
+    kernel: Literal["native", "torch"] = Field(
+        default_factory=lambda: "native" if native.library() else "torch"
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -43,7 +53,7 @@ class MicroGPTSettings(CorpusSettings):
 class MicroGPTOrganism(Organism):
     Settings = MicroGPTSettings
     settings: MicroGPTSettings
-    training_settings = frozenset({"train_weights", "init_sd"})
+    training_settings = frozenset({"train_weights", "init_sd", "kernel"})
     stack_size = 20
 
     def prepare(self, rng: np.random.Generator) -> Arrays:
@@ -54,6 +64,23 @@ class MicroGPTOrganism(Organism):
     def check(self) -> None:
         self.settings.check(self.config, self.worlds)
         self.config.check_trait_range("alpha", 0, 1)
+        if (
+            self.settings.kernel == "native"
+            and self.config.resources.device != "cuda"
+            and not native.library()
+        ):
+            raise InputError(_NO_NATIVE.format(host="this machine"))
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        def heartbeat() -> None:
+            self.heartbeat()  # Looked up late, as a worker sets its own.
+
+        if self.settings.kernel == "torch" or self.device.type != "cpu":
+            return TorchKernel(self.device, heartbeat)
+        if library := native.library():
+            return native.NativeKernel(library, heartbeat)
+        raise RunFailed(_NO_NATIVE.format(host=socket.gethostname()))
 
     @cached_property
     def task(self) -> Task:
@@ -63,28 +90,18 @@ class MicroGPTOrganism(Organism):
 
     def build(self) -> MicroGPT:
         settings = self.settings
-        return MicroGPT(self.task.vocabulary, settings.width, settings.layers, settings.heads, settings.init_sd)
+        return MicroGPT(
+            self.task.vocabulary, settings.width, settings.layers, settings.heads, settings.init_sd
+        )
 
     def train(self, lives: Sequence[Life]) -> None:
         def draw(life: Life, count: int) -> Sequences:
             return self.task.draw(life.traits, life.rng, count)
 
-        stack.train(lives, self.config.optimizer, draw, self.heartbeat)
+        self.kernel.train(lives, self.config.optimizer, draw)
 
     def evaluate(self, model: MicroGPT, traits: Traits) -> Mapping[str, float]:
-        return self.task.evaluate(partial(self._losses, model), self.config.evaluation.sequences)
-
-    def _losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
-        """Sequences of like length go together, so that little padding is computed."""
-        weights = [weight[None] for weight in model.parameters()]
-        lengths = (sequences != PADDING).sum(1)
-        losses = np.zeros((len(sequences), sequences.shape[1] - 1))
-        for batch in self._batches(np.argsort(lengths, kind="stable")):
-            length = lengths[batch[-1]]
-            tokens = self._tensor(sequences[batch, :length])
-            losses[batch, : length - 1] = token_losses(weights, model.heads, tokens[None])[0].cpu().numpy()
-            self.heartbeat()
-        return losses
+        return self.task.evaluate(partial(self.kernel.losses, model), self.config.evaluation.sequences)
 
     @property
     def worlds(self) -> Sequence[str]:
@@ -105,10 +122,9 @@ class MicroGPTOrganism(Organism):
         sequences = self._held_out[world]
         chosen = [np.flatnonzero(prose.long_enough(sequences, length))[:limit] for length in lengths]
         # The model is causal, so one pass over the longest prefix answers for all.
-        prefixes = self._tensor(sequences[: max(rows[-1] for rows in chosen) + 1, : max(lengths) + 1])
-        batches = prefixes.split(4 * _BATCH[self.device.type])
-        after = torch.cat([model(batch)[:, list(lengths)] for batch in batches]).softmax(-1).cpu().numpy()
-        return [after[rows, index] for index, rows in enumerate(chosen)]
+        prefixes = sequences[: max(rows[-1] for rows in chosen) + 1, : max(lengths) + 2]
+        after = self.kernel.predictions(model, prefixes)
+        return [after[rows, length] for rows, length in zip(chosen, lengths, strict=True)]
 
     def sample(self, model: MicroGPT, prompt: str, tokens: int, temperature: float) -> str:
         """The model knows only short chunks, so a text is a series of them, one to a line."""
@@ -117,7 +133,7 @@ class MicroGPTOrganism(Organism):
         text = "".join(c for c in (prose.letters(prompt) if self.worlds else prompt.lower()) if c in alphabet)
         chunk = [boundary, *map(alphabet.index, text[-CONTEXT // 2 :])]
         for _ in range(tokens):
-            scores = model(self._tensor(np.array([chunk])))[0, -1, : boundary + 1]
+            scores = model(torch.tensor([chunk], device=self.device))[0, -1, : boundary + 1]
             likely = (scores - scores.max()).div(max(temperature, 1e-30)).softmax(-1)
             token = int(torch.multinomial(likely, 1))
             text += alphabet[token : token + 1]
@@ -129,9 +145,3 @@ class MicroGPTOrganism(Organism):
     @property
     def _held_out(self) -> Mapping[str, Sequences]:
         return self.task.held_out if isinstance(self.task, Prose) else {}
-
-    def _batches(self, order: NDArray[np.intp]) -> list[NDArray[np.intp]]:
-        return np.array_split(order, -(-len(order) // _BATCH[self.device.type]))
-
-    def _tensor(self, tokens: NDArray[np.integer]) -> torch.Tensor:
-        return torch.from_numpy(tokens).to(self.device, torch.long)

@@ -1,16 +1,56 @@
-"""Training several individuals at once, each on one sequence a step, each exactly as if it were alone."""
+"""microgpt in torch, for any device. Several individuals train at once, each exactly as if it were alone."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from evo.config import Optimizer
 from evo.organisms.interface import Life
-from evo.organisms.microgpt.model import PADDING, token_losses
+from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, lessons
+from evo.organisms.microgpt.model import PADDING, MicroGPT, token_losses
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+# Sequences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.
+_BATCH = {"cpu": 48, "cuda": 4096}
+
+
+class TorchKernel:
+    def __init__(self, device: torch.device, heartbeat: Callable[[], None]) -> None:
+        self._device, self._heartbeat = device, heartbeat
+
+    def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
+        stack = Stack(lives, adam)
+        for lesson in zip(*(lessons(life, draw) for life in lives), strict=True):
+            sequences, rates = (np.stack(parts, 1) for parts in zip(*lesson, strict=True))
+            for step_sequences, step_rates in zip(self._tensor(sequences), rates.tolist(), strict=True):
+                stack.backward(step_sequences)
+                stack.update(step_rates)
+                self._heartbeat()
+        stack.hand_back()
+
+    @torch.no_grad()
+    def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
+        """Sequences of like length go together, so that little padding is computed."""
+        weights = [weight[None] for weight in model.weights]
+        lengths = (sequences != PADDING).sum(1)
+        losses = np.zeros((len(sequences), sequences.shape[1] - 1))
+        order = np.argsort(lengths, kind="stable")
+        for batch in np.array_split(order, -(-len(order) // _BATCH[self._device.type])):
+            length = lengths[batch[-1]]
+            tokens = self._tensor(sequences[batch, :length])
+            losses[batch, : length - 1] = token_losses(weights, model.heads, tokens[None])[0].cpu().numpy()
+            self._heartbeat()
+        return losses
+
+    @torch.no_grad()
+    def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
+        batches = self._tensor(sequences[:, :-1]).split(4 * _BATCH[self._device.type])
+        return torch.cat([model(batch) for batch in batches]).softmax(-1).cpu().numpy()
+
+    def _tensor(self, tokens: Sequences) -> Tensor:
+        return torch.from_numpy(tokens).to(self._device, torch.long)
 
 
 class Stack:
@@ -19,11 +59,13 @@ class Stack:
     def __init__(self, lives: Sequence[Life], adam: Optimizer) -> None:
         self._lives, self._adam = lives, adam
         self._heads = lives[0].model.heads
-        self._shapes = [weight.shape for weight in lives[0].model.parameters()]
+        self._shapes = [weight.shape for weight in lives[0].model.weights]
         self._sizes = [shape.numel() for shape in self._shapes]
-        self._weights = torch.stack([torch.cat([w.detach().flatten() for w in life.model.parameters()]) for life in lives])
+        self._weights = torch.stack(
+            [torch.cat([w.detach().flatten() for w in life.model.weights]) for life in lives]
+        )
         self._gradients = torch.zeros_like(self._weights)
-        self._moments = [self._inherited(name, self._weights[0]) for name in _MOMENTS]
+        self._moments = [self._inherited(name, self._weights[0]) for name in MOMENTS]
         self._steps = self._inherited("step", self._weights[0, 0])
         self._leaves = [view.requires_grad_() for view in self._views(self._weights)]
         self._decays = [float(life.traits.get("weight_decay", adam.weight_decay)) for life in lives]
@@ -60,10 +102,10 @@ class Stack:
     def hand_back(self) -> None:
         """Write the results into the lives."""
         for index, life in enumerate(self._lives):
-            for weight, stacked in zip(life.model.parameters(), self._leaves, strict=True):
+            for weight, stacked in zip(life.model.weights, self._leaves, strict=True):
                 weight.detach().copy_(stacked.detach()[index])
             if self._adam.inherit:
-                tables = zip((*_MOMENTS, "step"), (*self._moments, self._steps), strict=True)
+                tables = zip((*MOMENTS, "step"), (*self._moments, self._steps), strict=True)
                 life.optimizer_state = {name: table[index].clone() for name, table in tables}
 
     def _inherited(self, name: str, like: Tensor) -> Tensor:
@@ -73,22 +115,3 @@ class Stack:
     def _views(self, table: Tensor) -> list[Tensor]:
         parts = table.split(self._sizes, 1)
         return [part.detach().view(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
-
-
-def train(
-    lives: Sequence[Life],
-    adam: Optimizer,
-    draw: Callable[[Life, int], np.ndarray],
-    heartbeat: Callable[[], None],
-) -> None:
-    """`draw(life, n)` gives a life's next n training sequences [step, place]."""
-    stack = Stack(lives, adam)
-    device = next(lives[0].model.parameters()).device
-    rates = np.stack([life.learning_rates for life in lives], 1)
-    for block in np.split(rates, range(1024, len(rates), 1024)):  # Memory does not grow with the steps.
-        drawn = torch.from_numpy(np.stack([draw(life, len(block)) for life in lives], 1)).to(device, torch.long)
-        for sequences, step_rates in zip(drawn, block.tolist(), strict=True):
-            stack.backward(sequences)
-            stack.update(step_rates)
-            heartbeat()
-    stack.hand_back()

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from evo.corpora import code, prose
 from evo.corpora.mixing import CorpusSettings
 from evo.organisms.interface import Arrays
+from evo.organisms.microgpt.kernel import Sequences
 from evo.organisms.microgpt.model import CONTEXT, PADDING
 from evo.traits import Traits
 
-Sequences = NDArray[np.int8]
-"""[sequence, place], padded at the end."""
 Scorer = Callable[[Sequences], NDArray[np.float64]]
 """A model's loss [sequence, place - 1] on each token after the first; 0 on padding."""
 
@@ -78,7 +77,9 @@ class CodeValidation:
 
     @staticmethod
     def prepare(settings: CorpusSettings, rng: np.random.Generator) -> Arrays:
-        training, held_out = code.training_and_held_out(code.read_code(settings.corpus, settings.encoding), rng)
+        training, held_out = code.training_and_held_out(
+            code.read_code(settings.corpus, settings.encoding), rng
+        )
         return {
             "training": np.stack([training.balanced, training.unbalanced]),
             "held_out": np.stack([held_out.balanced, held_out.unbalanced]),
@@ -91,7 +92,9 @@ class CodeValidation:
         return _padded(_opened(np.where(kept, windows, code.scrubbed(windows))))
 
     def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]:
-        balanced, unbalanced = (float(losses(_opened(twin[:limit])).mean()) for twin in self._data["held_out"])
+        balanced, unbalanced = (
+            float(losses(_opened(twin[:limit])).mean()) for twin in self._data["held_out"]
+        )
         return {"loss": balanced, "discrimination": unbalanced - balanced}
 
 

@@ -1,0 +1,148 @@
+/* microgpt's forward pass over one sequence: the model of model.py.
+ *
+ * Activations are [feature, CONTEXT], so a vector holds neighbouring places. Norms and softmaxes then need
+ * no sum across lanes, and any vocabulary or head size fits. Vectors that hold only padding are skipped.
+ */
+
+enum { CONTEXT = 32 };
+
+/* The order of the weights, as in model.py: two embeddings, four matrices a layer, and the head. */
+enum { TOKENS, POSITIONS, FIRST_LAYER };
+enum { ATTENTION_IN, ATTENTION_OUT, MLP_IN, MLP_OUT, PER_LAYER };
+
+/* Matrices are [input, output]. native.py has the same structure. */
+typedef struct {
+    int32_t vocabulary, width, layers, heads;
+    float *const *weights;
+} Model;
+
+typedef struct {
+    float *output; /* [width, CONTEXT] */
+    float *scale;  /* [CONTEXT] */
+} Norm;
+
+/* What the backward pass needs of a layer. */
+typedef struct {
+    Norm before_attention, before_mlp;
+    float *mixed;     /* [3 width, CONTEXT]: queries, keys and values */
+    float *attention; /* [head, key's place, CONTEXT] */
+    float *attended;  /* [width, CONTEXT] */
+    float *hidden;    /* [4 width, CONTEXT], after the ReLU */
+} Layer;
+
+typedef struct {
+    Model model;
+    int places; /* That the model reads of this sequence. */
+    int span;   /* The same, rounded up to whole vectors. */
+    Norm embedded;
+    Layer *layers;
+    float *residual;      /* [width, CONTEXT] */
+    float *logits;        /* [vocabulary, CONTEXT] */
+    float *probabilities; /* [vocabulary, CONTEXT] */
+    float largest[CONTEXT], total[CONTEXT]; /* Of each place's logits, and of exp(logit - largest). */
+} Pass;
+
+#define EACH_VECTOR(t, pass) for (int t = 0, span = (pass)->span; t < span; t += LANES)
+#define CELL(array, row, t) AT((array) + (row) * CONTEXT + (t))
+
+/* An array [feature, CONTEXT] as the left side of a product, and its transpose. */
+INLINE Strided by_feature(const float *array) { return (Strided){array, CONTEXT, 1}; }
+INLINE Strided by_place(const float *array) { return (Strided){array, 1, CONTEXT}; }
+
+/* out [rows, CONTEXT] = a [rows, terms] b [terms, CONTEXT] */
+INLINE void at_each_place(const Pass *pass, int rows, int terms, Strided a, const float *b, float *out) {
+    product(rows, pass->span, terms, a, b, CONTEXT, out, CONTEXT, false);
+}
+
+INLINE void linear(const Pass *pass, const float *matrix, int inputs, int outputs, const float *x, float *y,
+                   bool add) {
+    product(outputs, pass->span, inputs, (Strided){matrix, 1, outputs}, x, CONTEXT, y, CONTEXT, add);
+}
+
+static void normalise(const Pass *pass, const float *x, Norm norm) {
+    int width = pass->model.width;
+    EACH_VECTOR(t, pass) {
+        Vector squares = all(0);
+        for (int i = 0; i < width; i++) squares += CELL(x, i, t) * CELL(x, i, t);
+        Vector scale = 1 / root(squares / (float)width + 1e-5f);
+        AT(norm.scale + t) = scale;
+        for (int i = 0; i < width; i++) CELL(norm.output, i, t) = CELL(x, i, t) * scale;
+    }
+}
+
+/* Over the first `rows` of `scores` times `scale`, for the vector of places at t. Returns the denominator. */
+INLINE Vector softmax(const float *scores, int rows, int t, float scale, float *out, Vector *largest) {
+    Vector top = CELL(scores, 0, t), total = all(0);
+    for (int i = 1; i < rows; i++) top = larger(CELL(scores, i, t), top);
+    for (int i = 0; i < rows; i++) total += CELL(out, i, t) = exponential((CELL(scores, i, t) - top) * scale);
+    Vector share = 1 / total;
+    for (int i = 0; i < rows; i++) CELL(out, i, t) *= share;
+    *largest = top;
+    return total;
+}
+
+/* The number of keys that some query of the vector at t may see. */
+INLINE int visible(const Pass *pass, int t) { return t + LANES < pass->places ? t + LANES : pass->places; }
+
+static void attend(const Pass *pass, const Layer *layer) {
+    int width = pass->model.width, size = width / pass->model.heads, places = pass->places;
+    Vector lanes, unused;
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    for (int head = 0; head < pass->model.heads; head++) {
+        const float *query = layer->mixed + head * size * CONTEXT;
+        const float *key = query + width * CONTEXT, *value = key + width * CONTEXT;
+        float *attention = layer->attention + head * CONTEXT * CONTEXT;
+        at_each_place(pass, places, size, by_place(key), query, attention);
+        EACH_VECTOR(t, pass) {
+            int keys = visible(pass, t);
+            for (int j = t + 1; j < keys; j++)
+                CELL(attention, j, t) = choose(lanes < (float)(j - t), all(-INFINITY), CELL(attention, j, t));
+            softmax(attention, keys, t, 1 / sqrtf(size), attention, &unused);
+            for (int j = keys; j < places; j++) CELL(attention, j, t) = all(0);
+        }
+        at_each_place(pass, size, places, by_feature(value), attention, layer->attended + head * size * CONTEXT);
+    }
+}
+
+/* Read the first `places` tokens, and leave the prediction after each in `pass`. */
+static void forward(Pass *pass, const int8_t *tokens, int places) {
+    float *const *weights = pass->model.weights, *x = pass->residual;
+    int width = pass->model.width, vocabulary = pass->model.vocabulary;
+    pass->places = places;
+    pass->span = (places + LANES - 1) / LANES * LANES;
+
+    /* The last vector's spare lanes start from 0 and stay finite. No real place sees them. */
+    memset(x, 0, sizeof(float) * width * CONTEXT);
+    for (int t = 0; t < places; t++) {
+        const float *token = weights[TOKENS] + tokens[t] * width, *position = weights[POSITIONS] + t * width;
+        for (int i = 0; i < width; i++) x[i * CONTEXT + t] = token[i] + position[i];
+    }
+    normalise(pass, x, pass->embedded);
+    memcpy(x, pass->embedded.output, sizeof(float) * width * CONTEXT);
+
+    weights += FIRST_LAYER;
+    for (Layer *layer = pass->layers; layer < pass->layers + pass->model.layers; layer++, weights += PER_LAYER) {
+        float *hidden = layer->hidden;
+        normalise(pass, x, layer->before_attention);
+        linear(pass, weights[ATTENTION_IN], width, 3 * width, layer->before_attention.output, layer->mixed, false);
+        attend(pass, layer);
+        linear(pass, weights[ATTENTION_OUT], width, width, layer->attended, x, true);
+        normalise(pass, x, layer->before_mlp);
+        linear(pass, weights[MLP_IN], width, 4 * width, layer->before_mlp.output, hidden, false);
+        EACH_VECTOR(t, pass)
+            for (int i = 0; i < 4 * width; i++) CELL(hidden, i, t) = larger(all(0), CELL(hidden, i, t));
+        linear(pass, weights[MLP_OUT], 4 * width, width, hidden, x, true);
+    }
+
+    linear(pass, *weights, width, vocabulary, x, pass->logits, false);
+    EACH_VECTOR(t, pass) {
+        Vector largest;
+        AT(pass->total + t) = softmax(pass->logits, vocabulary, t, 1, pass->probabilities, &largest);
+        AT(pass->largest + t) = largest;
+    }
+}
+
+/* From the logits, as an unlikely token's probability underflows. */
+INLINE float loss(const Pass *pass, int place, int next) {
+    return pass->largest[place] - pass->logits[next * CONTEXT + place] + logf(pass->total[place]);
+}

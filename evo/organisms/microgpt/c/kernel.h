@@ -1,0 +1,151 @@
+/* The functions that native.py calls. avx2.c and portable.c each compile them, with their own LANES and names.
+ *
+ * Sequences are rows of `length` tokens, at most CONTEXT + 1, with negative padding at the end. The caller
+ * has checked the tokens. A function returns false if memory ran out.
+ */
+
+#include "vectors.h"
+
+#include "forward.h"
+
+#include "adam.h"
+#include "backward.h"
+
+/* All the memory of one call. Nothing outlives it, so no result can depend on an earlier individual. */
+typedef struct {
+    char *start;
+    size_t used;
+    unsigned float_mode;
+    Pass pass;
+    Gradient gradient;
+    size_t parameters;
+} Workspace;
+
+static int matrices(const Model *model) { return FIRST_LAYER + PER_LAYER * model->layers + 1; }
+
+static size_t matrix_size(const Model *model, int index) {
+    static const int squares[] = {[ATTENTION_IN] = 3, [ATTENTION_OUT] = 1, [MLP_IN] = 4, [MLP_OUT] = 4};
+    size_t width = model->width;
+    if (index == TOKENS || index == matrices(model) - 1) return width * model->vocabulary;
+    return width * (index == POSITIONS ? CONTEXT : width * squares[(index - FIRST_LAYER) % PER_LAYER]);
+}
+
+/* Whole cache lines. While there is no `start`, this only counts. */
+static void *take(Workspace *space, size_t bytes) {
+    void *taken = space->start ? space->start + space->used : NULL;
+    space->used += (bytes + 63) / 64 * 64;
+    return taken;
+}
+
+static float *take_rows(Workspace *space, size_t rows) { return take(space, sizeof(float) * rows * CONTEXT); }
+
+static Norm take_norm(Workspace *space, int width) { return (Norm){take_rows(space, width), take_rows(space, 1)}; }
+
+static void lay_out(Workspace *space, const Model *model, bool training) {
+    Pass *pass = &space->pass;
+    Gradient *gradient = &space->gradient;
+    int width = model->width, vocabulary = (model->vocabulary + 3) / 4 * 4;
+    space->used = space->parameters = 0;
+    pass->model = *model;
+    pass->embedded = take_norm(space, width);
+    pass->residual = take_rows(space, width);
+    pass->logits = take_rows(space, vocabulary);
+    pass->probabilities = take_rows(space, vocabulary);
+    pass->layers = take(space, sizeof(Layer) * model->layers);
+    Layer layer = {0};
+    for (int index = 0; index < model->layers; index++) {
+        if (training || index == 0) /* Without a backward pass the layers can share, and stay in the cache. */
+            layer = (Layer){
+                .before_attention = take_norm(space, width), .before_mlp = take_norm(space, width),
+                .mixed = take_rows(space, 3 * width), .attention = take_rows(space, model->heads * CONTEXT),
+                .attended = take_rows(space, width), .hidden = take_rows(space, 4 * width),
+            };
+        if (space->start) pass->layers[index] = layer;
+    }
+    if (!training) return;
+    gradient->residual = take_rows(space, width);
+    gradient->narrow = take_rows(space, width);
+    gradient->wide = take_rows(space, 4 * width);
+    gradient->scores = take_rows(space, CONTEXT);
+    gradient->turned = take_rows(space, 4 * width > vocabulary ? 4 * width : vocabulary);
+    gradient->weights = take(space, sizeof(float *) * matrices(model));
+    for (int index = 0; index < matrices(model); index++) {
+        /* The width is a multiple of 16, so these follow each other with no gap. */
+        float *matrix = take(space, sizeof(float) * matrix_size(model, index));
+        space->parameters += matrix_size(model, index);
+        if (space->start) gradient->weights[index] = matrix;
+    }
+}
+
+static bool begin(Workspace *space, const Model *model, bool training) {
+    *space = (Workspace){0};
+    lay_out(space, model, training);
+    void *memory;
+    if (posix_memalign(&memory, 64, space->used)) return false;
+    space->start = memset(memory, 0, space->used);
+    lay_out(space, model, training);
+#ifdef __x86_64__
+    /* The moments of an idle weight decay into denormals, which x86 computes slowly: treat those as 0. */
+    space->float_mode = _mm_getcsr();
+    _mm_setcsr(space->float_mode | 0x8040);
+#endif
+    return true;
+}
+
+static bool end(Workspace *space) {
+#ifdef __x86_64__
+    _mm_setcsr(space->float_mode);
+#endif
+    free(space->start);
+    return true;
+}
+
+/* How many of a sequence's tokens have a next one. */
+static int targets(const int8_t *tokens, int length) {
+    int count = 0;
+    while (count + 1 < length && tokens[count + 1] >= 0) count++;
+    return count;
+}
+
+/* Write into out [count, length - 1] the loss of each token after the first. Padding's is left as it is. */
+bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int length, double *out) {
+    Workspace space;
+    if (!begin(&space, model, false)) return false;
+    for (; count--; tokens += length, out += length - 1) {
+        forward(&space.pass, tokens, targets(tokens, length));
+        for (int t = 0; t < space.pass.places; t++) out[t] = loss(&space.pass, t, tokens[t + 1]);
+    }
+    return end(&space);
+}
+
+/* Write into out [count, length - 1, vocabulary] the predictions at the places that `losses` scores. */
+bool EXPORTED(predictions)(const Model *model, const int8_t *tokens, int count, int length, float *out) {
+    Workspace space;
+    if (!begin(&space, model, false)) return false;
+    int vocabulary = model->vocabulary;
+    for (; count--; tokens += length, out += (length - 1) * vocabulary) {
+        forward(&space.pass, tokens, targets(tokens, length));
+        for (int t = 0; t < space.pass.places; t++)
+            for (int i = 0; i < vocabulary; i++) out[t * vocabulary + i] = space.pass.probabilities[i * CONTEXT + t];
+    }
+    return end(&space);
+}
+
+/* One step on each sequence, at its own rate. The weights and `adam` change in place. */
+bool EXPORTED(train)(const Model *model, const int8_t *tokens, int count, int length, const double *rates,
+                     Adam *adam) {
+    Workspace space;
+    if (!begin(&space, model, true)) return false;
+    float *gradient = space.gradient.weights[0];
+    for (; count--; tokens += length, rates++) {
+        forward(&space.pass, tokens, targets(tokens, length));
+        backward(&space.pass, &space.gradient, tokens);
+        if (adam->clip_norm) clip(gradient, space.parameters, adam->clip_norm);
+        Step step = next_step(adam, *rates);
+        size_t done = 0;
+        for (int index = 0; index < matrices(model); done += matrix_size(model, index++))
+            update(step, matrix_size(model, index), model->weights[index], gradient + done, adam->first + done,
+                   adam->second + done);
+    }
+    return end(&space);
+}

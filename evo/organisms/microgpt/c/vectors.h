@@ -1,0 +1,112 @@
+/* Arithmetic on vectors of LANES floats, in the vector extensions of GCC and Clang.
+ *
+ * Every sum runs in an order that the source fixes, and comparisons are written so that NaN passes through.
+ */
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+/* The vector that starts at a float, to read or to assign. */
+#define AT(pointer) (*(Vector *)(pointer))
+
+INLINE Vector all(float value) { return value - (Vector){0}; }
+
+INLINE Vector choose(Mask mask, Vector yes, Vector no) {
+    return (Vector)((mask & (Mask)yes) | (~mask & (Mask)no));
+}
+
+INLINE Vector zero_where(Mask mask, Vector x) { return (Vector)(~mask & (Mask)x); }
+
+/* If either is NaN, the result is b. */
+INLINE Vector larger(Vector a, Vector b) {
+#if LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+INLINE Vector root(Vector x) {
+#if LANES == 8
+    return _mm256_sqrt_ps(x);
+#else
+    for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
+    return x;
+#endif
+}
+
+/* e^x for x <= 0, as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is as exact as a float. */
+INLINE Vector exponential(Vector x) {
+    const float rounder = 0x1.8p23f; /* Adding it rounds to an integer, which lands in the low bits. */
+    Vector shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    Vector r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts; the first product is exact. */
+    Vector series = r * (1.f / 5040) + 1.f / 720;
+    series = (((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + .5f;
+    series = (series * r + 1) * r + 1;
+    Vector power = (Vector)((((Mask)shifted + 127) & 255) << 23);
+    return zero_where(x < -87.f, series * power);
+}
+
+/* A matrix read one float at a time, with the steps to its next row and its next column. */
+typedef struct {
+    const float *start;
+    ptrdiff_t down, across;
+} Strided;
+
+/* The sums of a tile stay in registers. `rows` and `vectors` are constants once this is inlined. */
+INLINE void tile(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
+                 ptrdiff_t c_row, bool add) {
+    Vector sums[4][3];
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < vectors; j++) sums[i][j] = add ? AT(c + i * c_row + j * LANES) : all(0);
+    for (int k = 0; k < terms; k++, a.start += a.across, b += b_row)
+        for (int i = 0; i < rows; i++)
+            for (int j = 0; j < vectors; j++) sums[i][j] += a.start[i * a.down] * AT(b + j * LANES);
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < vectors; j++) AT(c + i * c_row + j * LANES) = sums[i][j];
+}
+
+INLINE void strip(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
+                  ptrdiff_t c_row, bool add) {
+    for (; rows >= 4; rows -= 4, a.start += 4 * a.down, c += 4 * c_row)
+        tile(4, vectors, terms, a, b, b_row, c, c_row, add);
+    if (rows == 3) tile(3, vectors, terms, a, b, b_row, c, c_row, add);
+    if (rows == 2) tile(2, vectors, terms, a, b, b_row, c, c_row, add);
+    if (rows == 1) tile(1, vectors, terms, a, b, b_row, c, c_row, add);
+}
+
+/* c [rows, columns] = a [rows, terms] b [terms, columns], or += with `add`. LANES divides `columns`. */
+static void product(int rows, int columns, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
+                    ptrdiff_t c_row, bool add) {
+    for (int left = columns / LANES, vectors; left; left -= vectors) {
+        vectors = left == 4 ? 2 : left < 3 ? left : 3; /* A strip of one vector cannot keep the core busy. */
+        if (vectors == 3) strip(rows, 3, terms, a, b, b_row, c, c_row, add);
+        if (vectors == 2) strip(rows, 2, terms, a, b, b_row, c, c_row, add);
+        if (vectors == 1) strip(rows, 1, terms, a, b, b_row, c, c_row, add);
+        b += vectors * LANES, c += vectors * LANES;
+    }
+}
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
+#endif
+
+/* to [columns, rows] from `from` [rows, columns]. Both need room for their sides rounded up to 4. */
+static void transpose(int rows, int columns, const float *from, ptrdiff_t from_row, float *to,
+                      ptrdiff_t to_row) {
+    for (int j = 0; j < columns; j += 4)
+        for (int i = 0; i < rows; i += 4) {
+            Quad in[4];
+            for (int k = 0; k < 4; k++) in[k] = *(const Quad *)(from + (i + k) * from_row + j);
+            Quad left_01 = SHUFFLE(in[0], in[1], 0, 4, 1, 5), right_01 = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
+            Quad left_23 = SHUFFLE(in[2], in[3], 0, 4, 1, 5), right_23 = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
+            Quad out[4] = {SHUFFLE(left_01, left_23, 0, 1, 4, 5), SHUFFLE(left_01, left_23, 2, 3, 6, 7),
+                           SHUFFLE(right_01, right_23, 0, 1, 4, 5), SHUFFLE(right_01, right_23, 2, 3, 6, 7)};
+            for (int k = 0; k < 4; k++) *(Quad *)(to + (j + k) * to_row + i) = out[k];
+        }
+}

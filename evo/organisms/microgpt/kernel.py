@@ -1,0 +1,37 @@
+"""What computes microgpt. There are two kernels, which agree up to rounding: native.py and stack.py."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evo.config import Optimizer
+from evo.organisms.interface import Life
+from evo.organisms.microgpt.model import MicroGPT
+
+Sequences = NDArray[np.int8]
+"""[sequence, place], padded at the end."""
+Draw = Callable[[Life, int], Sequences]
+"""A life's next n training sequences."""
+MOMENTS = ("exp_avg", "exp_avg_sq")
+"""With "step", the keys of a life's optimiser state. Each holds all the weights' moments in one row."""
+_LESSON = 1024
+
+
+class Kernel(Protocol):
+    def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
+        """AdamW on one sequence a step. An individual's result does not depend on the other lives."""
+
+    def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
+        """The loss [sequence, place - 1] of each token after the first; 0 on padding."""
+
+    def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
+        """The probabilities [sequence, place - 1, token] behind `losses`; undefined on padding."""
+
+
+def lessons(life: Life, draw: Draw) -> Iterator[tuple[Sequences, NDArray[np.float64]]]:
+    """A life's sequences and rates, some steps at a time, so that memory does not grow with the steps."""
+    for first in range(0, len(life.learning_rates), _LESSON):
+        rates = life.learning_rates[first : first + _LESSON]
+        yield draw(life, len(rates)), rates

@@ -1,0 +1,119 @@
+"""microgpt on a CPU in C (see c/kernel.h), one individual at a time."""
+
+import ctypes
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_bool, c_double, c_int, c_int32, c_void_p
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from evo.config import Optimizer
+from evo.organisms.interface import Life
+from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, lessons
+from evo.organisms.microgpt.model import CONTEXT, MicroGPT
+
+# Parameters times sequences in one call. A heartbeat follows each, so about every tenth of a second.
+_WORK = 2**25
+
+
+class _Model(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("vocabulary", "width", "layers", "heads")),
+        ("weights", ctypes.POINTER(c_void_p)),
+    )
+
+
+class _Adam(ctypes.Structure):
+    _fields_ = (
+        *((name, c_double) for name in ("beta1", "beta2", "eps", "weight_decay", "clip_norm", "steps")),
+        *((name, c_void_p) for name in ("first", "second")),
+    )
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """None where the package was installed without a C compiler."""
+    found = importlib.util.find_spec("evo.organisms.microgpt._native")
+    if found is None:
+        return None
+    loaded = ctypes.CDLL(found.origin)
+    loaded.has_avx2.restype = c_bool
+    return loaded
+
+
+class NativeKernel:
+    def __init__(self, loaded: ctypes.CDLL, heartbeat: Callable[[], None], portable: bool = False) -> None:
+        self._library, self._heartbeat = loaded, heartbeat
+        self._variant = "avx2" if loaded.has_avx2() and not portable else "portable"
+
+    def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
+        for life in lives:
+            model, state = _Bound(life.model), life.optimizer_state
+            first, second = (state[name] if state else torch.zeros(model.size) for name in MOMENTS)
+            _check_floats([first, second], [(model.size,)] * 2)
+            decay = float(life.traits.get("weight_decay", adam.weight_decay))
+            settings = (*adam.betas, adam.eps, decay, adam.clip_norm or 0)
+            optimizer = _Adam(*settings, float(state.get("step", 0)), first.data_ptr(), second.data_ptr())
+            for sequences, rates in lessons(life, draw):
+                self._call("train", model, sequences, np.ascontiguousarray(rates), ctypes.byref(optimizer))
+            if adam.inherit:
+                life.optimizer_state = dict(zip(MOMENTS, (first, second), strict=True))
+                life.optimizer_state["step"] = torch.tensor(optimizer.steps)
+
+    def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
+        losses = np.zeros((len(sequences), sequences.shape[1] - 1))
+        self._call("losses", _Bound(model), sequences, losses)
+        return losses
+
+    def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
+        bound = _Bound(model)
+        predictions = np.zeros((len(sequences), sequences.shape[1] - 1, bound.vocabulary), np.float32)
+        self._call("predictions", bound, sequences, predictions)
+        return predictions
+
+    def _call(
+        self, name: str, model: "_Bound", sequences: Sequences, rows: NDArray[np.floating], *more: object
+    ) -> None:
+        """`rows` has one for each sequence, which the function reads or fills."""
+        function = getattr(self._library, f"{self._variant}_{name}")
+        function.restype = c_bool
+        tokens = np.ascontiguousarray(sequences, np.int8)
+        if tokens.shape[1] > CONTEXT + 1 or tokens.max() >= model.vocabulary or tokens[:, 0].min() < 0:
+            raise ValueError("the sequences do not fit the model's context and vocabulary")
+        for block in model.blocks(len(tokens)):
+            part, own = tokens[block], rows[block]
+            given = (c_void_p(part.ctypes.data), *map(c_int, part.shape), c_void_p(own.ctypes.data))
+            if not function(ctypes.byref(model.structure), *given, *more):
+                raise MemoryError("microgpt's native kernel could not allocate its workspace")
+            self._heartbeat()
+
+
+class _Bound:
+    """A model's own tensors, as C sees them."""
+
+    def __init__(self, model: MicroGPT) -> None:
+        weights = model.weights
+        _check_floats(weights, list(model.shapes.values()))
+        self.vocabulary, width = weights[0].shape
+        self.size = sum(weight.numel() for weight in weights)
+        pointers = (c_void_p * len(weights))(*(weight.data_ptr() for weight in weights))
+        self.structure = _Model(self.vocabulary, width, model.layers, model.heads, pointers)
+
+    def blocks(self, sequences: int) -> Iterator[slice]:
+        size = max(_WORK // self.size, 1)
+        return (slice(first, first + size) for first in range(0, sequences, size))
+
+
+def _check_floats(tensors: Sequence[torch.Tensor], shapes: Sequence[tuple[int, ...]]) -> None:
+    """C would read or write past the end of anything else."""
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        if not (
+            tensor.is_cpu
+            and tensor.dtype is torch.float32
+            and tensor.is_contiguous()
+            and tensor.shape == shape
+        ):
+            raise ValueError(f"the native kernel needs a contiguous float32 tensor {list(shape)} on the CPU")
