@@ -1,4 +1,4 @@
-"""From risks to parents. Every scheme says how many children each rank has for sure, and who gets the rest."""
+"""From risks to parents. A scheme says which ranks keep a place for sure, and who gets the rest."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,14 +21,17 @@ class Selection(Settings):
     form: Literal["exponential", "linear"] = "exponential"
     strength: float = Field(1.0, ge=0)
     ceiling: float | None = None
-    tournament_size: int = Field(2, ge=1)
+    tournament_size: int = Field(2, ge=1, le=1_000_000)
     fraction: float = Field(0.25, gt=0, le=0.5)
     elites: int = Field(0, ge=0)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not self.risk:
-            raise ValueError("risk must name a metric")
+        if not self.risk or not any(self.metric_weights.values()):
+            raise ValueError("risk must name a metric, with a weight other than 0")
+        if self.strength == 0 and self.scheme != "wright-fisher":
+            # It would be ignored, and a run meant as a neutral control would select.
+            raise ValueError('strength = 0 is pure drift only with scheme = "wright-fisher"')
         if self.form == "linear" and self.scheme != "wright-fisher":
             raise ValueError('form = "linear" belongs to the wright-fisher scheme')
         if self.form == "linear" and self.ceiling is None and self.metric_weights != {"excess": 1}:

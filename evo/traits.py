@@ -52,6 +52,8 @@ class Trait(Settings):
         types = {type(choice) for choice in self.choices}
         if len(types) > 1 and types != {int, float}:
             raise ValueError("choices must be all numbers, all text or all true and false")
+        if any(isinstance(choice, int) and abs(choice) > _LARGEST_EXACT_INTEGER for choice in self.choices):
+            raise ValueError("whole numbers among the choices can be up to 2^53")
 
     def _check_range(self) -> None:
         if self.choices:
@@ -108,12 +110,18 @@ class Trait(Settings):
         if self.choices:
             return value
         if self.factors:
-            return self._clipped(float(value) * self.factors[rng.integers(len(self.factors))])
+            return self._multiplied(float(value), self.factors[rng.integers(len(self.factors))])
         low, high = map(self._scaled, self.bounds)
         step = rng.normal() * ((high - low) / 10 if self.sigma is None else self.sigma)
         if step == 0:  # A trip through the logarithm would change the last bit.
             return self._clipped(float(value))
         return self._unscaled(self._scaled(float(value)) + step)
+
+    def _multiplied(self, value: float, factor: float) -> Value:
+        step = value * factor - value
+        if self.kind == "integer" and 0 < abs(step) < 1:  # Rounding would hold 2 * 1.2 and 2 * 0.8 at 2.
+            return self._clipped(value + math.copysign(1, step))
+        return self._clipped(value * factor)
 
     def _drawn(self, rng: np.random.Generator, within: tuple[float, float] | None = None) -> Value:
         if self.choices:

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from ecology import InputError
+from evoctl.commands import check
 from evoctl.output import say
 
 app = typer.Typer(
@@ -13,6 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(check.check)
 
 
 def main() -> None:

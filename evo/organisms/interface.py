@@ -37,7 +37,8 @@ class Organism:
 
     An instance serves many individuals, in no fixed order and in several processes, so it must carry
     nothing from one to the next. The global generators of torch, NumPy and Python are seeded before every
-    call. Models are typed `Any` so that a subclass can name its own model's class.
+    call but that of `__init__`. Models are typed `Any` so that a subclass can name its own model's
+    class.
     """
 
     Settings: ClassVar[type[settings.Settings]] = settings.Settings
@@ -106,10 +107,10 @@ class Organism:
                 optimizer.zero_grad()
                 self.heartbeat()
             life.optimizer_state = {
-                f"{index}.{name}": torch.as_tensor(value)
+                f"{type(optimizer).__name__}.{index}.{name}": torch.as_tensor(value)
                 for index, state in optimizer.state_dict()["state"].items()
                 for name, value in state.items()
-                if value is not None
+                if value is not None and self.config.optimizer.inherit
             }
 
     @property
@@ -143,9 +144,13 @@ class Organism:
 
 
 def _restore(optimizer: torch.optim.Optimizer, saved: Mapping[str, torch.Tensor]) -> None:
-    """Take over the parent's moments, but not its hyperparameters: those come from the child's traits."""
+    """Take over the parent's moments, but not its hyperparameters: those come from the child's traits.
+
+    If a trait has changed the kind of optimiser, the parent's state means nothing to it.
+    """
     state: dict[int, dict[str, torch.Tensor]] = {}
     for key, tensor in saved.items():
-        index, name = key.split(".", 1)
-        state.setdefault(int(index), {})[name] = tensor
+        kind, index, name = key.split(".", 2)
+        if kind == type(optimizer).__name__:
+            state.setdefault(int(index), {})[name] = tensor
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

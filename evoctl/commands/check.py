@@ -1,0 +1,30 @@
+"""`evoctl check`: try an organism before a long run."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+
+import typer
+
+from evoctl.options import ConfigArgument, Overrides, parsed_overrides
+from evoctl.output import JsonFlag, print_json, shown
+
+
+def check(config: ConfigArgument, overrides: Overrides = None, as_json: JsonFlag = False) -> None:
+    """Try a config's organism on one tiny generation, and say what is wrong."""
+    from evo import checking
+
+    with redirect_stdout(sys.stderr):  # What the organism prints is not the answer.
+        findings = checking.check(config, parsed_overrides(overrides))
+    if as_json:
+        print_json({"ok": not findings.problem, **asdict(findings)})
+    else:
+        for line in findings.passed:
+            typer.echo(f"ok: {line}")
+        for line in findings.notes:
+            typer.echo(f"note: {line}")
+        metrics = ", ".join(f"{name} = {shown(value)}" for name, value in findings.metrics.items())
+        ready = f"{findings.organism} is ready to run. After a few steps: {metrics}"
+        typer.echo(f"problem: {findings.problem}" if findings.problem else ready)
+    if findings.problem:
+        raise typer.Exit(1)
