@@ -204,8 +204,11 @@ def _take_back() -> None:
     """Forget the last organism's modules, so that the next one does not get them for its own."""
     while _lent:
         root, packages = _lent.popitem()
-        _unloaded(packages)
-        sys.path[:] = [entry for entry in sys.path if entry != root]
+        for name, module in _unloaded(packages).items():
+            if not Path(getattr(module, "__file__", None) or root).is_relative_to(root):
+                sys.modules[name] = module  # The caller has since imported its own.
+        if root in sys.path:
+            del sys.path[-1 - sys.path[::-1].index(root)]
 
 
 def _unloaded(packages: set[str]) -> dict[str, ModuleType]:
