@@ -7,7 +7,7 @@ import numpy as np
 
 from ecology.divergence import Floats, blocks, entropy, js_by_context, kl_terms, mix
 from ecology.model import Ecology
-from ecology.partitions import Cells, Partition, resolve
+from ecology.partitions import Cells, Partition, ordered, resolve
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Decomposition:
 
 
 def excess(ecology: Ecology, partition: Partition) -> Decomposition:
-    """What the best decoder loses if it knows only a world's cell. `partition`: lists of names, or `a,b|c`."""
+    """What the best decoder loses if it knows only a world's cell. Cells are lists of names, or `a,b|c`."""
     return decompose(ecology, resolve(ecology, partition))
 
 
@@ -57,6 +57,8 @@ def cell_masses(ecology: Ecology, cells: Cells) -> Floats:
 
 def cell_mixture(ecology: Ecology, cell: Sequence[int]) -> Floats:
     """The prior-weighted mean [c, v] of a cell's worlds."""
+    if len(cell) == 1:
+        return np.asarray(ecology.probs[cell[0]])
     members = np.sort(cell)
     shares = ecology.prior[members] / ecology.prior[members].sum()
     table = ecology.probs.reshape(len(ecology.worlds), -1)
@@ -70,6 +72,15 @@ def bayes_decoder(ecology: Ecology, cells: Cells) -> Floats:
     for index, cell in enumerate(cells):
         decoder[index] = cell_mixture(ecology, cell)
     return decoder
+
+
+def js_between(ecology: Ecology, groups: Cells) -> tuple[float, Floats]:
+    """The JS among the groups' mixtures, weighted by their prior masses: its average, and by context [c]."""
+    groups = ordered(groups)
+    by_context = js_by_context(
+        bayes_decoder(ecology, groups), range(len(groups)), cell_masses(ecology, groups)
+    )
+    return float((by_context * ecology.context_weights).sum()), by_context
 
 
 def decoding_gap(ecology: Ecology, cells: Cells, decoder: Floats) -> float:

@@ -130,7 +130,7 @@ def pairwise_js(
     weights = np.full(contexts, 1 / contexts) if context_weights is None else np.asarray(context_weights)
     first, second = all_pairs(count)
     values = pair_js(table, weights, np.ones(count) if masses is None else masses, first, second)
-    return _symmetric(count, first, second, values)
+    return symmetric(count, first, second, values)
 
 
 def pairwise_hellinger(probs: Floats, context_weights: Floats) -> Floats:
@@ -142,7 +142,7 @@ def pairwise_hellinger(probs: Floats, context_weights: Floats) -> Floats:
         return halves
 
     first, second = all_pairs(len(probs))
-    return _symmetric(len(probs), first, second, _over_pairs(probs, context_weights, first, second, terms))
+    return symmetric(len(probs), first, second, _over_pairs(probs, context_weights, first, second, terms))
 
 
 def all_pairs(count: int) -> tuple[Indices, Indices]:
@@ -168,7 +168,8 @@ def _over_pairs(
     return sums
 
 
-def _symmetric(count: int, first: Indices, second: Indices, values: Floats) -> Floats:
+def symmetric(count: int, first: Indices, second: Indices, values: Floats) -> Floats:
+    """The matrix [count, count] of the pairs' values, with 0 elsewhere."""
     matrix = np.zeros((count, count))
     matrix[first, second] = matrix[second, first] = values
     return matrix

@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Document(BaseModel):
-    """An ecology. Give `probs` or `counts`, as [world][context][token]. Prior and weights default to uniform."""
+    """Give `probs` or `counts`, as [world][context][token]. Prior and weights default to uniform."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", title="Ecology")
 

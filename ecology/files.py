@@ -5,11 +5,14 @@ import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from ecology import tables
 from ecology.documents import from_document, parse_json, to_document
 from ecology.errors import InputError
 from ecology.model import Ecology
+
+Value = TypeVar("Value")
 
 READERS: dict[str, Callable[[bytes], Ecology]] = {
     ".json": lambda data: from_document(parse_json(data)),
@@ -32,8 +35,18 @@ def load(path: str | os.PathLike[str]) -> Ecology:
         raise InputError(f"{path} is a folder. `evoctl ecology build` makes an ecology file from a corpus.")
     if path.suffix.lower() not in READERS:
         raise InputError(f"Cannot read {path}: an ecology file ends in one of {', '.join(READERS)}.")
+    return _read(path, READERS[path.suffix.lower()])
+
+
+def load_decoder(path: Path) -> object:
+    """A JSON table [cell][context][token], alone or in a saved answer of the `decoder` query."""
+    value = _read(path, parse_json)
+    return value.get("decoder", value) if isinstance(value, dict) else value
+
+
+def _read(path: Path, reader: Callable[[bytes], Value]) -> Value:
     try:
-        return READERS[path.suffix.lower()](path.read_bytes())
+        return reader(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except InputError as error:

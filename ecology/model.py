@@ -57,9 +57,8 @@ class Ecology:
     ) -> None:
         axes = _axes(worlds, contexts, tokens)
         table, rescaled_rows = distributions("probs", probs, axes)
-        masses, rescaled_prior = _weights("prior", prior, axes[0])
+        masses, rescaled_prior = _prior(prior, axes[0])
         weights, rescaled_weights = _weights("context_weights", context_weights, axes[1])
-        _refuse(masses < MIN_PRIOR, masses, "prior", axes[:1], f"a prior must be at least {MIN_PRIOR:g}")
         self.__setstate__(
             {
                 "worlds": axes[0][1],
@@ -166,20 +165,29 @@ def varied(
     """The ecology on some of its worlds, in the order given, or under another prior or other weights."""
     if worlds is None and prior is None and context_weights is None:
         return ecology
-    kept: list[int] | slice = slice(None) if worlds is None else world_indices(ecology, worlds)
-    masses = ecology.prior[kept]
-    if prior is None:
-        prior = masses if len(masses) == len(ecology.worlds) else masses / masses.sum()
-    shared: dict[str, Any] = {
-        "worlds": ecology.worlds if worlds is None else worlds,
-        "contexts": ecology.contexts,
-        "tokens": ecology.tokens,
-        "prior": prior,
-        "context_weights": ecology.context_weights if context_weights is None else context_weights,
-    }
-    if ecology.counts is None:
-        return Ecology(probs=ecology.probs[kept], **shared)
-    return Ecology.from_counts(counts=ecology.counts[kept], **shared)
+    changes: dict[str, Any] = {}
+    if worlds is not None:
+        kept = world_indices(ecology, worlds)
+        masses = ecology.prior[kept]
+        changes = {
+            "worlds": tuple(worlds),
+            "probs": ecology.probs[kept],
+            "counts": None if ecology.counts is None else ecology.counts[kept],
+            "prior": masses if len(kept) == len(ecology.worlds) else masses / masses.sum(),
+        }
+    if prior is not None:
+        changes["prior"] = _prior(prior, ("world", ecology.worlds if worlds is None else worlds))[0]
+    if context_weights is not None:
+        axis = ("context", ecology.contexts)
+        changes["context_weights"] = _weights("context_weights", context_weights, axis)[0]
+    return replaced(ecology, **changes)
+
+
+def replaced(ecology: Ecology, **changes: Any) -> Ecology:
+    """The ecology with some fields replaced by values that are known to be valid. The rest are shared."""
+    other = Ecology.__new__(Ecology)
+    other.__setstate__({field: getattr(ecology, field) for field in Ecology.__annotations__} | changes)
+    return other
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
@@ -215,6 +223,12 @@ def _weights(what: str, values: ArrayLike | None, axis: Axis) -> tuple[Floats, i
     if values is None:
         return np.full(len(axis[1]), 1 / len(axis[1])), 0
     return distributions(what, values, [axis])
+
+
+def _prior(values: ArrayLike | None, axis: Axis) -> tuple[Floats, int]:
+    masses, rescaled = _weights("prior", values, axis)
+    _refuse(masses < MIN_PRIOR, masses, "prior", [axis], f"a prior must be at least {MIN_PRIOR:g}")
+    return masses, rescaled
 
 
 def _axes(worlds: Iterable[str], contexts: Iterable[str], tokens: Iterable[str]) -> list[Axis]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ecology.divergence import Indices, pairwise_js
 from ecology.errors import InputError
 from ecology.model import Ecology, listed, world_indices
 
@@ -70,9 +71,17 @@ def ordered(cells: Iterable[Iterable[int]]) -> Cells:
     return sorted(sorted(cell) for cell in cells)
 
 
+def labels(cells: Cells) -> Indices:
+    """The index [w] of each world's cell."""
+    label = np.empty(sum(map(len, cells)), np.intp)
+    for index, cell in enumerate(cells):
+        label[cell] = index
+    return label
+
+
 def meet(first: Cells, second: Cells) -> Cells:
     """The coarsest partition that refines both."""
-    label = {world: index for index, cell in enumerate(second) for world in cell}
+    label = labels(second).tolist()
     parts: dict[tuple[int, int], list[int]] = {}
     for index, cell in enumerate(first):
         for world in cell:
@@ -98,11 +107,14 @@ def components(linked: NDArray[np.bool_]) -> Cells:
     return cells
 
 
-def quotient(ecology: Ecology) -> Cells:
+def quotient(ecology: Ecology, tolerance: float = 0.0) -> Cells:
     """The classes of worlds that are equal in every context of positive weight.
 
     Rows are compared, not distances: the distance between two different rows can underflow to 0.
+    With a tolerance, the classes are chains of worlds whose equally weighted JS is at most that.
     """
+    if tolerance > 0:
+        return components(pairwise_js(ecology.probs, ecology.context_weights) <= tolerance)
     probed = ecology.context_weights > 0
     classes: dict[bytes, list[int]] = {}
     for world, table in enumerate(ecology.probs):

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ecology import InputError
-from evoctl.commands import check
+from evoctl.commands import check, ecology
 from evoctl.output import say
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(check.check)
+app.add_typer(ecology.app, name="ecology")
 
 
 def main() -> None:

@@ -6,10 +6,31 @@ from typing import Any
 from ecology.documents import validated
 from ecology.errors import InputError
 from ecology.model import Ecology, varied
-from ecology.queries import losses
+from ecology.queries import distances, losses, simplicity, two_ecologies
 from ecology.queries.base import Answer, Query, Question, group_names
 
-QUERIES: Mapping[str, type[Query]] = {kind.name: kind for kind in (losses.Excess,)}
+QUERIES: Mapping[str, type[Query]] = {
+    kind.name: kind
+    for kind in (
+        simplicity.Summary,
+        distances.JensenShannon,
+        losses.Excess,
+        losses.Decoder,
+        losses.DecodingGap,
+        distances.Distances,
+        distances.Kernel,
+        simplicity.Quotient,
+        simplicity.Split,
+        simplicity.Stability,
+        simplicity.Optimum,
+        simplicity.Path,
+        simplicity.RateDistortion,
+        two_ecologies.Mixture,
+        two_ecologies.GapPairs,
+        two_ecologies.OffEcology,
+        losses.SampleSize,
+    )
+}
 
 
 def prepare(ecology: Ecology, name: str, arguments: object) -> Question:

@@ -1,7 +1,8 @@
 """What a query is: checked arguments, an estimate of its work, and an answer of plain JSON values."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -10,12 +11,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from ecology.documents import Names, Number, Numbers
 from ecology.errors import InputError
 from ecology.model import Ecology, world_indices
-from ecology.partitions import parse_partition
+from ecology.partitions import Cells, parse_partition
+from ecology.sampling import uncertainty
 
 MAX_PAIRWISE_WORLDS = 2000
+MAX_RESAMPLES = 100_000
 # Work is counted in table entries visited. A value in an answer, and a step of a Python loop, cost more.
-VALUE_WORK = 500
-STEP_WORK = 10_000
+VALUE_WORK = 200
+STEP_WORK = 5_000
 
 Answer = dict[str, Any]
 
@@ -34,6 +37,10 @@ PartitionArgument = Annotated[
     str | Annotated[list[Names], Field(fail_fast=True)],
     Field(description="Cells of worlds, as lists or as text such as a,b|c."),
 ]
+Beta = Annotated[NonNegative | None, Field(description="The price of a nat of complexity.")]
+Tolerance = Annotated[
+    NonNegative, Field(description="Worlds whose equally weighted JS is at most this count as equal.")
+]
 Group = Annotated[str | Names, Field(description="A world, or several: a list, or text such as a,b.")]
 
 
@@ -43,7 +50,7 @@ class Query(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
     name: ClassVar[str]
 
-    worlds: Group | None = Field(None, description="Ask about these worlds only; their prior is rescaled.")
+    worlds: str | Names | None = Field(None, description="Ask about these worlds only, such as a,b.")
     prior: Annotated[Numbers, FromArray] | None = Field(None, description="Another prior, in world order.")
     context_weights: Annotated[Numbers, FromArray] | None = Field(
         None, description="Other context weights, in context order."
@@ -55,6 +62,26 @@ class Query(BaseModel):
 
     def answer(self, ecology: Ecology) -> Answer:
         raise NotImplementedError
+
+
+class Resampled(Query):
+    """A query about a divergence, which counts let us put an error on."""
+
+    resamples: Whole = Field(
+        0,
+        ge=0,
+        le=MAX_RESAMPLES,
+        description="Draw the counts again this often, for an interval and the noise.",
+    )
+    seed: Whole = Field(0, ge=0, le=2**63, description="The seed of those draws.")
+
+    def passes(self) -> int:
+        return 1 + 6 * self.resamples
+
+    def sampling(self, ecology: Ecology, divergence: Callable[[Ecology], float], compared: Cells) -> Answer:
+        if not self.resamples:
+            return {}
+        return asdict(uncertainty(ecology, divergence, compared, self.resamples, self.seed))
 
 
 @dataclass(frozen=True)
@@ -95,6 +122,10 @@ def group_names(ecology: Ecology, group: str | list[str]) -> list[str]:
     return group
 
 
+def by_name(names: Iterable[str], values: Iterable[Any]) -> Answer:
+    return dict(zip(names, values, strict=True))
+
+
 def group_indices(ecology: Ecology, group: str | list[str]) -> list[int]:
     return world_indices(ecology, group_names(ecology, group))
 
@@ -109,11 +140,23 @@ def pass_work(ecology: Ecology) -> float:
     return 2 * ecology.probs.size + STEP_WORK * worlds + VALUE_WORK * contexts
 
 
-def pairs_work(ecology: Ecology) -> float:
-    worlds = len(ecology.worlds)
+def pairs_work(ecology: Ecology, groups: int | None = None) -> float:
+    """Comparing all pairs of worlds, or of so many groups of them."""
+    worlds = len(ecology.worlds) if groups is None else groups
     if worlds > MAX_PAIRWISE_WORLDS:
         raise InputError(
             f"This query compares all pairs, which is limited to {MAX_PAIRWISE_WORLDS:,} worlds; "
             f"there are {worlds:,}. Choose some with `worlds`."
         )
     return pass_work(ecology) + worlds**2 * (row_size(ecology) + 10)
+
+
+def subsets_work(ecology: Ecology, groups: int) -> float:
+    """One table's worth for each subset of so many groups."""
+    return 3 * 2.0**groups * row_size(ecology) + groups * STEP_WORK
+
+
+def enumeration_work(ecology: Ecology) -> float:
+    """Every partition. There are fewer than 3.3^n of them up to the limit of worlds."""
+    worlds = len(ecology.worlds)
+    return subsets_work(ecology, worlds) + 3 * worlds * 3.3**worlds

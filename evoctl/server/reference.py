@@ -38,7 +38,8 @@ def _section(heading: str, operation: dict[str, Any]) -> str:
         for name, place, required, schema in inputs
     )
     table = rows and f"<table><tr><th>Name<th>In<th>Default<th>Meaning{rows}</table>"
-    return f"<section><h2>{escape(heading)}</h2><p>{escape(operation.get('description', ''))}</p>{table}</section>"
+    description = escape(operation.get("description", ""))
+    return f"<section><h2>{escape(heading)}</h2><p>{description}</p>{table}</section>"
 
 
 def _need(required: bool, schema: dict[str, Any]) -> str:
