@@ -10,6 +10,8 @@ from evo.organisms.canonicaliser.grammar import CAPS, END, PADDING, START
 
 # Queries, keys and values [token, 3 * width] to what each token reads [token, width].
 Attention = Callable[[Tensor], Tensor]
+# Adam moves a weight by about the rate each step. With this gain, a rare word's vector keeps up.
+_EMBEDDING_GAIN = 8
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | float) -> Tensor:
@@ -62,13 +64,15 @@ class Block(nn.Module):
         super().__init__()
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
         self.mix = nn.Linear(width, width, bias=False)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, width)
-        )
+        self.expand = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.ReLU(inplace=True))
+        self.contract = nn.Linear(hidden, width, bias=False)
+        # A new block changes nothing, so that words reach the bottleneck from the first step.
+        nn.init.zeros_(self.mix.weight)
+        nn.init.zeros_(self.contract.weight)
 
     def forward(self, stream: Tensor, attention: Attention) -> Tensor:
         stream = stream + self.mix(attention(self.project(stream)))
-        stream = stream + self.mlp(stream)
+        stream = stream + self.contract(self.expand(stream))
         return stream
 
 
@@ -79,14 +83,13 @@ class Stack(nn.Module):
         self.positions = nn.Embedding(max(CAPS.values()), width)
         self.blocks = nn.ModuleList(Block(width, hidden) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
-        # Adam moves a weight by about the rate each step, so a rare word must start small to learn soon.
-        nn.init.normal_(self.words.weight, std=0.1)
-        nn.init.normal_(self.positions.weight, std=0.1)
+        nn.init.normal_(self.words.weight, std=1 / _EMBEDDING_GAIN)
+        nn.init.normal_(self.positions.weight, std=0.5 / _EMBEDDING_GAIN)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attentions: list[Attention], added: Tensor | float = 0.0
     ) -> Tensor:
-        stream = self.words(tokens) + self.positions(positions) + added
+        stream = (self.words(tokens) + self.positions(positions)) * _EMBEDDING_GAIN + added
         for block, attention in zip(self.blocks, attentions, strict=True):
             stream = block(stream, attention)
         normed: Tensor = self.norm(stream)
@@ -113,8 +116,13 @@ class Autoencoder(nn.Module):
         super().__init__()
         self.heads = heads
         self.encoder = Stack(source_words, width, hidden, encoder_layers)
-        self.narrow = nn.Sequential(nn.Linear(width, bottleneck), nn.LayerNorm(bottleneck))
+        # Normalising over the batch removes what all sentences share, which otherwise swamps the code.
+        # Evaluation uses the statistics of the last batch that was encoded in training mode.
+        self.narrow = nn.Sequential(
+            nn.Linear(width, bottleneck, bias=False), nn.BatchNorm1d(bottleneck, momentum=1.0)
+        )
         self.widen = nn.Linear(bottleneck, width)
+        nn.init.orthogonal_(self.widen.weight)
         self.decoder = Stack(target_words, width, hidden, decoder_layers)
         self.head = nn.Linear(width, target_words)
         # A buffer, so that it is inherited with the weights.

@@ -1,7 +1,7 @@
 """The canonicaliser as an organism."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from ecology import InputError
 from evo.organisms.canonicaliser.corpus import GrammarName, grammar_named
 from evo.organisms.canonicaliser.grammar import CAPS, END, PADDING, Grammar, Mask, Rows, Target, Tokens
 from evo.organisms.canonicaliser.model import Autoencoder
-from evo.organisms.interface import Arrays, Organism
+from evo.organisms.interface import Arrays, Life, Organism
 from evo.settings import Settings
 from evo.traits import Traits
 
@@ -27,13 +27,13 @@ class CanonicaliserSettings(Settings):
     grammar: GrammarName = "events"
     target: Target = "canonical"
     pairs: int = Field(2_000_000, ge=1, le=MAX_PAIRS)
-    test_pairs: int = Field(2000, ge=1, le=100_000)
-    batch: int = Field(64, ge=1, le=65_536)
+    test_pairs: int = Field(1000, ge=1, le=100_000)
+    batch: int = Field(64, ge=2, le=65_536)
     width: int = Field(96, ge=1, le=4096)
     hidden: int = Field(192, ge=1, le=16_384)
     heads: int = Field(4, ge=1)
     encoder_layers: int = Field(2, ge=1, le=64)
-    decoder_layers: int = Field(2, ge=1, le=64)
+    decoder_layers: int = Field(1, ge=1, le=64)
     bottleneck: int = Field(64, ge=2, le=4096)
 
     @model_validator(mode="after")
@@ -73,12 +73,19 @@ class Canonicaliser(Organism):
         )
 
     def loss(self, model: Autoencoder, traits: Traits, rng: np.random.Generator) -> Tensor:
-        corpus = self.data["corpus"]
-        rows = corpus[rng.integers(len(corpus), size=self.settings.batch)]
+        rows = self._draw(self.settings.batch, rng)
         source = self._tensor(self.grammar.surface(rows))
         scores, right = model(model.encode(source), self._targets(rows))
         model.tokens_seen += (source != PADDING).sum() + len(right)
         return functional.cross_entropy(scores, right)
+
+    def train(self, lives: Sequence[Life]) -> None:
+        super().train(lives)
+        # A running average of the bottleneck's statistics lags the weights enough to spoil an evaluation.
+        with torch.no_grad():
+            for life in lives:
+                rows = self._draw(min(32 * self.settings.batch, 2048), life.rng)
+                life.model.encode(self._tensor(self.grammar.surface(rows)))
 
     def evaluate(self, model: Autoencoder, traits: Traits) -> Mapping[str, float]:
         limit = self.config.evaluation.sequences
@@ -143,6 +150,10 @@ class Canonicaliser(Organism):
             words.append(".")
         source = self._tensor(vocabulary[map(known.__getitem__, words)][None])
         return " ".join(vocabulary.read(self.decode(model, model.encode(source)))[0][:tokens])
+
+    def _draw(self, count: int, rng: np.random.Generator) -> Rows:
+        corpus = self.data["corpus"]
+        return corpus[rng.integers(len(corpus), size=count)]
 
     def _targets(self, rows: Rows) -> Tensor:
         return self._tensor(self.grammar.render(rows, self.settings.target))
