@@ -1,6 +1,5 @@
 """Source code as windows with balanced brackets, each with an unbalanced twin."""
 
-import re
 import string
 import sysconfig
 from collections.abc import Sequence
@@ -46,21 +45,30 @@ def read_code(folders: Sequence[Path], encoding: str | None) -> str:
 
 
 def training_and_held_out(source: str, rng: np.random.Generator) -> tuple[Twins, Twins]:
-    text = re.sub(" +", " ", re.sub("[^a-z() ]", "", source.lower()))
-    table = bytes.maketrans(ALPHABET.encode(), bytes(range(len(ALPHABET))))
-    tokens = np.frombuffer(text.ljust(WINDOW).encode().translate(table), np.int8)
-    windows = sliding_window_view(tokens, WINDOW)[::STRIDE]
+    windows = sliding_window_view(_tokens(source), WINDOW)[::STRIDE]
     usable = np.flatnonzero(nests(windows) & (windows == OPEN).any(axis=1))
     windows, starts = windows[usable], usable * STRIDE
-    if len(windows) >= _MIN_WINDOWS:
-        parts = split(starts, starts + WINDOW, windows, min(_BLOCK, len(windows) // 5), rng)
-        if len(parts[0]):
-            training, held_out = (Twins(windows[part], _unbalanced(windows[part], rng)) for part in parts)
-            return training, held_out
-    raise InputError(
-        f"the corpus is too small: it needs at least {_MIN_WINDOWS} different windows of {WINDOW} characters "
-        f"with balanced round brackets, and has {len(np.unique(windows, axis=0))}"
-    )
+    if len(windows) < _MIN_WINDOWS:
+        raise InputError(
+            f"the corpus is too small: it needs at least {_MIN_WINDOWS} windows of {WINDOW} characters "
+            f"with balanced round brackets, and has {len(windows)}"
+        )
+    parts = split(starts, starts + WINDOW, windows, min(_BLOCK, len(windows) // 5), rng)
+    if len(parts[0]) < _MIN_WINDOWS // 4:
+        raise InputError("the corpus only repeats itself, so none of it can be held out")
+    training, held_out = (Twins(windows[part], _unbalanced(windows[part], rng)) for part in parts)
+    return training, held_out
+
+
+def _tokens(source: str) -> NDArray[np.int8]:
+    """Only the alphabet, with single spaces; at least a window long."""
+    # What an editor does not show makes no difference: white space at a line's end, or the kind of a space.
+    source = "".join(map(str.rstrip, source.split("\n"))).replace("\t", " ").replace("\xa0", " ")
+    table = bytes.maketrans(ALPHABET.encode(), bytes(range(len(ALPHABET))))
+    others = bytes(set(range(128)) - set(ALPHABET.encode()))
+    tokens = np.frombuffer(source.lower().encode("ascii", "ignore").translate(table, others), np.int8)
+    tokens = np.delete(tokens, np.flatnonzero((tokens[1:] == SPACE) & (tokens[:-1] == SPACE)))
+    return np.pad(tokens, (0, max(WINDOW - len(tokens), 0)), constant_values=SPACE)
 
 
 def nests(windows: Windows) -> NDArray[np.bool_]:

@@ -82,7 +82,7 @@ def _world(name: str, natural: str, seed: int) -> World:
     starts, ends = np.array(spans).T
     block = min(_BLOCK, len(spans) // 10)
     training, held_out = split(starts, ends, tokens, block, stream(seed, f"split {name}"))
-    if not len(training):
+    if len(training) < _MIN_CHUNKS // 4:
         raise InputError(f"the world {name!r} only repeats itself, so none of it can be held out")
     return World(tokens[training], tokens[held_out])
 

@@ -38,7 +38,9 @@ def gradient(model, sequence):
 
 
 def train(model, sequences, rates, adam, weight_decay):
-    optimizer = torch.optim.AdamW(model.parameters(), betas=adam.betas, eps=adam.eps, weight_decay=weight_decay)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), betas=adam.betas, eps=adam.eps, weight_decay=weight_decay
+    )
     for sequence, rate in zip(sequences, rates, strict=True):
         optimizer.param_groups[0]["lr"] = float(rate)
         optimizer.zero_grad()

@@ -168,6 +168,10 @@ class TestNative:
         with pytest.raises(ValueError, match="float32"):
             kernel.losses(new_model().half(), sequences_of([5]))
         life = new_life([0.01])
-        life.optimizer_state = {"exp_avg": torch.zeros(5), "exp_avg_sq": torch.zeros(5), "step": torch.ones(())}
+        life.optimizer_state = {
+            "exp_avg": torch.zeros(5),
+            "exp_avg_sq": torch.zeros(5),
+            "step": torch.ones(()),
+        }
         with pytest.raises(ValueError, match="27328"):
             kernel.train([life], Optimizer(), draw)

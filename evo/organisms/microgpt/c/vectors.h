@@ -59,7 +59,7 @@ typedef struct {
 /* The sums of a tile stay in registers. `rows` and `vectors` are constants once this is inlined. */
 INLINE void tile(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
                  ptrdiff_t c_row, bool add) {
-    Vector sums[4][3];
+    Vector sums[6][3];
     for (int i = 0; i < rows; i++)
         for (int j = 0; j < vectors; j++) sums[i][j] = add ? AT(c + i * c_row + j * LANES) : all(0);
     for (int k = 0; k < terms; k++, a.start += a.across, b += b_row)
@@ -71,6 +71,9 @@ INLINE void tile(int rows, int vectors, int terms, Strided a, const float *b, pt
 
 INLINE void strip(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
                   ptrdiff_t c_row, bool add) {
+    /* Twelve sums, with the operands, fill AVX2's sixteen registers. Eight rows split better as 4 + 4. */
+    for (; vectors == 2 && rows >= 6 && rows != 8; rows -= 6, a.start += 6 * a.down, c += 6 * c_row)
+        tile(6, vectors, terms, a, b, b_row, c, c_row, add);
     for (; rows >= 4; rows -= 4, a.start += 4 * a.down, c += 4 * c_row)
         tile(4, vectors, terms, a, b, b_row, c, c_row, add);
     if (rows == 3) tile(3, vectors, terms, a, b, b_row, c, c_row, add);
