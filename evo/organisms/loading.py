@@ -23,7 +23,7 @@ from evo.settings import Settings
 
 BUILT_IN = {
     "microgpt": "evo.organisms.microgpt.organism:MicroGPTOrganism",
-    "huggingface": "evo.organisms.huggingface:HuggingFaceOrganism",
+    "huggingface": "evo.organisms.huggingface.organism:HuggingFaceOrganism",
     "canonicaliser": "evo.organisms.canonicaliser.organism:Canonicaliser",
 }
 _OUR_PACKAGES = {"ecology", "evo", "actors", "evoctl"}

@@ -102,6 +102,7 @@ def assert_export_gives_the_recorded_loss(run, out):
 
 def test_the_export_loads_with_its_tokenizer_and_tied_head(tmp_path, finished, tokenizer):
     loaded = assert_export_gives_the_recorded_loss(finished, tmp_path)
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     _, _, model = last(finished)
     assert model.lm_head.weight is model.transformer.wte.weight
@@ -192,7 +193,7 @@ def test_sampling_continues_the_prompt_as_far_as_the_model_can_read(finished, to
 def test_without_pretrained_weights_a_config_and_a_tokenizer_are_enough(tmp_path, create, gpt2):
     folder = shutil.copytree(gpt2, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     overrides = {"task.model": folder, "generations": 0, "development.steps": 0}
-    with pytest.raises(evo.InputError, match=r"cannot load task\.model .*model\.safetensors"):
+    with pytest.raises(evo.InputError, match=r"cannot load the model .*model\.safetensors"):
         create(tmp_path / "run", **overrides)
     evo.evolve(create(tmp_path / "run", **overrides, **{"task.pretrained": False}))
     assert len({row["weights_sha256"] for row in support.genealogy(tmp_path / "run")}) == 2
@@ -205,6 +206,7 @@ def test_without_pretrained_weights_a_config_and_a_tokenizer_are_enough(tmp_path
             {"task.model": "nobody/nothing"},
             "nobody/nothing: there is no such folder, and the hub did not give it",
         ),
+        ({"task.model": "./missing"}, "missing: there is no such folder$"),
         ({"task.model": ""}, "give a name on the hub or a folder"),
         ({"task.context": 49}, "reads at most 48 tokens"),
         ({"task.corpus": []}, r"task\.corpus must name a folder"),
@@ -255,6 +257,8 @@ def test_a_models_own_code_is_never_run(tmp_path, create, gpt2):
 
 def test_without_transformers_the_message_names_the_extra(tmp_path, create, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, "evo.organisms.huggingface", raising=False)
+    for name in [name for name in sys.modules if name.startswith("evo.organisms.huggingface")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delattr(evo.organisms, "huggingface", raising=False)
     with pytest.raises(evo.InputError, match=r"pip install '\.\[huggingface\]'"):
         create(tmp_path / "run")

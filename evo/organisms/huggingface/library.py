@@ -1,0 +1,140 @@
+"""Models and tokenizers through transformers: fetching and vetting them, and the run's own copy."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ecology import InputError
+
+try:
+    import transformers
+except ModuleNotFoundError as error:
+    raise InputError(
+        "this organism needs the extra huggingface: in evo-ecology's folder, pip install '.[huggingface]'"
+    ) from error
+
+Source = str | Path
+"""A name on the hub, or a folder."""
+
+
+def read_layout(source: Source) -> Any:
+    """The model's config. It is small, so what it can tell is checked before any weights are fetched."""
+    with _reading(source) as options:
+        layout = transformers.AutoConfig.from_pretrained(source, **options)
+    if type(layout) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or layout.is_encoder_decoder:
+        raise InputError(f"{source} is a {layout.model_type} model, not a causal language model")
+    if getattr(layout, "quantization_config", None):
+        raise InputError(f"{source} is quantised, so it cannot be trained: use the original")
+    return layout
+
+
+def read_tokenizer(source: Source) -> Any:
+    with _reading(source) as options:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes of missing files.
+        raise InputError(f"{source} has no tokenizer: save one there with tokenizer.save_pretrained")
+    return tokenizer
+
+
+def read_model(source: Source, pretrained: bool) -> Any:
+    """In float32, whatever it was saved in, and in eval mode."""
+    causal = transformers.AutoModelForCausalLM
+    if not pretrained:
+        layout = read_layout(source)
+        with quietly():
+            return causal.from_config(layout, dtype=torch.float32, trust_remote_code=False).eval()
+    with _reading(source) as options:
+        model, report = causal.from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, **options
+        )
+    if missing := report["missing_keys"]:
+        raise InputError(f"{source} is not a whole causal language model: it lacks {min(missing)}")
+    return model
+
+
+def write(folder: Path, *parts: Any) -> None:
+    """Save a model or its config, and a tokenizer."""
+    with quietly():
+        for part in parts:
+            part.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # safetensors lets only the owner read.
+        shutil.copymode(folder / "config.json", weights)
+
+
+def check_causal(source: Source, model: Any, tokens: torch.Tensor) -> None:
+    """BERT and its kin load as causal models, but see the token that they are to predict."""
+    pair = tokens[:8].repeat(2, 1)
+    pair[1, 4:] = (pair[1, 4:] + 1) % vocabulary(model)
+    with torch.no_grad():
+        change = logits(model, pair).diff(dim=0)[0].abs()
+    if change[:4].max() > 1e-4 * change[4:].max():
+        raise InputError(f"{source} is not a causal language model: its predictions depend on later tokens")
+
+
+def logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """[sequence, place, token]. The mask says that nothing is padding."""
+    scores: torch.Tensor = model(
+        input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False
+    ).logits
+    return scores.float()
+
+
+def vocabulary(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
+
+
+def positions(layout: Any) -> int:
+    """The most tokens that a model reads. Recurrent ones have no limit, and some say -1 for that."""
+    limit = getattr(layout.get_text_config(), "max_position_embeddings", None) or 0
+    return limit if limit > 0 else 2**31
+
+
+def encoded(tokenizer: Any, text: str) -> list[int]:
+    """A text that spells out a special token is still text."""
+    return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+
+
+def opening(tokenizer: Any) -> list[int]:
+    """The token that begins a text, if the model has one."""
+    return [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+
+
+@contextmanager
+def quietly(progress: bool = False) -> Iterator[None]:
+    """Without the advice and the progress bars that transformers would print for every individual."""
+    logging = transformers.utils.logging
+    verbosity, hidden = logging.get_verbosity(), logging.is_progress_bar_enabled() and not progress
+    logging.set_verbosity_error()
+    if hidden:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if hidden:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _reading(source: Source) -> Iterator[dict[str, Any]]:
+    """Gives the options of `from_pretrained`, and explains a failure."""
+    local = isinstance(source, Path)
+    if local and not Path(source).is_dir():
+        raise InputError(f"cannot load the model {source}: there is no such folder")
+    try:
+        with quietly(progress=not local and sys.stderr.isatty()):  # A download may take minutes.
+            yield {"trust_remote_code": False, "local_files_only": local}
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        if "trust_remote_code" in str(error):
+            cause = "it needs code of its own, which is never run"
+        elif not local and isinstance(error, OSError):
+            cause = f"there is no such folder, and the hub did not give it ({cause})"
+        raise InputError(f"cannot load the model {source}: {cause}") from error
