@@ -120,9 +120,7 @@ class Config(Settings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.selection.elites > self.population.size:
-            raise ValueError(
-                f"selection.elites ({self.selection.elites}) is above population.size ({self.population.size})"
-            )
+            raise ValueError(f"selection.elites is above population.size, which is {self.population.size}")
         if self.optimizer.inherit and self.population.inherit != "weights":
             raise ValueError('optimizer.inherit needs population.inherit = "weights"')
         for name, value in self.base.traits.items():
@@ -141,7 +139,9 @@ class Config(Settings):
             if not all(not isinstance(value, str) and low <= value <= high for value in values):
                 raise InputError(f"traits.{name} must be a number within [{low:g}, {high:g}]")
 
-    def learning_rates(self, stage: EarlyStage | None, generation: int, traits: Traits) -> NDArray[np.float64]:
+    def learning_rates(
+        self, stage: EarlyStage | None, generation: int, traits: Traits
+    ) -> NDArray[np.float64]:
         """The rate of each training step in an early stage, or (with None) in a child's development."""
         course = self.development.model_copy(update=stage.model_dump(exclude_none=True) if stage else {})
         step = np.arange(course.steps)

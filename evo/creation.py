@@ -33,7 +33,9 @@ def create(
     plan, out = load_plan(config, overrides, organism), Path(out)
     if exist_ok and RunFolder.exists(out):
         if changed := differences(RunFolder(out).config, plan.config):
-            listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items())
+            listed = "; ".join(
+                f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items()
+            )
             raise InputError(f"{out} holds a run with another config: {listed}")
         return out
     with new_run(out, Record(config=plan.config)) as draft:

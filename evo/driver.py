@@ -96,12 +96,8 @@ def _note_changed_libraries(lease: Lease) -> None:
 
 class _InProcessWorkers:
     def __init__(self, lease: Lease) -> None:
-        def heartbeat() -> None:
-            if lease.stop_requested.is_set():
-                raise StopRequested
-
         run = lease.run
-        self._lineages = Lineages(lease.writer, choose_device(run.config.resources), heartbeat)
+        self._lineages = Lineages(lease.writer, choose_device(run.config.resources), lease.heed_stop)
         self._ecology = run.ecology() if run.config.ecology.measure else None
 
     def develop(self, births: Sequence[Birth]) -> list[Outcome]:

@@ -53,7 +53,9 @@ def _changed_config(source: RunFolder, at: int, overrides: Mapping[str, Any]) ->
     if new.task != old.task:
         new = with_task(new, organism, new.task)
     if refused := _refused(old, new, organism):
-        raise InputError(f"a fork cannot change {refused}: that alters the table's columns or what its risk means")
+        raise InputError(
+            f"a fork cannot change {refused}: that alters the table's columns or what its risk means"
+        )
     if new.generations < at:
         raise InputError(f"generations ({new.generations}) is a total, so it must be at least {at}")
     for row in individuals.read_generation(source, at).to_pylist():
@@ -108,7 +110,9 @@ def _copy_table(source: RunFolder, draft: RunFolder, at: int) -> None:
 
 def _copy_weights(source: RunFolder, draft: RunFolder, at: int) -> None:
     """All that the fork's retention keeps, of what the original still has."""
-    kept = [g for g in retention.stored_generations(source) if retention.keeps(draft.config.checkpoint, g, at)]
+    kept = [
+        g for g in retention.stored_generations(source) if retention.keeps(draft.config.checkpoint, g, at)
+    ]
     rows = [row for g in kept for row in individuals.read_generation(source, g).to_pylist()]
     best = History.read(draft).best
     for row in [*rows, best] if best and best["generation"] not in kept else rows:

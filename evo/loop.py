@@ -86,7 +86,9 @@ class Loop:
     def _founders(self) -> tuple[list[int | None], list[Birth]]:
         config = self._config
         slots = range(config.population.size)
-        births = [Birth("founder", founder_traits(config.traits, config.seed, s), id=s, slot=s) for s in slots]
+        births = [
+            Birth("founder", founder_traits(config.traits, config.seed, s), id=s, slot=s) for s in slots
+        ]
         return [None] * len(births), births
 
     def _children(self, generation: int) -> tuple[list[int | None], list[Birth]]:
@@ -114,7 +116,9 @@ class Loop:
             for row, earlier in zip(scored, self._scored(before), strict=True):
                 row["metric_risk_before_mutation"] = earlier["risk"]
         try:
-            fitness = selection.fitness(self._selection, np.array([row["risk"] for row in scored]), len(births))
+            fitness = selection.fitness(
+                self._selection, np.array([row["risk"] for row in scored]), len(births)
+            )
         except RunFailed as error:
             raise RunFailed(f"in generation {births[0].generation}, {error}") from None
         schema, now = self._schema(births, scored), time.time()
@@ -163,7 +167,7 @@ class Loop:
         for birth, row in zip(births, rows, strict=True):
             if differing := metrics(row) ^ expected:
                 raise RunFailed(
-                    f"{birth} and the first founder report different metrics ({', '.join(sorted(differing))}): "
+                    f"{birth} and the first founder differ in metrics ({', '.join(sorted(differing))}): "
                     "evaluate() must return the same names every time"
                 )
         return individuals.schema(self._config, sorted(expected)) if last is None else last.schema

@@ -71,7 +71,9 @@ def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:
     """The dotted keys on which two configs differ, with both values."""
     before, after = (flattened(config.model_dump(mode="json")) for config in (old, new))
-    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+    return {
+        key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
+    }
 
 
 def _read(source: Source) -> tuple[Mapping[str, Any], Path]:

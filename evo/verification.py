@@ -75,7 +75,8 @@ def _advice(run: RunFolder) -> str:
     for generation in reversed(retention.whole_generations(run)):
         if not generation_damage(run, generation):
             old, new = shlex.quote(str(run.path)), shlex.quote(f"{run.path}-recovered")
-            return f"Go on from the newest sound checkpoint with: evoctl fork {old} --at {generation} --out {new}"
+            command = f"evoctl fork {old} --at {generation} --out {new}"
+            return f"Go on from the newest sound checkpoint with: {command}"
     return "No generation has sound weights for all its individuals, so the run must start again."
 
 
@@ -92,11 +93,17 @@ def _checkpoint_problems(run: RunFolder, history: History) -> dict[int, list[str
     stored = set(retention.stored_generations(run))
     for generation in range(history.generation + 1):
         is_best = history.best is not None and generation == history.best["generation"]
-        if generation in stored or is_best or retention.keeps(run.config.checkpoint, generation, history.generation):
+        if (
+            generation in stored
+            or is_best
+            or retention.keeps(run.config.checkpoint, generation, history.generation)
+        ):
             rows = individuals.read_generation(run, generation).to_pylist()
             if _damage(run, [row for row in rows if owed(row, history) or run.weights_of(row).exists()]):
                 now = History.read(run)  # A live run may have pruned them since.
-                damage[generation] = _damage(run, [r for r in rows if owed(r, now) or run.weights_of(r).exists()])
+                damage[generation] = _damage(
+                    run, [r for r in rows if owed(r, now) or run.weights_of(r).exists()]
+                )
     if run.base_weights.exists():
         try:
             Checkpoint.read(run.base_weights)
@@ -113,10 +120,10 @@ def _table_problems(run: RunFolder) -> Iterator[str]:
         if block.schema != schema:
             yield f"{path} has other columns than the first file"
             return
-        starts = np.flatnonzero(np.diff(block["generation"].to_numpy(), prepend=-1))
-        for start, end in zip(starts, [*starts[1:], len(block)], strict=True):
-            table = block.slice(start, end - start)
-            if table["generation"][0].as_py() != generation or path != individuals.block_file(run, generation):
+        for table in individuals.generations(block):
+            if table["generation"][0].as_py() != generation or path != individuals.block_file(
+                run, generation
+            ):
                 yield f"generation {generation} is missing from {individuals.block_file(run, generation)}"
                 return
             size = run.record.selection_config(generation - 1).population.size
@@ -156,7 +163,7 @@ def _redis_problems(run: RunFolder, client: redis.Redis) -> Iterator[str]:
             if held != [json.dumps(row).encode() for row in shared.to_pylist()] or not np.array_equal(
                 parents[8 * total : 8 * (total + len(shared))], expected
             ):
-                yield f"Redis differs from Parquet among individuals {total} to {total + len(shared) - 1}; {mend}"
+                yield f"Redis differs from Parquet in ids {total} to {total + len(shared) - 1}; {mend}"
             best_row = individuals.best_row(shared, best_row)
         total += len(block)
     if count > total or (count < total and not live):

@@ -5,7 +5,8 @@ import sys
 import typer
 
 from ecology import InputError
-from evoctl.commands import check, ecology
+from evo.errors import RunFailed
+from evoctl.commands import check, control, ecology, evolve
 from evoctl.output import say
 
 app = typer.Typer(
@@ -14,6 +15,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(evolve.app)
+app.add_typer(control.app)
 app.command()(check.check)
 app.add_typer(ecology.app, name="ecology")
 
@@ -24,3 +27,6 @@ def main() -> None:
     except InputError as error:
         say(f"Error: {error}")
         sys.exit(2)
+    except RunFailed as error:
+        say(f"Error: {error}")
+        sys.exit(1)

@@ -17,13 +17,15 @@ Overrides = Annotated[
 ]
 Workers = Annotated[
     int | None,
-    typer.Option(min=0, help="Lineage actors; 0 is in-process, without Ray. Default: one per GPU, or per core."),
+    typer.Option(
+        min=0, help="Lineage actors; 0 is in-process, without Ray. Default: one per GPU, or per core."
+    ),
 ]
 Address = Annotated[
     str | None,
     typer.Option(
         metavar="RAY",
-        help="An existing Ray cluster: auto, HOST:PORT, or with --detach http://HOST:8265. Default: a private one.",
+        help="A cluster: auto, HOST:PORT, or with --detach http://HOST:8265. Default: a private Ray.",
     ),
 ]
 Redis = Annotated[

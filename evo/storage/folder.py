@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shutil
 import time
 import uuid
@@ -78,6 +79,7 @@ class RunFolder:
         self.calibration_file = self.path / "calibration.json"
         self.writers = self.path / "writers"
         self.log = self.path / "events.log"
+        self.driver_log = self.path / "driver.log"
         self.record = record or self._read_record(path)
 
     @property
@@ -116,6 +118,18 @@ class RunFolder:
     def ecology(self) -> ecology.Ecology:
         return ecology.load(self.ecology_file)
 
+    def notices(self, offset: int = 0) -> tuple[list[str], int]:
+        """The notices from this offset in the log on, without their times, and the offset after them."""
+        if not self.log.exists():
+            return [], offset
+        with self.log.open("rb") as log:
+            log.seek(offset)
+            written = log.read()
+        whole = written[: written.rfind(b"\n") + 1]
+        return re.findall(r"(?m)^[\d-]{10} [\d:]{8} (.*)", whole.decode(errors="replace")), offset + len(
+            whole
+        )
+
     def tau(self) -> float | None:
         """The distance up to which two worlds count as one, if it is given or has been calibrated."""
         if self.config.ecology.tau is not None or not self.calibration_file.exists():
@@ -125,7 +139,9 @@ class RunFolder:
 
 def check_vacant(out: Path) -> None:
     if RunFolder.exists(out):
-        raise InputError(f"{out} already holds a run: go on with `evoctl resume {out}`, or choose another --out")
+        raise InputError(
+            f"{out} already holds a run: go on with `evoctl resume {out}`, or choose another --out"
+        )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already holds something: choose a new or empty folder")
 

@@ -64,6 +64,12 @@ def blocks(run: RunFolder, start: int = 0) -> Iterator[pa.Table]:
             yield rest
 
 
+def generations(table: pa.Table) -> Iterator[pa.Table]:
+    starts = np.flatnonzero(np.diff(table["generation"].to_numpy(), prepend=-1))
+    for start, end in zip(starts, [*starts[1:], len(table)], strict=True):
+        yield table.slice(start, end - start)
+
+
 def read_generation(run: RunFolder, generation: int) -> pa.Table:
     table = read_block(block_file(run, generation))
     first, end = np.searchsorted(table["generation"].to_numpy(), [generation, generation + 1])

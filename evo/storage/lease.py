@@ -17,7 +17,7 @@ from typing import Literal, Self
 import psutil
 
 from ecology import InputError
-from evo.errors import Fenced, RunFailed
+from evo.errors import Fenced, RunFailed, StopRequested
 from evo.settings import Settings
 from evo.storage.folder import RunFolder
 from evo.storage.writer import Writer
@@ -108,11 +108,16 @@ class Lease:
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
-        self.stop_requested = threading.Event()
+        self._stop_requested = threading.Event()
         self.writer = self._open_desk(self._await_vacancy() + 1)
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self._renewer.start()
+
+    def heed_stop(self) -> None:
+        """Raise StopRequested if somebody has asked for that."""
+        if self._stop_requested.is_set():
+            raise StopRequested
 
     def raise_epoch(self) -> None:
         """Shut out every process that works for this driver so far."""
@@ -134,7 +139,7 @@ class Lease:
                 os.utime(self.writer.desk / _HOLDER, (0, 0))
 
     def _await_vacancy(self) -> int:
-        """The last epoch, once its lease is over. Renewals are watched for, as clocks differ between nodes."""
+        """The last epoch, once its lease is over. Renewals are watched for, as nodes' clocks differ."""
         first = standing(self.run)
         deadline = time.monotonic() + (LAPSE_SECONDS if first.state == "running" else 3 * RENEW_SECONDS)
         while not (now := standing(self.run)).released:
@@ -177,7 +182,7 @@ class Lease:
             with suppress(OSError):  # If the desk is gone for good, the next write says so.
                 os.utime(desk / _HOLDER)
                 if (desk / _STOP).exists():
-                    self.stop_requested.set()
+                    self._stop_requested.set()
 
 
 def await_lapse(writer: Writer) -> None:

@@ -38,7 +38,9 @@ def mirroring(lease: Lease, url: str) -> Iterator[None]:
             except (redis.RedisError, OSError, InputError, Fenced) as error:
                 if reachable or last_round:
                     outlook = "`evoctl verify --rebuild-redis` fills it" if last_round else "the run goes on"
-                    lease.writer.notice(f"Redis at {without_password(url)} is not updated ({error}); {outlook}.")
+                    lease.writer.notice(
+                        f"Redis at {without_password(url)} is not updated ({error}); {outlook}."
+                    )
                 reachable = False
             else:
                 if not reachable:

@@ -41,5 +41,7 @@ def whole_generations(run: RunFolder) -> list[int]:
         for generation in stored_generations(run)
         if last is not None
         and generation <= last
-        and all(run.weights_of(row).exists() for row in individuals.read_generation(run, generation).to_pylist())
+        and all(
+            run.weights_of(row).exists() for row in individuals.read_generation(run, generation).to_pylist()
+        )
     ]

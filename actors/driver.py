@@ -1,0 +1,66 @@
+"""The driver of a run on Ray: it checks the cluster, and keeps a selection actor at work."""
+
+from functools import partial
+from pathlib import Path
+
+import ray
+
+from actors.launch import cluster, is_private
+from actors.nodes import vetted
+from actors.placement import Demand, beside_caller, live_nodes
+from actors.selection_actor import SelectionActor
+from actors.watch import Lost, Watched
+from ecology import InputError
+from evo.errors import RunFailed
+from evo.storage import individuals
+from evo.storage.lease import Lease, State
+
+
+def evolve(
+    run: str | Path,
+    *,
+    workers: int | None = None,
+    address: str | None = None,
+    generations: int | None = None,
+    redis: str | None = None,
+) -> State:
+    """Start or continue a run on Ray, as `evo.evolve` does in one process and with the same result.
+
+    `workers` is the number of lineage actors: by default one per GPU, or without GPUs per core. `address`
+    is as for `cluster`.
+    """
+    from evo.driver import drive  # It loads torch, which the actors that import this package do not need.
+
+    if workers is not None and workers < 1:
+        raise InputError("Ray needs at least 1 worker; evo.evolve runs without Ray")
+    engine = partial(_on_ray, workers=workers, address=address)
+    local = is_private(address) and not (ray.is_initialized() and len(live_nodes()) > 1)
+    return drive(Path(run), engine, generations=generations, redis=redis, private_redis=local)
+
+
+def _on_ray(lease: Lease, workers: int | None, address: str | None) -> None:
+    config = lease.run.config
+    resources = config.resources
+    cpus = workers and min(workers, config.population.size) * resources.threads
+    with cluster(address, cpus=cpus, gpus=0 if resources.device == "cpu" else None):
+        demand, vetting = Demand.of(config, workers, live_nodes()), vetted(lease.writer)
+        losses, reached = 0, None
+        while True:
+            actor = SelectionActor.options(scheduling_strategy=beside_caller()).remote()  # type: ignore[attr-defined]
+            selection = Watched(actor, resources)
+            try:
+                selection.ask("evolve", lease.run.path, lease.writer.epoch, demand, vetting)
+                selection.wait(lease.heed_stop)
+                return
+            except Lost as reason:
+                before, reached = reached, individuals.last_generation(lease.run)
+                losses = losses + 1 if reached == before else 1
+                if losses > resources.retries:
+                    raise RunFailed(
+                        f"the selection actor was lost {losses} times in one generation "
+                        f"(see resources.retries); the last time, {reason}"
+                    ) from None
+                lease.raise_epoch()
+                lease.writer.notice(f"Replacing the selection actor: {reason}.")
+            finally:
+                selection.dismiss()

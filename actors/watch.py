@@ -1,0 +1,127 @@
+"""Telling a working actor from a dead, frozen or stuck one. Ray itself notices only the first."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from actors.launch import restore_home
+from ecology import InputError
+from evo.config import Resources
+from evo.errors import RunFailed
+from evo.storage.folder import RunFolder
+from evo.storage.lease import await_lapse
+from evo.storage.writer import Writer
+
+Reference = Any
+"""A Ray object reference."""
+PULSE_SECONDS = 0.5
+# A process that is loading its libraries answers late.
+_START_SECONDS = 60.0
+
+
+class Lost(Exception):
+    """An actor is of no more use, through no fault of the run. The message says why."""
+
+
+class Pulsing:
+    """The actor's side. It needs a second thread (`max_concurrency=2`), to answer while it works."""
+
+    _beats = 0
+
+    def beat(self) -> None:
+        self._beats += 1
+
+    def pulse(self) -> int:
+        return self._beats
+
+    def _enlist(self, path: Path, epoch: int) -> Writer:
+        """Work for this epoch, and no longer: Ray can leave an actor running long after its driver."""
+        restore_home()
+        writer = Writer(RunFolder(path), epoch)
+
+        def end_with_epoch() -> None:
+            await_lapse(writer)
+            os._exit(0)
+
+        threading.Thread(target=end_with_epoch, daemon=True).start()
+        return writer
+
+
+class Watched:
+    """The caller's side: a Pulsing actor with at most one call in flight."""
+
+    def __init__(self, actor: Any, resources: Resources) -> None:
+        self._actor = actor
+        self._resources = resources
+        self.call: Reference | None = None
+        self.placed = False
+        """Whether it has ever answered. Until then it may be waiting for resources."""
+        self._pulse: Reference | None = actor.pulse.remote()
+        self._beats = 0
+        self._looked = time.monotonic()
+        self._silent = self._stalled = 0.0
+
+    def ask(self, method: str, *arguments: object) -> None:
+        self.call = getattr(self._actor, method).remote(*arguments)
+        self._stalled = 0
+
+    def answer(self) -> Any:
+        """The result of the call, once it is there."""
+        call, self.call = self.call, None
+        return result(call)
+
+    def wait(self, meanwhile: Callable[[], None]) -> Any:
+        """The result of the call, watching the actor until it is there."""
+        while not ready(self.call, PULSE_SECONDS):
+            meanwhile()
+            self.check()
+        return self.answer()
+
+    def check(self) -> None:
+        """Raise Lost if the actor is dead, silent or stuck. Call it often; it does not block."""
+        now, limits = time.monotonic(), self._resources
+        if now - self._looked < PULSE_SECONDS:
+            return
+        # Time in which this process was itself held up does not count against the actor.
+        passed, self._looked = min(now - self._looked, 4 * PULSE_SECONDS), now
+        self._silent += passed
+        self._stalled += passed * (self.placed and self.call is not None)
+        if ready(self._pulse):
+            beats = result(self._pulse)
+            if beats != self._beats:
+                self._beats, self._stalled = beats, 0
+            self._pulse, self._silent, self.placed = self._actor.pulse.remote(), 0, True
+        grace = 0 if self._beats else _START_SECONDS
+        if self._silent > limits.silent_seconds + grace:
+            raise Lost(
+                f"it {'has not answered for' if self.placed else 'was not started in'} {self._silent:.0f} s"
+            )
+        if self._stalled > limits.stall_seconds + grace:
+            raise Lost(f"it has made no progress for {self._stalled:.0f} s (see resources.stall_seconds)")
+
+    def dismiss(self) -> None:
+        ray.kill(self._actor)
+
+
+def ready(reference: Reference, seconds: float = 0) -> bool:
+    return bool(ray.wait([reference], timeout=seconds)[0])
+
+
+def result(reference: Reference) -> Any:
+    """What a remote call returned. The run's own errors are raised as they were there."""
+    try:
+        return ray.get(reference)
+    except RayTaskError as error:
+        if isinstance(error.cause, RunFailed | InputError):
+            raise error.cause from None
+        raise RunFailed(f"an actor failed unexpectedly: {error}") from error
+    except ray.exceptions.OutOfMemoryError as error:
+        raise Lost("its node ran out of memory") from error
+    except RayError as error:
+        raise Lost("its process or its node died, as happens too when memory runs out") from error

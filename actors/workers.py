@@ -1,0 +1,124 @@
+"""The loop's workers on Ray. A birth is handed out until it is done: a failure never selects."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import ray
+
+from actors.crew import Crew
+from actors.ecology_actor import EcologyActor
+from actors.placement import beside_caller, shared_out
+from actors.watch import PULSE_SECONDS, Lost, Watched
+from evo.births import Birth, Outcome
+from evo.errors import RunFailed
+from evo.storage.writer import Writer
+
+# A share that has taken this many times as long as the slowest finished one is also given to idle workers.
+_STRAGGLING = 3
+
+
+@dataclass
+class _Share:
+    births: list[Birth]
+    started: float
+    doubled: bool = False
+
+
+class RayWorkers:
+    def __init__(self, writer: Writer, crew: Crew, heartbeat: Callable[[], None]) -> None:
+        self._writer, self._crew, self._heartbeat = writer, crew, heartbeat
+        self._resources = writer.run.config.resources
+        self._holders: dict[int, Watched] = {}
+        """Who made each slot of the last generation, and so may still have it in memory."""
+        self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
+        self._assemble()
+
+    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        holders: dict[int, Watched] = {}
+        busy: dict[Watched, _Share] = {}
+        losses: Counter[int] = Counter()
+        waiting, slowest = list(births), 0.0
+        while len(outcomes) < len(births):
+            self._heartbeat()
+            lost = self._crew.tend()
+            idle = [worker for worker in self._crew.seats if worker not in busy]
+            if idle and not waiting and slowest:
+                waiting = self._straggling(busy, max(_STRAGGLING * slowest, self._resources.silent_seconds))
+            if idle and waiting:
+                for worker, share in shared_out(waiting, idle, self._holders).items():
+                    worker.ask("develop", share)
+                    busy[worker] = _Share(share, time.monotonic())
+                waiting = []
+            for worker in self._answered([worker for worker in busy if worker not in lost]):
+                try:
+                    for birth, outcome in zip(busy[worker].births, worker.answer(), strict=True):
+                        outcomes[birth.slot], holders[birth.slot] = outcome, worker
+                    slowest = max(slowest, time.monotonic() - busy.pop(worker).started)
+                except Lost as reason:
+                    lost[worker] = str(reason)
+                    self._crew.dismiss(worker, str(reason))
+            for worker in lost.keys() & busy.keys():
+                undone = [birth for birth in busy.pop(worker).births if birth.slot not in outcomes]
+                self._count_loss(undone, losses, lost[worker])
+                waiting += [birth for birth in undone if birth not in waiting]
+        for worker in busy:
+            self._crew.dismiss(worker, "another worker was faster at the same births")
+        self._holders = holders
+        return [outcomes[birth.slot] for birth in births]
+
+    def excesses(self, partitions: Sequence[str]) -> list[float]:
+        for _ in range(self._resources.retries + 1):
+            assert self._ecology is not None
+            try:
+                self._ecology.ask("excesses", partitions)
+                found: list[float] = self._ecology.wait(self._heartbeat)
+                return found
+            except Lost as reason:
+                self._writer.notice(f"Replacing the ecology actor: {reason}.")
+                self._ecology.dismiss()
+                self._ecology, last = self._start_ecology(), str(reason)
+        raise RunFailed(f"the ecology actor was lost {self._resources.retries + 1} times in a row: {last}")
+
+    def _assemble(self) -> None:
+        """Give actors that start together a moment, so that the first does not get every birth."""
+        deadline = None
+        while not self._crew.complete and (deadline is None or time.monotonic() < deadline):
+            self._heartbeat()
+            self._crew.tend()
+            time.sleep(0.02)
+            if self._crew.seats and deadline is None:
+                deadline = time.monotonic() + self._resources.silent_seconds
+
+    def _start_ecology(self) -> Watched:
+        options = EcologyActor.options(scheduling_strategy=beside_caller())  # type: ignore[attr-defined]
+        return Watched(options.remote(self._writer.run.ecology()), self._resources)
+
+    def _answered(self, workers: list[Watched]) -> list[Watched]:
+        if not workers:
+            time.sleep(0.02)
+            return []
+        calls = {worker.call: worker for worker in workers}
+        done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=PULSE_SECONDS)
+        return [calls[call] for call in done]
+
+    def _straggling(self, busy: dict[Watched, _Share], seconds: float) -> list[Birth]:
+        late = [
+            share
+            for share in busy.values()
+            if not share.doubled and time.monotonic() - share.started > seconds
+        ]
+        for share in late:
+            share.doubled = True
+        return list({birth.slot: birth for share in late for birth in share.births}.values())
+
+    def _count_loss(self, births: list[Birth], losses: Counter[int], reason: str) -> None:
+        losses.update(birth.slot for birth in births)
+        if doomed := [birth for birth in births if losses[birth.slot] > self._resources.retries]:
+            others = f" and {len(doomed) - 1} more" * (len(doomed) > 1)
+            raise RunFailed(
+                f"the worker of {doomed[0]}{others} was lost {losses[doomed[0].slot]} times "
+                f"(see resources.retries); the last time, {reason}"
+            )

@@ -1,0 +1,107 @@
+"""The commands around a run: init, status, stop and verify."""
+
+import os
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ecology import InputError
+from evo import presets
+from evoctl.options import Redis, RunArgument
+from evoctl.output import JsonFlag, print_json, say
+
+app = typer.Typer()
+_STOP_SECONDS = 120
+
+
+@app.command()
+def init(preset: Annotated[str, typer.Argument(help=f"One of: {', '.join(presets.names())}.")]) -> None:
+    """Print a preset as a commented config, to save and change."""
+    typer.echo(presets.text(preset), nl=False)
+
+
+@app.command()
+def status(
+    run: Annotated[str, typer.Argument(help="A run's folder; with --redis, its name or id.")],
+    follow: Annotated[bool, typer.Option("--follow", help="Show generations until the run ends.")] = False,
+    redis: Annotated[str | None, typer.Option(metavar="URL", help="Ask this Redis server.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say whether a run is running, and how far it has come."""
+    from evo.genealogy.queries import open_genealogy
+
+    genealogy = open_genealogy(
+        run, redis or (None if Path(run).is_dir() else os.environ.get("EVO_REDIS_URL"))
+    )
+    if follow:
+        from evoctl.progress import Display
+
+        now = genealogy.status()
+        with Display(now["generations"]) as display:
+            for table in genealogy.follow(max((now["generation"] or 0) - 4, 0)):
+                display.generation(table)
+    now = genealogy.status()
+    if as_json:
+        print_json(now)
+    else:
+        typer.echo(_described(now))
+    if follow and now["state"] == "failed":
+        raise typer.Exit(1)
+
+
+@app.command()
+def stop(run: RunArgument) -> None:
+    """Stop a live run, wherever its driver is. `resume` goes on from its last committed generation."""
+    from evo.storage import lease
+    from evo.storage import status as stored
+    from evo.storage.folder import RunFolder
+
+    folder, deadline = RunFolder(run), time.monotonic() + _STOP_SECONDS
+    while (standing := lease.standing(folder)).state == "running":
+        if time.monotonic() > deadline:
+            say(f"Error: {standing.holder} has not stopped {run} in {_STOP_SECONDS} s")
+            raise typer.Exit(1)
+        lease.request_stop(folder)
+        time.sleep(0.1)
+    typer.echo(_described(stored.status(folder)))
+
+
+@app.command()
+def verify(
+    run: RunArgument,
+    redis: Redis = None,
+    rebuild_redis: Annotated[
+        bool, typer.Option("--rebuild-redis", help="First write the run to Redis anew, from its folder.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check a run's table, its checkpoints' hashes and its copy in Redis. Exits 1 if anything is wrong."""
+    from evo import verification
+    from evo.storage.folder import RunFolder
+
+    if rebuild_redis and not redis:
+        raise InputError("--rebuild-redis needs --redis URL")
+    verdict = verification.verify(RunFolder(run), redis, rebuild_redis)
+    if as_json:
+        print_json({"ok": not verdict.problems, "problems": verdict.problems, "advice": verdict.advice})
+    else:
+        sound = f"{run} is sound{', and Redis agrees with it' * bool(redis)}."
+        typer.echo("\n".join(filter(None, [*verdict.problems, verdict.advice])) or sound)
+    if verdict.problems:
+        raise typer.Exit(1)
+
+
+def _described(status: dict[str, Any]) -> str:
+    reached = status["generation"]
+    place = (
+        "before its founders" if reached is None else f"at generation {reached} of {status['generations']}"
+    )
+    lines = [f"{status['name']}: {status['state']} {place}"]
+    lines += [
+        f"  {key}: {status[key]}"
+        for key in ("id", "organism", "population", "writer", "error")
+        if status[key]
+    ]
+    return "\n".join(lines)

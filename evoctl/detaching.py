@@ -1,0 +1,67 @@
+"""Starting a driver that outlives the terminal: a Ray job on a cluster, or else a process of its own."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from ecology import InputError
+from evo.storage import lease
+from evo.storage.folder import RunFolder
+
+_START_SECONDS = 90
+
+
+class _Driver(Protocol):
+    def last_words(self) -> str | None:
+        """The end of its output, once it is over."""
+
+
+class _Background:
+    def __init__(self, run: RunFolder, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._output = run.driver_log
+        with self._output.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "evoctl", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, **environment},
+                start_new_session=True,
+            )
+
+    def last_words(self) -> str | None:
+        if self._process.poll() is None:
+            return None
+        return self._output.read_text(errors="replace").strip().rpartition("\n")[2]
+
+    def __str__(self) -> str:
+        return f"process {self._process.pid}"
+
+
+def detach(run: RunFolder, arguments: Sequence[str], address: str | None, redis: str | None) -> str:
+    """Have `evoctl ARGUMENTS` run elsewhere, and return who runs it once that holds the run's lease."""
+    before = lease.standing(run).epoch
+    environment = {"EVO_REDIS_URL": redis} if redis else {}  # A command line would show its password.
+    if address is None:
+        driver: _Driver = _Background(run, arguments, environment)
+    else:
+        from actors.jobs import Job
+
+        # The head may have this very interpreter without having it on its PATH.
+        python = f'"$(command -v {shlex.quote(sys.executable)} || echo python)"'
+        driver = Job(
+            address, f"exec {python} -m evoctl {shlex.join([*arguments, '--address', 'auto'])}", environment
+        )
+    deadline = time.monotonic() + _START_SECONDS
+    while time.monotonic() < deadline:
+        last_words = driver.last_words()
+        if lease.standing(run).epoch > before:
+            return str(driver)
+        if last_words is not None:
+            raise InputError(f"{driver} ended at once: {last_words.removeprefix('Error: ')}")
+        time.sleep(0.2)
+    return f"{driver}, which has not started yet"

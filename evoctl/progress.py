@@ -1,0 +1,116 @@
+"""Showing a run's generations as they are committed."""
+
+import math
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import numpy as np
+import pyarrow as pa
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from ecology import InputError
+from evo.storage import individuals
+from evo.storage.folder import RunFolder
+
+_POLL_SECONDS = 0.25
+_TRAITS_SHOWN = 6
+
+
+def trait_means(generation: pa.Table) -> dict[str, float]:
+    """Of the traits that are numbers."""
+    return {
+        field.name.removeprefix("trait_"): float(generation[field.name].to_numpy().mean())
+        for field in generation.schema
+        if field.name.startswith("trait_") and not pa.types.is_string(field.type)
+    }
+
+
+def finite_risks(generation: pa.Table) -> np.ndarray:
+    risks: np.ndarray = generation["risk"].to_numpy()
+    return risks[np.isfinite(risks)]
+
+
+class Display:
+    """A line per generation on stderr, and on a terminal a bar below them."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._commits: deque[float] = deque(maxlen=20)
+        self._console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
+        columns = TextColumn("{task.description}", markup=False), BarColumn()
+        self._bar = Progress(
+            *columns,
+            console=self._console,
+            transient=True,
+            disable=not sys.stderr.isatty(),
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> "Display":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def notice(self, text: str) -> None:
+        self._console.print(text)
+
+    def generation(self, table: pa.Table) -> None:
+        number, risks = table["generation"][0].as_py(), finite_risks(table)
+        self._commits.append(table["time_committed"][0].as_py())
+        place = f"generation {number}/{self._total}"
+        parts = [place, f"risk {risks.mean():.4f} (best {risks.min():.4f})"]
+        parts += [f"{name} {mean:.3g}" for name, mean in list(trait_means(table).items())[:_TRAITS_SHOWN]]
+        if len(risks) < len(table):
+            parts.append(f"{len(table) - len(risks)} without a finite risk")
+        if len(self._commits) > 1 and number < self._total:
+            pace = float(np.median(np.diff(self._commits)))  # A pause or a restart says little of the rest.
+            parts.append(f"{timedelta(seconds=math.ceil(pace * (self._total - number)))} left")
+        self._console.print("  ".join(parts))
+        self._bar.update(self._task, description=place, total=self._total + 1, completed=number + 1)
+
+
+@contextmanager
+def following(run: RunFolder, total: int) -> Iterator[None]:
+    """Show the generations and the notices that reach a run folder while the block lasts."""
+    done = threading.Event()
+    last = individuals.last_generation(run)
+    upcoming = 0 if last is None else last + 1
+    _, logged = run.notices()
+
+    def catch_up() -> None:
+        nonlocal upcoming, logged
+        notices, logged = run.notices(logged)
+        for text in notices:
+            display.notice(text)
+        for block in individuals.blocks(run, upcoming):
+            for table in individuals.generations(block):
+                display.generation(table)
+                upcoming += 1
+
+    def follow() -> None:
+        finished = False
+        while not finished:
+            finished = done.wait(_POLL_SECONDS)
+            started = time.monotonic()
+            with suppress(InputError, OSError):  # The run itself reports trouble with its folder.
+                catch_up()
+            done.wait(10 * (time.monotonic() - started))  # A large table must not keep a core busy.
+
+    with Display(total) as display:
+        thread = threading.Thread(target=follow, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()

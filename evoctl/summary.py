@@ -1,0 +1,43 @@
+"""What a run's last lines say: what happened, and what to type next."""
+
+import shlex
+from pathlib import Path
+
+from evo.history import History
+from evo.storage import individuals
+from evo.storage.folder import RunFolder
+from evoctl.progress import finite_risks, trait_means
+
+
+def closing_summary(path: Path, state: str, report: Path | None) -> str:
+    run, typed = RunFolder(path), shlex.quote(str(path))
+    history, total = History.read(run), run.config.generations
+    if history.last is None or history.best is None:
+        return f"{path} stopped before its founders were trained. Go on with: evoctl resume {typed}"
+    if state != "finished":
+        lines = [f"{path} stopped at generation {history.generation} of {total}."]
+    elif history.generation < total:
+        lines = [f"{path} finished at generation {history.generation} of {total}, on a plateau."]
+    else:
+        lines = [f"{path} finished at generation {total}."]
+    founders, last, best = individuals.read_generation(run, 0), history.last, history.best
+    lines.append(f"  mean risk: {finite_risks(founders).mean():.4f} -> {finite_risks(last).mean():.4f}")
+    lines += [
+        f"  mean {name}: {first:.3g} -> {trait_means(last)[name]:.3g}"
+        for name, first in trait_means(founders).items()
+    ]
+    lines.append(
+        f"  best: individual {best['id']} of generation {best['generation']}, risk {best['risk']:.4f}"
+    )
+    if report:
+        lines.append(f"  report: {report}")
+    steps = {
+        f"evoctl lineage ancestors {typed} best": "where the best model came from",
+        f"evoctl stats {typed}": "whether selection or drift moved the traits",
+    }
+    if state != "finished":
+        steps = {f"evoctl resume {typed}": "go on"} | steps
+    elif not history.on_plateau:
+        steps[f"evoctl resume {typed} --generations {max(2 * total, 1)}"] = "evolve further"
+    width = max(map(len, steps))
+    return "\n".join([*lines, "Next:", *(f"  {step:{width}}  # {why}" for step, why in steps.items())])
