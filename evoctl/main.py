@@ -6,7 +6,7 @@ import typer
 
 from ecology import InputError
 from evo.errors import RunFailed
-from evoctl.commands import check, control, ecology, evolve
+from evoctl.commands import canonicaliser, check, control, ecology, evolve
 from evoctl.output import say
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.add_typer(evolve.app)
 app.add_typer(control.app)
 app.command()(check.check)
 app.add_typer(ecology.app, name="ecology")
+app.add_typer(canonicaliser.app, name="canonicaliser")
 
 
 def main() -> None:

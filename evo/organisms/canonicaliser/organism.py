@@ -89,7 +89,9 @@ class Canonicaliser(Organism):
 
     def evaluate(self, model: Autoencoder, traits: Traits) -> Mapping[str, float]:
         limit = self.config.evaluation.sequences
-        return self.metrics(model, {name: rows[:limit] for name, rows in self.data.items() if name != "corpus"})
+        return self.metrics(
+            model, {name: rows[:limit] for name, rows in self.data.items() if name != "corpus"}
+        )
 
     def metrics(self, model: Autoencoder, test_sets: Mapping[str, Rows]) -> dict[str, float]:
         metrics = {"tokens_seen": float(model.tokens_seen)}
@@ -135,7 +137,9 @@ class Canonicaliser(Organism):
             return {}
         parsed = [self.grammar.parse(words) or {} for words in self.grammar.vocabulary.read(outputs)]
         pairs = list(zip(parsed, self.grammar.meanings(rows), strict=True))
-        return {name: np.array([got.get(name) == meant[name] for got, meant in pairs]) for name in pairs[0][1]}
+        return {
+            name: np.array([got.get(name) == meant[name] for got, meant in pairs]) for name in pairs[0][1]
+        }
 
     def sample(self, model: Autoencoder, prompt: str, tokens: int, temperature: float) -> str:
         """The greedy rewriting of the prompt, whatever the temperature."""
@@ -143,7 +147,9 @@ class Canonicaliser(Organism):
         known = {word.lower(): word for word in vocabulary.words[END + 1 :]}
         words = re.findall(r"[\w-]+|\S", prompt.lower())
         if not 0 < len(words) <= longest:
-            raise InputError(f"the prompt must be a sentence of 1 to {longest} words and marks, not {len(words)}")
+            raise InputError(
+                f"the prompt must be a sentence of 1 to {longest} words and marks, not {len(words)}"
+            )
         if unknown := [word for word in words if word not in known]:
             raise InputError(f"{unknown[0]!r} is not in the canonicaliser's closed vocabulary")
         if words[-1] not in (".", "?") and len(words) < longest:

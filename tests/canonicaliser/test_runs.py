@@ -1,0 +1,37 @@
+import evo
+from tests import support
+from tests.canonicaliser.small import small_run
+
+
+def test_a_population_on_ray_that_is_resumed_equals_an_unbroken_run_in_process(tmp_path):
+    unbroken, resumed = small_run(tmp_path / "unbroken"), small_run(tmp_path / "resumed", generations=1)
+    evo.evolve(unbroken)
+    evo.evolve(resumed)
+    support.evoctl("resume", resumed, "--generations", 3, "--workers", 2)
+    rows = support.genealogy(unbroken)
+    assert support.genealogy(resumed) == rows
+    assert len({row["weights_sha256"] for row in rows}) == len({row["trait_lr"] for row in rows}) == 12
+    children = rows[3:]
+    assert all(row["metric_tokens_seen"] > rows[row["parent_id"]]["metric_tokens_seen"] for row in children)
+
+
+def test_a_run_stops_on_its_plateau_also_when_resumed_inside_it(tmp_path):
+    # The rate falls so fast that the loss soon stops moving.
+    settings = {
+        "population.size": 1,
+        "development.lr_decay": 0.3,
+        "stopping.patience": 3,
+        "stopping.min_delta": 0.01,
+    }
+    assert evo.evolve(run := small_run(tmp_path / "run", generations=50, **settings)) == "finished"
+    rows = support.genealogy(run)
+    record = rows[0]
+    for row in rows:
+        assert row["generation"] - record["generation"] <= 3
+        if row["risk"] < record["risk"] - 0.01:
+            record = row
+    assert 0 < record["generation"] == rows[-1]["generation"] - 3
+
+    evo.evolve(resumed := small_run(tmp_path / "resumed", generations=len(rows) - 2, **settings))
+    evo.evolve(resumed, generations=50)
+    assert support.genealogy(resumed) == rows
