@@ -8,6 +8,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ecology.errors import InputError
-from ecology.model import MAX_ENTRIES, Ecology, check_size, listed
+from ecology.model import MAX_ENTRIES, Ecology, check_size, listed, log
 
 NAMES = ("world", "context", "token")
 VALUES = ("count", "probability")
@@ -38,18 +39,22 @@ def read_csv(data: bytes, max_entries: int = MAX_ENTRIES) -> Ecology:
     except (UnicodeError, LookupError):
         raise InputError("This is not text. Save the table as CSV in UTF-8.") from None
     lines = io.StringIO(text, newline="")
-    # The header says where the table starts and what separates its columns.
+    # The header says where the table starts, what separates its columns, and whether a space follows that.
     for number, line in enumerate(itertools.islice(lines, HEADER_WITHIN), start=1):
         for delimiter in ",;\t|":
             header = [_column(cell) for cell in line.split(delimiter)]
             if len(set(NAMES) & set(header)) > 1:
-                header = [_column(cell) for _, row in _records([line], delimiter, 0) for cell in row]
-                return _assemble(header, _records(lines, delimiter, number, len(header)), "line", max_entries)
+                padded = line.count(delimiter) == line.count(delimiter + " ")
+                header = [_column(cell) for _, row in _records([line], delimiter, padded, 0) for cell in row]
+                rows = _records(lines, delimiter, padded, number, len(header))
+                return _assemble(header, rows, "line", max_entries)
     raise InputError(f"No header in the first {HEADER_WITHIN} lines: {NEEDED}.")
 
 
-def _records(lines: Iterable[str], delimiter: str, before: int, width: int | None = None) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=delimiter)
+def _records(
+    lines: Iterable[str], delimiter: str, padded: bool, before: int, width: int | None = None
+) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded)
     try:
         for row in reader:
             if not any(cell.strip() for cell in row):
@@ -118,6 +123,7 @@ def _assemble(header: list[str], rows: Iterable[Row], unit: str, max_entries: in
         numbers.append(number)
     if not values:
         raise InputError("The table has a header but no rows.")
+    _warn_of_slips(axes["world"], axes["token"])
     shape = [len(axis) for axis in axes.values()]
     check_size(shape[0], shape[1], shape[2], max_entries)
     flat = np.ravel_multi_index(tuple(np.reshape(places, (-1, 3)).T), shape)
@@ -136,6 +142,18 @@ def _assemble(header: list[str], rows: Iterable[Row], unit: str, max_entries: in
             known[o] for o in axes[WEIGHTS[column]]
         ]
     return Ecology.from_counts(counts=table, **shared) if kind == "count" else Ecology(probs=table, **shared)
+
+
+def _warn_of_slips(worlds: Iterable[str], tokens: Iterable[str]) -> None:
+    """Names stay as they are written, but a slip in one row makes a new world or token."""
+    spellings: dict[str, list[str]] = {}
+    for world in worlds:
+        key = unicodedata.normalize("NFKC", world).casefold().strip().rstrip(".")
+        spellings.setdefault(key, []).append(world)
+    if alike := next((names for names in spellings.values() if len(names) > 1), None):
+        log.warning("The worlds %s look alike, and are read as different worlds.", listed(alike))
+    if "" in tokens:
+        log.warning("An empty cell is read as the empty token. For a space, put quotes around it.")
 
 
 def _name(axis: str, cell: object, escaped: bool) -> str:

@@ -15,6 +15,7 @@ from ecology.partitions import Cells, parse_partition
 from ecology.sampling import uncertainty
 
 MAX_PAIRWISE_WORLDS = 2000
+MAX_LISTED = 10_000
 MAX_RESAMPLES = 100_000
 # Work is counted in table entries visited. A value in an answer, and a step of a Python loop, cost more.
 VALUE_WORK = 200

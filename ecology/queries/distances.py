@@ -10,6 +10,7 @@ from ecology.divergence import pairwise_hellinger, pairwise_js
 from ecology.model import Ecology, varied, world_indices
 from ecology.partitions import named
 from ecology.queries.base import (
+    MAX_LISTED,
     STEP_WORK,
     VALUE_WORK,
     Answer,
@@ -29,7 +30,10 @@ class JensenShannon(Resampled):
 
     name = "js"
     between: list[Group] = Field(
-        min_length=2, fail_fast=True, description="Two or more worlds. A group such as a,b is their mixture."
+        min_length=2,
+        max_length=MAX_LISTED,
+        fail_fast=True,
+        description="Two or more worlds. A group such as a,b is their mixture.",
     )
 
     def work(self, ecology: Ecology) -> float:

@@ -13,6 +13,7 @@ from ecology.lattice import MAX_ENUMERATED_WORLDS
 from ecology.model import Ecology, distributions
 from ecology.partitions import Cells, format_partition, named, ordered, resolve
 from ecology.queries.base import (
+    MAX_LISTED,
     VALUE_WORK,
     Answer,
     Beta,
@@ -109,9 +110,9 @@ class SampleSize(Query):
         0.0, description="How far the learner may be from the least loss."
     )
     beta0: NonNegative = Field(0.0, le=1e100, description="The entropic prior's strength; 0 is uniform.")
-    partitions: Annotated[list[PartitionArgument], Field(min_length=1, fail_fast=True)] | None = Field(
-        None, description="The learner's partitions; by default all."
-    )
+    partitions: (
+        Annotated[list[PartitionArgument], Field(min_length=1, max_length=MAX_LISTED, fail_fast=True)] | None
+    ) = Field(None, description="The learner's partitions; by default all.")
 
     def work(self, ecology: Ecology) -> float:
         if self.partitions is not None:

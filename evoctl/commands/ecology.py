@@ -131,14 +131,16 @@ def _print(answer: Answer) -> None:
             typer.echo(f"{key:<{width}}  {_text(value)}")
     for key, (header, rows) in tables.items():
         typer.echo(f"\n{key}")
-        print_table(header, [[_text(cell) for cell in row] for row in rows])
+        print_table([_text(title) for title in header], [[_text(cell) for cell in row] for row in rows])
 
 
 def _table(key: str, answer: Answer) -> tuple[list[str], list[list[Any]]] | None:
     value = answer[key]
     if key in ("distances", "kernel", "embedding"):
         columns = [f"axis {i + 1}" for i in range(answer["rank"])] if key == "embedding" else answer["worlds"]
-        return ["", *columns], [[world, *row] for world, row in zip(answer["worlds"], value, strict=True)]
+        return ["world", *columns], [
+            [world, *row] for world, row in zip(answer["worlds"], value, strict=True)
+        ]
     if key == "decoder":
         return ["cell", "context", *answer["tokens"]], [
             [cell, context, *row]
@@ -158,10 +160,13 @@ def _text(value: Any) -> str:
         return "  ".join(f"{key} {_text(item)}" for key, item in value.items())
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, str):
+        # A token can be white space, and a name can hold a terminal's control codes.
+        return value if value.isprintable() and value.strip() else repr(value)
     if not isinstance(value, list):
         return shown(value)
     if not value:
         return "none"
     if isinstance(value[0], list | str):
-        return format_partition(value if isinstance(value[0], list) else [value])
+        return _text(format_partition(value if isinstance(value[0], list) else [value]))
     return "  ".join(map(shown, value))

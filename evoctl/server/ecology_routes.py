@@ -19,6 +19,7 @@ from evoctl.server.guards import MAX_BODY_BYTES
 
 MAX_UPLOADS = 32
 MAX_UPLOAD_ENTRIES = 2_000_000
+MAX_UPLOAD_WORLDS = 1000
 MAX_NAME = 100
 MAX_WORK = 2_000_000_000
 # Requests above this much work take turns, so that the others always find a thread and a core.
@@ -114,6 +115,8 @@ def ecology_router(ecologies: Mapping[str, Ecology]) -> APIRouter:
             "body_bytes": MAX_BODY_BYTES,
             "uploads": MAX_UPLOADS,
             "upload_entries": MAX_UPLOAD_ENTRIES,
+            "upload_worlds": MAX_UPLOAD_WORLDS,
+            "name_characters": MAX_NAME,
             "work": MAX_WORK,
             "long_work": LONG_WORK,
             "long_at_once": LONG_AT_ONCE,
@@ -133,9 +136,7 @@ def ecology_router(ecologies: Mapping[str, Ecology]) -> APIRouter:
                 ecology = read_csv(body, MAX_UPLOAD_ENTRIES)
             else:
                 ecology = from_document(parse_json(body))
-                check_size(
-                    len(ecology.worlds), len(ecology.contexts), len(ecology.tokens), MAX_UPLOAD_ENTRIES
-                )
+        _check_upload(ecology)
         return JSONResponse(_outline(name, ecology), 201 if store.put(name, ecology) else 200)
 
     @router.get("/ecologies/{name}")
@@ -173,6 +174,15 @@ def _asker(query: str, store: Store, workload: Workload) -> Callable[[str, bytes
             return JSONResponse(question.answer())
 
     return ask
+
+
+def _check_upload(ecology: Ecology) -> None:
+    """Estimating a query's work visits each world, and an answer can repeat a name once for each pair."""
+    check_size(len(ecology.worlds), len(ecology.contexts), len(ecology.tokens), MAX_UPLOAD_ENTRIES)
+    if len(ecology.worlds) > MAX_UPLOAD_WORLDS:
+        raise InputError(f"An upload is limited to {MAX_UPLOAD_WORLDS:,} worlds.")
+    if len(longest := max(ecology.worlds, key=len)) > MAX_NAME:
+        raise InputError(f"A world's name is limited to {MAX_NAME} characters: {longest[:40]!r}...")
 
 
 def _takes(schema: dict[str, Any], *also: str) -> dict[str, Any]:

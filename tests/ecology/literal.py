@@ -1,4 +1,4 @@
-"""The paper's definitions, word for word, in 100-digit arithmetic; and the awkward ecologies to try them on."""
+"""The paper's definitions, literally, in 100-digit arithmetic; and awkward ecologies to try them on."""
 
 import itertools
 from functools import cache
@@ -30,7 +30,7 @@ def plain(seed, worlds, contexts=2, tokens=3):
 
 
 def awkward(seed, worlds=4, contexts=3, tokens=3):
-    """The seed's bits switch on zeros, disjoint supports, equal worlds, an unweighted context, uneven priors."""
+    """The seed's bits add zeros, disjoint supports, equal worlds, an unweighted context, uneven priors."""
     rng = np.random.default_rng(seed)
     probs = rng.dirichlet(np.ones(tokens), (worlds, contexts))
     prior, weights = rng.dirichlet(np.ones(worlds)), rng.dirichlet(np.ones(contexts))
