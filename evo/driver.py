@@ -17,8 +17,7 @@ from evo.organisms import loading
 from evo.settings import validated
 from evo.storage.folder import RunFolder, library_versions
 from evo.storage.lease import Lease, State
-from evo.storage.mirror import mirroring, private_server
-from evo.storage.redis_copy import connect
+from evo.storage.private_redis import private_server
 from evo.verification import check_resumable
 
 
@@ -27,7 +26,7 @@ def evolve(run: str | Path, *, generations: int | None = None, redis: str | None
 
     Returns "finished", or "stopped" after `evoctl stop`. Raises RunFailed or InputError.
     """
-    return drive(Path(run), _in_process, generations=generations, redis=redis)
+    return drive(Path(run), in_process, generations=generations, redis=redis)
 
 
 def drive(
@@ -40,7 +39,9 @@ def drive(
 ) -> State:
     """Have `engine` run the loop to its end, under the run's lease."""
     run = RunFolder(path)
-    if redis:
+    if redis:  # Redis's client is imported only where it is used.
+        from evo.storage.redis_copy import connect
+
         connect(redis).close()
     loading.stored(run.config.organism, run.code)
     if generations is not None:
@@ -58,6 +59,8 @@ def drive(
             if not redis and private_redis and not complete:
                 redis = services.enter_context(private_server(lambda text: lease.writer.notice(text)))
             if redis:
+                from evo.storage.mirror import mirroring
+
                 services.enter_context(mirroring(lease, redis))
             if not complete:
                 check_resumable(run)
@@ -108,5 +111,6 @@ class _InProcessWorkers:
         return [ecology.excess(self._ecology, partition).excess for partition in partitions]
 
 
-def _in_process(lease: Lease) -> None:
+def in_process(lease: Lease) -> None:
+    """The engine that needs no Ray."""
     Loop(lease.writer, _InProcessWorkers(lease)).run()

@@ -1,21 +1,18 @@
 """Checking a run: the table's invariants, the checkpoints' hashes, and Redis against Parquet."""
 
-import json
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import redis
 
 from ecology import InputError
 from evo.errors import RunFailed
 from evo.history import History
-from evo.storage import individuals, lease, retention
+from evo.storage import individuals, retention
 from evo.storage.folder import RunFolder
 from evo.storage.individuals import Row
-from evo.storage.redis_copy import Keys, RedisCopy, connect, without_password
 from evo.storage.weights import Checkpoint, DamagedCheckpoint
 
 
@@ -37,15 +34,9 @@ def verify(run: RunFolder, redis_url: str | None = None, rebuild_redis: bool = F
     damage = _checkpoint_problems(run, history)
     problems = [problem for found in damage.values() for problem in found]
     if redis_url:
-        try:
-            with connect(redis_url) as client:
-                if rebuild_redis:
-                    copy = RedisCopy(client, run)
-                    copy.erase()
-                    copy.update(lease.standing(run).epoch)
-                problems += _redis_problems(run, client)
-        except redis.RedisError as error:
-            raise InputError(f"Redis at {without_password(redis_url)} cannot be used: {error}") from error
+        from evo.storage.redis_audit import audit
+
+        problems += audit(run, redis_url, rebuild_redis)
     return Verdict(problems, _advice(run) if damage.get(history.generation) else None)
 
 
@@ -147,26 +138,3 @@ def _generation_problems(table: pa.Table, previous: pa.Table | None, size: int) 
     possible = [-1] if previous is None else previous["id"].to_numpy()[previous["fitness"].to_numpy() > 0]
     if not np.isin(parents, possible).all():
         yield "a parent is not a fertile member of the generation before"
-
-
-def _redis_problems(run: RunFolder, client: redis.Redis) -> Iterator[str]:
-    keys, live = Keys.of(run.record.id), lease.standing(run).state == "running"
-    with client.pipeline() as snapshot:
-        count, parents, best = snapshot.hlen(keys.rows).get(keys.parents).hget(keys.run, "best").execute()
-    parents = np.frombuffer(parents or b"", np.uint8)
-    total, best_row, mend = 0, None, "`--rebuild-redis` mends that"
-    for block in individuals.blocks(run):
-        shared = block.slice(0, max(count - total, 0))
-        if len(shared):
-            held: list[bytes | None] = client.hmget(keys.rows, shared["id"].to_pylist())  # type: ignore[assignment]
-            expected = shared["parent_id"].fill_null(-1).to_numpy().astype("<i8").view(np.uint8)
-            if held != [json.dumps(row).encode() for row in shared.to_pylist()] or not np.array_equal(
-                parents[8 * total : 8 * (total + len(shared))], expected
-            ):
-                yield f"Redis differs from Parquet in ids {total} to {total + len(shared) - 1}; {mend}"
-            best_row = individuals.best_row(shared, best_row)
-        total += len(block)
-    if count > total or (count < total and not live):
-        yield f"Redis holds {count} individuals and Parquet {total}; {mend}"
-    elif best_row and best != str(best_row["id"]).encode():
-        yield f"Redis names another individual as the best; {mend}"

@@ -28,6 +28,8 @@ class Writer:
         with self._scratch(target) as scratch:
             if callable(contents):
                 contents(scratch)
+                # safetensors makes a file for its owner alone, whatever the umask.
+                scratch.chmod(self.desk.stat().st_mode & 0o666)
             else:
                 scratch.write_bytes(contents)
             sync(scratch)
