@@ -80,9 +80,13 @@ def check(config: str, overrides: Mapping[str, Any]) -> Findings:
 
 
 def _shrunk(config: Config) -> dict[str, object]:
-    stages = {"base": config.base, "founders": config.founders, "development": config.development}
+    stages = {
+        "base": config.base.steps,
+        "founders": config.founders.steps,
+        "development": config.development.steps,
+    }
     return {
-        **{f"{name}.steps": min(s.steps, _STEPS) for name, s in stages.items() if s.steps is not None},
+        **{f"{name}.steps": min(steps, _STEPS) for name, steps in stages.items() if steps is not None},
         "generations": 1,
         "population.size": 2,
         "evaluation.sequences": min(config.evaluation.sequences or _SEQUENCES, _SEQUENCES),
@@ -137,7 +141,7 @@ class _Trials:
         self._round_trip(model, measured[0])
         findings.passed.append("a model that is saved and loaded scores and trains as before")
         if _hash(self._built(organisms[0])) in hashes:
-            findings.notes.append(f"{_STEPS} steps of training changed no weight")
+            findings.notes.append("training changed no weight")
         findings.notes += [
             f"the trait {name} was never read, so it may only drift" for name in sorted(self._traits.unread)
         ]

@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+from typer.testing import CliRunner
 
 from evo import checking
+from evoctl.main import app
 from tests import support
 
 EXAMPLES = support.ROOT / "examples"
@@ -78,16 +80,16 @@ def test_data_that_differs_between_processes_is_found_and_an_unread_trait_noted(
 
 
 def test_the_example_passes_and_what_it_prints_stays_out_of_the_answer(tmp_path):
-    config, _ = faulty(tmp_path / "project", with_model("print('building')"))
+    config, _ = faulty(tmp_path, with_model("print('building')"))
     before = set(tmp_path.rglob("*"))
-    done = support.evoctl("check", config, "--set", "organism=faulty:Faulty", "--json", cwd=tmp_path)
+    done = CliRunner().invoke(app, ["check", config, "--set", "organism=faulty:Faulty", "--json"])
     answer = json.loads(done.stdout)
-    assert (answer["ok"], answer["problem"], answer["notes"], len(answer["passed"])) == (True, None, [], 4)
-    assert set(answer["metrics"]) == {"loss", "accuracy"}
+    assert (done.exit_code, answer["ok"], answer["problem"], answer["notes"]) == (0, True, None, [])
+    assert len(answer["passed"]) == 4 and set(answer["metrics"]) == {"loss", "accuracy"}
     assert set(tmp_path.rglob("*")) == before
 
 
-def test_a_problem_exits_with_1(tmp_path):
-    options = ["--set", "selection.risk=f1", "--set", "development.steps=0"]
-    done = support.evoctl("check", EXAMPLES / "spirals.toml", *options, cwd=tmp_path, status=1)
+def test_a_problem_exits_with_1():
+    done = CliRunner().invoke(app, ["check", str(EXAMPLES / "spirals.toml"), "--set", "selection.risk=f1"])
+    assert done.exit_code == 1
     assert done.stdout.startswith("problem: selection.risk needs the metric 'f1'")

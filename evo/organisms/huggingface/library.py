@@ -43,7 +43,7 @@ def read_tokenizer(source: Source) -> Any:
 
 def read_model(source: Source, pretrained: bool) -> Any:
     """In float32, whatever it was saved in, and in eval mode."""
-    causal = transformers.AutoModelForCausalLM
+    causal: Any = transformers.AutoModelForCausalLM
     if not pretrained:
         layout = read_layout(source)
         with quietly():

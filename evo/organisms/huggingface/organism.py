@@ -112,7 +112,7 @@ class HuggingFaceOrganism(Organism):
 
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor:
         mix = self.settings.training_mix(self.worlds, traits)
-        drawn = rng.choice(len(mix), traits.get("batch_size", self.settings.batch_size), p=mix)
+        drawn = rng.choice(len(mix), int(traits.get("batch_size", self.settings.batch_size)), p=mix)
         batch = np.stack([rng.choice(self.data[f"training_{index}"]) for index in drawn])
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.precision == "bfloat16"):
             return self._mean_loss(model, batch)
