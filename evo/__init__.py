@@ -13,19 +13,38 @@ if TYPE_CHECKING:
     from evo.creation import create
     from evo.driver import evolve
     from evo.forking import fork
+    from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
+    from evo.models import load_model
     from evo.organisms.interface import Life, Organism
     from evo.settings import Settings
 
 _HOMES = {
+    "Genealogy": "genealogy.queries",
     "Life": "organisms.interface",
     "Organism": "organisms.interface",
     "Settings": "settings",
     "create": "creation",
     "evolve": "driver",
     "fork": "forking",
+    "list_runs": "genealogy.queries",
+    "load_model": "models",
+    "open_genealogy": "genealogy.queries",
 }
 
-__all__ = ["InputError", "Life", "Organism", "RunFailed", "Settings", "create", "evolve", "fork"]
+__all__ = [
+    "Genealogy",
+    "InputError",
+    "Life",
+    "Organism",
+    "RunFailed",
+    "Settings",
+    "create",
+    "evolve",
+    "fork",
+    "list_runs",
+    "load_model",
+    "open_genealogy",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -1,0 +1,122 @@
+"""A tree of individuals in the formats that other tools read.
+
+Each takes a table that is ordered by id and holds its rows' parents, and yields the text in pieces.
+"""
+
+import csv
+import io
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import pyarrow as pa
+
+from evo.storage.individuals import Row
+
+_ROWS_PER_PIECE = 10_000
+_FORMULA = re.compile(r"'*\s*[=+\-@]|[\t\r]")
+
+
+def newick(table: pa.Table) -> Iterator[str]:
+    """Every node is labelled by id, and lengths are in generations. Several founders get a nameless root."""
+    ids = table["id"].to_pylist()
+    born = dict(zip(ids, table["generation"].to_pylist(), strict=True))
+    children: defaultdict[int | None, list[int]] = defaultdict(list)
+    for child, parent in zip(ids, table["parent_id"].to_pylist(), strict=True):
+        children[parent].append(child)
+    pieces = ["[&R] "]  # Without this, DendroPy takes a tree for unrooted.
+    founders = children[None]
+    pending: list[str | tuple[int | None, str]] = [";\n"]
+    pending.append((founders[0], str(founders[0])) if len(founders) == 1 else (None, ""))
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            pieces.append(item)
+            continue
+        node, label = item
+        if not (below := children.get(node)):
+            pieces.append(label)
+            continue
+        pieces.append("(")
+        pending.append(f"){label}")
+        for child in reversed(below):
+            pending += [(child, f"{child}:{born[child] - (0 if node is None else born[node])}"), ","]
+        pending.pop()
+    yield "".join(pieces)
+
+
+def alife(table: pa.Table) -> Iterator[str]:
+    """The ALife data standard's phylogeny, with the risk, traits and metrics as further properties."""
+    extra = [name for name in table.column_names if name.startswith(("risk", "fitness", "trait_", "metric_"))]
+
+    def cells(row: Row) -> list[object]:
+        parent = "NONE" if row["parent_id"] is None else row["parent_id"]
+        return [row["id"], f"[{parent}]", row["generation"], *(row[name] for name in extra)]
+
+    return _csv(["id", "ancestor_list", "origin_time", *extra], table, cells)
+
+
+def plain_csv(table: pa.Table) -> Iterator[str]:
+    return _csv(table.column_names, table, dict.values)
+
+
+def plain_json(table: pa.Table) -> Iterator[str]:
+    """A list of rows, one to a line."""
+    yield "["
+    for index, rows in enumerate(_pieces(table)):
+        yield ",\n" * (index > 0) + ",\n".join(json.dumps(strict(row), allow_nan=False) for row in rows)
+    yield "]\n"
+
+
+def dot(table: pa.Table) -> Iterator[str]:
+    shown = ["risk", *(name for name in table.column_names if name.startswith("trait_"))]
+
+    def statements(row: Row) -> str:
+        values = (f"{row[name]:.4g}" if isinstance(row[name], float) else row[name] for name in shown)
+        lines = [f"{name.removeprefix('trait_')} {value}" for name, value in zip(shown, values, strict=True)]
+        label = "\n".join([str(row["id"]), *lines])
+        # Graphviz reads both backslash escapes and HTML entities in a label.
+        for special, escaped in (("\\", "\\\\"), ('"', '\\"'), ("&", "&amp;"), ("\n", "\\n")):
+            label = label.replace(special, escaped)
+        edge = "" if row["parent_id"] is None else f" {row['parent_id']} -> {row['id']};"
+        return f'  {row["id"]} [label="{label}"];{edge}\n'
+
+    yield "digraph genealogy {\n  rankdir=LR;\n  node [shape=box];\n"
+    for rows in _pieces(table.select(["id", "parent_id", *shown])):
+        yield "".join(map(statements, rows))
+    yield "}\n"
+
+
+FORMATS = {"newick": newick, "alife": alife, "csv": plain_csv, "json": plain_json, "dot": dot}
+
+
+def _pieces(table: pa.Table) -> Iterator[list[Row]]:
+    return (table.slice(at, _ROWS_PER_PIECE).to_pylist() for at in range(0, len(table), _ROWS_PER_PIECE))
+
+
+def _csv(header: Sequence[str], table: pa.Table, cells: Callable[[Row], Iterable[object]]) -> Iterator[str]:
+    def lines(rows: Iterable[Iterable[object]]) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+        return text.getvalue()
+
+    yield lines([header])
+    for rows in _pieces(table):
+        yield lines(map(cells, rows))
+
+
+def _cell(value: object) -> object:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(value, list):
+        return json.dumps(strict(value))
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def strict(value: object) -> object:
+    """The value with NaN and infinity replaced by None, as JSON has neither."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,156 @@
+"""The questions that a run's genealogy answers, whichever store holds it."""
+
+import operator
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ecology import InputError
+from evo.genealogy import statistics
+from evo.genealogy.pedigree import Ids, Pedigree
+from evo.genealogy.stores import FolderStore, RedisStore, Server, Store
+from evo.storage.folder import Record
+from evo.storage.individuals import Row
+
+Individual = int | str
+"""An id, or "best"."""
+
+
+def open_genealogy(run: str | Path, redis: str | None = None) -> "Genealogy":
+    """A run's folder; or, with the URL of a Redis server, the name or id of a run that it holds."""
+    return Genealogy(RedisStore(Server(redis), str(run)) if redis else FolderStore(Path(run)))
+
+
+def list_runs(redis: str) -> list[dict[str, Any]]:
+    """The status of each run that a Redis server holds."""
+    return Server(redis).statuses()
+
+
+class Genealogy:
+    """A live view: each call answers for the generations committed by then. A row is a dict by column."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @property
+    def record(self) -> Record:
+        """The run's id, config and origins."""
+        return self._store.record()
+
+    def status(self) -> dict[str, Any]:
+        return self._store.status()
+
+    def table(self) -> pa.Table:
+        """Everyone, by id."""
+        return self._store.table()
+
+    def best(self) -> Row | None:
+        """The lowest finite risk, the highest id on a tie. None before the founders are committed."""
+        return self._store.best()
+
+    def individual(self, individual: Individual) -> Row:
+        return self._rows(np.array(self._located([individual])[1]))[0]
+
+    def ancestors(self, individual: Individual) -> list[Row]:
+        """From the individual itself back to its founder."""
+        pedigree, (found,) = self._located([individual])
+        return self._rows(pedigree.line(found))
+
+    def descendants(self, individual: Individual) -> list[Row]:
+        """Its children, their children and so on, by id."""
+        pedigree, (found,) = self._located([individual])
+        return self._rows(pedigree.descendants(found))
+
+    def mrca(self, individuals: Iterable[Individual] | None = None) -> Row | None:
+        """The most recent common ancestor, by default of the last generation. None if there is none yet."""
+        pedigree, found = self._located(() if individuals is None else individuals)
+        common = pedigree.mrca(pedigree.living.tolist() if individuals is None else found)
+        return None if common is None else self._rows(np.array([common]))[0]
+
+    def tree(self, *, everyone: bool = False, fold: bool = False) -> pa.Table:
+        """The last generation and all its ancestors, or everyone, by id.
+
+        `fold` leaves founders, branch points and tips; `parent_id` is then the nearest ancestor left.
+        """
+        pedigree = self._pedigree()
+        ids = np.arange(len(pedigree)) if everyone else pedigree.ancestry(pedigree.living)
+        if not fold:
+            return self._store.rows(ids)
+        ids, above = pedigree.folded(ids)
+        table = self._store.rows(ids)
+        return table.set_column(
+            table.column_names.index("parent_id"), "parent_id", pa.array(above, mask=above < 0)
+        )
+
+    def founder_shares(self) -> pa.Table:
+        """`generation`, `founder` and `share`, for each founder that has descendants in the generation."""
+        pedigree = self._pedigree()
+        generations, founders, counts = pedigree.founder_counts()
+        shares = counts / np.diff(pedigree.starts)[generations]
+        return pa.table({"generation": generations, "founder": founders, "share": shares})
+
+    def fixation(self) -> int | None:
+        """The first generation that descends from one founder alone, if there is one yet."""
+        return self._pedigree().fixation()
+
+    def statistics(self) -> pa.Table:
+        """A row per generation for the risk and for each numeric trait. docs/lineage.md has the columns."""
+        return statistics.per_generation(self.table(), self.record)
+
+    def summary(self) -> dict[str, Any]:
+        """The statistics over the whole run, with a verdict on each trait."""
+        return statistics.summary(self.statistics())
+
+    def wait(self, after: int, seconds: float) -> dict[str, Any]:
+        """The status, once there is a generation after `after`, the run is not running, or time is up."""
+        deadline = time.monotonic() + seconds
+        while True:
+            status = self.status()
+            arrived = status["generation"] is not None and status["generation"] > after
+            if arrived or status["state"] != "running" or time.monotonic() >= deadline:
+                return status
+            self._store.pause(after)
+
+    def follow(self, start: int = 0) -> Iterator[pa.Table]:
+        """Each generation from `start` on, as it is committed, until the run is no longer running."""
+        while True:
+            running = self.wait(start - 1, seconds=60)["state"] == "running"
+            table = self.table()
+            generations = table["generation"].to_numpy()
+            while len(generations) and start <= generations[-1]:
+                first, end = generations.searchsorted([start, start + 1])
+                yield table.slice(first, end - first)
+                start += 1
+            if not running:
+                return
+
+    def _pedigree(self) -> Pedigree:
+        return Pedigree(self._store.parents())
+
+    def _rows(self, ids: Ids) -> list[Row]:
+        rows: list[Row] = self._store.rows(ids).to_pylist()
+        return rows
+
+    def _located(self, individuals: Iterable[Individual]) -> tuple[Pedigree, list[int]]:
+        # The ids come first: a pedigree read before them might lack the newest best.
+        ids = [self._id(individual) for individual in individuals]
+        pedigree = self._pedigree()
+        for found in ids:
+            if not 0 <= found < len(pedigree):
+                held = f"its ids go from 0 to {len(pedigree) - 1}" if len(pedigree) else "it has none yet"
+                raise InputError(f"the run has no individual {found}: {held}")
+        return pedigree, ids
+
+    def _id(self, individual: Individual) -> int:
+        if individual == "best":
+            if best := self.best():
+                return int(best["id"])
+            raise InputError("the run has no individuals yet")
+        try:
+            return int(individual) if isinstance(individual, str) else operator.index(individual)
+        except (TypeError, ValueError):
+            raise InputError(f"{individual!r} is not an individual: give an id, or `best`") from None

@@ -1,0 +1,160 @@
+"""What selection did in each generation, derived from the table of individuals.
+
+A generation's row describes the step that made it from the one before, so it never changes afterwards.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from evo.genealogy.stores import parents_in
+from evo.storage.folder import Record
+
+Floats = NDArray[np.float64]
+Z_95 = 1.959963984540054
+
+_STEP = ("change", "price", "selection", "sd", "z", "drift_sd", "transmission", "development", "mutation")
+SCHEMA = pa.schema(
+    [
+        ("generation", pa.int64()),
+        ("quantity", pa.string()),
+        *((name, pa.float64()) for name in ("mean", *_STEP, "effective_size")),
+        ("independent", pa.bool_()),
+    ]
+)
+_BEFORE_MUTATION = "metric_risk_before_mutation"
+
+
+def numeric_traits(table: pa.Table) -> list[str]:
+    """Their columns. True and false count as 1 and 0."""
+    return [f.name for f in table.schema if f.name.startswith("trait_") and not pa.types.is_string(f.type)]
+
+
+def floats(table: pa.Table, column: str) -> Floats:
+    """A numeric column, with NaN for whatever is missing or not finite."""
+    values = np.asarray(table[column].to_numpy(), dtype=np.float64)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+class _Generations:
+    """Arithmetic on all generations at once. Arguments are by individual, results by generation."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.of = table["generation"].to_numpy()
+        self.starts = np.flatnonzero(np.diff(self.of, prepend=-1))
+        self.sizes = np.diff(self.starts, append=len(table))
+        self.parents = parents_in(table)
+        self.chances = table["fitness"].to_numpy() / self.sizes[self.of]
+        fittest = np.flatnonzero(self.chances == np.maximum.reduceat(self.chances, self.starts)[self.of])
+        self.fittest = fittest[fittest.searchsorted(self.starts)]
+
+    def sum(self, values: Floats) -> Floats:
+        sums: Floats = np.add.reduceat(np.where(np.isnan(values), 0, values), self.starts)
+        return sums
+
+    def mean(self, values: Floats) -> Floats:
+        """Over those who have a value."""
+        return self.sum(values) / self.sum(1.0 - np.isnan(values))
+
+    def steps(self, values: Floats, before_mutation: Floats) -> dict[str, Floats]:
+        """The columns of `_STEP`, for generation 1 and later."""
+        # Measured from a member of the generation, equal values have a variance of exactly 0.
+        reference = values[self.fittest]
+        offsets = values - reference[self.of]
+        plain, expected = self.mean(offsets), self.sum(self.chances * offsets)
+        drawn, children = self.mean(offsets[self.parents])[1:], self.sizes[1:]
+        sd = np.sqrt(self.sum(self.chances * (offsets - expected[self.of]) ** 2)[:-1] / children)
+        inherited, developed, final = (
+            self.mean(v)[1:] for v in (values[self.parents], before_mutation, values)
+        )
+        return {
+            "change": np.diff(reference) + np.diff(plain),
+            "price": (expected - plain)[:-1],
+            "selection": drawn - plain[:-1],
+            "sd": sd,
+            "z": np.where(sd > 0, (drawn - expected[:-1]) / sd, np.nan),
+            "drift_sd": np.sqrt(self.mean((offsets - plain[self.of]) ** 2)[:-1] / children),
+            "transmission": final - inherited,
+            "development": developed - inherited,
+            "mutation": final - developed,
+        }
+
+
+def per_generation(table: pa.Table, record: Record) -> pa.Table:
+    if not len(table):
+        return SCHEMA.empty_table()
+    generations = _Generations(table)
+    count = len(generations.starts)
+    independent = np.array([record.selection_config(g).selection.independent for g in range(count - 1)], bool)
+    parts = []
+    with np.errstate(all="ignore"):  # What is undefined or overflows becomes null.
+        effective_size = 1 / generations.sum(generations.chances**2)[:-1]
+        for quantity in ("risk", *numeric_traits(table)):
+            values = floats(table, quantity)
+            if quantity != "risk":
+                before = values[generations.parents]  # Training does not change a trait.
+            elif _BEFORE_MUTATION in table.column_names:
+                before = floats(table, _BEFORE_MUTATION)
+            else:
+                before = np.full(len(table), np.nan)
+            steps = generations.steps(values, before) | {"effective_size": effective_size}
+            steps |= {name: np.where(independent, steps[name], np.nan) for name in ("sd", "z")}
+            columns = {name: np.append(np.nan, column) for name, column in steps.items()}
+            columns["mean"] = generations.mean(values)
+            fields = {name: pa.array(column, mask=~np.isfinite(column)) for name, column in columns.items()}
+            fields |= {"generation": np.arange(count), "quantity": [quantity] * count}
+            parts.append(pa.table(fields | {"independent": [None, *independent.tolist()]}, SCHEMA))
+    return pa.concat_tables(parts).sort_by("generation")
+
+
+def by_quantity(statistics: pa.Table) -> dict[str, pa.Table]:
+    names = pc.unique(statistics["quantity"]).to_pylist()
+    return {name: statistics.filter(pc.equal(statistics["quantity"], name)) for name in names}
+
+
+def summary(statistics: pa.Table) -> dict[str, Any]:
+    quantities = by_quantity(statistics)
+    risk = quantities.pop("risk", statistics)
+    sizes = floats(risk, "effective_size")[1:]
+    traits = {name.removeprefix("trait_"): _totals(rows) for name, rows in quantities.items()}
+    return {
+        "generations": len(sizes),
+        "independent": False not in risk["independent"].to_pylist(),
+        "effective_size": float(1 / np.mean(1 / sizes)) if len(sizes) else None,
+        "risk": _totals(risk),
+        "traits": {name: totals | {"verdict": _verdict(name, totals)} for name, totals in traits.items()},
+    }
+
+
+def _totals(rows: pa.Table) -> dict[str, Any]:
+    means = rows["mean"].to_pylist() or [None]
+    sums = {
+        name: pc.sum(rows[name]).as_py()
+        for name in ("price", "selection", "transmission", "development", "mutation")
+    }
+    z = rows["z"].drop_null().to_numpy()
+    drift_sd = math.hypot(*rows["drift_sd"].drop_null().to_pylist())
+    return {
+        "first": means[0],
+        "last": means[-1],
+        **sums,
+        "draws": len(z),
+        "rms_z": math.hypot(*z) / math.sqrt(len(z)) if len(z) else None,
+        "coverage": float(np.mean(np.abs(z) <= Z_95)) if len(z) else None,
+        "drift_sd": drift_sd,
+        "drift_z": sums["selection"] / drift_sd if drift_sd else None,
+    }
+
+
+def _verdict(name: str, totals: dict[str, Any]) -> str:
+    if (z := totals["drift_z"]) is None:
+        return f"Selection has had no variation in {name} to act on."
+    moved = f"{'raised' if z > 0 else 'lowered'} {name} by {abs(totals['selection']):.3g}"
+    drift = f"(z = {z:.2f}; drift alone stays within ±{Z_95 * totals['drift_sd']:.3g} in 95% of runs)"
+    if abs(z) > Z_95:
+        return f"Selection {moved}, more than drift would {drift}."
+    return f"The choice of parents {moved}, no more than drift would {drift}."

@@ -1,0 +1,187 @@
+"""`evoctl lineage`: where an individual came from, and what became of it."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ecology import InputError
+from evoctl.files import write_whole
+from evoctl.output import JsonFlag, print_json, print_table, shown
+
+if TYPE_CHECKING:
+    from evo.genealogy.queries import Genealogy
+
+app = typer.Typer(help="Ask where an individual came from, and what became of it.", no_args_is_help=True)
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder; with --redis, its name or id.")]
+Individual = Annotated[str, typer.Argument(metavar="ID", help="An individual's id, or `best`.")]
+Source = Annotated[
+    str | None,
+    typer.Option(
+        "--redis", metavar="URL", help="Read from Redis. Default: EVO_REDIS_URL, unless RUN is a folder."
+    ),
+]
+Row = dict[str, Any]
+_METRICS_IN_A_TABLE = 6
+
+
+class Format(StrEnum):
+    newick = "newick"
+    alife = "alife"
+    csv = "csv"
+    json = "json"
+    dot = "dot"
+
+
+def opened(run: str, redis: str | None) -> "Genealogy":
+    from evo.genealogy.queries import open_genealogy
+    from evo.storage.folder import RunFolder
+
+    return open_genealogy(
+        run, redis or (None if RunFolder.exists(Path(run)) else os.environ.get("EVO_REDIS_URL"))
+    )
+
+
+@app.command()
+def best(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
+    """The individual with the lowest risk in the run."""
+    _print_row(opened(run, redis).best(), as_json, "No individuals yet.")
+
+
+@app.command()
+def show(run: Run, individual: Individual, redis: Source = None, as_json: JsonFlag = False) -> None:
+    """One individual, with all its traits and metrics."""
+    _print_row(opened(run, redis).individual(individual), as_json, "")
+
+
+@app.command()
+def ancestors(run: Run, individual: Individual, redis: Source = None, as_json: JsonFlag = False) -> None:
+    """From an individual back to its founder: the schedule by which it was trained."""
+    _print_rows(opened(run, redis).ancestors(individual), as_json)
+
+
+@app.command()
+def descendants(run: Run, individual: Individual, redis: Source = None, as_json: JsonFlag = False) -> None:
+    """An individual's children, their children, and so on."""
+    _print_rows(opened(run, redis).descendants(individual), as_json)
+
+
+@app.command()
+def mrca(
+    run: Run,
+    individuals: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="Default: the last generation.")
+    ] = None,
+    redis: Source = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """The most recent common ancestor."""
+    _print_row(opened(run, redis).mrca(individuals or None), as_json, "No common ancestor yet.")
+
+
+@app.command()
+def founders(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
+    """Each founder's share of each generation, and the generation in which one took over."""
+    genealogy = opened(run, redis)
+    # In this order, a fixation is among the shares even if the run goes on meanwhile.
+    fixation, shares = genealogy.fixation(), genealogy.founder_shares().to_pylist()
+    if as_json:
+        return print_json({"fixation": fixation, "shares": shares})
+    generations = defaultdict(list)
+    for row in sorted(shares, key=lambda row: (row["generation"], -row["share"])):
+        if fixation is None or row["generation"] <= fixation:
+            generations[row["generation"]].append(f"{row['founder']}: {100 * row['share']:.3g}%")
+    rows = [(number, len(all_), ", ".join(all_[:6])) for number, all_ in generations.items()]
+    print_table(["generation", "founders", "largest shares"], rows)
+    if fixation is None:
+        return typer.echo("No founder has taken over yet.")
+    return typer.echo(f"Since generation {fixation}, everyone descends from founder {shares[-1]['founder']}.")
+
+
+@app.command()
+def tree(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
+    """The ancestry of the last generation, with unbranched stretches folded."""
+    genealogy = opened(run, redis)
+    rows = genealogy.tree(fold=True).to_pylist()
+    if as_json:
+        return print_json(rows)
+    winner = genealogy.best()
+    if winner is None:
+        return typer.echo("No individuals yet.")
+    typer.echo("\n".join(_drawn(rows, winner["id"])))
+    return typer.echo(f"Best: {_described(winner)}")
+
+
+@app.command()
+def export(
+    run: Run,
+    format: Annotated[Format, typer.Option()],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    everyone: Annotated[bool, typer.Option("--all", help="Everyone, also the lines that died out.")] = False,
+    fold: Annotated[bool, typer.Option("--fold", help="Only founders, branch points and tips.")] = False,
+    redis: Source = None,
+) -> None:
+    """Write the ancestry of the last generation for another tool."""
+    from evo.genealogy.exports import FORMATS
+
+    table = opened(run, redis).tree(everyone=everyone, fold=fold)
+    if not len(table):
+        raise InputError("the run has no individuals yet")
+    pieces = (piece.encode() for piece in FORMATS[format](table))
+    if out:
+        write_whole(out, pieces)
+    else:
+        sys.stdout.buffer.writelines(pieces)
+
+
+def _print_row(row: Row | None, as_json: bool, absent: str) -> None:
+    if as_json:
+        print_json(row)
+    elif row is None:
+        typer.echo(absent)
+    else:
+        values = {key: " ".join(map(shown, v)) if isinstance(v, list) else v for key, v in row.items()}
+        first, *rest = [(key, value) for key, value in values.items() if key != "time_committed"]
+        print_table([first[0], str(first[1])], rest)
+
+
+def _print_rows(rows: Sequence[Row], as_json: bool) -> None:
+    if as_json:
+        return print_json(rows)
+    if not rows:
+        return typer.echo("None.")
+    traits, metrics = ([key for key in rows[0] if key.startswith(kind)] for kind in ("trait_", "metric_"))
+    keys = ["id", "generation", "parent_id", "risk", "fitness", *traits, *metrics[:_METRICS_IN_A_TABLE]]
+    print_table(keys, ([row[key] for key in keys] for row in rows))
+    if len(metrics) > _METRICS_IN_A_TABLE:
+        typer.echo(f"--json has all {len(metrics)} metrics.")
+    return None
+
+
+def _described(row: Row) -> str:
+    traits = (
+        f"{key.removeprefix('trait_')} {shown(v)}" for key, v in row.items() if key.startswith("trait_")
+    )
+    return "  ".join(
+        [str(row["id"]), f"generation {row['generation']}", f"risk {shown(row['risk'])}", *traits]
+    )
+
+
+def _drawn(rows: Sequence[Row], winner: int) -> Iterator[str]:
+    children = defaultdict(list)
+    for row in rows:
+        children[row["parent_id"]].append(row)
+    pending = [(founder, "", "") for founder in reversed(children[None])]
+    while pending:
+        row, lead, indent = pending.pop()
+        yield f"{lead}{_described(row)}{'  (best)' * (row['id'] == winner)}"
+        for index, child in enumerate(reversed(children[row["id"]])):
+            corner, rail = ("├─", "│  ") if index else ("└─", "   ")
+            folded = child["generation"] - row["generation"] - 1
+            pending.append((child, f"{indent}{corner}{f'({folded})─' if folded else ''} ", indent + rail))

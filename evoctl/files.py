@@ -1,0 +1,26 @@
+"""Writing what a command was asked for."""
+
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from ecology import InputError
+
+
+def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
+    """Create or replace a file in one rename. A pipe or a device is written as it is."""
+    target = path.resolve()
+    in_place = path.exists() and not path.is_file()
+    draft = path if in_place else target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.writelines(pieces)
+            if not in_place:
+                draft.replace(target)
+        finally:
+            if not in_place:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
