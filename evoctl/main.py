@@ -6,7 +6,7 @@ import typer
 
 from ecology import InputError
 from evo.errors import RunFailed
-from evoctl.commands import canonicaliser, check, control, ecology, evolve, lineage, models, stats
+from evoctl.commands import canonicaliser, check, control, ecology, evolve, lineage, models, report, stats
 from evoctl.output import say
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.add_typer(evolve.app)
 app.add_typer(control.app)
 app.command()(check.check)
 app.add_typer(stats.app)
+app.command()(report.report)
 app.add_typer(models.app)
 app.add_typer(lineage.app, name="lineage")
 app.add_typer(ecology.app, name="ecology")

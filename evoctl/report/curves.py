@@ -1,0 +1,87 @@
+"""A column over the generations, reduced to what a figure can show."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from evo.config import Config
+from evo.genealogy.pedigree import Ids
+from evo.genealogy.statistics import Floats, floats
+
+MAX_POINTS = 300
+_LARGEST = 1e100  # Axes overflow well before floats do.
+
+
+def evenly(count: int, most: int = MAX_POINTS) -> Ids:
+    """At most `most` of range(count), with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+
+
+def drawable(table: pa.Table, column: str) -> Floats:
+    return np.clip(floats(table, column), -_LARGEST, _LARGEST)
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A column as numbers, by id. A column of text or of true and false has codes into `labels`."""
+
+    name: str
+    values: Floats
+    labels: list[str] | None = None
+    log: bool = False
+
+    @classmethod
+    def of(cls, table: pa.Table, column: str, config: Config) -> Self:
+        name = column.partition("_")[2] if column.startswith(("trait_", "metric_")) else column
+        if table[column].type in (pa.string(), pa.bool_()):
+            choices = pc.unique(table[column]).drop_null().sort()
+            codes = pc.index_in(table[column], choices).cast(pa.float64()).to_numpy()
+            return cls(name, codes, choices.cast(pa.string()).to_pylist())
+        values = drawable(table, column)
+        log = column.startswith("trait_") and config.traits[name].kind == "log"
+        return cls(name, values, log=log and bool((values > 0).all()))
+
+
+@dataclass(frozen=True)
+class Spread:
+    generations: Ids
+    mean: Floats
+    low: Floats
+    """The 10th percentile, and `high` the 90th."""
+    high: Floats
+
+
+class Census:
+    """The members of evenly spaced generations, or of all in a short run."""
+
+    def __init__(self, table: pa.Table) -> None:
+        born = table["generation"].to_numpy()
+        self.generations = evenly(int(born[-1]) + 1)
+        first, end = born.searchsorted(self.generations), born.searchsorted(self.generations + 1)
+        self._ids = first[:, None] + np.arange((end - first).max())
+        self._present: NDArray[np.bool_] = self._ids < end[:, None]
+
+    def members(self, values: Floats) -> Floats:
+        """[generation, slot], with NaN where a generation is smaller than others."""
+        return np.where(self._present, values.take(self._ids, mode="clip"), np.nan)
+
+    def spread(self, values: Floats) -> Spread:
+        ordered = np.sort(self.members(values))  # NaN goes last.
+        counts = np.isfinite(ordered).sum(1)
+        low, high = (
+            ordered[np.arange(len(counts)), np.rint(q * (counts - 1)).astype(int)] for q in (0.1, 0.9)
+        )
+        with np.errstate(invalid="ignore"):
+            return Spread(self.generations, np.nansum(ordered, 1) / counts, low, high)
+
+    def shares(self, codes: Floats, kinds: int) -> Floats:
+        """[kind, generation]"""
+        counts = [
+            np.bincount(row[np.isfinite(row)].astype(int), minlength=kinds) for row in self.members(codes)
+        ]
+        shares: Floats = np.transpose(counts) / self._present.sum(1)
+        return shares

@@ -1,0 +1,153 @@
+"""The report: one HTML file that needs no other, beside its figures as PNG and SVG."""
+
+import base64
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from ecology import InputError
+from evo.genealogy.queries import open_genealogy
+from evo.settings import flattened
+from evo.storage.folder import RunFolder
+from evoctl.files import write_whole
+from evoctl.output import shown
+from evoctl.report import selection, style, trees, trends, worlds
+from evoctl.report.curves import evenly
+from evoctl.report.findings import findings
+from evoctl.report.subject import Subject
+
+_TABLE_ROWS = 30
+_SECTIONS = {
+    "traits": (
+        "Risk and traits",
+        "The population's mean, with a band from its 10th to its 90th percentile. The red line runs through "
+        "the winner's ancestors: the schedule by which it was trained.",
+    ),
+    "genealogy": (
+        "Genealogy",
+        "A dot is an individual, joined to its parent. Dark lines lead to the last generation, and the red "
+        "one to the winner. Height has no meaning.",
+    ),
+    "survivors": ("Survivors' tree", "The same tree without the lines that died out."),
+    "founders": ("Muller plot", "Each band holds the descendants of one founder."),
+    "selection": (
+        "Selection",
+        "The Price term is the change that fitness leads one to expect among the drawn parents; z tests the "
+        "draw against it. A trait whose summed change leaves the grey band moved more than drift explains.",
+    ),
+    "ecology": (
+        "Worlds told apart",
+        "A model merges two worlds when its predictions for them are within τ. In a partition, commas join "
+        "merged worlds and bars separate them.",
+    ),
+    "metrics": ("Metrics", "The other metrics, as training curves. The table below lists every one."),
+}
+
+
+def write(run: Path, out: Path | None, trait: str | None) -> Path:
+    folder, genealogy = RunFolder(run), open_genealogy(run)
+    out = out or run / "report"
+    status, table = genealogy.status(), genealogy.table()
+    if trait is not None and trait not in (known := ["risk", *folder.config.traits]):
+        raise InputError(f"{trait} is not one of: {', '.join(known)}")
+    body = [f"<h1>{escape(folder.name)}</h1>"]
+    if len(table):
+        subject = Subject(table, folder.record)
+        body += _overview(subject, status)
+        with style.styled():
+            for name, figure in _figures(subject, folder, trait):
+                images = style.rendered(figure)
+                for suffix, image in images.items():
+                    write_whole(out / f"{name}.{suffix}", [image])
+                body.append(_section(name, images["svg"]))
+        body += _tables(subject)
+    else:
+        body.append(f"<p>The run is {status['state']}, and has no individuals yet.</p>")
+    settings = flattened(folder.config.model_dump(mode="json", exclude_none=True))
+    body.append(f"<details><summary>Settings</summary>{_table(['key', 'value'], settings.items())}</details>")
+    page = (
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{escape(folder.name)}</title>\n"
+        f"<style>{files('evoctl.report').joinpath('report.css').read_text()}</style>\n"
+    )
+    write_whole(out / "report.html", [(page + "\n".join(body) + "\n</html>\n").encode(errors="replace")])
+    return out / "report.html"
+
+
+def _figures(subject: Subject, folder: RunFolder, trait: str | None) -> Iterator[tuple[str, Figure]]:
+    column = [*subject.traits, "risk"][0] if trait is None else f"trait_{trait}"
+    colour = subject.quantity(column if column in subject.traits else "risk")
+    yield "traits", trends.risk_and_traits(subject)
+    yield "genealogy", trees.genealogy(subject, colour)
+    yield "survivors", trees.survivors(subject, colour)
+    yield "founders", trees.muller(subject)
+    if figure := selection.diagnostics(subject):
+        yield "selection", figure
+    if folder.config.ecology.measure and (tau := folder.tau()) is not None:
+        yield "ecology", worlds.behaviour(subject, folder.ecology().worlds, tau)
+    if figure := trends.metrics(subject):
+        yield "metrics", figure
+
+
+def _overview(subject: Subject, status: dict[str, Any]) -> list[str]:
+    winner, pedigree = subject.winner, subject.pedigree
+    common = pedigree.mrca(pedigree.living.tolist())
+    born = None if common is None else subject.table["generation"][common].as_py()
+    facts = {
+        f"generations, {status['state']}": f"{subject.last:,} of {status['generations']:,}",
+        f"individuals, {len(pedigree.living):,} in the last generation": f"{len(pedigree):,}",
+        f"lowest risk: individual {winner['id']}, generation {winner['generation']:,}": shown(winner["risk"]),
+        "common ancestor" + ("" if common is None else f", generation {born:,}"): (
+            "none yet" if common is None else str(common)
+        ),
+    }
+    notes = [f"Forked from {o.name} at generation {o.generation}." for o in subject.record.origins[-1:]]
+    notes += [f"It failed: {status['error']}"] if status["error"] else []
+    return [
+        f'<p class="note">{escape(status["organism"])}, run {escape(status["id"])}</p>',
+        '<div class="facts">',
+        *(f"<p><b>{escape(value)}</b>{escape(label)}</p>" for label, value in facts.items()),
+        "</div><ul>",
+        *(f"<li>{escape(line)}</li>" for line in [*notes, *findings(subject.summary)]),
+        "</ul>",
+    ]
+
+
+def _section(name: str, svg: bytes) -> str:
+    title, caption = map(escape, _SECTIONS[name])
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return f'<h2>{title}</h2><p class="note">{caption}</p><img alt="{title}" src="{source}">'
+
+
+def _tables(subject: Subject) -> list[str]:
+    def values(column: str) -> list[object]:
+        quantity = subject.quantity(column)
+        means = [None, None] if quantity.labels else subject.census.spread(quantity.values).mean[[0, -1]]
+        return [quantity.name, *means, subject.winner[column]]
+
+    columns = ["risk", *subject.traits, *subject.metrics]
+    columns += ["partition"] if "partition" in subject.winner else []
+    keys = ["generation", "id", "risk", "fitness", *subject.traits]
+    line = subject.table.select(keys).take(subject.line[evenly(len(subject.line), _TABLE_ROWS)])
+    some = f"{len(line)} of its {len(subject.line):,} members. " if len(line) < len(subject.line) else ""
+    return [
+        "<h2>First, last and best</h2>",
+        _table(["", "founders' mean", "last generation's mean", "winner"], map(values, columns)),
+        "<h2>The winner's line</h2>",
+        f'<p class="note">{some}<code>evoctl lineage ancestors RUN best --json</code> has every column.</p>',
+        _table([key.removeprefix("trait_") for key in keys], (row.values() for row in line.to_pylist())),
+    ]
+
+
+def _table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    def line(tag: str, cells: Iterable[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(shown(cell))}</{tag}>" for cell in cells) + "</tr>\n"
+
+    return (
+        f'<div class="table"><table>{line("th", header)}{"".join(line("td", r) for r in rows)}</table></div>'
+    )

@@ -1,0 +1,96 @@
+"""Whether parents were drawn as their fitness says, and what that did to the risk and the traits."""
+
+import numpy as np
+import pyarrow as pa
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from evo.genealogy.pedigree import Ids
+from evo.genealogy.statistics import Z_95, Floats
+from evoctl.report import style
+from evoctl.report.curves import drawable, evenly
+from evoctl.report.subject import Subject
+
+_TRAITS = 5
+
+
+def diagnostics(subject: Subject) -> Figure | None:
+    if not subject.last:
+        return None
+    traits = [column for column in subject.traits if column in subject.statistics][:_TRAITS]
+    figure, panels = style.panels(4 + len(traits))
+    risk, shown = subject.statistics["risk"], 1 + evenly(subject.last)
+    _draws(panels[0], risk, shown)
+    _residuals(panels[1], risk, shown)
+    _split(panels[2], risk)
+    sizes = np.diff(subject.pedigree.starts)
+    panels[3].plot(shown, sizes[shown - 1], color=style.GREY, linestyle="--", linewidth=1, label="census")
+    marker = "o" if len(shown) == 1 else None
+    panels[3].plot(
+        shown,
+        drawable(risk, "effective_size")[shown],
+        color=style.COLOURS[0],
+        marker=marker,
+        label="effective",
+    )
+    panels[3].set_ylim(0, 1.08 * sizes.max())
+    panels[3].legend(loc="lower right")
+    style.over_generations(panels[3], "Population size")
+    for axes, column in zip(panels[4:], traits, strict=True):
+        _against_drift(axes, subject.statistics[column], column.removeprefix("trait_"))
+    return figure
+
+
+def _draws(axes: Axes, risk: pa.Table, shown: Ids) -> None:
+    price, sd, drawn = (drawable(risk, name)[shown] for name in ("price", "sd", "selection"))
+    axes.fill_between(shown, price - Z_95 * sd, price + Z_95 * sd, color=style.COLOURS[0], alpha=0.18, lw=0)
+    axes.plot(shown, price, color=style.COLOURS[0], linewidth=1, label="Price term, 95%")
+    axes.plot(shown, drawn, "o", color=style.INK, markersize=_dot(shown), label="drawn parents")
+    axes.legend()
+    style.over_generations(axes, "Change in risk by selection")
+
+
+def _residuals(axes: Axes, risk: pa.Table, shown: Ids) -> None:
+    z = drawable(risk, "z")[shown]
+    axes.axhspan(-Z_95, Z_95, color=style.COLOURS[0], alpha=0.18, linewidth=0)
+    axes.plot(shown, z, "o", color=style.INK, markersize=_dot(shown))
+    limit = 1.1 * np.nanmax(np.abs(np.append(z, 3)))
+    axes.set(ylim=(-limit, limit), xlim=(0, shown[-1] + 1))
+    if np.isnan(z).all():
+        why = (
+            "the draws are not independent"
+            if risk["sd"].null_count == len(risk)
+            else "the risks are all equal"
+        )
+        axes.text(0.5, 0.5, f"No z: {why}", ha="center", va="center", transform=axes.transAxes)
+    style.over_generations(axes, "z of the draw (95% in the band)")
+
+
+def _split(axes: Axes, risk: pa.Table) -> None:
+    parts = {"selection": "selection", "transmission": "development and mutation"}
+    if risk["mutation"].null_count < len(risk):
+        parts = {name: name for name in ("selection", "development", "mutation")}
+    shown = evenly(len(risk))
+    for (column, label), colour in zip((parts | {"change": "total"}).items(), style.COLOURS, strict=False):
+        axes.plot(
+            shown, _total(risk, column)[shown], color=style.INK if label == "total" else colour, label=label
+        )
+    axes.legend()
+    style.over_generations(axes, "Change in risk, summed")
+
+
+def _against_drift(axes: Axes, rows: pa.Table, name: str) -> None:
+    shown = evenly(len(rows))
+    reach = Z_95 * np.sqrt(np.nancumsum(drawable(rows, "drift_sd") ** 2))[shown]
+    axes.fill_between(shown, -reach, reach, color=style.FAINT, linewidth=0, label="drift, 95%")
+    axes.plot(shown, _total(rows, "selection")[shown], color=style.COLOURS[0], label="selection, summed")
+    axes.legend(loc="upper left")
+    style.over_generations(axes, f"{style.short(name, 18)} against drift")
+
+
+def _total(rows: pa.Table, column: str) -> Floats:
+    return np.nancumsum(drawable(rows, column))
+
+
+def _dot(shown: Ids) -> float:
+    return 3.5 if len(shown) < 60 else 1.5

@@ -1,0 +1,118 @@
+"""The look of every figure. Make and render figures inside `styled()`."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from evo.genealogy.statistics import Floats
+from evoctl.report.curves import Spread
+
+INK, GREY, FAINT, WINNER = "#20242b", "#79808a", "#d9dce1", "#d7263d"
+COLOURS = ("#2f6db3", "#e8912d", "#2a9d74", "#9467bd", "#56b4e9", "#a6611a", "#d677b0", "#9aa53a")
+WIDTH_INCHES = 10.5
+
+_STYLE = {
+    "font.size": 9,
+    "text.color": INK,
+    "text.parse_math": False,  # Names may hold dollar signs.
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.titley": 1.0,
+    "axes.edgecolor": GREY,
+    "axes.labelcolor": INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "axes.xmargin": 0.02,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "lines.linewidth": 1.5,
+    "legend.fontsize": 8,
+    "legend.framealpha": 0.8,
+    "legend.edgecolor": "none",
+    "legend.handlelength": 1.4,
+    "savefig.dpi": 140,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "evo",
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # A name in a script that the bundled font lacks shows as boxes in the PNG, and whole in the SVG.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def panels(count: int, height: float = 2.8, columns: int = 3) -> tuple[Figure, list[Axes]]:
+    """A figure of the report's width. `height` is that of a row, in inches."""
+    rows = math.ceil(count / columns)
+    figure = Figure((WIDTH_INCHES, rows * height), layout="constrained")
+    grid = figure.add_gridspec(rows, math.ceil(count / rows))
+    return figure, [figure.add_subplot(grid[index]) for index in range(count)]
+
+
+def short(name: str, most: int = 32) -> str:
+    """A user's name for something, on one line and short enough for a label."""
+    name = "".join(character if character.isprintable() else " " for character in name)
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[-(most // 2 - 1) :]}"
+
+
+def over_generations(axes: Axes, title: str) -> None:
+    axes.set_title(title)
+    axes.set_xlabel("generation")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+
+
+def log_scale(axes: Axes) -> None:
+    axes.set_yscale("log")
+    plain_log_ticks(axes.yaxis, *axes.get_ylim())
+
+
+def plain_log_ticks(axis: Any, low: float, high: float) -> None:
+    """Matplotlib's own labels on a log axis need the math parser."""
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+    axis.set_minor_locator(NullLocator())
+    if high < 100 * low:
+        axis.set_ticks(sorted({float(f"{tick:.2g}") for tick in np.geomspace(low, high, 6)[1:-1]}))
+
+
+def spans_decades(values: Floats) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool(finite.size and 0 < 1000 * finite.min() < finite.max())
+
+
+def band(axes: Axes, spread: Spread, colour: str = COLOURS[0], label: str = "mean, 10–90%") -> None:
+    axes.fill_between(spread.generations, spread.low, spread.high, color=colour, alpha=0.18, linewidth=0)
+    marker = "o" if len(spread.generations) == 1 else None
+    axes.plot(spread.generations, spread.mean, color=colour, label=label, marker=marker)
+
+
+def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **placing: Any) -> None:
+    """For users' names: a label that is merely set on a line is dropped if it starts with an underscore."""
+    axes.legend(handles, [f" {short(name)}" for name in names], **placing)
+
+
+def rendered(figure: Figure) -> dict[str, bytes]:
+    """The figure's files, by suffix."""
+    png, svg = io.BytesIO(), io.BytesIO()
+    # Saving would otherwise draw everything once more per format, just to lay it out.
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
+    figure.savefig(png, format="png", metadata={"Software": None})
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return {"png": png.getvalue(), "svg": svg.getvalue()}

@@ -1,0 +1,161 @@
+"""The genealogy, the survivors' tree and the Muller plot."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from evo.genealogy.pedigree import NOBODY
+from evo.genealogy.statistics import Floats
+from evoctl.report import style
+from evoctl.report.curves import Quantity, evenly
+from evoctl.report.layout import MAX_ROWS, Window, traced
+from evoctl.report.subject import Subject
+
+_GENERATIONS = 61
+_TIPS, _LEVELS = 100, 120
+_FOUNDER_BANDS = 40
+_MAX_VECTOR_MARKS = 1_500
+
+
+def genealogy(subject: Subject, quantity: Quantity) -> Figure:
+    figure, (axes,) = style.panels(1, height=4.2 if subject.record.config.population.size <= 40 else 6)
+    draw_genealogy(axes, subject, quantity)
+    return figure
+
+
+def draw_genealogy(axes: Axes, subject: Subject, quantity: Quantity) -> None:
+    born = subject.winner["generation"]
+    window = Window.of(subject.pedigree, subject.winner["id"], born + _GENERATIONS // 6, _GENERATIONS)
+    first, last = window.generations[[0, -1]]
+    places = np.column_stack([window.generations, window.heights])
+    edges = np.stack([np.column_stack([window.generations - 1, window.parent_heights]), places], axis=1)
+    inside, many = window.generations > first, len(places) > _MAX_VECTOR_MARKS
+    crowded = window.rows > 60
+    for chosen, colour, width, layer in (
+        (~window.surviving, style.FAINT, 0.3 if crowded else 0.8, 1),
+        (window.surviving, style.INK, 0.5 if crowded else 1, 2),
+        (window.winning, style.WINNER, 2.2, 4 if crowded else 2),
+    ):
+        # One path with gaps is drawn far sooner than as many lines.
+        strokes = np.pad(edges[chosen & inside], [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
+        axes.plot(*strokes.reshape(-1, 2).T, color=colour, linewidth=width, zorder=layer, rasterized=many)
+    colours = _colour_scale(axes, quantity, quantity.values[window.ids])
+    diameter = np.clip(min(190 / window.rows, 400 / (last - first + 1)), 2.2, 8)
+    faces = colours.to_rgba(quantity.values[window.ids])
+    axes.scatter(*places.T, s=diameter**2, c=faces, linewidths=0, zorder=3, rasterized=many)
+    _star(axes, subject, *places[window.winning][-1])
+    part = "" if last - first == subject.last else f", generations {first:,} to {last:,}"
+    some = f" ({MAX_ROWS} of each {window.rows:,})" if window.rows > MAX_ROWS else ""
+    style.over_generations(axes, f"Genealogy{part}{some}")
+    _without_heights(axes)
+
+
+def survivors(subject: Subject, quantity: Quantity) -> Figure:
+    """A long run's branches all lie near its end, so there time is drawn back from the end, in decades."""
+    living, last, born = subject.pedigree.living, subject.last, subject.winner["generation"]
+    tips = np.union1d(living[evenly(len(living), _TIPS)], [subject.winner["id"]])
+    long = last >= _LEVELS
+    ages = np.geomspace(1, last + 1, _LEVELS).round().astype(int) - 1 if long else np.arange(last + 1)
+    generations = np.union1d(last - ages, [born])
+    lines = traced(subject.pedigree, tips, generations)
+    times = -np.log10(last + 1 - generations) if long else generations
+    # Each individual stands at the middle of the tips that descend from it.
+    levels, columns = np.nonzero(lines != NOBODY)
+    ids, seen, node = np.unique(lines[levels, columns], return_index=True, return_inverse=True)
+    places = np.column_stack([times[levels[seen]], np.bincount(node, columns) / np.bincount(node)])
+    above = places[ids.searchsorted(lines[np.maximum(levels[seen] - 1, 0), columns[seen]])]
+    elbows = np.stack([above, np.column_stack([above[:, 0], places[:, 1]]), places], axis=1)
+    winning = np.isin(ids, subject.line)
+
+    figure, (axes,) = style.panels(1, height=3.2 if len(tips) <= 40 else 5)
+    faces = _colour_scale(axes, quantity, quantity.values[ids]).to_rgba(quantity.values[ids])
+    width, many = 2.4 if len(tips) <= 40 else 1.4, len(ids) > _MAX_VECTOR_MARKS
+    axes.plot(*elbows[winning].reshape(-1, 2).T, color=style.WINNER, linewidth=width + 3, zorder=1)
+    axes.add_collection(LineCollection(list(elbows), colors=faces, linewidths=width, rasterized=many))
+    ends = np.isin(ids, tips) | (levels[seen] == 0)
+    axes.scatter(*places[ends].T, s=(2 * width) ** 2, c=faces[ends], linewidths=0, zorder=3)
+    _star(axes, subject, *places[winning][-1])
+    some = f"{_TIPS} of " if len(living) > _TIPS else ""
+    style.over_generations(axes, f"Ancestry of {some}the last generation")
+    if long:
+        marks = np.array([0, *10 ** np.arange(int(np.log10(last / 2)) + 1), last])
+        axes.set_xticks(-np.log10(marks + 1), [f"{mark:,}" for mark in marks])
+        axes.set_xlabel("generations before the last")
+    _without_heights(axes)
+    return figure
+
+
+def muller(subject: Subject) -> Figure:
+    pedigree, fixation = subject.pedigree, subject.pedigree.fixation()
+    end = subject.last if fixation is None else min(subject.last, max(20, fixation * 5 // 4))
+    generations = evenly(end + 1)
+    members = [pedigree.founders[pedigree.starts[g] : pedigree.starts[g + 1]] for g in generations]
+    shares = np.transpose([np.bincount(m, minlength=pedigree.starts[1]) / len(m) for m in members])
+    tops = shares.cumsum(0)
+    by_area = np.argsort(-shares.sum(1), kind="stable")[:_FOUNDER_BANDS]
+    figure, (axes,) = style.panels(1, height=3.2)
+    axes.set_facecolor("#eef0f3")
+    times = generations if end else np.array([-0.5, 0.5])
+    named = len(style.COLOURS)
+    areas = [
+        axes.fill_between(
+            times,
+            tops[founder] - shares[founder],
+            tops[founder],
+            facecolor=style.COLOURS[rank] if rank < named else style.FAINT,
+            edgecolor="white",
+            linewidth=0.4,
+        )
+        for rank, founder in enumerate(by_area)
+    ]
+    names = [f"{founder}{' (winner)' * bool(founder == subject.line[0])}" for founder in by_area[:named]]
+    style.legend(axes, areas[:named], names, title="founder", loc="upper left", bbox_to_anchor=(1, 1))
+    if fixation:
+        axes.axvline(fixation, color=style.INK, linewidth=1, linestyle="--")
+    outcome = "no founder has taken over" if fixation is None else f"fixation in generation {fixation:,}"
+    style.over_generations(axes, f"Founders' shares: {outcome}")
+    axes.set(ylim=(0, 1), xlim=(times[0], times[-1]))
+    return figure
+
+
+def _colour_scale(axes: Axes, quantity: Quantity, values: Floats) -> ScalarMappable:
+    """Colours for these values, explained beside the axes."""
+    name = style.short(quantity.name)
+    if quantity.labels:
+        count = min(len(quantity.labels), len(style.COLOURS))
+        palette = ListedColormap(style.COLOURS[:count]).with_extremes(over=style.GREY, bad=style.GREY)
+        patches = [Patch(color=colour) for colour in style.COLOURS[:count]]
+        style.legend(
+            axes, patches, quantity.labels[:count], title=name, loc="upper left", bbox_to_anchor=(1, 1)
+        )
+        return ScalarMappable(Normalize(-0.5, count - 0.5), palette)
+    finite = values[np.isfinite(values)]
+    # A few diverged individuals must not leave everyone else one colour.
+    low, high = np.quantile(finite, [0.01, 0.97 if quantity.name == "risk" else 0.99])
+    if low == high:
+        low, high = (low / 2, high * 2) if quantity.log else (low - 0.5, high + 0.5)
+    colours = ScalarMappable((LogNorm if quantity.log else Normalize)(low, high), "viridis")
+    colours.set_cmap(colours.get_cmap().with_extremes(bad=style.GREY))
+    bar = axes.figure.colorbar(colours, ax=axes, label=name, fraction=0.025, pad=0.015, aspect=28)
+    bar.ax.spines["outline"].set_visible(False)
+    if quantity.log:
+        style.plain_log_ticks(bar.ax.yaxis, low, high)
+    return colours
+
+
+def _star(axes: Axes, subject: Subject, x: float, y: float) -> None:
+    look: dict[str, Any] = {"color": style.WINNER, "markersize": 15, "markeredgecolor": "white", "zorder": 5}
+    axes.plot(x, y, "*", clip_on=False, **look)
+    axes.set_title(f"★ winner: {subject.winner['id']}", loc="right", color=style.WINNER, size=9)
+
+
+def _without_heights(axes: Axes) -> None:
+    axes.set_yticks([])
+    axes.spines["left"].set_visible(False)
+    axes.margins(y=0.04)

@@ -1,0 +1,100 @@
+"""The risk, the traits and the metrics over the generations."""
+
+import os.path
+import re
+from collections import defaultdict
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from evoctl.report import style
+from evoctl.report.curves import Quantity
+from evoctl.report.subject import Subject
+
+MAX_PANELS = 12
+
+
+def risk_and_traits(subject: Subject) -> Figure:
+    columns = ["risk", *subject.traits][:MAX_PANELS]
+    figure, panels = style.panels(len(columns), height=3.1 if len(columns) < 4 else 2.6)
+    for axes, column in zip(panels, columns, strict=True):
+        quantity = subject.quantity(column)
+        (shares if quantity.labels else curve)(axes, subject, quantity)
+    panels[0].legend()
+    return figure
+
+
+def curve(axes: Axes, subject: Subject, quantity: Quantity) -> None:
+    spread, born = subject.census.spread(quantity.values), subject.winner["generation"]
+    style.band(axes, spread)
+    generations = np.append(spread.generations[spread.generations < born], born)
+    line = quantity.values[subject.line[generations]]
+    width = 1.2 if len(generations) < 100 else 0.6
+    axes.plot(generations, line, color=style.WINNER, linewidth=width, label="winner's line", zorder=1.9)
+    axes.plot(born, line[-1], "*", color=style.WINNER, markersize=10)
+    style.over_generations(axes, style.short(quantity.name))
+    if quantity.log or style.spans_decades(np.concatenate([spread.mean, spread.low, line])):
+        style.log_scale(axes)
+
+
+def shares(axes: Axes, subject: Subject, quantity: Quantity) -> None:
+    """The commonest values, stacked."""
+    labels = quantity.labels or []
+    found = subject.census.shares(quantity.values, len(labels))
+    common = np.argsort(-found.sum(1), kind="stable")[: len(style.COLOURS)]
+    layers, names = list(found[common]), [labels[index] for index in common]
+    if len(labels) > len(common):
+        layers, names = [*layers, found.sum(0) - found[common].sum(0)], [*names, "others"]
+    generations = subject.census.generations
+    if len(generations) == 1:  # An area needs a width.
+        generations, layers = np.array([-0.5, 0.5]), [layer.repeat(2) for layer in layers]
+    areas = axes.stackplot(generations, layers, colors=[*style.COLOURS, style.FAINT], linewidth=0)
+    style.legend(axes, areas[::-1], names[::-1], loc="lower right", fontsize=7)
+    style.over_generations(axes, f"{style.short(quantity.name, 24)}: shares")
+    axes.set(ylim=(0, 1), xmargin=0)
+
+
+def metrics(subject: Subject) -> Figure | None:
+    """Metrics whose names start alike share a panel."""
+    chosen = subject.record.config.selection.metric_weights
+    repeats = {f"metric_{name}" for name in chosen if list(chosen.values()) == [1]}
+    families = defaultdict(list)
+    for column in subject.metrics:
+        if column not in {*repeats, "metric_risk_before_mutation"}:
+            families[re.split(r"[_/.]", column)[1]].append(column)
+    most = len(style.COLOURS)
+    groups = [
+        [str(column) for column in group]
+        for family in families.values()
+        for group in np.array_split(family, -(-len(family) // most))
+    ]
+    # The small families first: where panels run out, it is the long lists that are cut.
+    groups = sorted(groups, key=len)[:MAX_PANELS]
+    if not groups:
+        return None
+    figure, panels = style.panels(len(groups))
+    for axes, group in zip(panels, groups, strict=True):
+        quantities = [subject.quantity(column) for column in group]
+        if len(group) == 1:
+            curve(axes, subject, quantities[0])
+        else:
+            _means(axes, subject, quantities)
+    return figure
+
+
+def _means(axes: Axes, subject: Subject, quantities: list[Quantity]) -> None:
+    names = [quantity.name for quantity in quantities]
+    start = os.path.commonprefix([f"{name}_" for name in names])  # noqa: RUF071
+    stem = re.sub(r"[_/.][^_/.]*\Z", "", start)
+    means = [subject.census.spread(quantity.values).mean for quantity in quantities]
+    marker = None if subject.last else "o"
+    lines = [
+        axes.plot(subject.census.generations, mean, color=colour, linewidth=1.2, marker=marker)[0]
+        for mean, colour in zip(means, style.COLOURS, strict=False)
+    ]
+    labels = [style.short(name[len(stem) + 1 :] or name, 20) for name in names]
+    style.legend(axes, lines, labels, fontsize=7, ncols=1 + (len(lines) > 4), columnspacing=0.8)
+    style.over_generations(axes, f"{style.short(stem, 24)}: means")
+    if style.spans_decades(np.concatenate(means)):
+        style.log_scale(axes)

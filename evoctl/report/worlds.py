@@ -1,0 +1,62 @@
+"""Which worlds the models told apart, in a run that measured it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from evo.genealogy.pedigree import Ids
+from evo.genealogy.statistics import Floats
+from evoctl.report import style, trends
+from evoctl.report.curves import evenly
+from evoctl.report.subject import Subject
+
+_MEMBERS = 200
+_LABELLED_WORLDS = 30
+
+
+def behaviour(subject: Subject, worlds: Sequence[str], tau: float) -> Figure:
+    figure, panels = style.panels(3 if len(worlds) > 1 else 1, height=3.6)
+    trends.shares(panels[0], subject, subject.quantity("partition"))
+    if len(worlds) == 1:
+        return figure
+    _, over_time, matrix = panels
+    starts, generations = subject.pedigree.starts, subject.census.generations
+    members = [starts[g] + evenly(starts[g + 1] - starts[g], _MEMBERS) for g in generations]
+    pairs = np.triu_indices(len(worlds), 1)
+    means = _mean_distances(subject, members, len(pairs[0]))
+    few = len(pairs[0]) <= len(style.COLOURS)
+    over_time.set_prop_cycle(color=style.COLOURS if few else style.COLOURS[:1])
+    lines = over_time.plot(generations, means, linewidth=1.2 if few else 0.7, alpha=1 if few else 0.5)
+    names = [
+        f"{style.short(worlds[a], 14)} – {style.short(worlds[b], 14)}" for a, b in zip(*pairs, strict=True)
+    ]
+    threshold = over_time.axhline(tau, color=style.INK, linestyle="--", linewidth=1)
+    lines, names = (lines, names) if few else (lines[:1], ["a pair of worlds"])
+    style.legend(over_time, [*lines, threshold], [*names, f"τ = {tau:.2g}"], fontsize=7)
+    over_time.set_ylim(bottom=0)
+    style.over_generations(over_time, "Mean distance (JS, nats)")
+
+    distances = np.full((len(worlds), len(worlds)), np.nan)
+    distances[pairs] = distances[pairs[::-1]] = subject.winner["distances"]
+    image = matrix.imshow(distances, cmap="Blues", vmin=0, vmax=np.nanmax(np.append(distances, tau)) or 1)
+    figure.colorbar(image, ax=matrix, fraction=0.045).ax.axhline(tau, color=style.WINNER)
+    merged = np.nonzero(distances <= tau)
+    matrix.plot(*merged, ".", color=style.WINNER, markersize=min(8, 60 / len(worlds)))
+    labels = [style.short(world, 14) for world in worlds] if len(worlds) <= _LABELLED_WORLDS else []
+    size = 8 if len(worlds) <= 14 else 5
+    matrix.set_xticks(range(len(labels)), labels, rotation=90, size=size)
+    matrix.set_yticks(range(len(labels)), labels, size=size)
+    matrix.set_title("Winner's distances (• ≤ τ)")
+    return figure
+
+
+def _mean_distances(subject: Subject, members: list[Ids], pairs: int) -> Floats:
+    """[generation, pair], over the models that have distances."""
+    column, means = subject.table["distances"], []
+    for ids in members:
+        lists = column.slice(ids[0], ids[-1] - ids[0] + 1).combine_chunks().take(ids - ids[0])
+        rows = lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, pairs)
+        rows = rows[np.isfinite(rows).all(1)]
+        means.append(rows.mean(0) if len(rows) else np.full(pairs, np.nan))
+    return np.array(means)
