@@ -38,7 +38,7 @@ def cluster(
     elif is_private(address):
         with (
             tempfile.TemporaryDirectory(
-                prefix="evo-ray-", dir=_short_temp(), ignore_cleanup_errors=True
+                prefix="evo-", dir=_short_temp(), ignore_cleanup_errors=True
             ) as folder,
             _private(Path(folder), cpus, gpus),
         ):
@@ -69,9 +69,12 @@ def private_environment(folder: Path) -> Iterator[None]:
     settings = {
         "HOME": str(folder),
         _REAL_HOME: str(Path.home()),
+        "RAY_TMPDIR": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",  # One report is sent in any case, unless this is no URL.
+        "RAY_enable_metrics_collection": "0",  # Nobody reads them, and they would go through an HTTP proxy.
+        "RAY_worker_niceness": "0",  # By default any other program on the machine starves the workers.
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # Whatever its name says, it holds on Linux too.
     }
     reachable, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
@@ -108,7 +111,7 @@ def _private(folder: Path, cpus: int | None, gpus: int | None) -> Iterator[None]
     try:
         try:
             with private_environment(folder):
-                _init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, _temp_dir=str(folder))
+                _init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False)
         finally:
             own = set(driver.children()) - others
         yield

@@ -8,7 +8,9 @@ import torch
 
 import ecology
 from ecology import InputError
+from evo import selection
 from evo.devices import reproducible, seed_globals
+from evo.errors import RunFailed
 from evo.lineages import described
 from evo.organisms import loading
 from evo.organisms.interface import Organism
@@ -57,6 +59,12 @@ def _fill(draft: RunFolder, plan: Plan) -> None:
         seed_globals(stream(config.seed, "prepare globals"), cpu)
         write_arrays(draft.data, organism.prepare(stream(config.seed, "prepare")))
     organism.check()
+    if (known := getattr(organism, "metrics", None)) is not None:
+        measured = ["classes", "excess"] * config.ecology.measure
+        try:
+            selection.risk(config.selection, dict.fromkeys([*known, *measured], 0.0))
+        except RunFailed as error:
+            raise InputError(str(error)) from None
     if config.founders.one_world and not organism.worlds:
         raise InputError("founders.one_world needs a task with worlds of text")
     if config.ecology.measure:

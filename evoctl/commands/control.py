@@ -1,14 +1,13 @@
 """The commands around a run: init, status, stop and verify."""
 
-import os
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ecology import InputError
 from evo import presets
+from evoctl.commands.lineage import Run, Source, opened
 from evoctl.options import Redis, RunArgument
 from evoctl.output import JsonFlag, print_json, say
 
@@ -24,17 +23,13 @@ def init(preset: Annotated[str, typer.Argument(help=f"One of: {', '.join(presets
 
 @app.command()
 def status(
-    run: Annotated[str, typer.Argument(help="A run's folder; with --redis, its name or id.")],
+    run: Run,
     follow: Annotated[bool, typer.Option("--follow", help="Show generations until the run ends.")] = False,
-    redis: Annotated[str | None, typer.Option(metavar="URL", help="Ask this Redis server.")] = None,
+    redis: Source = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Say whether a run is running, and how far it has come."""
-    from evo.genealogy.queries import open_genealogy
-
-    genealogy = open_genealogy(
-        run, redis or (None if Path(run).is_dir() else os.environ.get("EVO_REDIS_URL"))
-    )
+    genealogy = opened(run, redis)
     if follow:
         from evoctl.progress import Display
 

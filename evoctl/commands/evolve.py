@@ -141,10 +141,7 @@ class _Launch:
 
 
 def _report(path: Path) -> Path | None:
-    try:
-        from evoctl.report import write_report
-    except ImportError:
-        return None
+    from evoctl.report import write_report
 
     try:
         return write_report(path)
