@@ -17,18 +17,25 @@ if TYPE_CHECKING:
     from evo.models import load_model
     from evo.organisms.interface import Life, Organism
     from evo.settings import Settings
+    from evo.studies.comparison import compare
+    from evo.studies.design import create_study
+    from evo.studies.probing import create_specialists, probe
 
 _HOMES = {
     "Genealogy": "genealogy.queries",
     "Life": "organisms.interface",
     "Organism": "organisms.interface",
     "Settings": "settings",
+    "compare": "studies.comparison",
     "create": "creation",
+    "create_specialists": "studies.probing",
+    "create_study": "studies.design",
     "evolve": "driver",
     "fork": "forking",
     "list_runs": "genealogy.queries",
     "load_model": "models",
     "open_genealogy": "genealogy.queries",
+    "probe": "studies.probing",
 }
 
 __all__ = [
@@ -38,12 +45,16 @@ __all__ = [
     "Organism",
     "RunFailed",
     "Settings",
+    "compare",
     "create",
+    "create_specialists",
+    "create_study",
     "evolve",
     "fork",
     "list_runs",
     "load_model",
     "open_genealogy",
+    "probe",
 ]
 
 

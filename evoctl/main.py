@@ -6,7 +6,20 @@ import typer
 
 from ecology import InputError
 from evo.errors import RunFailed
-from evoctl.commands import canonicaliser, check, control, ecology, evolve, lineage, models, report, stats
+from evoctl.commands import (
+    canonicaliser,
+    check,
+    compare,
+    control,
+    corpus,
+    ecology,
+    evolve,
+    lineage,
+    models,
+    report,
+    stats,
+    study,
+)
 from evoctl.output import say
 
 app = typer.Typer(

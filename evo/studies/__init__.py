@@ -1,0 +1,1 @@
+"""Experiments of several runs: making them, evolving them side by side, and comparing them."""

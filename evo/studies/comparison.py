@@ -1,0 +1,110 @@
+"""Conditions side by side. The run is the unit: individuals of one run are kin, not replicates."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from evo.genealogy import statistics
+from evo.genealogy.statistics import Floats
+from evo.storage import individuals
+from evo.storage.folder import RunFolder
+from evo.studies.conditions import Condition, conditions
+from evo.studies.intervals import estimate
+
+
+def compare(runs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
+    """For each condition among these runs or studies: means over its seeds, with 95% intervals.
+
+    docs/studies.md has the fields.
+    """
+    found = conditions([runs] if isinstance(runs, str | Path) else runs)
+    courses = {c.label: {seed: _Course(run) for seed, run in c.runs.items()} for c in found}
+    summaries = []
+    for condition in found:
+        control = next((other.label for other in found if other.controls(condition)), None)
+        own = courses[condition.label]
+        reached = min(course.generation for course in own.values())
+        names = [
+            name for name in next(iter(own.values())).means if all(name in c.means for c in own.values())
+        ]
+        summaries.append(
+            {
+                "label": condition.label,
+                "neutral": condition.neutral,
+                "control": control,
+                "runs": [str(run.path) for run in condition.runs.values()],
+                "seeds": list(own),
+                "generation": reached,
+                "generations": condition.config.generations,
+                "quantities": {
+                    name: _quantity(name, own, courses[control] if control else {}, reached) for name in names
+                },
+                "sweep": _sweep(condition, [course.founders for course in own.values()], names),
+            }
+        )
+    return summaries
+
+
+class _Course:
+    """One run's population means, and its Price terms, by generation."""
+
+    def __init__(self, run: RunFolder) -> None:
+        table = pa.concat_tables(individuals.blocks(run))
+        generations = table["generation"].to_numpy()
+        self.generation = int(generations[-1])
+        self.founders = table.slice(0, generations.searchsorted(1))
+        metrics = [name for name in table.column_names if name.startswith("metric_")]
+        self.means = {
+            name: _means(statistics.floats(table, name), generations)
+            for name in ("risk", *statistics.numeric_traits(table), *metrics)
+        }
+        steps = statistics.by_quantity(statistics.per_generation(table, run.record))
+        self.price = {name: statistics.floats(rows, "price") for name, rows in steps.items()}
+
+
+def _means(values: Floats, groups: np.ndarray) -> Floats:
+    """Over those in each group who have a value."""
+    known = ~np.isnan(values)
+    with np.errstate(invalid="ignore"):
+        return np.bincount(groups, np.where(known, values, 0)) / np.bincount(groups, known)
+
+
+def _quantity(
+    name: str, own: dict[int, _Course], control: dict[int, _Course], reached: int
+) -> dict[str, Any]:
+    means = np.array([course.means[name][: reached + 1] for course in own.values()])
+    curve = [estimate(generation) for generation in means.T]
+    prices = [course.price[name][1 : reached + 1] for course in own.values() if name in course.price]
+    # A run and the control of its seed have the same founders, so their difference varies less than either.
+    differences = [
+        course.means[name][reached] - control[seed].means[name][reached]
+        for seed, course in own.items()
+        if seed in control and control[seed].generation >= reached and name in control[seed].means
+    ]
+    return {
+        "first": curve[0],
+        "last": curve[-1],
+        "price": estimate(np.mean(prices, axis=1)) if prices and reached else None,
+        "above_control": estimate(differences) if differences else None,
+        "curve": curve,
+    }
+
+
+def _sweep(condition: Condition, founders: list[pa.Table], names: list[str]) -> dict[str, Any] | None:
+    """The founders by the value of their trait, if there are only founders and one trait is on a grid."""
+    config = condition.config
+    swept = [name for name, trait in config.traits.items() if trait.grid]
+    if config.generations or len(swept) != 1:
+        return None
+    column = f"trait_{swept[0]}"
+    held = founders[0][column].to_pylist()  # A grid gives every seed the same.
+    values = list(dict.fromkeys(held))
+    groups = np.array([values.index(value) for value in held])
+    quantities = {}
+    for name in (name for name in names if name != column):
+        means = np.array([_means(statistics.floats(table, name), groups) for table in founders])
+        quantities[name] = [estimate(at_value) for at_value in means.T]
+    return {"trait": swept[0], "values": values, "quantities": quantities}

@@ -1,0 +1,130 @@
+"""Evolving many runs, in turn or side by side. One that fails does not hold up the others."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    wait,
+)
+from dataclasses import dataclass
+from pathlib import Path
+
+from evo.errors import RunFailed
+from evo.history import History
+from evo.storage import lease
+from evo.storage.folder import RunFolder
+from evo.storage.lease import State
+
+Evolve = Callable[[Path], State]
+
+
+@dataclass(frozen=True)
+class Ended:
+    run: Path
+    state: State
+    error: str | None
+    seconds: float
+    cpu_seconds: float
+    """Of the process that drove the run, which without Ray is all of its work."""
+
+
+def unfinished(runs: Iterable[Path]) -> list[Path]:
+    return [
+        path
+        for path, run in ((path, RunFolder(path)) for path in runs)
+        if not (History.read(run).complete and lease.standing(run).state == "finished")
+    ]
+
+
+def evolve_all(
+    runs: Iterable[Path],
+    evolve: Evolve,
+    report: Callable[[Ended], None],
+    *,
+    jobs: int = 1,
+    remote: bool = False,
+) -> None:
+    """Evolve up to `jobs` runs at once, in the order given, and report each as it ends.
+
+    Each job is a process that serves run after run, so torch is loaded once; `evolve` must pickle. If it is
+    `remote`, and only waits for actors, a job is a thread.
+    """
+    waiting = deque(runs)
+    if min(jobs, len(waiting)) <= 1:
+        for run in waiting:
+            report(_timed(evolve, run))
+        return
+    active: dict[Future[Ended], Path] = {}
+    with _pool(min(jobs, len(waiting)), remote) as pool:
+        try:
+            while waiting or active:
+                while waiting and len(active) < jobs:
+                    run = waiting.popleft()
+                    epoch = lease.standing(RunFolder(run)).epoch
+                    active[future := pool.submit(_timed, evolve, run)] = run
+                    # Before its lease a driver imports the organism, which threads must do in turn.
+                    while remote and lease.standing(RunFolder(run)).epoch == epoch and not future.done():
+                        time.sleep(0.02)
+                for future in wait(active, return_when=FIRST_COMPLETED).done:
+                    del active[future]
+                    report(future.result())
+        except BrokenExecutor:
+            raise RunFailed(
+                "one of the study's processes died, as happens when memory runs out; the same command goes on"
+            ) from None
+        finally:
+            _stop(active, report)
+
+
+def _timed(evolve: Evolve, run: Path) -> Ended:
+    clock, cpu = time.monotonic(), time.process_time()
+    try:
+        state, cause = evolve(run), None
+    except RunFailed as error:
+        state, cause = "failed", str(error)
+    return Ended(run, state, cause, time.monotonic() - clock, time.process_time() - cpu)
+
+
+def _pool(jobs: int, remote: bool) -> Executor:
+    if remote:
+        return ThreadPoolExecutor(jobs)
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_follow_parent)
+
+
+def _follow_parent() -> None:
+    """The parent decides what Ctrl-C means. If it is killed, its runs are left to the next command."""
+
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _stop(active: dict[Future[Ended], Path], report: Callable[[Ended], None]) -> None:
+    """A run hears the request only once it holds its lease, so it is asked until it has ended."""
+    while active:
+        for future in wait(active, timeout=lease.RENEW_SECONDS / 2).done:
+            del active[future]
+            if not future.exception():
+                report(future.result())
+        for run in map(RunFolder, active.values()):
+            holder = lease.standing(run).holder
+            if holder and holder.pid in (
+                os.getpid(),
+                *(job.pid for job in multiprocessing.active_children()),
+            ):
+                lease.request_stop(run)

@@ -1,0 +1,97 @@
+"""The command that sets runs side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import evo
+from ecology import InputError
+from evoctl.output import JsonFlag, print_json, print_table, say
+
+Summary = dict[str, Any]
+"""A condition, as `evo.compare` gives it."""
+
+
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Show this beside the risk and the traits.")
+    ] = None,
+    figure: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the conditions over each other: .png or .svg.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Group runs that differ in their seed alone, and give means with 95% intervals."""
+    if figure and figure.suffix.lower() not in (".png", ".svg"):
+        raise InputError(f"--figure must end in .png or .svg, and {figure} does not")
+    show_comparison(runs, metric or [], figure, as_json)
+
+
+def show_comparison(
+    runs: Sequence[Path], metrics: Sequence[str], figure: Path | None, as_json: bool = False
+) -> None:
+    conditions = evo.compare(runs)
+    names = _quantities(conditions, metrics)
+    if as_json:
+        print_json(conditions)
+    else:
+        _print(conditions, names)
+    if figure:
+        from evoctl.overlay import write_overlay
+
+        write_overlay(conditions, names, figure)
+        say(f"Figure: {figure}")
+
+
+def _quantities(conditions: Sequence[Summary], metrics: Sequence[str]) -> list[str]:
+    held = list(dict.fromkeys(name for condition in conditions for name in condition["quantities"]))
+    known = [name.removeprefix("metric_") for name in held if name.startswith("metric_")]
+    asked = [name if name in known else name.removeprefix("metric_") for name in metrics]
+    if unknown := [name for name in asked if name not in known]:
+        raise InputError(f"no run has the metric {unknown[0]!r}; they have: {', '.join(known)}")
+    if not asked and all(condition["sweep"] for condition in conditions):
+        asked = known[:5]  # A sweep has little else to show.
+    return [name for name in held if not name.startswith("metric_") or name.removeprefix("metric_") in asked]
+
+
+def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
+    evolved = [condition for condition in conditions if not condition["sweep"]]
+    columns = {"first": "founders", "last": "last", "price": "Price term", "above_control": "above control"}
+    for name in names:
+        if not (rows := [(c, c["quantities"][name]) for c in evolved if name in c["quantities"]]):
+            continue
+        keys = [key for key in columns if any(quantity[key] for _, quantity in rows)]
+        print_table(
+            [plain(name), "seeds", "generation", *(columns[key] for key in keys)],
+            ([c["label"], len(c["seeds"]), _reached(c), *(spelt(q[key]) for key in keys)] for c, q in rows),
+        )
+        typer.echo()
+    for condition in (condition for condition in conditions if condition["sweep"]):
+        sweep = condition["sweep"]
+        shown = {name: sweep["quantities"][name] for name in names if name in sweep["quantities"]}
+        typer.echo(f"{condition['label']}, seeds: {len(condition['seeds'])}")
+        print_table(
+            [sweep["trait"], *map(plain, shown)],
+            zip(sweep["values"], *(map(spelt, column) for column in shown.values()), strict=True),
+        )
+        typer.echo()
+    typer.echo("Population means, averaged over seeds, ± a 95% interval where there are two seeds or more.")
+
+
+def _reached(condition: Summary) -> str:
+    reached, total = condition["generation"], condition["generations"]
+    return str(reached) if reached == total else f"{reached} of {total}"
+
+
+def plain(quantity: str) -> str:
+    return quantity.partition("_")[2] or quantity
+
+
+def spelt(estimate: dict[str, Any] | None) -> str:
+    if estimate is None or estimate["mean"] is None:
+        return "-"
+    margin = "" if estimate["high"] is None else f" ± {estimate['high'] - estimate['mean']:.2g}"
+    return f"{estimate['mean']:.4g}{margin}"

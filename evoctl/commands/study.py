@@ -1,0 +1,131 @@
+"""The commands that make several runs: study and probe."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import evo
+from ecology import InputError
+from evoctl.commands.compare import show_comparison
+from evoctl.interruption import orderly
+from evoctl.options import (
+    Address,
+    ConfigArgument,
+    Overrides,
+    Redis,
+    RunArgument,
+    Workers,
+    parsed_overrides,
+    parsed_value,
+)
+from evoctl.output import JsonFlag, print_json, print_table, say
+
+app = typer.Typer()
+Jobs = Annotated[
+    int,
+    typer.Option(min=1, help="Runs at once, each with 1 worker unless --workers says otherwise."),
+]
+
+
+@app.command()
+def study(
+    config: ConfigArgument,
+    out: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="A new folder, or that of a study to go on with.")
+    ],
+    seeds: Annotated[int, typer.Option(min=1, help="Replicates; seeds count up from the config's.")] = 3,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,...", help="Vary a setting. Several give every combination."),
+    ] = None,
+    control: Annotated[bool, typer.Option("--control", help="Add twins without selection.")] = False,
+    sweep: Annotated[
+        str | None, typer.Option(metavar="TRAIT=A,B,...", help="No evolution: one founder for each value.")
+    ] = None,
+    overrides: Overrides = None,
+    jobs: Jobs = 1,
+    workers: Workers = None,
+    address: Address = None,
+    redis: Redis = None,
+) -> None:
+    """Evolve several seeds and settings, and compare them. The same command resumes."""
+    from evo.studies.design import create_study
+    from evoctl.studying import Launch
+
+    launch = Launch(workers, address, redis, jobs)
+    varied = [_listed("--grid", assignment) for assignment in grid or ()]
+    if len(dict(varied)) < len(varied):
+        raise InputError("--grid names a setting twice: list its values in one, as in --grid KEY=A,B")
+    with orderly():
+        runs = create_study(
+            config,
+            out,
+            seeds=seeds,
+            grid=dict(varied),
+            control=control,
+            sweep=None if sweep is None else _listed("--sweep", sweep),
+            overrides=parsed_overrides(overrides),
+            announce=lambda run: say(f"Preparing {run}"),
+        )
+        try:
+            launch.evolve(runs)
+        except KeyboardInterrupt:
+            say("The study has stopped. The same command goes on with it.")
+            raise
+    show_comparison(runs, [], out / "comparison.png")
+    say(f"Next: evoctl compare {shlex.quote(str(out))} --metric NAME, or evoctl report on any of its runs")
+
+
+def _listed(option: str, assignment: str) -> tuple[str, list[Any]]:
+    key, _, text = assignment.partition("=")
+    values = parsed_value(f"[{text}]")
+    if not isinstance(values, list) or any(hasattr(value, "isoformat") for value in values):
+        values = [parsed_value(part.strip()) for part in text.split(",")]  # Names need no quotes.
+    if not (key.strip() and values) or "" in values:
+        raise InputError(f"{option} takes a name and its values, as in NAME=1,2,3, not {assignment!r}")
+    return key.strip(), values
+
+
+@app.command()
+def probe(
+    run: RunArgument,
+    corpus: Annotated[
+        list[Path] | None, typer.Option(metavar="FOLDER", help="Further worlds to evaluate on.")
+    ] = None,
+    specialists: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Train a model per world here, as the baseline.")
+    ] = None,
+    generation: Annotated[int | None, typer.Option(min=0, help="Default: the last.")] = None,
+    jobs: Jobs = 1,
+    workers: Workers = None,
+    address: Address = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Evaluate a run's models on worlds that they never trained on, and measure how far they disagree."""
+    from evo.studies.probing import create_specialists, probed_models
+    from evoctl.studying import Launch
+
+    launch = Launch(workers, address, None, jobs)
+    with orderly():
+        if specialists:
+            probed_models(run, generation)  # A refusal should come before the training.
+            launch.evolve(create_specialists(run, specialists, corpus or ()))
+        found = evo.probe(run, corpus or (), generation=generation, specialists=specialists)
+    if as_json:
+        print_json(found)
+        return
+    scores = {"loss": "loss", "js": "JS between models"}
+    if specialists:
+        scores |= {"specialist_loss": "specialist's loss", "above_specialist": "above it"}
+    say(f"Means over the {len(found['models'])} models of generation {found['generation']}, in nats.")
+    print_table(
+        ["world", "trained on", *scores.values()],
+        ([w["world"], "yes" if w["trained"] else "no", *(w[key] for key in scores)] for w in found["worlds"]),
+    )
+    typer.echo()
+    print_table(
+        ["together", "worlds", *scores.values()],
+        ([g["group"], len(g["worlds"]), *(g[key] for key in scores)] for g in found["groups"]),
+    )

@@ -1,0 +1,88 @@
+"""Conditions drawn over each other: the mean over seeds, its 95% interval, and faintly each seed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from ecology import InputError
+from evo.studies.intervals import Estimate
+from evoctl.commands.compare import Summary, plain
+from evoctl.report import style
+
+_MOST_PANELS = 12
+_MOST_SINGLE_RUNS = 30
+
+
+def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Path) -> None:
+    sweeps = all(condition["sweep"] for condition in conditions)
+    if sweeps:
+        names = [name for name in names if any(name in c["sweep"]["quantities"] for c in conditions)]
+    names = names[:_MOST_PANELS]
+    with style.styled():
+        figure, panels = style.panels(len(names), height=3.4)
+        for axes, name in zip(panels, names, strict=True):
+            (draw_sweeps if sweeps else draw_courses)(axes, conditions, name)
+        keys = [Line2D([], [], **look) for look in _looks(conditions)]
+        labels = [f" {style.short(condition['label'], 70)}" for condition in conditions]
+        figure.legend(keys, labels, loc="outside lower center", ncols=2)
+        figure.set_figheight(figure.get_figheight() + 0.1 * len(conditions))
+        contents = style.rendered(figure)[file.suffix.lower().lstrip(".")]
+    draft = file.with_name(f".{file.name}.draft")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(contents)
+        draft.replace(file)
+    except OSError as error:
+        if draft.is_file():
+            draft.unlink()
+        raise InputError(f"cannot write {file}: {error.strerror}") from error
+
+
+def draw_courses(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
+    style.over_generations(axes, f"mean {style.short(plain(name))}")
+    singly = sum(len(condition["seeds"]) for condition in conditions) <= _MOST_SINGLE_RUNS
+    for condition, look in zip(conditions, _looks(conditions), strict=True):
+        if name in condition["quantities"]:
+            curve = condition["quantities"][name]["curve"]
+            marker = {"marker": "o"} if len(curve) == 1 else {}
+            _draw(axes, range(len(curve)), curve, look | marker | {"label": condition["label"]}, singly)
+
+
+def draw_sweeps(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
+    axes.set_title(style.short(plain(name)))
+    for condition, look in zip(conditions, _looks(conditions), strict=True):
+        sweep = condition["sweep"]
+        if name in sweep["quantities"]:
+            axes.set_xlabel(style.short(sweep["trait"]))
+            points = sorted(zip(sweep["values"], sweep["quantities"][name], strict=True), key=lambda p: p[0])
+            places, estimates = zip(*points, strict=True)
+            _draw(axes, places, estimates, look | {"marker": "o", "label": condition["label"]}, singly=True)
+
+
+def _looks(conditions: Sequence[Summary]) -> list[dict[str, Any]]:
+    """Controls are dashed. A lone one is grey; one of several has the colour of what it controls."""
+    colours = {c["label"]: style.COLOURS[index % len(style.COLOURS)] for index, c in enumerate(conditions)}
+    controlled = {condition["control"]: colours[condition["label"]] for condition in reversed(conditions)}
+    controls = [condition["label"] for condition in conditions if condition["neutral"]]
+    for label in controls:
+        colours[label] = style.GREY if len(controls) == 1 else controlled.get(label, colours[label])
+    return [{"color": colours[c["label"]], "linestyle": "--" if c["neutral"] else "-"} for c in conditions]
+
+
+def _draw(
+    axes: Axes, places: Sequence[Any], estimates: Sequence[Estimate], look: dict[str, Any], singly: bool
+) -> None:
+    mean, low, high = np.array([[each["mean"], each["low"], each["high"]] for each in estimates], float).T
+    values = np.array([each["values"] for each in estimates], float)
+    axes.plot(places, mean, **look)
+    if values.shape[1] > 1:
+        if singly:
+            axes.plot(places, values, color=look["color"], linewidth=0.6, alpha=0.45)
+        # The band of a few seeds can be many times as wide as the data, and must not set the scale.
+        limits = axes.dataLim.frozen()
+        axes.fill_between(places, low, high, color=look["color"], alpha=0.12, linewidth=0)
+        axes.dataLim.set(limits)
