@@ -1,6 +1,6 @@
 """The little that the generation loop knows about a model and its task."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -82,6 +82,11 @@ class Organism:
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, float]:
         """Named numbers, the same names every time. Called in eval mode, without gradients."""
         raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, model, traits)")
+
+    @property
+    def metrics(self) -> Collection[str] | None:
+        """The names that `evaluate` returns, if known, so that a misspelt risk is refused before training."""
+        return None
 
     def optimizer(self, model: Any, traits: Traits) -> torch.optim.Optimizer:
         """AdamW as `[optimizer]` sets it. `train` sets the learning rate before each step."""

@@ -143,6 +143,7 @@ def test_traits_set_the_training_mix_and_evaluation_weighs_the_worlds_otherwise(
     organism = opened(create(tmp_path / "run", **overrides))
     model, seen = organism.build(), []
     metrics = organism.evaluate(model.requires_grad_(False), {})
+    assert list(metrics) == organism.metrics
     assert metrics["loss"] == pytest.approx(0.75 * metrics["loss_south"] + 0.25 * metrics["loss_west"])
     model.transformer.wte.register_forward_hook(lambda _, given, __: seen.extend(given[0].tolist()))
     organism.loss(model, {"share_south": 3, "batch_size": 400}, np.random.default_rng(0))
@@ -208,6 +209,7 @@ def test_without_pretrained_weights_a_config_and_a_tokenizer_are_enough(tmp_path
         ),
         ({"task.model": "./missing"}, "missing: there is no such folder$"),
         ({"task.model": ""}, "give a name on the hub or a folder"),
+        ({"selection.risk": "loss_east"}, "loss_east"),
         ({"task.context": 49}, "reads at most 48 tokens"),
         ({"task.corpus": []}, r"task\.corpus must name a folder"),
         ({"traits.share_east": {"low": 0, "high": 1}}, "names no world"),

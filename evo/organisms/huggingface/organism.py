@@ -1,7 +1,7 @@
 """A causal language model from Hugging Face, on the natural text of a corpus."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -127,6 +127,10 @@ class HuggingFaceOrganism(Organism):
             )
             losses[world] = total / len(sequences)
         return self.settings.loss_metrics(losses)
+
+    @property
+    def metrics(self) -> Collection[str]:
+        return list(self.settings.loss_metrics(dict.fromkeys(self.worlds, 0.0)))
 
     @property
     def worlds(self) -> Sequence[str]:
