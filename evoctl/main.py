@@ -17,6 +17,7 @@ from evoctl.commands import (
     lineage,
     models,
     report,
+    serve,
     stats,
     study,
 )
@@ -33,6 +34,7 @@ app.add_typer(control.app)
 app.command()(check.check)
 app.add_typer(stats.app)
 app.command()(report.report)
+app.command()(serve.serve)
 app.add_typer(models.app)
 app.add_typer(study.app)
 app.command()(compare.compare)

@@ -33,6 +33,7 @@ class Quantity:
     values: Floats
     labels: list[str] | None = None
     log: bool = False
+    bounded: bool = False
 
     @classmethod
     def of(cls, table: pa.Table, column: str, config: Config) -> Self:
@@ -42,8 +43,18 @@ class Quantity:
             codes = pc.index_in(table[column], choices).cast(pa.float64()).to_numpy()
             return cls(name, codes, choices.cast(pa.string()).to_pylist())
         values = drawable(table, column)
-        log = column.startswith("trait_") and config.traits[name].kind == "log"
-        return cls(name, values, log=log and bool((values > 0).all()))
+        trait = column.startswith("trait_")
+        log = trait and config.traits[name].kind == "log" and bool((values > 0).all())
+        return cls(name, values, log=log, bounded=trait)
+
+    def extent(self, shown: Floats) -> tuple[float, float]:
+        """The ends of a colour scale. A few diverged individuals must not leave all others one colour."""
+        values = self.values if self.bounded else shown
+        finite = values[np.isfinite(values)]
+        low, high = np.quantile(finite, [0, 1] if self.bounded else [0.01, 0.97]) if finite.size else (0, 1)
+        if high - low <= 1e-12 * abs(high):
+            low, high = sorted((low / 2, high * 1.5)) if high else (-0.5, 0.5)
+        return float(low), float(high)
 
 
 @dataclass(frozen=True)

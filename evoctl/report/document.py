@@ -32,7 +32,10 @@ _SECTIONS = {
         "A dot is an individual, joined to its parent. Dark lines lead to the last generation, and the red "
         "one to the winner. Height has no meaning.",
     ),
-    "survivors": ("Survivors' tree", "The same tree without the lines that died out."),
+    "survivors": (
+        "Survivors' tree",
+        "The same tree without the lines that died out. The winner's is shaded red.",
+    ),
     "founders": ("Muller plot", "Each band holds the descendants of one founder."),
     "selection": (
         "Selection",

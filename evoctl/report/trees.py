@@ -21,6 +21,7 @@ _GENERATIONS = 61
 _TIPS, _LEVELS = 100, 120
 _FOUNDER_BANDS = 40
 _MAX_VECTOR_MARKS = 1_500
+_HALO = "#f6b9c0"
 
 
 def genealogy(subject: Subject, quantity: Quantity) -> Figure:
@@ -76,7 +77,7 @@ def survivors(subject: Subject, quantity: Quantity) -> Figure:
     figure, (axes,) = style.panels(1, height=3.2 if len(tips) <= 40 else 5)
     faces = _colour_scale(axes, quantity, quantity.values[ids]).to_rgba(quantity.values[ids])
     width, many = 2.4 if len(tips) <= 40 else 1.4, len(ids) > _MAX_VECTOR_MARKS
-    axes.plot(*elbows[winning].reshape(-1, 2).T, color=style.WINNER, linewidth=width + 3, zorder=1)
+    axes.plot(*elbows[winning].reshape(-1, 2).T, color=_HALO, linewidth=width + 7, zorder=1)
     axes.add_collection(LineCollection(list(elbows), colors=faces, linewidths=width, rasterized=many))
     ends = np.isin(ids, tips) | (levels[seen] == 0)
     axes.scatter(*places[ends].T, s=(2 * width) ** 2, c=faces[ends], linewidths=0, zorder=3)
@@ -93,7 +94,7 @@ def survivors(subject: Subject, quantity: Quantity) -> Figure:
 
 def muller(subject: Subject) -> Figure:
     pedigree, fixation = subject.pedigree, subject.pedigree.fixation()
-    end = subject.last if fixation is None else min(subject.last, max(20, fixation * 5 // 4))
+    end = subject.last if fixation is None else min(subject.last, max(10, fixation * 5 // 4))
     generations = evenly(end + 1)
     members = [pedigree.founders[pedigree.starts[g] : pedigree.starts[g + 1]] for g in generations]
     shares = np.transpose([np.bincount(m, minlength=pedigree.starts[1]) / len(m) for m in members])
@@ -135,11 +136,7 @@ def _colour_scale(axes: Axes, quantity: Quantity, values: Floats) -> ScalarMappa
             axes, patches, quantity.labels[:count], title=name, loc="upper left", bbox_to_anchor=(1, 1)
         )
         return ScalarMappable(Normalize(-0.5, count - 0.5), palette)
-    finite = values[np.isfinite(values)]
-    # A few diverged individuals must not leave everyone else one colour.
-    low, high = np.quantile(finite, [0.01, 0.97 if quantity.name == "risk" else 0.99])
-    if low == high:
-        low, high = (low / 2, high * 2) if quantity.log else (low - 0.5, high + 0.5)
+    low, high = quantity.extent(values)
     colours = ScalarMappable((LogNorm if quantity.log else Normalize)(low, high), "viridis")
     colours.set_cmap(colours.get_cmap().with_extremes(bad=style.GREY))
     bar = axes.figure.colorbar(colours, ax=axes, label=name, fraction=0.025, pad=0.015, aspect=28)

@@ -1,8 +1,8 @@
 """The risk, the traits and the metrics over the generations."""
 
-import os.path
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,6 +13,7 @@ from evoctl.report.curves import Quantity
 from evoctl.report.subject import Subject
 
 MAX_PANELS = 12
+_SEPARATOR = "[/.]"
 
 
 def risk_and_traits(subject: Subject) -> Figure:
@@ -56,44 +57,46 @@ def shares(axes: Axes, subject: Subject, quantity: Quantity) -> None:
 
 
 def metrics(subject: Subject) -> Figure | None:
-    """Metrics whose names start alike share a panel."""
+    """Related metrics share a panel."""
     chosen = subject.record.config.selection.metric_weights
-    repeats = {f"metric_{name}" for name in chosen if list(chosen.values()) == [1]}
-    families = defaultdict(list)
-    for column in subject.metrics:
-        if column not in {*repeats, "metric_risk_before_mutation"}:
-            families[re.split(r"[_/.]", column)[1]].append(column)
-    most = len(style.COLOURS)
-    groups = [
-        [str(column) for column in group]
-        for family in families.values()
-        for group in np.array_split(family, -(-len(family) // most))
-    ]
-    # The small families first: where panels run out, it is the long lists that are cut.
-    groups = sorted(groups, key=len)[:MAX_PANELS]
+    elsewhere = {"risk_before_mutation", *(chosen if list(chosen.values()) == [1] else ())}
+    groups = []
+    for stem, family in families([column.removeprefix("metric_") for column in subject.metrics]).items():
+        if names := [name for name in family if name not in elsewhere]:
+            parts = np.array_split(names, -(-len(names) // len(style.COLOURS)))
+            groups += [(turn, stem, part.tolist()) for turn, part in enumerate(parts)]
+    # Where panels run out, every family has one before any has two.
+    groups = sorted(sorted(groups)[:MAX_PANELS], key=lambda group: group[1])
     if not groups:
         return None
     figure, panels = style.panels(len(groups))
-    for axes, group in zip(panels, groups, strict=True):
-        quantities = [subject.quantity(column) for column in group]
-        if len(group) == 1:
+    for axes, (_, stem, names) in zip(panels, groups, strict=True):
+        quantities = [subject.quantity(f"metric_{name}") for name in names]
+        if len(names) == 1:
             curve(axes, subject, quantities[0])
         else:
-            _means(axes, subject, quantities)
+            _means(axes, subject, stem, quantities)
     return figure
 
 
-def _means(axes: Axes, subject: Subject, quantities: list[Quantity]) -> None:
-    names = [quantity.name for quantity in quantities]
-    start = os.path.commonprefix([f"{name}_" for name in names])  # noqa: RUF071
-    stem = re.sub(r"[_/.][^_/.]*\Z", "", start)
+def families(names: Sequence[str]) -> dict[str, list[str]]:
+    """`loss_north` and `held_out_loss` go with `loss`, if that is a metric. Others go by their first word."""
+    words = {name: f"_{re.sub(_SEPARATOR, '_', name)}_" for name in names}
+    stems = {name: min((other for other in names if words[other] in words[name]), key=len) for name in names}
+    sizes, found = Counter(stems.values()), defaultdict(list)
+    for name, stem in stems.items():
+        found[stem if sizes[stem] > 1 else words[name].split("_")[1]].append(name)
+    return found
+
+
+def _means(axes: Axes, subject: Subject, stem: str, quantities: list[Quantity]) -> None:
     means = [subject.census.spread(quantity.values).mean for quantity in quantities]
     marker = None if subject.last else "o"
     lines = [
         axes.plot(subject.census.generations, mean, color=colour, linewidth=1.2, marker=marker)[0]
         for mean, colour in zip(means, style.COLOURS, strict=False)
     ]
-    labels = [style.short(name[len(stem) + 1 :] or name, 20) for name in names]
+    labels = [style.short(q.name.replace(stem, "", 1).strip("_/.") or q.name, 20) for q in quantities]
     style.legend(axes, lines, labels, fontsize=7, ncols=1 + (len(lines) > 4), columnspacing=0.8)
     style.over_generations(axes, f"{style.short(stem, 24)}: means")
     if style.spans_decades(np.concatenate(means)):

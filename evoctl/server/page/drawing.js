@@ -1,0 +1,139 @@
+// The curves and the genealogy as SVG. Whatever a run names is only ever set as text.
+
+const RAMP = ["#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725"];
+const KINDS = ["#2f6db3", "#e8912d", "#2a9d74", "#9467bd", "#56b4e9", "#a6611a", "#d677b0", "#9aa53a"];
+const GREY = "#79808a";
+
+export function element(tag, ...children) {
+  const made = document.createElement(tag);
+  made.append(...children);
+  return made;
+}
+
+export function shown(value, digits = 5) {
+  if (value === null) return "–";
+  if (typeof value !== "number" || Number.isSafeInteger(value)) return String(value);
+  return String(Number(value.toPrecision(digits)));
+}
+
+function shape(tag, attributes = {}, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+function scale(low, high, from, to, log = false) {
+  const along = log ? Math.log : (value) => value;
+  const span = along(high) - along(low);
+  return (value) => from + (to - from) * (span ? (along(value) - along(low)) / span : 0.5);
+}
+
+function ticks(low, high, most, whole = false) {
+  const rough = Math.max((high - low) / most, whole ? 1 : 0);
+  if (rough <= 1e-12 * Math.abs(high)) return [low];
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((multiple) => multiple * power >= rough);
+  const first = Math.ceil(low / step);
+  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
+}
+
+function generationLabels(first, last, x, y, width) {
+  return ticks(first, last, width / 70, true).map((number) =>
+    shape("text", { x: x(number), y, "text-anchor": "middle" }, number),
+  );
+}
+
+export function drawCurves(parent, curves) {
+  const frames = curves.map(() => shape("svg"));
+  parent.replaceChildren(...curves.map((curve, i) => element("div", element("h2", curve.name), frames[i])));
+  curves.forEach((curve, i) => drawCurve(frames[i], curve));
+}
+
+function drawCurve(svg, { generations, mean, low, high, log }) {
+  const { width, height } = svg.getBoundingClientRect();
+  const known = [...generations.keys()].filter((i) => mean[i] !== null);
+  if (!known.length) return;
+  const values = known.flatMap((i) => [mean[i], low[i], high[i]]);
+  const [least, most] = [Math.min(...values), Math.max(...values)];
+  log ||= least > 0 && most > 1000 * least;
+  const x = scale(0, generations.at(-1), 50, width - 10);
+  const y = scale(least, most, height - 22, 8, log);
+  const points = (series, order) => order.map((i) => `${x(generations[i])},${y(series[i])}`).join("L");
+  for (const value of log ? [least, Math.sqrt(least * most), most] : ticks(least, most, 5)) {
+    svg.append(
+      shape("path", { class: "grid", d: `M50,${y(value)}H${width - 10}` }),
+      shape("text", { x: 44, y: y(value) + 4, "text-anchor": "end" }, shown(value, log ? 2 : 5)),
+    );
+  }
+  svg.append(
+    shape("path", { class: "band", d: `M${points(low, known)}L${points(high, known.toReversed())}Z` }),
+    shape("path", { class: "mean", d: `M${points(mean, known)}h0` }),
+    ...generationLabels(0, generations.at(-1), x, height - 4, width),
+  );
+}
+
+function painter({ labels, range, log }) {
+  if (labels) return (code) => KINDS[code] ?? GREY;
+  const position = scale(...range, 0, RAMP.length - 1, log);
+  return (value) => {
+    if (value === null) return GREY;
+    const at = Math.min(Math.max(position(value), 0), RAMP.length - 1);
+    const below = Math.floor(at);
+    return `color-mix(in srgb, ${RAMP[Math.ceil(at)]} ${Math.round(100 * (at - below))}%, ${RAMP[below]})`;
+  };
+}
+
+export function drawKey(parent, { labels, range }) {
+  const swatch = (background, kind = "") => {
+    const made = Object.assign(element("i"), { className: kind });
+    made.style.background = background;
+    return made;
+  };
+  const parts = labels
+    ? labels.slice(0, KINDS.length).flatMap((label, code) => [swatch(KINDS[code]), label])
+    : [shown(range[0], 3), swatch(`linear-gradient(to right, ${RAMP})`, "ramp"), shown(range[1], 3)];
+  parent.replaceChildren(...parts);
+}
+
+/** Returns a function that marks an individual's line, given its ids from the individual back. */
+export function drawTree(svg, { window: tree, colour, winner }, choose) {
+  svg.classList.toggle("crowded", tree.rows > 60);
+  const { width, height } = svg.getBoundingClientRect();
+  const [first, last] = [tree.generations[0], tree.generations.at(-1)];
+  const x = scale(first, Math.max(last, first + 4), 14, width - 14);
+  const y = scale(0, 1, height - 22, 2);
+  const radius = Math.min(6, Math.max(1.6, Math.min((0.33 * height) / tree.rows, (0.3 * width) / (last - first + 1))));
+  const everyone = [...tree.ids.keys()];
+  const place = (i) => ({ cx: x(tree.generations[i]), cy: y(tree.heights[i]) });
+  const edge = (i) => `M${x(tree.generations[i] - 1)},${y(tree.parent_heights[i])}L${place(i).cx},${place(i).cy}`;
+  const edges = (kind, wanted) => {
+    const children = everyone.filter((i) => tree.generations[i] > first && wanted(i));
+    return shape("path", { class: kind, d: children.map(edge).join("") });
+  };
+  const ring = (id, kind, gap) =>
+    everyone.filter((i) => tree.ids[i] === id).map((i) => shape("circle", { class: kind, r: radius + gap, ...place(i) }));
+  const paint = painter(colour);
+  const [under, over] = [shape("g"), shape("g")];
+  svg.replaceChildren(
+    under,
+    edges("dead", (i) => !tree.surviving[i]),
+    edges("surviving", (i) => tree.surviving[i]),
+    edges("winning", (i) => tree.winning[i]),
+    ...everyone.map((i) => shape("circle", { "data-id": tree.ids[i], r: radius, fill: paint(tree.values[i]), ...place(i) })),
+    ...ring(winner, "ring winning", 2),
+    over,
+    ...generationLabels(first, last, x, height - 4, width),
+  );
+  // Dots can be too small to hit, so a click takes the nearest.
+  svg.onclick = ({ clientX, clientY }) => {
+    const { left, top } = svg.getBoundingClientRect();
+    const distance = (i) => Math.hypot(place(i).cx + left - clientX, place(i).cy + top - clientY);
+    choose(tree.ids[everyone.reduce((a, b) => (distance(b) < distance(a) ? b : a))]);
+  };
+  return (line) => {
+    const members = new Set(line);
+    under.replaceChildren(edges("traced", (i) => members.has(tree.ids[i])));
+    over.replaceChildren(...ring(line[0], "ring", 5));
+  };
+}
