@@ -1,0 +1,214 @@
+"""Each part yields rows of the table."""
+
+import math
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import ray
+import torch
+
+import actors
+from benchmarking import pbt, plain
+from benchmarking.work import (
+    CORES,
+    EVALUATED,
+    INIT_SD,
+    RATE,
+    SIZE,
+    STEPS,
+    WARM_UP,
+    Bench,
+    commit_times,
+    duration,
+    per_generation,
+    ratio,
+    row,
+)
+from evo.births import Birth, Measurement, Outcome, Parent
+from evo.config import Optimizer
+from evo.driver import drive
+from evo.lineages import Lineages
+from evo.loop import Loop
+from evo.organisms.interface import Life
+from evo.organisms.microgpt import native
+from evo.organisms.microgpt.kernel import Kernel
+from evo.organisms.microgpt.model import MicroGPT
+from evo.organisms.microgpt.stack import TorchKernel
+from evo.storage.folder import sync
+from evo.storage.lease import Lease
+from evo.storage.weights import Checkpoint
+
+CPU = torch.device("cpu")
+
+
+def _kernels() -> dict[str, Kernel]:
+    found: dict[str, Kernel] = {"torch": TorchKernel(CPU, lambda: None)}
+    if library := native.library():
+        found["native"] = native.NativeKernel(library, lambda: None)
+    return found
+
+
+def _medians(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """CPU seconds. The jobs take turns, so that a slow spell of the machine falls on all."""
+    taken: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            started = time.process_time()
+            job()
+            taken[name].append(time.process_time() - started)
+    return {name: float(np.median(seconds)) for name, seconds in taken.items()}
+
+
+def kernels(bench: Bench) -> Iterator[str]:
+    task, rng, steps = bench.task, np.random.default_rng(0), bench.scaled(STEPS)
+    sequences = task.draw({}, rng, steps)
+    models = [plain.Plain(task.vocabulary) for _ in range(SIZE)]
+    shape = (task.vocabulary, plain.WIDTH, plain.LAYERS, plain.HEADS)
+    lives = [Life(MicroGPT(*shape, INIT_SD), {}, rng, np.full(steps, RATE), {}) for _ in range(SIZE)]
+
+    def one_at_a_time() -> None:
+        for model in models:
+            model.learn(sequences)
+
+    training: dict[str, Callable[[], object]] = {"plain loop": one_at_a_time}
+    evaluation: dict[str, Callable[[], object]] = {
+        "plain loop": partial(task.evaluate, models[0].losses, EVALUATED // 2)
+    }
+    for name, kernel in _kernels().items():
+        losses = partial(kernel.losses, lives[0].model)
+        training[f"{name} kernel"] = partial(kernel.train, lives, Optimizer(), lambda *_: sequences)
+        evaluation[f"{name} kernel"] = partial(task.evaluate, losses, EVALUATED // 2)
+    trained = _medians(training, bench.scaled(11))
+    for name, seconds in trained.items():
+        yield row(f"Training step, {name}", duration(seconds / SIZE / steps))
+    for name in list(trained)[1:]:
+        yield ratio(f"Plain loop ÷ {name}", trained["plain loop"] / trained[name], at_least=4)
+    for name, seconds in _medians(evaluation, bench.scaled(51)).items():
+        yield row(f"Evaluated sequence, {name}", duration(seconds / EVALUATED))
+
+
+def generation(bench: Bench) -> Iterator[str]:
+    def count(timed: int) -> int:
+        return WARM_UP + bench.scaled(timed)
+
+    yield row("Generation, plain loop, 1 core", duration(per_generation(plain.evolve(bench.task, count(4)))))
+    ours = {}
+    with actors.cluster(cpus=CORES, gpus=0):
+        results = pbt.evolve(bench.task, count(10), bench.folder / "tune")
+        tuned = per_generation([max(result["ended"] for result in each) for each in results])
+        timed = [result for each in results[WARM_UP + 1 :] for result in each]
+        computing = np.mean([result["ended"] - result["started"] for result in timed]) * SIZE / CORES
+        started = len({result["pid"] for result in timed})
+        yield row(f"Generation, Ray Tune's PBT, {started} actors", duration(tuned))
+        yield row("… of which each core spends on the models", duration(float(computing)))
+        for name in _kernels():
+            run = bench.new_run(count(40 if name == "native" else 20), {"task.kernel": name})
+            actors.evolve(run, workers=CORES)
+            ours[name] = per_generation(commit_times(run))
+            yield row(f"Generation, {name} kernel, {CORES} Ray workers", duration(ours[name]))
+    for name, seconds in ours.items():
+        yield ratio(f"Ray Tune ÷ {name} kernel", tuned / seconds, at_least=4)
+
+
+def workers(bench: Bench) -> Iterator[str]:
+    steps, seconds = bench.scaled(1500), {}
+    with actors.cluster(cpus=CORES, gpus=0):
+        for count in (1, CORES):
+            run = bench.new_run(WARM_UP + bench.scaled(5 * count), {"development.steps": steps})
+            actors.evolve(run, workers=count)
+            seconds[count] = per_generation(commit_times(run))
+            name = f"Generation of {steps:,} steps, {count} Ray worker{'s' * (count > 1)}"
+            yield row(name, duration(seconds[count]))
+    yield ratio(f"1 worker ÷ {CORES} workers", seconds[1] / seconds[CORES], at_least=1.7)
+
+
+class _TimedWorkers:
+    def __init__(self, lease: Lease, working: list[float]) -> None:
+        self._lineages, self._working = Lineages(lease.writer, CPU, lambda: None), working
+
+    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
+        started = time.time()
+        outcomes = self._lineages.develop(births)
+        self._working.append(time.time() - started)
+        return outcomes
+
+    def excesses(self, partitions: Sequence[str]) -> list[float]:
+        raise AssertionError("the benchmark measures no ecology")
+
+
+def _evolve_here(run: Path) -> list[float]:
+    """The seconds that each generation's births took."""
+    working: list[float] = []
+    drive(
+        run,
+        lambda lease: Loop(lease.writer, _TimedWorkers(lease, working)).run(),
+        generations=None,
+        redis=None,
+    )
+    return working
+
+
+def _evolve_apart(run: Path) -> tuple[list[float], int]:
+    """In a fresh process, whose peak of resident memory is returned too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        future, peak = pool.submit(_evolve_here, run), 0
+        process = psutil.Process(multiprocessing.active_children()[0].pid)
+        while not wait([future], 0.1).done:
+            peak = max(peak, process.memory_info().rss)
+        return future.result(), peak
+
+
+def population(bench: Bench) -> Iterator[str]:
+    # Timing starts when the first weights are due for pruning, and all but the best's are pruned.
+    warm_up, each = 2, {}
+    for size, timed in ((bench.scaled(100), bench.scaled(20)), (bench.scaled(1000), bench.scaled(2))):
+        run = bench.new_run(warm_up + timed, {"population.size": size, "checkpoint.keep_every": 0})
+        working, peak = _evolve_apart(run)
+        seconds = per_generation(commit_times(run), warm_up)
+        each[size] = seconds / size
+        yield row(f"Individual at K = {size:,}, in-process", duration(each[size]))
+        yield row("… the process's peak memory", f"{peak / 1e6:.0f} MB")
+        central = seconds - float(np.mean(working[warm_up + 1 :]))
+        yield row("… selection, commit and pruning, per generation", duration(central))
+    small, large = each
+    yield ratio(f"K = {large:,} ÷ K = {small:,}", each[large] / each[small], at_most=1.2)
+
+
+@ray.remote
+class _Idle:
+    def develop(self, births: list[Birth]) -> list[Outcome]:
+        return [Outcome("0" * 64, Measurement({"loss": 0.0}), None, 0, 0) for _ in births]
+
+
+def limits(bench: Bench) -> Iterator[str]:
+    """The other costs behind the estimate for many GPUs."""
+    calls = bench.scaled(1000)
+    birth = Birth("child", {"alpha": 0.5}, parent=Parent(0, 0, "0" * 64))
+    with actors.cluster(cpus=CORES, gpus=0):
+        idle = _Idle.remote()  # type: ignore[attr-defined]
+
+        def dispatch() -> None:
+            ray.get([idle.develop.remote([birth]) for _ in range(calls)])
+
+        yield row(
+            "Sending a birth and taking its outcome, CPU", duration(_medians({"": dispatch}, 3)[""] / calls)
+        )
+
+    weights, path = torch.randn(bench.scaled(125_000_000)), bench.folder / "large.safetensors"
+    write = read = math.inf
+    for _ in range(3):
+        path.unlink(missing_ok=True)
+        started = time.perf_counter()
+        Checkpoint({"weights": weights}).write(path)
+        sync(path)
+        written = time.perf_counter()
+        Checkpoint.read(path)
+        write, read = min(write, written - started), min(read, time.perf_counter() - written)
+    yield row(f"Checkpoint of {weights.nbytes / 1e6:.0f} MB: hash, write and sync", duration(write))
+    yield row("… read from the page cache and check", duration(read))

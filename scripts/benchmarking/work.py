@@ -1,0 +1,77 @@
+"""The work that every contender does, and how it is timed and reported."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+import torch
+
+import evo
+from evo.lineages import open_organism
+from evo.organisms.microgpt.tasks import Task
+from evo.storage.folder import RunFolder
+
+SIZE, STEPS, EVALUATED = 20, 20, 200
+RATE, NOISE, INIT_SD = 0.005, 0.001, 0.02
+CORES = 2
+WARM_UP = 1
+"""Generations after the founders that are not timed."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    smoke: bool
+
+    def scaled(self, amount: int, least: int = 1) -> int:
+        return max(amount // 20, least) if self.smoke else amount
+
+    def new_run(self, generations: int, overrides: dict[str, Any] | None = None) -> Path:
+        """`quickstart`, whose corpus needs no download. It evaluates both twins of each held-out window."""
+        settings = {
+            "generations": generations,
+            "population.size": SIZE,
+            "development.steps": STEPS,
+            "development.lr": RATE,
+            "task.init_sd": INIT_SD,
+            "mutation.weight_sigma": NOISE,
+            "evaluation.sequences": EVALUATED // 2,
+            "resources.device": "cpu",
+        }
+        return evo.create(
+            "quickstart", self.folder / uuid.uuid4().hex, overrides=settings | (overrides or {})
+        )
+
+    @cached_property
+    def task(self) -> Task:
+        organism: Any = open_organism(RunFolder(self.new_run(0)), torch.device("cpu"))
+        task: Task = organism.task
+        return task
+
+
+def per_generation(ends: Sequence[float], warm_up: int = WARM_UP) -> float:
+    """The mean time from one generation's end to the next's, the founders being the first."""
+    return (ends[-1] - ends[warm_up]) / (len(ends) - 1 - warm_up)
+
+
+def commit_times(run: Path) -> list[float]:
+    return sorted(set(pq.read_table(run / "individuals")["time_committed"].to_pylist()))
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def row(name: str, result: str) -> str:
+    return f"| {name} | {result} | |"
+
+
+def ratio(name: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> str:
+    met = (at_least or 0) <= value <= (at_most or value)
+    target = f"at least {at_least}" if at_least else f"at most {at_most}"
+    return f"| **{name}** | **{value:.2f}** | {target}: {'met' if met else 'MISSED'} |"
