@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+Masses = Floats | float
 
 BLOCK = 15_000
 TINY = 1e-305
@@ -30,7 +31,7 @@ def kl_terms(p: Floats, m: Floats) -> Floats:
 
     Each is non-negative, and an error in m changes their prior-weighted sum only in the second order.
     """
-    x = p - m
+    x = np.subtract(p, m, order="C")
     x /= np.where(m > 0, m, 1.0)
     ratio = x + 1
     np.maximum(ratio, TINY, out=ratio)
@@ -38,9 +39,10 @@ def kl_terms(p: Floats, m: Floats) -> Floats:
     terms *= ratio
     ratio -= 1
     terms -= ratio
-    near = np.abs(x, out=ratio) < SERIES_BELOW
-    x = x[near]
-    terms[near] = x * x * (1 / 2 + x * (-1 / 6 + x * (1 / 12 + x * (-1 / 20 + x / 30))))
+    # Positions, not a mask: a mask that is true at random is several times slower to index with.
+    near = np.flatnonzero(np.abs(x, out=ratio) < SERIES_BELOW)
+    x = x.take(near)
+    terms.reshape(-1)[near] = x * x * (1 / 2 + x * (-1 / 6 + x * (1 / 12 + x * (-1 / 20 + x * (1 / 30)))))
     terms *= m
     return terms
 
@@ -52,7 +54,7 @@ def mix(rows: Floats, shares: Floats) -> Floats:
     return mixture
 
 
-def mix_two(p: Floats, q: Floats, mass_p: ArrayLike, mass_q: ArrayLike) -> Floats:
+def mix_two(p: Floats, q: Floats, mass_p: Masses, mass_q: Masses) -> Floats:
     """`mix` for many pairs at once. The masses broadcast against the rows, and need not sum to 1."""
     total = np.add(mass_p, mass_q)
     first = np.greater_equal(mass_p, mass_q)
@@ -60,7 +62,7 @@ def mix_two(p: Floats, q: Floats, mass_p: ArrayLike, mass_q: ArrayLike) -> Float
     return mixture
 
 
-def js_terms(p: Floats, q: Floats, mass_p: ArrayLike, mass_q: ArrayLike) -> Floats:
+def js_terms(p: Floats, q: Floats, mass_p: Masses, mass_q: Masses) -> Floats:
     """Each entry's part of JS_λ(p, q), with λ = mass_p / (mass_p + mass_q)."""
     total = np.add(mass_p, mass_q)
     mixture = mix_two(p, q, mass_p, mass_q)
@@ -103,7 +105,7 @@ def entropy(masses: Floats) -> float:
     return float(entropy_terms(shares, np.delete(shares, np.argmax(shares)).sum()).sum())
 
 
-def binary_entropy(mass_p: ArrayLike, mass_q: ArrayLike) -> Floats:
+def binary_entropy(mass_p: Masses, mass_q: Masses) -> Floats:
     """h(λ), with λ = mass_p / (mass_p + mass_q)."""
     total = np.add(mass_p, mass_q)
     return entropy_terms(mass_p / total, mass_q / total) + entropy_terms(mass_q / total, mass_p / total)

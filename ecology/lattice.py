@@ -20,10 +20,11 @@ from ecology.subsets import (
 )
 
 MAX_EXACT_WORLDS = 18
-MAX_EXACT_UNEVEN_WORLDS = 16
 MAX_ENUMERATED_WORLDS = 10
 # Past this ratio of masses, a light world's share of the objective would drown in the rounding of sums.
 UNEVEN = 1e6
+# Sums without rounding are 30 times slower.
+MAX_UNROUNDED_WORLDS = 14
 # Two values of β, or of complexity or excess, are one value if they are this near in relative terms.
 SAME_BETA = 1e-10
 SAME_VALUE = 1e-13
@@ -31,12 +32,8 @@ SAME_VALUE = 1e-13
 Subsets = list[int]
 
 
-def is_uneven(masses: Floats) -> bool:
-    return bool(masses.max() > UNEVEN * masses.min())
-
-
-def exact_limit(masses: Floats) -> int:
-    return MAX_EXACT_UNEVEN_WORLDS if is_uneven(masses) else MAX_EXACT_WORLDS
+def is_unrounded(masses: Floats) -> bool:
+    return len(masses) <= MAX_UNROUNDED_WORLDS and bool(masses.max() > UNEVEN * masses.min())
 
 
 class Lattice:
@@ -50,7 +47,7 @@ class Lattice:
     def __init__(self, ecology: Ecology, groups: Cells) -> None:
         self.groups = [groups[index] for index in np.argsort(-cell_masses(ecology, groups), kind="stable")]
         masses = cell_masses(ecology, self.groups)
-        self.uneven, self.masses = is_uneven(masses), subset_sums(masses)
+        self.unrounded, self.masses = is_unrounded(masses), subset_sums(masses)
         self.added, self.saved = np.zeros((2, len(self.masses)))
         for item, without, within in levels(len(groups)):
             self.saved[within] = self.masses[within] * binary_entropy(self.masses[without], masses[item])
@@ -66,7 +63,7 @@ class Lattice:
 
     def optimum(self, beta: float) -> Subsets:
         increments = self.added - beta * self.saved
-        if self.uneven:
+        if self.unrounded:
             # As whole numbers of any length, they are summed with no rounding at all.
             fractions, exponents = np.frexp(increments)
             digits = np.ldexp(fractions, 53).astype(np.int64).astype(object)
@@ -92,7 +89,7 @@ class Lattice:
 
     def _between(self, fine: Subsets, coarse: Subsets, beta: float) -> Subsets | None:
         # Rounding decides a tie between heavy groups, and light ones may move on either side of it.
-        for nudge in (-SAME_BETA / 10, SAME_BETA / 10) if self.uneven else (0.0,):
+        for nudge in (-SAME_BETA / 10, SAME_BETA / 10) if self.unrounded else (0.0,):
             found = self.optimum(beta * (1 + nudge))
             if self._crossing(fine, found) * (1 + SAME_BETA) < self._crossing(found, coarse):
                 return found

@@ -287,5 +287,5 @@ def _misfit(what: str, values: Any, axes: Sequence[Axis], place: str = "") -> st
 def _refuse(wrong: NDArray[np.bool_], values: Floats, what: str, axes: Sequence[Axis], rule: str) -> None:
     if wrong.any():
         at = np.unravel_index(np.argmax(wrong), wrong.shape)
-        place = ", ".join(f"{kind} {names[index]!r}" for (kind, names), index in zip(axes, at, strict=True))
+        place = ", ".join(f"{kind} {names[int(i)]!r}" for (kind, names), i in zip(axes, at, strict=True))
         raise InputError(f"{what}{place and ' for '}{place} is {values[at]:.9g}: {rule}.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from ecology.decomposition import bayes_decoder, cell_masses, decompose
 from ecology.divergence import all_pairs, binary_entropy, entropy, mix_two, pair_js, symmetric
-from ecology.lattice import SAME_BETA, Lattice, exact_limit
+from ecology.lattice import MAX_EXACT_WORLDS, SAME_BETA, Lattice
 from ecology.model import Ecology
 from ecology.neighbours import Distinction, thresholds, weakest_merge
 from ecology.partitions import Cells, ordered, quotient
@@ -26,8 +26,7 @@ class Step:
 
 def is_exact(ecology: Ecology) -> bool:
     """No optimum parts equal worlds, as the objective is concave. So they count as one."""
-    classes = quotient(ecology)
-    return len(classes) <= exact_limit(cell_masses(ecology, classes))
+    return len(quotient(ecology)) <= MAX_EXACT_WORLDS
 
 
 def path(ecology: Ecology) -> list[Step]:

@@ -104,7 +104,8 @@ def _assemble(header: list[str], rows: Iterable[Row], unit: str, max_entries: in
     kind, at = kinds[0], {name: index for index, name in enumerate(header)}
     axes: dict[str, dict[str, int]] = {name: {} for name in NAMES}
     weights: dict[str, dict[str, float]] = {name: {} for name in WEIGHTS if name in at}
-    numbers, places, values = [], [], []
+    places: list[int] = []
+    numbers, values = [], []
     for number, row in rows:
         try:
             names = {axis: _name(axis, row[at[axis]], ESCAPED in at) for axis in NAMES}
@@ -126,7 +127,7 @@ def _assemble(header: list[str], rows: Iterable[Row], unit: str, max_entries: in
     _warn_of_slips(axes["world"], axes["token"])
     shape = [len(axis) for axis in axes.values()]
     check_size(shape[0], shape[1], shape[2], max_entries)
-    flat = np.ravel_multi_index(tuple(np.reshape(places, (-1, 3)).T), shape)
+    flat = np.asarray(np.ravel_multi_index(tuple(np.reshape(places, (-1, 3)).T), shape))
     order = np.argsort(flat, kind="stable")
     for repeat in np.flatnonzero(np.diff(flat[order]) == 0)[:1]:
         first, second = order[repeat], order[repeat + 1]

@@ -137,8 +137,8 @@ def row_size(ecology: Ecology) -> int:
 
 def pass_work(ecology: Ecology) -> float:
     """One visit to every world's table, with a line of answer for each world and context."""
-    worlds, contexts, _ = ecology.probs.shape
-    return 2 * ecology.probs.size + STEP_WORK * worlds + VALUE_WORK * contexts
+    worlds, contexts = len(ecology.worlds), len(ecology.contexts)
+    return 2.0 * ecology.probs.size + STEP_WORK * worlds + VALUE_WORK * contexts
 
 
 def pairs_work(ecology: Ecology, groups: int | None = None) -> float:

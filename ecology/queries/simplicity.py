@@ -10,7 +10,7 @@ from ecology.decomposition import cell_masses, decompose, js_between
 from ecology.divergence import binary_entropy, entropy, pairwise_hellinger
 from ecology.errors import InputError
 from ecology.geometry import separation_margin
-from ecology.lattice import MAX_ENUMERATED_WORLDS, Lattice, is_uneven
+from ecology.lattice import MAX_ENUMERATED_WORLDS, Lattice, is_unrounded
 from ecology.model import Ecology, world_indices
 from ecology.neighbours import (
     MAX_SPLIT_WORLDS,
@@ -223,4 +223,6 @@ def _search_work(ecology: Ecology, whole_path: bool) -> float:
         return 2 * pairs_work(ecology, count) + count**3 / 20 + listing
     searches = 2 * count if whole_path else 1
     steps = count * pairs_work(ecology, count) + listing if whole_path else 2 * pass_work(ecology)
-    return subsets_work(ecology, count) + searches * 3.0**count * (1 if is_uneven(masses) else 0.03) + steps
+    return (
+        subsets_work(ecology, count) + searches * 3.0**count * (2 if is_unrounded(masses) else 0.03) + steps
+    )

@@ -49,4 +49,4 @@ def _need(required: bool, schema: dict[str, Any]) -> str:
 
 def _about(schema: dict[str, Any]) -> str:
     kinds = [form["type"] for form in schema.get("anyOf", [schema]) if form.get("type", "null") != "null"]
-    return schema.get("description", "") + (f" ({' or '.join(kinds)})" if kinds else "")
+    return str(schema.get("description", "")) + (f" ({' or '.join(kinds)})" if kinds else "")

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from ecology import InputError, query
+from ecology import InputError, lattice, query
 from ecology.paths import greedy_path
 from ecology.subsets import cheapest_partition
 from tests.ecology.literal import Literal, awkward, close, halves, indices, made, names, partitions, plain
@@ -75,6 +75,19 @@ def test_sixteen_worlds_are_exact_and_never_worse_than_greedy():
         assert least <= greedy.excess + greedy.beta * greedy.complexity + 1e-12
 
 
+@pytest.mark.parametrize("seed", range(16, 32))
+def test_with_rounded_sums_the_path_is_still_best_to_within_rounding(seed, monkeypatch):
+    ecology = awkward(seed, worlds=6, contexts=2)
+    unrounded = query(ecology, "path")["steps"]
+    monkeypatch.setattr(lattice, "MAX_UNROUNDED_WORLDS", 0)
+    steps = query(ecology, "path")["steps"]
+    assert all(a["beta"] < b["beta"] for a, b in itertools.pairwise(steps))
+    for best in unrounded:
+        found = [step for step in steps if step["beta"] <= best["beta"]][-1]
+        objectives = [step["excess"] + best["beta"] * step["complexity"] for step in (found, best)]
+        assert objectives[0] == pytest.approx(objectives[1], abs=1e-14)
+
+
 def test_equal_worlds_count_once_towards_the_limit():
     few = plain(0, worlds=4)
     answer = query(made(np.tile(few.probs, (10, 1, 1))), "path")
@@ -107,7 +120,6 @@ def test_past_the_limits_answers_say_so():
     optimum = query(many, "optimum", beta=answer["steps"][3]["beta"])
     assert (optimum["exact"], optimum["partition"]) == (False, answer["steps"][3]["partition"])
     assert query(many, "rate-distortion")["method"] == "greedy"
-    assert not query(made(many.probs[:17], [1e-9, *[1 / 16] * 16]), "path")["exact"]
     envelope, steps = query(plain(0, 11), "rate-distortion"), query(plain(0, 11), "path")["steps"]
     assert (envelope["exact"], envelope["method"]) == (False, "envelope")
     assert [point["partition"] for point in envelope["points"]] == [step["partition"] for step in steps[::-1]]
