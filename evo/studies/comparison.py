@@ -38,7 +38,7 @@ def compare(runs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
                 "runs": [str(run.path) for run in condition.runs.values()],
                 "seeds": list(own),
                 "generation": reached,
-                "generations": condition.config.generations,
+                "generations": condition.generations,
                 "quantities": {
                     name: _quantity(name, own, courses[control] if control else {}, reached) for name in names
                 },
@@ -97,7 +97,7 @@ def _sweep(condition: Condition, founders: list[pa.Table], names: list[str]) -> 
     """The founders by the value of their trait, if there are only founders and one trait is on a grid."""
     config = condition.config
     swept = [name for name, trait in config.traits.items() if trait.grid]
-    if config.generations or len(swept) != 1:
+    if condition.generations or len(swept) != 1:
         return None
     column = f"trait_{swept[0]}"
     held = founders[0][column].to_pylist()  # A grid gives every seed the same.

@@ -14,7 +14,8 @@ from evo.storage.folder import RunFolder
 
 DRAWING = tuple(f"selection.{name}" for name in Selection.model_fields if name not in ("risk", "maximize"))
 """The settings that say how parents are drawn, which a neutral control does not share."""
-_WITHOUT_EFFECT = ("checkpoint.", "resources.")
+# A run that is extended, or cut short, is the same run as far as it goes.
+_WITHOUT_EFFECT = ("generations", "checkpoint.", "resources.")
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Condition:
     @property
     def config(self) -> Config:
         return next(iter(self.runs.values())).config
+
+    @property
+    def generations(self) -> int:
+        return max(run.config.generations for run in self.runs.values())
 
     @property
     def neutral(self) -> bool:
@@ -98,4 +103,4 @@ def _label(condition: Condition, everyone: list[Condition]) -> str:
     ]
     if condition.neutral:
         return " ".join([*parts, "neutral"])
-    return " ".join(parts) or ("selection" if condition.config.generations else "founders")
+    return " ".join(parts) or ("selection" if condition.generations else "founders")

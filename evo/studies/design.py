@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +78,11 @@ def _check_design(
     for key, values in grid.items():
         if key == "seed":
             raise InputError("a grid cannot vary the seed: give the study its seeds")
+        if key == "generations":
+            raise InputError("a grid cannot vary the generations, as a longer run contains every shorter one")
         if key in fixed:
             raise InputError(f"{key} is both set and varied in the grid")
-        if isinstance(values, str) or not len(values):
+        if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
             raise InputError(f"the grid needs a list of values for {key}")
     total = count * math.prod(map(len, grid.values())) * (1 + control)
     if total > MAX_RUNS:

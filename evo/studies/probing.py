@@ -31,6 +31,7 @@ from evo.storage.individuals import Row
 from evo.studies.design import folder_name
 
 _CPU = torch.device("cpu")
+Corpora = str | Path | Sequence[str | Path]
 
 
 @dataclass
@@ -49,7 +50,7 @@ class _World:
 
 def probe(
     run: str | Path,
-    corpus: Sequence[str | Path] = (),
+    corpus: Corpora = (),
     *,
     generation: int | None = None,
     specialists: str | Path | None = None,
@@ -86,7 +87,7 @@ def probe(
     }
 
 
-def create_specialists(run: str | Path, out: str | Path, corpus: Sequence[str | Path] = ()) -> list[Path]:
+def create_specialists(run: str | Path, out: str | Path, corpus: Corpora = ()) -> list[Path]:
     """For each world of a probe, a run of one lineage that trains as long as the run's, on that world alone.
 
     It keeps the traits of the run's best individual. Runs that are there already are kept.
@@ -141,7 +142,7 @@ def probed_models(path: str | Path, generation: int | None = None) -> list[Row]:
     return [row for row in rows if np.isfinite(row["risk"])]
 
 
-def _worlds(run: RunFolder, corpus: Sequence[str | Path]) -> list[list[_World]]:
+def _worlds(run: RunFolder, corpus: Corpora) -> list[list[_World]]:
     """The run's own worlds, then the new ones of each further corpus."""
     organism = open_organism(run, _CPU)
     if not (isinstance(organism.settings, CorpusSettings) and organism.worlds):
@@ -154,7 +155,8 @@ def _worlds(run: RunFolder, corpus: Sequence[str | Path]) -> list[list[_World]]:
         [_World(w, w, own, w in trained, "trained" if w in trained else "unseen") for w in organism.worlds]
     ]
     taken = set(organism.worlds)
-    for folder in dict.fromkeys(Path(folder).expanduser().resolve() for folder in corpus):
+    listed = [corpus] if isinstance(corpus, str | Path) else corpus
+    for folder in dict.fromkeys(Path(folder).expanduser().resolve() for folder in listed):
         stems = [stem for stem in world_files([folder]) if not (folder in own and stem in organism.worlds)]
         worlds = []
         for stem in stems:

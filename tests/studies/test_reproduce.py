@@ -1,0 +1,60 @@
+"""scripts/reproduce, scaled down, on generated corpora."""
+
+import shutil
+import subprocess
+import sys
+
+from evo.storage.folder import RunFolder
+from tests import support
+from tests.corpora.sources import program
+
+
+def reproduce(*args, status=0):
+    command = [sys.executable, support.ROOT / "scripts" / "reproduce", *args]
+    done = subprocess.run(list(map(str, command)), env=support.environment(), capture_output=True, text=True)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_every_experiment_runs_and_resumes(corpus, tmp_path):
+    worlds = {"alice": "en fr de it fi", "commedia": "en fr it", "voynich": "eva"}
+    texts = sorted(corpus.iterdir())
+    for name, stems in worlds.items():
+        (tmp_path / name).mkdir()
+        for index, stem in enumerate(stems.split()):
+            (tmp_path / name / f"{stem}.txt").write_text(texts[index % 3].read_text()[: 4000 + 100 * index])
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source" / "made-up.lisp").write_text(program())
+    out = tmp_path / "out"
+    options = [
+        "--out",
+        out,
+        "--corpora",
+        tmp_path,
+        "--lisp",
+        tmp_path / "source",
+        "--scale",
+        0.002,
+        "--jobs",
+        1,
+    ]
+
+    table = reproduce(*options, "--paper-seeds").stdout
+    assert table.strip() == (out / "results.md").read_text().strip()
+    assert "A trial at scale 0.002" in table
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line[2:5].endswith(" |")]
+    verdicts = {letter: {row[-1] for row in rows if row[0] == letter} for letter in "ABCDEFG"}
+    assert verdicts["A"] == {"yes"}
+    assert all(verdicts.values()) and "**no**" in verdicts["G"]  # 24 steps teach no brackets.
+    assert all((out / f"{letter}.png").read_bytes().startswith(b"\x89PNG") for letter in "ABCDEFG")
+
+    begun = RunFolder(out / "F" / "population" / "seed-0").record
+    shutil.rmtree(tmp_path / "alice")
+    done = reproduce(*options, "--only", "f")
+    assert "7 of 9 runs to evolve" in done.stderr and "above the control" in done.stdout
+    assert RunFolder(out / "F" / "population" / "seed-0").record == begun
+
+
+def test_a_missing_corpus_is_named(tmp_path):
+    assert "G needs --lisp" in reproduce("--out", tmp_path / "out", "--only", "AG", status=2).stderr
+    assert not (tmp_path / "out").exists()
