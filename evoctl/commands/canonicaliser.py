@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 import ecology
-from ecology import InputError
 from evoctl.options import ConfigArgument, Overrides, parsed_overrides
 from evoctl.output import JsonFlag, print_json, print_table, say
 
@@ -21,6 +20,14 @@ Seed = Annotated[int, typer.Option(min=0, help="The seed of the sentences that a
 class GrammarChoice(StrEnum):
     events = "events"
     sums = "sums"
+
+
+class TargetChoice(StrEnum):
+    canonical = "canonical"
+    surface = "surface"
+
+
+GrammarOption = Annotated[GrammarChoice, typer.Option(help="As task.grammar.")]
 
 
 @app.command()
@@ -37,29 +44,31 @@ def corpus(config: ConfigArgument, overrides: Overrides = None, as_json: JsonFla
         print_table(["statistic", "value"], flattened(statistics).items())
 
 
-@app.command()
-def excess(
-    grammar: Annotated[GrammarChoice, typer.Option(help="As task.grammar.")] = GrammarChoice.events,
+@app.command("ecology")
+def write_ecology(
+    factor: Annotated[str, typer.Argument(help="A factor, as `excess` lists them.")],
+    out: Annotated[Path, typer.Option(help="The JSON, CSV or Parquet file to write.")],
+    grammar: GrammarOption = GrammarChoice.events,
+    target: Annotated[TargetChoice, typer.Option(help="As task.target.")] = TargetChoice.canonical,
     seed: Seed = 0,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Also write each ecology, as FACTOR-TARGET.parquet.")
-    ] = None,
-    as_json: JsonFlag = False,
 ) -> None:
-    """The exact excess of merging two values of each factor, in nats, under each target."""
-    from evo.organisms.canonicaliser import necessity
+    """Write the ecology of two values of a factor, for `evoctl ecology` and `evoctl serve`."""
     from evo.organisms.canonicaliser.corpus import grammar_named
+    from evo.organisms.canonicaliser.necessity import factor_ecology
 
-    if out and out.exists() and not out.is_dir():
-        raise InputError(f"{out} is not a folder")
+    worlds = factor_ecology(grammar_named(grammar.value), factor, target.value, seed)
+    ecology.save(worlds, out)
+    say(f"Wrote {out}, with the worlds {' and '.join(worlds.worlds)}.")
+
+
+@app.command()
+def excess(grammar: GrammarOption = GrammarChoice.events, seed: Seed = 0, as_json: JsonFlag = False) -> None:
+    """The exact excess of merging two values of each factor, in nats, under each target."""
+    from evo.organisms.canonicaliser.corpus import grammar_named
+    from evo.organisms.canonicaliser.necessity import excesses
+
     chosen = grammar_named(grammar.value)
-    found = necessity.excesses(chosen, seed)
-    if out:
-        for name, targets in found.items():
-            for target in targets:
-                worlds = necessity.factor_ecology(chosen, name, target, seed)
-                ecology.save(worlds, out / f"{name}-{target}.parquet")
-        say(f"Wrote {2 * len(found)} ecologies to {out}.")
+    found = excesses(chosen, seed)
     if as_json:
         print_json(found)
         return

@@ -14,7 +14,7 @@ from evo.organisms.canonicaliser.lexicon import (
 
 VERB_OF = {form: (concept[0], verb) for concept in VERBS for verb in concept for form in astuple(verb)}
 NOUN_OF = {noun: synonyms[0] for synonyms in OBJECTS for noun in synonyms}
-NUMBER_OF = {word: n for n in range(2, 100) for word in (str(n), NUMBER_WORDS[n])}
+NUMBER_OF = {word: n for n in range(1, 100) for word in (str(n), NUMBER_WORDS[n])}
 
 
 def tensed_verb(words):

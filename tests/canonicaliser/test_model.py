@@ -86,11 +86,12 @@ def test_each_target_is_learnt_on_a_small_corpus(grammar, target):
     model = organism.build()
     organism.train([Life(model, {}, np.random.default_rng(0), np.linspace(0.02, 0, 100), {})])
     with torch.no_grad():
-        metrics = organism.metrics(model.eval(), {"train": rows})
+        metrics = organism.score(model.eval(), {"train": rows})
         prompt, wanted = (
             organism.grammar.vocabulary.read(organism.grammar.render(rows, t))[0] for t in ("surface", target)
         )
         assert organism.sample(model, " ".join(prompt).replace(" .", ".").upper(), 50, 1) == " ".join(wanted)
+    assert list(metrics) == organism.metrics[: len(metrics)]
     assert metrics["exact_match"] == metrics["token_accuracy"] == 1
     assert {value for name, value in metrics.items() if "round_trip" in name} == (
         {1} if target == "canonical" else set()

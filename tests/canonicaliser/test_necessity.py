@@ -1,4 +1,3 @@
-import json
 import math
 
 import numpy as np
@@ -39,8 +38,12 @@ def test_the_excess_is_log_two_times_the_share_of_positions_that_differ(target, 
         assert (found.floor, found.excess) == pytest.approx((0, math.log(2) * differing.mean()), abs=1e-12)
 
 
-def test_the_command_writes_ecologies_that_the_service_reads(tmp_path):
-    found = json.loads(support.evoctl("canonicaliser", "excess", "--out", tmp_path, "--json").stdout)
-    saved = ecology.load(tmp_path / "tense-canonical.parquet")
-    assert ecology.excess(saved, "past,present").excess == found["tense"]["canonical"]
-    assert found["tense"]["canonical"] == pytest.approx(math.log(2) / 12)
+def test_the_command_writes_an_ecology_that_the_service_reads(tmp_path):
+    support.evoctl("canonicaliser", "ecology", "tense", "--out", tmp_path / "tense.json")
+    saved = ecology.load(tmp_path / "tense.json")
+    assert ecology.excess(saved, "past,present").excess == pytest.approx(math.log(2) / 12)
+
+
+def test_an_unknown_factor_is_refused_with_the_known_ones():
+    with pytest.raises(ecology.InputError, match="no factor 'count'; the factors are verb, agent1"):
+        necessity.factor_ecology(grammar_named("sums"), "count", "canonical")

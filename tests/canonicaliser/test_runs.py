@@ -23,7 +23,8 @@ def test_a_run_stops_on_its_plateau_also_when_resumed_inside_it(tmp_path):
         "stopping.patience": 3,
         "stopping.min_delta": 0.01,
     }
-    assert evo.evolve(run := small_run(tmp_path / "run", generations=50, **settings)) == "finished"
+    run = small_run(tmp_path / "run", generations=50, **settings)
+    assert evo.evolve(run) == "finished"
     rows = support.genealogy(run)
     record = rows[0]
     for row in rows:

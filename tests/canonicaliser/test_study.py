@@ -99,6 +99,7 @@ def test_measuring_several_seeds_gives_their_spread(tmp_path):
     found = json.loads(command("measure", *runs, "--sentences", 200, "--json"))
     losses = [run["trained"]["metrics"]["loss"] for run in found["runs"]]
     assert losses[0] != losses[1]
+    assert list(found["runs"][0]["trained"]["metrics"]) == organism_of().metrics
     spread = {"mean": np.mean(losses), "min": min(losses), "max": max(losses)}
     assert found["spread"]["trained"]["metrics"]["loss"] == spread
     assert found["spread"]["untrained"]["metrics"]["loss"]["min"] > max(losses)

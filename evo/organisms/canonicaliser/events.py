@@ -90,6 +90,7 @@ class Events(Grammar):
         "mood": Factor("inert", two_values("mood", ["first", "second"])),
         "narrator": Factor("inert", two_values("narrator", ["first", "second"])),
     }
+    parts = ("verb", "agent", "patient", "count", "adjectives", "location", "tense", "negation")
     held_out_splits = ("held_out",)
 
     def __init__(self) -> None:
@@ -230,13 +231,5 @@ class Events(Grammar):
 
 def _meaning(*values: int) -> Meaning:
     agent, negation, verb, tense, count, patient, quality, colour, location = values
-    return {
-        "verb": verb,
-        "agent": agent,
-        "patient": patient,
-        "count": count,
-        "adjectives": (quality, colour),
-        "location": location,
-        "tense": tense,
-        "negation": negation,
-    }
+    parts = (verb, agent, patient, count, (quality, colour), location, tense, negation)
+    return dict(zip(Events.parts, parts, strict=True))

@@ -135,6 +135,8 @@ class Grammar(ABC):
     """A generator of sentences, each with one canonical form."""
 
     factors: ClassVar[Mapping[str, Factor]]
+    parts: ClassVar[tuple[str, ...]]
+    """The keys of a meaning."""
     held_out_splits: ClassVar[tuple[str, ...]]
     vocabulary: Vocabulary
 

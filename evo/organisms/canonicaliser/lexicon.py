@@ -1,4 +1,4 @@
-"""The closed word lists. A word's place in its list is its value in stored corpora, and no word has two jobs."""
+"""The closed word lists. Stored corpora hold places in these lists, and no word has two jobs."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -1,4 +1,4 @@
-"""A transformer encoder, one bottleneck vector, and a transformer decoder that sees nothing else of the source."""
+"""A transformer encoder, one bottleneck vector, and a transformer decoder that sees only that vector."""
 
 from collections.abc import Callable
 
@@ -72,8 +72,8 @@ class Block(nn.Module):
 
     def forward(self, stream: Tensor, attention: Attention) -> Tensor:
         stream = stream + self.mix(attention(self.project(stream)))
-        stream = stream + self.contract(self.expand(stream))
-        return stream
+        update: Tensor = self.contract(self.expand(stream))
+        return stream + update
 
 
 class Stack(nn.Module):

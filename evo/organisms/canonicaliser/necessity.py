@@ -31,6 +31,8 @@ def backgrounds(grammar: Grammar, factor: Factor, count: int, rng: np.random.Gen
 
 def factor_ecology(grammar: Grammar, name: str, target: Target, seed: int = 0) -> ecology.Ecology:
     """A context is a background and a position in the padded target, whose token there is certain."""
+    if name not in grammar.factors:
+        raise ecology.InputError(f"there is no factor {name!r}; the factors are {', '.join(grammar.factors)}")
     factor, positions = grammar.factors[name], CAPS[target] - 1
     rows = backgrounds(grammar, factor, BACKGROUNDS, stream(seed, f"backgrounds of {name}"))
     sentences = np.concatenate([grammar.render(with_values(rows, v), target) for v in factor.worlds.values()])

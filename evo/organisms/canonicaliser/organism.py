@@ -60,8 +60,7 @@ class Canonicaliser(Organism):
 
     def test_sets(self, count: int, rng: np.random.Generator) -> dict[str, Rows]:
         """New draws from the training distribution ("train"), and from each held-out split."""
-        splits = ("train", *self.grammar.held_out_splits)
-        return {split: self.grammar.sample(count, rng, split) for split in splits}
+        return {split: self.grammar.sample(count, rng, split) for split in self._splits}
 
     def build(self) -> Autoencoder:
         sizes = self.grammar.vocabulary.sizes
@@ -87,17 +86,20 @@ class Canonicaliser(Organism):
                 rows = self._draw(min(32 * self.settings.batch, 2048), life.rng)
                 life.model.encode(self._tensor(self.grammar.surface(rows)))
 
+    @property
+    def metrics(self) -> list[str]:
+        parts = self.grammar.parts if self.settings.target == "canonical" else ()
+        names = ["loss", "token_accuracy", "exact_match", *(f"round_trip_{part}" for part in parts)]
+        return ["tokens_seen", *(_prefix(split) + name for split in self._splits for name in names)]
+
     def evaluate(self, model: Autoencoder, traits: Traits) -> Mapping[str, float]:
         limit = self.config.evaluation.sequences
-        return self.metrics(
-            model, {name: rows[:limit] for name, rows in self.data.items() if name != "corpus"}
-        )
+        return self.score(model, {name: rows[:limit] for name, rows in self.data.items() if name != "corpus"})
 
-    def metrics(self, model: Autoencoder, test_sets: Mapping[str, Rows]) -> dict[str, float]:
+    def score(self, model: Autoencoder, test_sets: Mapping[str, Rows]) -> dict[str, float]:
         metrics = {"tokens_seen": float(model.tokens_seen)}
         for split, rows in test_sets.items():
-            prefix = "" if split == "train" else f"{split}_"
-            metrics |= {prefix + name: value for name, value in self._scores(model, rows).items()}
+            metrics |= {_prefix(split) + name: value for name, value in self._scores(model, rows).items()}
         return metrics
 
     def _scores(self, model: Autoencoder, rows: Rows) -> dict[str, float]:
@@ -138,7 +140,8 @@ class Canonicaliser(Organism):
         parsed = [self.grammar.parse(words) or {} for words in self.grammar.vocabulary.read(outputs)]
         pairs = list(zip(parsed, self.grammar.meanings(rows), strict=True))
         return {
-            name: np.array([got.get(name) == meant[name] for got, meant in pairs]) for name in pairs[0][1]
+            name: np.array([got.get(name) == meant[name] for got, meant in pairs])
+            for name in self.grammar.parts
         }
 
     def sample(self, model: Autoencoder, prompt: str, tokens: int, temperature: float) -> str:
@@ -157,6 +160,10 @@ class Canonicaliser(Organism):
         source = self._tensor(vocabulary[map(known.__getitem__, words)][None])
         return " ".join(vocabulary.read(self.decode(model, model.encode(source)))[0][:tokens])
 
+    @property
+    def _splits(self) -> tuple[str, ...]:
+        return ("train", *self.grammar.held_out_splits)
+
     def _draw(self, count: int, rng: np.random.Generator) -> Rows:
         corpus = self.data["corpus"]
         return corpus[rng.integers(len(corpus), size=count)]
@@ -172,3 +179,7 @@ class Canonicaliser(Organism):
 
     def _tensor(self, tokens: Tokens) -> Tensor:
         return torch.from_numpy(tokens).to(self.device, torch.long)
+
+
+def _prefix(split: str) -> str:
+    return "" if split == "train" else f"{split}_"

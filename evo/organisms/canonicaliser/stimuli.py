@@ -25,7 +25,7 @@ class Reading:
 
 
 class Stimuli:
-    """Drawn from every split. Probes learn from 60 of the names; they and the pairs are tested on the rest."""
+    """Drawn from every split. Probes learn from 60 of the names; tests and pairs use the other 40."""
 
     def __init__(self, grammar: Grammar, sentences: int, seed: int) -> None:
         self._grammar, self._rng = grammar, stream(seed, "stimuli")

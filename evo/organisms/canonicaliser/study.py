@@ -72,7 +72,7 @@ def untrained(organism: Canonicaliser) -> Autoencoder:
 
 
 def certification(organism: Canonicaliser, model: Autoencoder, pairs: Rows) -> dict[str, float]:
-    """The share of pairs with both outputs exact, and of outputs that are right in all that their pair varies."""
+    """The share of pairs with both outputs exact, and of outputs right in what their pair varies."""
     rows = pairs.ravel()
     outputs = organism.decode(model, organism.encode(model, rows))
     # The parser is an exact inverse, so an output parses to its meaning just when it is the target.
@@ -90,7 +90,7 @@ def _figures(
     with reproducible(_CPU, organism.config.resources.threads), torch.no_grad():
         seed_globals(stream(seed, "probes"), _CPU)
         return {
-            "metrics": organism.metrics(model, test_sets),
+            "metrics": organism.score(model, test_sets),
             "pairs": {name: certification(organism, model, pairs) for name, pairs in stimuli.pairs.items()},
             "probes": _probed(organism, model, stimuli),
         }

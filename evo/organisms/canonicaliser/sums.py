@@ -29,12 +29,13 @@ from evo.organisms.canonicaliser.grammar import (
 )
 from evo.organisms.canonicaliser.lexicon import HANDLING_VERBS, NAMES, OBJECTS, VERBS
 
+_COUNT1, _COUNT2 = "COUNT1 UNITS1", "COUNT2 UNITS2"
 FAMILIES = {
-    "active": "AGENT1 FILLER VERB COUNT1 OBJECT and AGENT2 VERB COUNT2 OBJECT .",
-    "passive": "COUNT1 OBJECT BE FILLER PARTICIPLE by AGENT1 and COUNT2 by AGENT2 .",
-    "subordinate": "while AGENT1 VERB COUNT1 OBJECT , AGENT2 FILLER VERB COUNT2 more .",
-    "respective": "AGENT1 and AGENT2 FILLER PLURAL_VERB COUNT1 and COUNT2 OBJECT respectively .",
-    "topicalisation": "as for OBJECT , AGENT1 FILLER VERB COUNT1 and AGENT2 another COUNT2 .",
+    "active": f"AGENT1 FILLER VERB {_COUNT1} OBJECT and AGENT2 VERB {_COUNT2} OBJECT .",
+    "passive": f"{_COUNT1} OBJECT BE FILLER PARTICIPLE by AGENT1 and {_COUNT2} by AGENT2 .",
+    "subordinate": f"while AGENT1 VERB {_COUNT1} OBJECT , AGENT2 FILLER VERB {_COUNT2} more .",
+    "respective": f"AGENT1 and AGENT2 FILLER PLURAL_VERB {_COUNT1} and {_COUNT2} OBJECT respectively .",
+    "topicalisation": f"as for OBJECT , AGENT1 FILLER VERB {_COUNT1} and AGENT2 another {_COUNT2} .",
 }
 _CANONICAL = ["FIRST and SECOND VERB TENS ONES OBJECT .", "FIRST together VERB TENS ONES OBJECT ."]
 COUNTS = range(2, 50)
@@ -70,18 +71,20 @@ class Sums(Grammar):
         "mood": Factor("inert", two_values("mood", ["first", "second"])),
         "narrator": Factor("inert", two_values("narrator", ["first", "second"])),
     }
+    parts = ("agents", "together", "verb", "tense", "total", "tens", "ones", "object")
     held_out_splits = ("large_totals", "agent_pairs", "self_pairs")
 
     def __init__(self) -> None:
         other_nouns = [noun for _, noun in OBJECTS]
-        numbers = [[str(count) for count in COUNTS], [lexicon.NUMBER_WORDS[count] for count in COUNTS]]
+        # "thirty seven" is two words here, which shows a small model the tens and units that it must add.
+        spelt = [lexicon.NUMBER_WORDS[count].partition("-")[::2] for count in range(COUNTS.stop)]
+        numbers = [[(str(count), "") for count in range(COUNTS.stop)], spelt]
         self.vocabulary = words = Vocabulary(
             [*NAMES, *_TENSED, *_DIGITS, *_NOUNS, *fixed_words(_CANONICAL)],
             [
                 *(form for concept in HANDLING_VERBS for verb in concept for form in astuple(verb)),
                 *other_nouns,
-                *numbers[0],
-                *numbers[1],
+                *(word for style in numbers for count in COUNTS for word in style[count] if word),
                 *lexicon.FILLERS,
                 *fixed_words(FAMILIES.values()),
                 *["were", "are"],
@@ -92,7 +95,7 @@ class Sums(Grammar):
         self._verbs = words.verb_forms(_FIRST_VERB)
         self._names = words[NAMES]
         self._objects = np.stack([words[_NOUNS], words[other_nouns]])
-        self._numbers = np.stack([words[[""] * COUNTS.start + style] for style in numbers])
+        self._numbers = np.array([[words[style[count]] for count in COUNTS] for style in numbers])
         self._held_pairs = np.array([[hashed_out(a, b) for b in NAMES] for a in NAMES])
 
     def draw(self, count: int, rng: np.random.Generator, names: NDArray[Any] = ALL_NAMES) -> Rows:
@@ -128,12 +131,17 @@ class Sums(Grammar):
     def surface(self, rows: Rows) -> Tokens:
         words, tense = self.vocabulary, rows["tense"]
         base, present, past, participle, _ = self._verbs[rows["verb"], rows["verb_synonym"]].T
+        one, other = (
+            self._numbers[rows["number_style"], rows[c] - COUNTS.start] for c in ("count1", "count2")
+        )
         return self._surfaces.fill(
             rows["family"],
             AGENT1=self._names[rows["agent1"]],
             AGENT2=self._names[rows["agent2"]],
-            COUNT1=self._numbers[rows["number_style"], rows["count1"]],
-            COUNT2=self._numbers[rows["number_style"], rows["count2"]],
+            COUNT1=one[:, 0],
+            UNITS1=one[:, 1],
+            COUNT2=other[:, 0],
+            UNITS2=other[:, 1],
             OBJECT=self._objects[rows["object_synonym"], rows["object"]],
             FILLER=words[["", *lexicon.FILLERS]][rows["filler"]],
             VERB=np.where(tense == PAST, past, present),
@@ -178,13 +186,5 @@ class Sums(Grammar):
 
 
 def _meaning(first: int, second: int, verb: int, tense: int, total: int, noun: int) -> Meaning:
-    return {
-        "agents": (first, second),
-        "together": first == second,
-        "verb": verb,
-        "tense": tense,
-        "total": total,
-        "tens": total // 10,
-        "ones": total % 10,
-        "object": noun,
-    }
+    parts = ((first, second), first == second, verb, tense, total, *divmod(total, 10), noun)
+    return dict(zip(Sums.parts, parts, strict=True))
