@@ -20,7 +20,7 @@ from ecology import InputError
 from evo.errors import Fenced, RunFailed, StopRequested
 from evo.settings import Settings
 from evo.storage.folder import RunFolder
-from evo.storage.writer import Writer
+from evo.storage.writer import Writer, write_failure
 
 RENEW_SECONDS = 0.5
 LAPSE_SECONDS = 12.0
@@ -163,7 +163,7 @@ class Lease:
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             if max(_epochs(self.run), default=0) < epoch:
-                raise RunFailed(f"cannot write in {self.run.path}: {error.strerror}") from error
+                raise write_failure(self.run.writers, error) from error
         else:
             if max(_epochs(self.run)) == epoch:
                 self._fence(writer)

@@ -5,7 +5,6 @@ removes the old desks. So a process from an old epoch fails in the very call tha
 there is no moment between a check and an act at which it could have been suspended.
 """
 
-import errno
 import shutil
 import time
 import uuid
@@ -28,8 +27,6 @@ class Writer:
         with self._scratch(target) as scratch:
             if callable(contents):
                 contents(scratch)
-                # safetensors makes a file for its owner alone, whatever the umask.
-                scratch.chmod(self.desk.stat().st_mode & 0o666)
             else:
                 scratch.write_bytes(contents)
             sync(scratch)
@@ -68,11 +65,16 @@ class Writer:
         except Exception as error:  # safetensors reports the file system's errors as its own.
             if not self.desk.exists():
                 raise Fenced from error
-            full = getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error)
-            raise RunFailed(f"cannot write {target}: {'the disk is full' if full else error}") from error
+            raise write_failure(target, error) from error
         finally:
             if scratch.is_dir():
                 shutil.rmtree(scratch, ignore_errors=True)
             else:
                 with suppress(OSError):
                     scratch.unlink()
+
+
+def write_failure(target: Path, error: Exception) -> RunFailed:
+    return RunFailed(
+        f"cannot write {target}: {'the disk is full' if 'No space left' in str(error) else error}"
+    )
