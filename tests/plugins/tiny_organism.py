@@ -23,6 +23,14 @@ class Tiny(evo.Organism):
 
     def loss(self, model, traits, rng):
         time.sleep(self.settings.pause)
+        if self.switched("register"):
+            with Path(self.settings.switches, "register").open("a") as register:
+                register.write(f"{os.getpid()}\n")
+        if self.switched("slow"):
+            time.sleep(0.05)
+        if self.switched("crawl-once", consume=True):
+            while self.heartbeat() is None:
+                time.sleep(0.1)
         if self.switched("raise"):
             raise ValueError("the switch is on")
         if self.switched("exhaust"):

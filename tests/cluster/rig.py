@@ -1,0 +1,174 @@
+"""A Ray cluster of several nodes on loopback, and a run to watch and harm. The scripts use it too."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+from ray.cluster_utils import Cluster
+
+import evo
+from actors.launch import private_environment
+from evo.storage import individuals, lease
+from evo.storage.folder import RunFolder
+from tests import support
+
+# Ray takes half a minute by default to give up on a node.
+_QUICK = {
+    "health_check_initial_delay_ms": 1000,
+    "health_check_period_ms": 1000,
+    "health_check_failure_threshold": 5,
+}
+
+
+class Nodes:
+    """The GPUs are only declared, so runs on them set resources.device = "cpu"."""
+
+    def __init__(self, jobs):
+        self.dashboard_port = support.free_port()
+        self._cluster = Cluster()
+        dashboard = {"include_dashboard": jobs, "dashboard_port": self.dashboard_port}
+        self.head = self.add(gpus=0, _system_config=_QUICK, **dashboard)
+        self.address = self._cluster.address
+
+    def add(self, gpus, **options):
+        return self._cluster.add_node(
+            num_cpus=0,
+            num_gpus=gpus,
+            object_store_memory=80 * 2**20,
+            dashboard_agent_listen_port=0,
+            **options,
+        )
+
+    @property
+    def workers(self):
+        return sorted(self._cluster.worker_nodes, key=lambda node: node.node_id)
+
+    def kill(self, node):
+        """As a power cut would: every process at once."""
+        raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+        kill_all([*raylet.children(recursive=True), raylet])
+        self._cluster.remove_node(node, allow_graceful=False)
+
+    def shut_down(self):
+        raylets = [node.all_processes["raylet"][0].process.pid for node in (self.head, *self.workers)]
+        processes = [child for pid in raylets for child in psutil.Process(pid).children(recursive=True)]
+        self._cluster.shutdown()
+        kill_all(processes)
+
+
+@contextlib.contextmanager
+def nodes(gpus, jobs=False):
+    """A head without GPUs, and a node for each number in `gpus`."""
+    with (
+        tempfile.TemporaryDirectory(prefix="evo-", dir="/tmp", ignore_cleanup_errors=True) as folder,
+        private_environment(Path(folder)),
+    ):
+        cluster = Nodes(jobs)
+        try:
+            for count in gpus:
+                cluster.add(count)
+            yield cluster
+        finally:
+            cluster.shut_down()
+
+
+def kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Subject:
+    """A tiny run. It is slow until `finish`, so that faults find it at work."""
+
+    def __init__(self, folder, **overrides):
+        self.path, self.switches = folder / "run", folder / "switches"
+        self.switches.mkdir(parents=True)
+        defaults = {"task.switches": str(self.switches), "resources.device": "cpu", "checkpoint.keep_last": 1}
+        self.config = support.tiny(**defaults | overrides)
+        self.config_file = support.write_config(folder / "config.toml", self.config)
+        self.output = folder / "output"
+        self.driver = None
+        self.switch("slow")
+
+    def switch(self, name, on=True):
+        (self.switches / name).touch() if on else (self.switches / name).unlink(missing_ok=True)
+
+    def start(self, *options, env=None):
+        command = ["run", self.config_file, "--out", self.path, "--or-resume", *options]
+        with self.output.open("w") as output:
+            self.driver = subprocess.Popen(
+                [*support.EVOCTL, *map(str, command)],
+                env=support.environment(env),
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    @property
+    def generation(self):
+        last = individuals.last_generation(RunFolder(self.path)) if RunFolder.exists(self.path) else None
+        return -1 if last is None else last
+
+    @property
+    def state(self):
+        return lease.standing(RunFolder(self.path)).state
+
+    def until(self, condition, seconds=180):
+        def met():
+            assert self.driver is None or self.driver.poll() is None, self.output.read_text()
+            return condition()
+
+        return support.until(met, seconds)
+
+    def advance(self, generations=2):
+        """Two generations, as one may have been under way."""
+        goal = self.generation + generations
+        self.until(lambda: self.generation >= goal)
+
+    def notices(self):
+        return RunFolder(self.path).notices()[0] if RunFolder.exists(self.path) else []
+
+    def selection_actor(self):
+        return int(re.findall(r"Selection actor: process (\d+)", "\n".join(self.notices()))[-1])
+
+    def lineage_actors(self):
+        """The live ones: (node, GPU) by process id."""
+        seats = re.findall(
+            r"Lineage actor: process (\d+) .*node (\w+), (no GPU|GPU \d+)", "\n".join(self.notices())
+        )
+        return {int(pid): (node, gpu) for pid, node, gpu in seats if not is_gone(int(pid))}
+
+    def ended(self, status):
+        assert self.driver.wait(300) == status, self.output.read_text()
+        assert "Traceback" not in self.output.read_text(), self.output.read_text()
+        return self.output.read_text()
+
+    def finish(self):
+        self.switch("slow", on=False)
+        return self.ended(0)
+
+    def undisturbed(self):
+        """The genealogy of the same run in this process."""
+        total = RunFolder(self.path).config.generations
+        overrides = {"task.switches": "", "generations": total}
+        reference = evo.create(self.config, self.path.with_name("undisturbed"), overrides=overrides)
+        evo.evolve(reference)
+        return support.genealogy(reference)
+
+    def close(self):
+        if self.driver and self.driver.poll() is None:
+            os.killpg(self.driver.pid, signal.SIGKILL)
+            self.driver.wait()

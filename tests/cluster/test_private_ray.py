@@ -1,0 +1,137 @@
+"""The Ray that a local run starts: it gives the same results, keeps to itself, and leaves nothing behind."""
+
+import ipaddress
+import os
+import signal
+import socketserver
+import threading
+import uuid
+
+import psutil
+import pytest
+
+import actors
+import ecology
+import evo
+from tests import support
+from tests.cluster import rig
+
+
+@pytest.fixture
+def proxy():
+    """Its `requests` are the first lines of all that was sent through it."""
+
+    class Recorder(socketserver.StreamRequestHandler):
+        def handle(self):
+            server.requests.append(self.rfile.readline().decode())
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Recorder) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def marked(mark):
+    """The processes of a run. Ray's workers overwrite their environment, so they are found as descendants."""
+    found = set()
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get("MARK") == mark:
+            found |= {process, *process.children(recursive=True)}
+    return found
+
+
+def assert_all_end(processes):
+    support.until(lambda: all(rig.is_gone(process.pid) for process in processes), seconds=20)
+
+
+def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(subject, proxy, tmp_path):
+    url, mark = f"http://127.0.0.1:{proxy.server_address[1]}", uuid.uuid4().hex
+    proxies = {
+        name: url for scheme in ("http", "https") for name in (f"{scheme}_proxy", f"{scheme.upper()}_PROXY")
+    }
+    # Ray's defaults, whatever the shell that runs the tests has set.
+    defaults = {
+        "RAY_USAGE_STATS_ENABLED": "1",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+        "HOME": str(tmp_path),
+    }
+    reports = {"RAY_USAGE_STATS_REPORT_URL": url, "RAY_USAGE_STATS_REPORT_INTERVAL_S": "1"}
+    run = subject(generations=100)
+    run.start(
+        "--workers", 3, env=proxies | defaults | reports | {"MARK": mark, "no_proxy": "", "NO_PROXY": ""}
+    )
+    run.advance(5)
+
+    processes = marked(mark)
+    assert {*run.lineage_actors(), run.selection_actor()} < {process.pid for process in processes}
+    listening = [
+        ipaddress.ip_address(connection.laddr.ip)
+        for process in processes
+        if not rig.is_gone(process.pid)
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ]
+    assert len(listening) > 3
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in listening)
+
+    os.killpg(run.driver.pid, signal.SIGINT)
+    assert f"evoctl resume {run.path}" in run.ended(130)
+    assert_all_end(processes)
+    assert proxy.requests == []
+    assert run.state == "stopped"
+
+    run.switch("slow", on=False)
+    evo.evolve(run.path)
+    assert support.genealogy(run.path) == run.undisturbed()
+
+
+def test_a_run_killed_outright_is_resumed_by_the_next_command(subject):
+    mark, run = uuid.uuid4().hex, subject(generations=40)
+    run.start("--workers", 1, env={"MARK": mark})
+    run.advance(3)
+    killed = marked(mark)
+    run.driver.kill()
+    run.driver.wait()
+    assert run.state == "interrupted"
+
+    run.start("--workers", 1, env={"MARK": mark})
+    run.advance()
+    resumed = marked(mark)
+    run.finish()
+    assert_all_end(killed | resumed)
+    assert support.genealogy(run.path) == run.undisturbed()
+
+
+def test_an_error_in_the_organism_names_the_individual_and_leaves_nothing(subject):
+    mark, run = uuid.uuid4().hex, subject(generations=100)
+    run.start("--workers", 1, env={"MARK": mark})
+    run.advance()
+    processes = marked(mark)
+    run.switch("raise")
+    message = run.ended(1).splitlines()[-1]
+    assert message.startswith("Error: individual ")
+    assert "ValueError: the switch is on" in message
+    assert "tiny_organism.py, line" in message
+    assert_all_end(processes)
+
+
+def test_selection_on_the_ecology_actors_excess_equals_the_run_in_process(corpus, tmp_path):
+    overrides = {"task.corpus": corpus, "population.size": 5, "generations": 3, "evaluation.sequences": 10}
+    here, there = (evo.create("ecology-fitness", tmp_path / name, overrides=overrides) for name in "ab")
+    evo.evolve(here)
+    worlds = ecology.load(here / "ecology.json")
+    with actors.cluster(cpus=2, gpus=0):
+        import ray
+
+        actors.evolve(there, workers=2)
+        actor = actors.EcologyActor.remote(worlds)
+        for name, arguments in {
+            "summary": {},
+            "path": {},
+            "excess": {"partition": "north|south,west"},
+        }.items():
+            assert ray.get(actor.query.remote(name, **arguments)) == ecology.query(worlds, name, **arguments)
+    rows = support.genealogy(there)
+    assert rows == support.genealogy(here)
+    assert all(row["risk"] == ecology.excess(worlds, row["partition"]).excess for row in rows)

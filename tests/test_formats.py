@@ -1,0 +1,63 @@
+"""Stored data keeps opening. The fixtures were written by the release that brought in their format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ecology
+import evo
+from evo.storage.folder import FORMAT, RunFolder
+from evo.verification import verify
+from tests import support
+
+FIXTURES = Path(__file__).parent / "fixtures"
+FORMATS = range(1, FORMAT + 1)
+
+
+@pytest.fixture(params=FORMATS)
+def run(request, tmp_path):
+    return shutil.copytree(FIXTURES / f"format-{request.param}" / "run", tmp_path / "run")
+
+
+def test_a_stored_run_opens_answers_and_verifies(run, redis_url):
+    genealogy = evo.open_genealogy(run)
+    assert genealogy.status()["state"] == "finished"
+    assert genealogy.table().num_rows == 9
+    assert [row["id"] for row in genealogy.ancestors("best")] == BEST_LINE
+    assert verify(RunFolder(run), redis_url, rebuild_redis=True).problems == []
+    assert evo.open_genealogy("run", redis_url).best() == genealogy.best()
+
+
+def test_a_stored_run_resumes_and_forks(run, tmp_path):
+    past = support.genealogy(run)
+    fork = evo.fork(run, 2, tmp_path / "fork", overrides={"generations": 4})
+    evo.evolve(fork)
+    evo.evolve(run, generations=4)
+    assert support.genealogy(run)[:9] == past
+    assert len(support.genealogy(run)) == 15
+    assert support.genealogy(run) == support.genealogy(fork)
+    assert verify(RunFolder(run)).problems == []
+
+
+def test_stored_weights_give_their_recorded_loss(run):
+    from evo.lineages import measure
+    from evo.models import restore
+
+    best = evo.open_genealogy(run).best()
+    assert measure(*restore(RunFolder(run), best), {}).metrics["loss"] == pytest.approx(best["risk"], abs=1e-5)
+
+
+@pytest.mark.parametrize("number", FORMATS)
+def test_a_stored_ecology_gives_its_answers(number):
+    worlds = ecology.load(FIXTURES / f"format-{number}" / "ecology.json")
+    answer = ecology.query(worlds, "excess", partition="north|south,west")
+    assert (answer["floor"], answer["excess"]) == pytest.approx(ANSWERS, abs=1e-12)
+
+
+def test_a_newer_format_is_refused_with_the_way_out(run):
+    (run / "run.json").write_text(json.dumps({"format": FORMAT + 1, "anything": "else"}))
+    assert "upgrade evo-ecology" in support.evoctl("status", run, status=2).stderr
+    with pytest.raises(evo.InputError, match="upgrade evo-ecology"):
+        evo.evolve(run)
