@@ -5,6 +5,7 @@ import time
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,6 +27,9 @@ from evo.traits import Traits
 # Recent checkpoints stay in memory up to this size, or one alone if it is larger. So a child born where its
 # parent was needs no read, and a worker's memory does not grow with the lineages that it hosts.
 _CACHE_BYTES = 32 * 2**20
+# A sync mostly waits. In threads it overlaps the next evaluation, and the disk can merge several.
+_SAVERS = 4
+_Put = Callable[[Path, Checkpoint], None]
 
 
 def open_organism(run: RunFolder, device: torch.device) -> Organism:
@@ -41,7 +45,9 @@ def measure(organism: Organism, model: torch.nn.Module, traits: Traits) -> Measu
         try:
             metrics = {str(name): float(value) for name, value in reported.items()}
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"evaluate() must return a dict of single numbers, not {reported!r:.200}") from error
+            raise TypeError(
+                f"evaluate() must return a dict of single numbers, not {reported!r:.200}"
+            ) from error
         if not config.ecology.measure:
             return Measurement(metrics)
         averages = [mean_predictions(organism, model, world) for world in organism.worlds]
@@ -94,10 +100,22 @@ class Lineages:
                 torch.cuda.synchronize()
         train_seconds = (time.perf_counter() - started) / len(stack)
         outcomes = []
-        for birth, life in zip(stack, lives, strict=True):
-            with self._blaming([birth]):
-                outcomes.append(self._mature(birth, life, train_seconds))
+        with self._saving() as put:
+            for birth, life in zip(stack, lives, strict=True):
+                with self._blaming([birth]):
+                    outcomes.append(self._mature(birth, life, train_seconds, put))
         return outcomes
+
+    @contextmanager
+    def _saving(self) -> Iterator[_Put]:
+        """Whatever is put within the block is written and synced by its end."""
+        saves: list[Future[None]] = []
+        with ThreadPoolExecutor(_SAVERS, "saver") as savers:
+            yield lambda path, checkpoint: saves.append(
+                savers.submit(self._writer.put, path, checkpoint.write)
+            )
+        for save in saves:
+            save.result()
 
     def _inherit(self, birth: Birth) -> Life:
         config = self._config
@@ -120,7 +138,10 @@ class Lineages:
 
     def _starting_point(self, birth: Birth) -> Checkpoint | None:
         if parent := birth.parent:
-            path, sha256 = self._run.weights_file(parent.generation, parent.slot, parent.sha256), parent.sha256
+            path, sha256 = (
+                self._run.weights_file(parent.generation, parent.slot, parent.sha256),
+                parent.sha256,
+            )
         elif self._config.population.inherit == "base" and birth.role != "base":
             path, sha256 = self._run.base_weights, None
         else:
@@ -140,7 +161,7 @@ class Lineages:
             chosen = trained[self._stream("world", birth).integers(len(trained))]
         return {f"share_{world}": float(world == chosen) for world in worlds}
 
-    def _mature(self, birth: Birth, life: Life, train_seconds: float) -> Outcome:
+    def _mature(self, birth: Birth, life: Life, train_seconds: float, put: _Put) -> Outcome:
         started = time.perf_counter()
         sigma = self._config.mutation.weight_sigma if birth.role == "child" else 0
         if birth.role == "calibration":
@@ -151,21 +172,28 @@ class Lineages:
                 before = measure(self._organism, life.model, birth.traits)
             if sigma:
                 _add_noise(life.model, sigma, self._stream("noise", birth))
-            measurement = before if before and not sigma else measure(self._organism, life.model, birth.traits)
+            measurement = (
+                before if before and not sigma else measure(self._organism, life.model, birth.traits)
+            )
         evaluate_seconds = time.perf_counter() - started
-        return Outcome(self._save(birth, life), measurement, before, train_seconds, evaluate_seconds)
+        return Outcome(self._save(birth, life, put), measurement, before, train_seconds, evaluate_seconds)
 
     def _calibrate(self, model: torch.nn.Module) -> Measurement:
         with torch.no_grad():
             predictions = self._organism.predictions(
-                model.eval(), self._organism.worlds[0], behaviour.PREFIX_LENGTHS, behaviour.CALIBRATION_PREFIXES
+                model.eval(),
+                self._organism.worlds[0],
+                behaviour.PREFIX_LENGTHS,
+                behaviour.CALIBRATION_PREFIXES,
             )
-            return Measurement({"tau": behaviour.calibrate(list(predictions), stream(self._config.seed, "halves"))})
+            return Measurement(
+                {"tau": behaviour.calibrate(list(predictions), stream(self._config.seed, "halves"))}
+            )
 
-    def _save(self, birth: Birth, life: Life) -> str:
+    def _save(self, birth: Birth, life: Life, put: _Put) -> str:
         checkpoint = Checkpoint.of(life.model, life.optimizer_state if self._config.optimizer.inherit else {})
         path = self._run.weights_file(birth.generation, birth.slot, checkpoint.sha256)
-        self._writer.put(self._run.base_weights if birth.role == "base" else path, checkpoint.write)
+        put(self._run.base_weights if birth.role == "base" else path, checkpoint)
         if self._config.population.inherit == "weights":
             self._remember(path, checkpoint)
         return checkpoint.sha256
@@ -192,7 +220,9 @@ class Lineages:
             raise
         except Exception as error:
             who = " or ".join(map(str, births))
-            self._writer.notice(f"{who} failed:\n{traceback.format_exc().rstrip()}")
+            self._writer.notice(
+                f"{who} failed; events.log has the details.\n{traceback.format_exc().rstrip()}"
+            )
             raise RunFailed(f"{who} failed: {described(error, self._run.code)}") from error
 
 
@@ -201,7 +231,9 @@ def described(error: BaseException, code: Path) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if Path(frame.filename).is_relative_to(code)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(
+        error
+    )
     return f"{'out of memory: ' * exhausted}{type(error).__name__}: {error}{place}"
 
 

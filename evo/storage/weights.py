@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
 from evo.errors import RunFailed
 
@@ -31,7 +30,7 @@ class Checkpoint:
     def of(cls, model: torch.nn.Module, optimizer: Mapping[str, torch.Tensor]) -> Self:
         """It shares memory with a model on the CPU, which must not be trained afterwards."""
         return cls(
-            {name: tensor.detach().cpu().contiguous() for name, tensor in _distinct_tensors(model).items()},
+            {name: tensor.cpu().contiguous() for name, tensor in _distinct_tensors(model).items()},
             {name: tensor.detach().cpu().contiguous() for name, tensor in optimizer.items()},
         )
 
@@ -56,7 +55,14 @@ class Checkpoint:
 
     def write(self, path: Path) -> None:
         optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
-        save_file({**self.weights, **optimizer}, path, self._digests())
+        tensors = {name: t.cpu().contiguous() for name, t in {**self.weights, **optimizer}.items()}
+        # The call behind safetensors.torch.save_file, whose checks take longer than a small model's write.
+        specs = {
+            name: TensorSpec(dtype=_dtype(t), shape=t.shape, data_ptr=t.data_ptr(), data_len=t.nbytes)
+            for name, t in tensors.items()
+        }
+        serialize_file(specs, path, self._digests())
+        path.chmod(path.parent.stat().st_mode & 0o666)  # It ignores the umask, and lets only its owner read.
 
     def load_into(self, model: torch.nn.Module) -> None:
         targets = _distinct_tensors(model)
@@ -67,13 +73,13 @@ class Checkpoint:
                     f"the saved weights do not fit the model that build() makes: {name} is "
                     f"{_described(saved)} in the checkpoint and {_described(built)} in the model"
                 )
-            built.detach().copy_(saved)
+            built.copy_(saved)
 
     @cached_property
     def sha256(self) -> str:
         return _digest(self.weights)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.weights.values(), *self.optimizer.values()))
 
@@ -99,4 +105,8 @@ def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 def _described(tensor: torch.Tensor | None) -> str:
-    return "absent" if tensor is None else f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    return "absent" if tensor is None else f"{_dtype(tensor)}{list(tensor.shape)}"
+
+
+def _dtype(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

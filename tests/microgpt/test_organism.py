@@ -131,6 +131,18 @@ def test_balance_checking(create):
     assert organism.evaluate(model, {}) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["prose", "code-validation", "balance-checking"])
+def test_metrics_are_named_in_advance(create, kind):
+    organism = opened(create(kind))
+    assert list(organism.metrics) == list(organism.evaluate(organism.build(), {}))
+
+
+def test_weights_are_as_readable_as_the_rest_of_a_run(create):
+    run = create(generations=0)
+    evo.evolve(run)
+    assert {file.stat().st_mode for file in run.rglob("*.safetensors")} == {(run / "run.json").stat().st_mode}
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

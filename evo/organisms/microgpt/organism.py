@@ -1,7 +1,7 @@
 """microgpt as an organism."""
 
 import socket
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Literal, Self
 
@@ -102,6 +102,10 @@ class MicroGPTOrganism(Organism):
 
     def evaluate(self, model: MicroGPT, traits: Traits) -> Mapping[str, float]:
         return self.task.evaluate(partial(self.kernel.losses, model), self.config.evaluation.sequences)
+
+    @property
+    def metrics(self) -> Collection[str]:
+        return list(self.task.evaluate(lambda sequences: np.zeros(sequences[:, 1:].shape), limit=1))
 
     @property
     def worlds(self) -> Sequence[str]:
