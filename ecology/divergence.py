@@ -33,17 +33,38 @@ def kl_terms(p: Floats, m: Floats) -> Floats:
     """
     x = np.subtract(p, m, order="C")
     x /= np.where(m > 0, m, 1.0)
+    near = np.abs(x) < SERIES_BELOW
+    # The commoner form fills the array. The other is put in by position, which is faster than by a mask.
+    if 2 * np.count_nonzero(near) > near.size:
+        others = np.flatnonzero(~near)
+        terms = _series(np.minimum(x, 1.0))
+        terms.reshape(-1)[others] = _closed_form(x.take(others))
+    else:
+        others = np.flatnonzero(near)
+        terms = _closed_form(x)
+        terms.reshape(-1)[others] = _series(x.take(others))
+    terms *= m
+    return terms
+
+
+def _closed_form(x: Floats) -> Floats:
+    """(1 + x)·log(1 + x) - x."""
     ratio = x + 1
     np.maximum(ratio, TINY, out=ratio)
     terms: Floats = np.log(ratio)
     terms *= ratio
     ratio -= 1
     terms -= ratio
-    # Positions, not a mask: a mask that is true at random is several times slower to index with.
-    near = np.flatnonzero(np.abs(x, out=ratio) < SERIES_BELOW)
-    x = x.take(near)
-    terms.reshape(-1)[near] = x * x * (1 / 2 + x * (-1 / 6 + x * (1 / 12 + x * (-1 / 20 + x * (1 / 30)))))
-    terms *= m
+    return terms
+
+
+def _series(x: Floats) -> Floats:
+    """The same, near 0."""
+    terms = x * (1 / 30)
+    for coefficient in (-1 / 20, 1 / 12, -1 / 6, 1 / 2):
+        terms += coefficient
+        terms *= x
+    terms *= x
     return terms
 
 

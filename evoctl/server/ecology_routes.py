@@ -1,19 +1,22 @@
 """Stored ecologies, and one route for each query. A request names ecologies, never files."""
 
+import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
 from ecology import Ecology, InputError
 from ecology.documents import Document, from_document, parse_json, to_document
 from ecology.model import check_size, listed
 from ecology.queries import QUERIES, prepare
-from ecology.queries.base import VALUE_WORK
+from ecology.queries.base import VALUE_WORK, Question
 from ecology.tables import read_csv
 from evoctl.server.guards import MAX_BODY_BYTES
 
@@ -162,18 +165,40 @@ def ecology_router(ecologies: Mapping[str, Ecology]) -> APIRouter:
     return router
 
 
-def _asker(query: str, store: Store, workload: Workload) -> Callable[[str, bytes], Response]:
-    def ask(name: str, body: Body) -> Response:
+def _asker(query: str, store: Store, workload: Workload) -> Callable[[str, bytes], Awaitable[Response]]:
+    def check(name: str, body: bytes) -> Question:
         ecology = store.get(name)
         with workload.admit(BYTE_WORK * len(body)):
             arguments = parse_json(body) if body.strip() else {}
             if isinstance(arguments, dict) and isinstance(arguments.get("other"), str):
                 arguments["other"] = store.get(arguments["other"])
-            question = prepare(ecology, query, arguments)
+            return prepare(ecology, query, arguments)
+
+    async def ask(name: str, body: Body) -> Response:
+        question = await run_in_threadpool(check, name, body)
         with workload.admit(question.work):
-            return JSONResponse(question.answer())
+            run = _run_abandonably if question.work > LONG_WORK else run_in_threadpool
+            return await run(lambda: JSONResponse(question.answer()))
 
     return ask
+
+
+async def _run_abandonably(work: Callable[[], Response]) -> Response:
+    """In a daemon thread: the pool's threads would keep an interrupted server alive until they finish."""
+    result: Future[Response] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return await asyncio.wrap_future(result)
+    except asyncio.CancelledError:
+        raise HTTPException(503, "The server is stopping.") from None
 
 
 def _check_upload(ecology: Ecology) -> None:

@@ -179,6 +179,15 @@ def test_long_queries_leave_room_for_small_ones(monkeypatch):
         assert local.post("/ecologies/long/path").status_code == 200
 
 
+def test_a_long_query_is_answered_or_refused_like_any_other():
+    local = client()
+    assert local.post("/ecologies/long/optimum", json={"beta": 0.1}).json() == query(
+        LONG, "optimum", beta=0.1
+    )
+    refused = local.post("/ecologies/wide/excess", json={"partition": "w0", "resamples": 10})
+    assert (refused.status_code, "leaves out" in refused.text) == (400, True)
+
+
 def test_the_docs_list_every_route_and_load_nothing():
     local = client()
     page, paths = local.get("/").text, local.get("/openapi.json").json()["paths"]
@@ -192,7 +201,11 @@ def test_the_docs_list_every_route_and_load_nothing():
 
 
 def test_a_real_server():
-    program = "from evoctl.server.app import serve; serve(port=0, token=None, ecologies={})"
+    program = (
+        "import sys, time; from ecology.queries.simplicity import Path; from evoctl.server.app import serve; "
+        "Path.answer = lambda *_: print('started', file=sys.stderr) or time.sleep(600); "
+        "serve(port=0, token=None, ecologies={})"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", program], env=support.environment(), stderr=subprocess.PIPE, text=True
     ) as server:
@@ -200,13 +213,19 @@ def test_a_real_server():
             url, port = re.search(r"(http://127\.0\.0\.1:(\d+))", server.stderr.readline()).groups()
             with httpx.Client(base_url=url, trust_env=False, timeout=120) as remote:
                 remote.put("/ecologies/small", json=to_document(SMALL)).raise_for_status()
+                remote.put("/ecologies/long", json=to_document(LONG)).raise_for_status()
                 assert remote.post("/ecologies/small/kernel").json() == query(SMALL, "kernel")
             # The refusal comes before any of the body is sent.
             connection = http.client.HTTPConnection("127.0.0.1", int(port), timeout=120)
             connection.request("PUT", "/ecologies/large", headers={"Content-Length": MAX_BODY_BYTES + 1})
             assert connection.getresponse().status == 413
             connection.close()
+            # An interrupt does not wait for a long query.
+            connection.request("POST", "/ecologies/long/path")
+            assert server.stderr.readline() == "started\n"
             server.send_signal(signal.SIGINT)
-            assert (server.wait(120), server.stderr.read()) == (0, "")
+            assert (connection.getresponse().status, server.wait(120)) == (503, 0)
+            assert "Traceback" not in server.stderr.read()
+            connection.close()
         finally:
             server.kill()
