@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from ecology import InputError
-from evo.genealogy.exports import strict
 from evo.genealogy.queries import Individual, open_genealogy
 from evo.lineages import open_organism
 from evo.organisms.interface import Organism
@@ -17,6 +16,7 @@ from evo.storage import retention
 from evo.storage.folder import Record, RunFolder, check_vacant
 from evo.storage.individuals import Row
 from evo.storage.weights import Checkpoint
+from evo.strict_json import strict
 
 _DESCRIPTION = "individual.json"
 _WEIGHTS = "model.safetensors"

@@ -6,7 +6,6 @@ Each takes a table that is ordered by id and holds its rows' parents, and yields
 import csv
 import io
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from evo.storage.individuals import Row
+from evo.strict_json import strict
 
 _ROWS_PER_PIECE = 10_000
 _FORMULA = re.compile(r"'*\s*[=+\-@]|[\t\r]")
@@ -98,7 +98,7 @@ def _pieces(table: pa.Table) -> Iterator[list[Row]]:
 def _csv(header: Sequence[str], table: pa.Table, cells: Callable[[Row], Iterable[object]]) -> Iterator[str]:
     def lines(rows: Iterable[Iterable[object]]) -> str:
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+        csv.writer(text).writerows(map(_cell, row) for row in rows)
         return text.getvalue()
 
     yield lines([header])
@@ -111,12 +111,3 @@ def _cell(value: object) -> object:
     if isinstance(value, list):
         return json.dumps(strict(value))
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
-
-
-def strict(value: object) -> object:
-    """The value with NaN and infinity replaced by None, as JSON has neither."""
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -12,7 +12,7 @@ import pyarrow as pa
 from ecology import InputError
 from evo.genealogy import statistics
 from evo.genealogy.pedigree import Ids, Pedigree
-from evo.genealogy.stores import FolderStore, RedisStore, Server, Store
+from evo.genealogy.stores import FolderStore, Store
 from evo.storage.folder import Record
 from evo.storage.individuals import Row
 
@@ -22,11 +22,17 @@ Individual = int | str
 
 def open_genealogy(run: str | Path, redis: str | None = None) -> "Genealogy":
     """A run's folder; or, with the URL of a Redis server, the name or id of a run that it holds."""
-    return Genealogy(RedisStore(Server(redis), str(run)) if redis else FolderStore(Path(run)))
+    if not redis:
+        return Genealogy(FolderStore(Path(run)))
+    from evo.genealogy.redis_store import RedisStore, Server  # The client is slow to import.
+
+    return Genealogy(RedisStore(Server(redis), str(run)))
 
 
 def list_runs(redis: str) -> list[dict[str, Any]]:
     """The status of each run that a Redis server holds."""
+    from evo.genealogy.redis_store import Server
+
     return Server(redis).statuses()
 
 

@@ -153,7 +153,7 @@ def _totals(rows: pa.Table) -> dict[str, Any]:
 def _verdict(name: str, totals: dict[str, Any]) -> str:
     if (z := totals["drift_z"]) is None:
         return f"Selection has had no variation in {name} to act on."
-    moved = f"{'raised' if z > 0 else 'lowered'} {name} by {abs(totals['selection']):.3g}"
+    moved = f"{'raised' if z > 0 else 'lowered'} {name} by {abs(totals['selection']):.3g} in sum"
     drift = f"(z = {z:.2f}; drift alone stays within ±{Z_95 * totals['drift_sd']:.3g} in 95% of runs)"
     if abs(z) > Z_95:
         return f"Selection {moved}, more than drift would {drift}."

@@ -29,8 +29,8 @@ _SECTIONS = {
     ),
     "genealogy": (
         "Genealogy",
-        "A dot is an individual, joined to its parent. Dark lines lead to the last generation, and the red "
-        "one to the winner. Height has no meaning.",
+        "Each dot, or cell in a large population, is an individual. Dark lines lead from parent to child "
+        "into the last generation, and the red one to the winner. Height has no meaning.",
     ),
     "survivors": (
         "Survivors' tree",

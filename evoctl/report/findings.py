@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from evo.genealogy.statistics import Z_95
+
 
 def findings(summary: dict[str, Any]) -> list[str]:
     risk = summary["risk"]
@@ -20,12 +22,18 @@ def findings(summary: dict[str, Any]) -> list[str]:
     ]
     if risk["draws"]:
         lines.append(
-            f"The drawn parents' risk was off its expectation by rms z {risk['rms_z']:.2f} and 95% coverage "
-            f"{risk['coverage']:.2f} over {risk['draws']} draws; a fair sampler gives about 1 and 0.95."
+            f"Parents against their odds: rms z {risk['rms_z']:.2f} and 95% coverage {risk['coverage']:.2f} "
+            f"in {risk['draws']} generations (fair draws give about 1 and 0.95)."
         )
     if not summary["independent"]:
         lines.append(
             "With elites or truncation, parents are not independent draws: such generations have no exact sd "
             "or z, and drift is that of a Wright-Fisher population of the same size."
         )
-    return lines + [trait["verdict"] for trait in summary["traits"].values()]
+    traits = summary["traits"].values()
+    lines += [trait["verdict"] for trait in traits]
+    if any(abs(trait["drift_z"] or 0) > Z_95 for trait in traits):
+        lines.append(
+            "A trait can also ride along with a winning line: other seeds show whether it is the cause."
+        )
+    return lines

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
@@ -17,11 +18,13 @@ from evoctl.report.curves import Quantity, evenly
 from evoctl.report.layout import MAX_ROWS, Window, traced
 from evoctl.report.subject import Subject
 
-_GENERATIONS = 61
+_GENERATIONS, _MAX_DOTS = 61, 60
 _TIPS, _LEVELS = 100, 120
 _FOUNDER_BANDS = 40
 _MAX_VECTOR_MARKS = 1_500
 _HALO = "#f6b9c0"
+# Viridis without its palest yellow, which is lost on white.
+_RAMP = ListedColormap(colormaps["viridis"](np.linspace(0, 0.94, 256))).with_extremes(bad=style.GREY)
 
 
 def genealogy(subject: Subject, quantity: Quantity) -> Figure:
@@ -36,25 +39,38 @@ def draw_genealogy(axes: Axes, subject: Subject, quantity: Quantity) -> None:
     first, last = window.generations[[0, -1]]
     places = np.column_stack([window.generations, window.heights])
     edges = np.stack([np.column_stack([window.generations - 1, window.parent_heights]), places], axis=1)
-    inside, many = window.generations > first, len(places) > _MAX_VECTOR_MARKS
-    crowded = window.rows > 60
-    for chosen, colour, width, layer in (
-        (~window.surviving, style.FAINT, 0.3 if crowded else 0.8, 1),
-        (window.surviving, style.INK, 0.5 if crowded else 1, 2),
-        (window.winning, style.WINNER, 2.2, 4 if crowded else 2),
-    ):
+    values = quantity.values[window.ids]
+    faces = _colour_scale(axes, quantity, values).to_rgba(values)
+    if window.rows > _MAX_DOTS:
+        _cells(axes, window, faces)
+        strokes = [(window.surviving, style.INK, 0.6), (window.winning, "white", 4)]
+    else:
+        diameter = np.clip(min(190 / window.rows, 400 / (last - first + 1)), 2.2, 8)
+        axes.scatter(*places.T, s=diameter**2, c=faces, linewidths=0, zorder=3)
+        strokes = [(~window.surviving, style.FAINT, 0.8), (window.surviving, style.INK, 1)]
+    for chosen, colour, width in (*strokes, (window.winning, style.WINNER, 2.2)):
         # One path with gaps is drawn far sooner than as many lines.
-        strokes = np.pad(edges[chosen & inside], [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
-        axes.plot(*strokes.reshape(-1, 2).T, color=colour, linewidth=width, zorder=layer, rasterized=many)
-    colours = _colour_scale(axes, quantity, quantity.values[window.ids])
-    diameter = np.clip(min(190 / window.rows, 400 / (last - first + 1)), 2.2, 8)
-    faces = colours.to_rgba(quantity.values[window.ids])
-    axes.scatter(*places.T, s=diameter**2, c=faces, linewidths=0, zorder=3, rasterized=many)
+        pieces = edges[chosen & (window.generations > first)]
+        path = np.pad(pieces, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2)
+        axes.plot(*path.T, color=colour, linewidth=width)
     _star(axes, subject, *places[window.winning][-1])
     part = "" if last - first == subject.last else f", generations {first:,} to {last:,}"
     some = f" ({MAX_ROWS} of each {window.rows:,})" if window.rows > MAX_ROWS else ""
     style.over_generations(axes, f"Genealogy{part}{some}")
     _without_heights(axes)
+
+
+def _cells(axes: Axes, window: Window, faces: Floats) -> None:
+    """Too many for dots: each generation is a column of cells."""
+    first, last = window.generations[[0, -1]]
+    columns = []
+    for generation in range(first, last + 1):
+        members = np.flatnonzero(window.generations == generation)
+        ordered = members[window.heights[members].argsort()]
+        rows = min(window.rows, MAX_ROWS)
+        columns.append(faces[ordered[np.arange(rows) * len(ordered) // rows]])
+    extent = (first - 0.5, last + 0.5, 0, 1)
+    axes.imshow(np.stack(columns, 1), extent=extent, origin="lower", aspect="auto", interpolation="none")
 
 
 def survivors(subject: Subject, quantity: Quantity) -> Figure:
@@ -137,8 +153,7 @@ def _colour_scale(axes: Axes, quantity: Quantity, values: Floats) -> ScalarMappa
         )
         return ScalarMappable(Normalize(-0.5, count - 0.5), palette)
     low, high = quantity.extent(values)
-    colours = ScalarMappable((LogNorm if quantity.log else Normalize)(low, high), "viridis")
-    colours.set_cmap(colours.get_cmap().with_extremes(bad=style.GREY))
+    colours = ScalarMappable((LogNorm if quantity.log else Normalize)(low, high), _RAMP)
     bar = axes.figure.colorbar(colours, ax=axes, label=name, fraction=0.025, pad=0.015, aspect=28)
     bar.ax.spines["outline"].set_visible(False)
     if quantity.log:

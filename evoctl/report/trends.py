@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -39,7 +40,7 @@ def curve(axes: Axes, subject: Subject, quantity: Quantity) -> None:
         style.log_scale(axes)
 
 
-def shares(axes: Axes, subject: Subject, quantity: Quantity) -> None:
+def shares(axes: Axes, subject: Subject, quantity: Quantity, **placing: Any) -> None:
     """The commonest values, stacked."""
     labels = quantity.labels or []
     found = subject.census.shares(quantity.values, len(labels))
@@ -51,7 +52,7 @@ def shares(axes: Axes, subject: Subject, quantity: Quantity) -> None:
     if len(generations) == 1:  # An area needs a width.
         generations, layers = np.array([-0.5, 0.5]), [layer.repeat(2) for layer in layers]
     areas = axes.stackplot(generations, layers, colors=[*style.COLOURS, style.FAINT], linewidth=0)
-    style.legend(axes, areas[::-1], names[::-1], loc="lower right", fontsize=7)
+    style.legend(axes, areas[::-1], names[::-1], fontsize=7, **(placing or {"loc": "lower right"}))
     style.over_generations(axes, f"{style.short(quantity.name, 24)}: shares")
     axes.set(ylim=(0, 1), xmargin=0)
 

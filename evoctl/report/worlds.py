@@ -1,6 +1,7 @@
 """Which worlds the models told apart, in a run that measured it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -12,12 +13,13 @@ from evoctl.report.curves import evenly
 from evoctl.report.subject import Subject
 
 _MEMBERS = 200
-_LABELLED_WORLDS = 30
+_LABELLED_WORLDS, _LABELLED_PAIRS = 30, 21
+_BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}
 
 
 def behaviour(subject: Subject, worlds: Sequence[str], tau: float) -> Figure:
-    figure, panels = style.panels(3 if len(worlds) > 1 else 1, height=3.6)
-    trends.shares(panels[0], subject, subject.quantity("partition"))
+    figure, panels = style.panels(3 if len(worlds) > 1 else 1, height=4.4)
+    trends.shares(panels[0], subject, subject.quantity("partition"), **_BELOW)
     if len(worlds) == 1:
         return figure
     _, over_time, matrix = panels
@@ -25,15 +27,20 @@ def behaviour(subject: Subject, worlds: Sequence[str], tau: float) -> Figure:
     members = [starts[g] + evenly(starts[g + 1] - starts[g], _MEMBERS) for g in generations]
     pairs = np.triu_indices(len(worlds), 1)
     means = _mean_distances(subject, members, len(pairs[0]))
-    few = len(pairs[0]) <= len(style.COLOURS)
-    over_time.set_prop_cycle(color=style.COLOURS if few else style.COLOURS[:1])
+    few = len(pairs[0]) <= _LABELLED_PAIRS
+    colours = style.COLOURS if few else style.COLOURS[:1]
+    dashes = ["-", "-.", ":"] if few else ["-"]
+    over_time.set_prop_cycle(color=colours * len(dashes), linestyle=np.repeat(dashes, len(colours)).tolist())
     lines = over_time.plot(generations, means, linewidth=1.2 if few else 0.7, alpha=1 if few else 0.5)
     names = [
-        f"{style.short(worlds[a], 14)} – {style.short(worlds[b], 14)}" for a, b in zip(*pairs, strict=True)
+        f"{style.short(worlds[a], 12)} – {style.short(worlds[b], 12)}" for a, b in zip(*pairs, strict=True)
     ]
     threshold = over_time.axhline(tau, color=style.INK, linestyle="--", linewidth=1)
     lines, names = (lines, names) if few else (lines[:1], ["a pair of worlds"])
-    style.legend(over_time, [*lines, threshold], [*names, f"τ = {tau:.2g}"], fontsize=7)
+    columns = 3 if max(map(len, names)) < 14 else 2
+    style.legend(
+        over_time, [*lines, threshold], [*names, f"τ = {tau:.2g}"], fontsize=7, ncols=columns, **_BELOW
+    )
     over_time.set_ylim(bottom=0)
     style.over_generations(over_time, "Mean distance (JS, nats)")
 
@@ -45,7 +52,7 @@ def behaviour(subject: Subject, worlds: Sequence[str], tau: float) -> Figure:
     matrix.plot(*merged, ".", color=style.WINNER, markersize=min(8, 60 / len(worlds)))
     labels = [style.short(world, 14) for world in worlds] if len(worlds) <= _LABELLED_WORLDS else []
     size = 8 if len(worlds) <= 14 else 5
-    matrix.set_xticks(range(len(labels)), labels, rotation=90, size=size)
+    matrix.set_xticks(range(len(labels)), labels, rotation=90 * (len("".join(labels)) > 24), size=size)
     matrix.set_yticks(range(len(labels)), labels, size=size)
     matrix.set_title("Winner's distances (• ≤ τ)")
     return figure

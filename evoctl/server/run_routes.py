@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from ecology import InputError
 from evo.genealogy import exports, statistics
 from evo.genealogy.queries import Genealogy
-from evoctl.output import strict
+from evo.strict_json import strict
 from evoctl.report.view import view
 from evoctl.server.runs import Runs
 

@@ -1,6 +1,6 @@
 // The curves and the genealogy as SVG. Whatever a run names is only ever set as text.
 
-const RAMP = ["#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725"];
+const RAMP = ["#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#d8e219"];
 const KINDS = ["#2f6db3", "#e8912d", "#2a9d74", "#9467bd", "#56b4e9", "#a6611a", "#d677b0", "#9aa53a"];
 const GREY = "#79808a";
 
@@ -30,7 +30,7 @@ function scale(low, high, from, to, log = false) {
 }
 
 function ticks(low, high, most, whole = false) {
-  const rough = Math.max((high - low) / most, whole ? 1 : 0);
+  const rough = Math.max((high - low) / Math.max(most, 1), whole ? 1 : 0);
   if (rough <= 1e-12 * Math.abs(high)) return [low];
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((multiple) => multiple * power >= rough);

@@ -95,6 +95,7 @@ async function showIndividual(run, id) {
 
 function choose(id) {
   current.chosen = id;
+  complain(null);
   showIndividual(current, id).catch(complain);
 }
 
@@ -103,7 +104,8 @@ async function follow(id) {
   current = run;
   history.replaceState(null, "", `#${id}`);
   document.querySelector("main").hidden = true;
-  for (let after; run === current; ) {
+  complain(null);
+  for (let after, failed; run === current; ) {
     let live = false;
     try {
       const status = await get(run.path, { after });
@@ -112,9 +114,11 @@ async function follow(id) {
       if (status.generation !== null && status.generation !== run.view?.generation) await showView(run);
       after = run.view?.generation ?? -1;
       live = status.state === "running";
-      complain(null);
+      if (failed) complain(null);
+      failed = false;
     } catch (error) {
       if (run === current) complain(error);
+      failed = true;
     }
     await sleep(live ? 0.5 : 3); // A run that has ended may be resumed.
   }
@@ -133,7 +137,7 @@ async function listRuns() {
         follow($("run").value);
       }
     } catch (error) {
-      complain(error);
+      if (!current) complain(error);
     }
     await sleep(current ? 10 : 1);
   }
