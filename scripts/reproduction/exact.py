@@ -135,7 +135,7 @@ def _merges(corpus: str, formed: dict[str, float], published: dict[str, float]) 
     findings = []
     for cell in published | formed:
         quantity, measured = (
-            f"{corpus}: β at which {cell} merge",
+            f"{corpus}: β at which {cell.replace(' ', '+')} forms",
             f"{formed[cell]:.4f}" if cell in formed else "never",
         )
         if cell in published:

@@ -70,7 +70,8 @@ def reproduce(
     with orderly():
         runs = _created(experiments, costs)
         Launch(workers=0, jobs=jobs or _cores()).evolve(list(runs), count)
-        rows = [_measured(experiment, runs, costs[experiment.letter]) for experiment in reversed(experiments)]
+        by_letter = sorted(experiments, key=lambda experiment: experiment.letter)
+        rows = [_measured(experiment, runs, costs[experiment.letter]) for experiment in by_letter]
         text = table.markdown(rows, scale)
         (out / "results.md").write_text(text, encoding="utf-8")
     typer.echo(text)

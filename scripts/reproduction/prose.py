@@ -182,7 +182,7 @@ class OffEcology(Experiment):
 
     def findings(self, figure: Figure) -> list[Finding]:
         groups = evo.probe(self.generalists, self.further, specialists=self.folder / "specialists")["groups"]
-        names = [" ".join(group["worlds"]) for group in groups]
+        names = ["+".join(group["worlds"]) for group in groups]
         losses, js, above = ([group[key] for group in groups] for key in ("loss", "js", "above_specialist"))
 
         loss, disagreement = figure.subplots(1, 2)

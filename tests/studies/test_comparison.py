@@ -10,6 +10,7 @@ import evo
 from evo.studies.intervals import estimate, t_95
 from evoctl.overlay import write_overlay
 from tests import support
+from tests.studies.commands import in_process
 
 T_2 = 4.302652729749462
 
@@ -114,10 +115,11 @@ def test_a_sweep_is_summarised_by_value(tmp_path):
 
 
 def test_the_command_prints_and_draws(study, tmp_path):
-    done = support.evoctl("compare", study, "--metric", "loss", "--figure", tmp_path / "both.svg")
+    printed = in_process("compare", study, "--metric", "loss", "--figure", tmp_path / "both.svg")
     last = evo.compare(study)[0]["quantities"]["trait_alpha"]["last"]
-    assert f"{last['mean']:.4g} ± {last['high'] - last['mean']:.2g}" in done.stdout
+    assert f"{last['mean']:.4g} ± {last['high'] - last['mean']:.2g}" in printed
     drawn = (tmp_path / "both.svg").read_text()
     assert all(f"{text}<" in drawn for text in ("mean risk", "mean alpha", "mean loss", "neutral"))
     assert "they have: loss" in support.evoctl("compare", study, "--metric", "los", status=2).stderr
-    assert "no such folder" in support.evoctl("compare", tmp_path / "none", status=2).stderr
+    with pytest.raises(evo.InputError, match="no such folder"):
+        evo.compare(tmp_path / "none")

@@ -1,22 +1,34 @@
 """scripts/reproduce, scaled down, on generated corpora."""
 
+import runpy
 import shutil
-import subprocess
 import sys
+
+import pytest
 
 from evo.storage.folder import RunFolder
 from tests import support
 from tests.corpora.sources import program
 
 
-def reproduce(*args, status=0):
-    command = [sys.executable, support.ROOT / "scripts" / "reproduce", *args]
-    done = subprocess.run(list(map(str, command)), env=support.environment(), capture_output=True, text=True)
-    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-    return done
+@pytest.fixture
+def reproduce(monkeypatch, capsys):
+    """Runs the script in this process, which has torch loaded already."""
+    script = support.ROOT / "scripts" / "reproduce"
+    monkeypatch.syspath_prepend(script.parent)
+
+    def call(*args, status=0):
+        monkeypatch.setattr(sys, "argv", list(map(str, [script, *args])))
+        with pytest.raises(SystemExit) as ended:
+            runpy.run_path(str(script), run_name="__main__")
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err
+        return printed
+
+    return call
 
 
-def test_every_experiment_runs_and_resumes(corpus, tmp_path):
+def test_every_experiment_runs_and_resumes(reproduce, corpus, tmp_path):
     worlds = {"alice": "en fr de it fi", "commedia": "en fr it", "voynich": "eva"}
     texts = sorted(corpus.iterdir())
     for name, stems in worlds.items():
@@ -39,7 +51,7 @@ def test_every_experiment_runs_and_resumes(corpus, tmp_path):
         1,
     ]
 
-    table = reproduce(*options, "--paper-seeds").stdout
+    table = reproduce(*options, "--paper-seeds").out
     assert table.strip() == (out / "results.md").read_text().strip()
     assert "A trial at scale 0.002" in table
     rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line[2:5].endswith(" |")]
@@ -51,10 +63,10 @@ def test_every_experiment_runs_and_resumes(corpus, tmp_path):
     begun = RunFolder(out / "F" / "population" / "seed-0").record
     shutil.rmtree(tmp_path / "alice")
     done = reproduce(*options, "--only", "f")
-    assert "7 of 9 runs to evolve" in done.stderr and "above the control" in done.stdout
+    assert "7 of 9 runs to evolve" in done.err and "above the control" in done.out
     assert RunFolder(out / "F" / "population" / "seed-0").record == begun
 
 
-def test_a_missing_corpus_is_named(tmp_path):
-    assert "G needs --lisp" in reproduce("--out", tmp_path / "out", "--only", "AG", status=2).stderr
+def test_a_missing_corpus_is_named(reproduce, tmp_path):
+    assert "G needs --lisp" in reproduce("--out", tmp_path / "out", "--only", "AG", status=2).err
     assert not (tmp_path / "out").exists()
