@@ -111,12 +111,19 @@ def test_tokens_seen_counts_the_source_and_the_decoder_inputs():
 
 
 @pytest.mark.parametrize(
-    ("prompt", "message"), [("", "1 to 18"), ("Alice " * 19, "1 to 18"), ("Alice greeted Zebedee", "zebedee")]
+    ("prompt", "message"), [("Alice " * 19, "at most 18"), ("Alice greeted Zebedee", "zebedee")]
 )
 def test_a_prompt_outside_the_language_is_refused(scrambled, prompt, message):
     organism, model, _ = scrambled
     with pytest.raises(InputError, match=message):
         organism.sample(model, prompt, 20, 0)
+
+
+def test_without_a_prompt_a_random_sentence_is_rewritten(scrambled):
+    organism, model, _ = scrambled
+    np.random.seed(0)
+    sentence, rewritten = organism.sample(model, "", 20, 0).split("\n")
+    assert sentence[-1] in ".?" and rewritten == organism.sample(model, sentence, 20, 0)
 
 
 @pytest.mark.parametrize("task", [{"heads": 5}, {"batch": 1}, {"grammar": "v3"}, {"pairs": 10**9}])

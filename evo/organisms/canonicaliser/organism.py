@@ -145,14 +145,16 @@ class Canonicaliser(Organism):
         }
 
     def sample(self, model: Autoencoder, prompt: str, tokens: int, temperature: float) -> str:
-        """The greedy rewriting of the prompt, whatever the temperature."""
+        """The greedy rewriting of the prompt, whatever the temperature; without one, of a random sentence."""
         vocabulary, longest = self.grammar.vocabulary, CAPS["surface"] - 2
+        if not prompt.strip():
+            row = self.grammar.draw(1, np.random.default_rng(np.random.randint(2**31)))
+            drawn = " ".join(vocabulary.read(self.grammar.surface(row))[0])
+            return f"{drawn}\n{self.sample(model, drawn, tokens, temperature)}"
         known = {word.lower(): word for word in vocabulary.words[END + 1 :]}
         words = re.findall(r"[\w-]+|\S", prompt.lower())
-        if not 0 < len(words) <= longest:
-            raise InputError(
-                f"the prompt must be a sentence of 1 to {longest} words and marks, not {len(words)}"
-            )
+        if len(words) > longest:
+            raise InputError(f"the prompt must have at most {longest} words and marks, not {len(words)}")
         if unknown := [word for word in words if word not in known]:
             raise InputError(f"{unknown[0]!r} is not in the canonicaliser's closed vocabulary")
         if words[-1] not in (".", "?") and len(words) < longest:

@@ -1,5 +1,6 @@
 """Small classifiers that show what can be read from a vector."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -8,8 +9,8 @@ from torch.nn import functional
 
 _HIDDEN = 128
 _EPOCHS = 20
-_BATCH = 250
-_RATE = 0.03
+_BATCH = 500
+_RATE = 0.04
 
 
 def accuracies(codes: Tensor, labels: Tensor, test_codes: Tensor, test_labels: Tensor) -> dict[str, float]:
@@ -18,19 +19,16 @@ def accuracies(codes: Tensor, labels: Tensor, test_codes: Tensor, test_labels: T
     "chance" is the score of always giving the commonest answer of the training set.
     """
     whiten = _whitening(codes)
-    width, columns, classes = codes.shape[1], labels.shape[1], int(labels.max()) + 1
+    width, outputs = codes.shape[1], labels.shape[1] * (int(labels.max()) + 1)
     probes = {
-        "linear": nn.Linear(width, classes * columns),
-        "nonlinear": nn.Sequential(
-            nn.Linear(width, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, classes * columns)
-        ),
+        "linear": nn.Linear(width, outputs),
+        "nonlinear": nn.Sequential(nn.Linear(width, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, outputs)),
     }
     answers, counts = labels.unique(dim=0, return_counts=True)
-    guesses = {"chance": answers[counts.argmax()]}
+    found = {"chance": _share_right(answers[counts.argmax()], test_labels)}
     for name, probe in probes.items():
-        _fit(probe, whiten(codes), labels)
-        guesses[name] = probe(whiten(test_codes)).unflatten(1, (classes, columns)).argmax(1)
-    return {name: float((guess == test_labels).all(1).double().mean()) for name, guess in guesses.items()}
+        found[name] = _accuracy(_fitted(probe, whiten(codes), labels), whiten(test_codes), test_labels)
+    return found
 
 
 def _whitening(codes: Tensor) -> Callable[[Tensor], Tensor]:
@@ -41,13 +39,27 @@ def _whitening(codes: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda vectors: (vectors - mean) @ matrix
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call, unused-ignore]
-def _fit(probe: nn.Module, inputs: Tensor, labels: Tensor) -> None:
+def _fitted(probe: nn.Module, inputs: Tensor, labels: Tensor) -> nn.Module:
+    """The probe at its best epoch on a tenth of the sentences: later ones learn noise by heart."""
+    spare = len(inputs) // 10
     optimizer = torch.optim.AdamW(probe.parameters(), fused=True)
+    best, record = probe, -1.0
     for epoch in range(_EPOCHS):
         optimizer.param_groups[0]["lr"] = _RATE * (1 - epoch / _EPOCHS)
-        for batch in torch.randperm(len(inputs)).split(_BATCH):
-            scores = probe(inputs[batch]).unflatten(1, (-1, labels.shape[1]))
-            functional.cross_entropy(scores, labels[batch]).backward()
+        for batch in (spare + torch.randperm(len(inputs) - spare)).split(_BATCH):
+            with torch.enable_grad():
+                right = labels[batch].flatten()
+                functional.cross_entropy(probe(inputs[batch]).view(len(right), -1), right).backward()
             optimizer.step()
             optimizer.zero_grad()
+        if (accuracy := _accuracy(probe, inputs[:spare], labels[:spare])) >= record:
+            best, record = copy.deepcopy(probe), accuracy
+    return best
+
+
+def _accuracy(probe: nn.Module, inputs: Tensor, labels: Tensor) -> float:
+    return _share_right(probe(inputs).view(*labels.shape, -1).argmax(2), labels)
+
+
+def _share_right(guesses: Tensor, labels: Tensor) -> float:
+    return float((guesses == labels).all(1).double().mean())
