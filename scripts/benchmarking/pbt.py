@@ -4,9 +4,11 @@ With `reuse_actors` alone, Tune still ends its actors at each generation's barri
 seconds on importing torch. `_Founders`, `_Scheduler` and the wait in `setup` keep the same actors throughout.
 """
 
+import io
 import logging
 import os
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 import torch
 from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
-from ray.tune.search import Searcher
+from ray.tune.search import BasicVariantGenerator
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from benchmarking.plain import Plain
@@ -32,7 +34,7 @@ _SETTINGS = {
 
 class Individual(tune.Trainable):
     def setup(self, config: dict[str, Any], task: Task, roll: Path) -> None:  # type: ignore[override]
-        logging.getLogger("ray.tune").setLevel(logging.ERROR)
+        logging.disable(logging.WARNING)
         # Tune cancels an actor that is still starting as soon as another is free.
         (roll / str(os.getpid())).touch()
         deadline = time.monotonic() + 120
@@ -59,18 +61,14 @@ class Individual(tune.Trainable):
         return True
 
 
-class _Founders(Searcher):
-    """It never says that it has finished, as Tune would then keep no idle actor."""
+class _Founders(BasicVariantGenerator):
+    """It never runs out, as Tune keeps no idle actor once a search has finished."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._alphas = np.random.default_rng(0).uniform(0, 0.3, SIZE).tolist()
+    _given = 0
 
-    def suggest(self, trial_id: str) -> dict[str, float] | None:
-        return {"alpha": self._alphas.pop()} if self._alphas else None
-
-    def on_trial_complete(self, *_: Any, **__: Any) -> None:
-        pass
+    def next_trial(self) -> Any:
+        self._given += 1
+        return super().next_trial() if self._given <= SIZE else None
 
 
 class _Scheduler(PopulationBasedTraining):
@@ -111,14 +109,15 @@ def evolve(task: Task, generations: int, folder: Path) -> list[list[dict[str, An
         log_config=False,
         synch=True,
     )
-    grid = tune.Tuner(
+    tuner = tune.Tuner(
         tune.with_resources(tune.with_parameters(Individual, task=task, roll=roll), {"cpu": 1}),
+        param_space={"alpha": tune.uniform(0, 0.3)},
         tune_config=tune.TuneConfig(
             metric="risk",
             mode="min",
             scheduler=scheduler,
             search_alg=_Founders(),
-            num_samples=-1,
+            num_samples=SIZE,
             reuse_actors=True,
         ),
         run_config=tune.RunConfig(
@@ -128,7 +127,9 @@ def evolve(task: Task, generations: int, folder: Path) -> list[list[dict[str, An
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             verbose=0,
         ),
-    ).fit()
+    )
+    with redirect_stdout(io.StringIO()):  # Tune prints a banner even when it is told to be silent.
+        grid = tuner.fit()
     if grid.errors:
         raise grid.errors[0]
     if (sizes := {len(generation) for generation in results.generations}) != {SIZE}:
