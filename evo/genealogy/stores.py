@@ -8,6 +8,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -96,4 +97,7 @@ class FolderStore(Store):
 
     def _newer(self, count: int, generation: int) -> Iterator[pa.Table]:
         self.record()
-        return individuals.blocks(self._run, generation)
+        with ThreadPoolExecutor(pa.cpu_count()) as threads:
+            for block in threads.map(individuals.read_block, individuals.block_files(self._run, generation)):
+                if len(rest := block.slice(max(count - block["id"][0].as_py(), 0))):
+                    yield rest

@@ -46,7 +46,7 @@ def draw_genealogy(axes: Axes, subject: Subject, quantity: Quantity) -> None:
         strokes = [(window.surviving, style.INK, 0.6), (window.winning, "white", 4)]
     else:
         diameter = np.clip(min(190 / window.rows, 400 / (last - first + 1)), 2.2, 8)
-        axes.scatter(*places.T, s=diameter**2, c=faces, linewidths=0, zorder=3)
+        axes.scatter(window.generations, window.heights, s=diameter**2, c=faces, linewidths=0, zorder=3)
         strokes = [(~window.surviving, style.FAINT, 0.8), (window.surviving, style.INK, 1)]
     for chosen, colour, width in (*strokes, (window.winning, style.WINNER, 2.2)):
         # One path with gaps is drawn far sooner than as many lines.
@@ -96,7 +96,7 @@ def survivors(subject: Subject, quantity: Quantity) -> Figure:
     axes.plot(*elbows[winning].reshape(-1, 2).T, color=_HALO, linewidth=width + 7, zorder=1)
     axes.add_collection(LineCollection(list(elbows), colors=faces, linewidths=width, rasterized=many))
     ends = np.isin(ids, tips) | (levels[seen] == 0)
-    axes.scatter(*places[ends].T, s=(2 * width) ** 2, c=faces[ends], linewidths=0, zorder=3)
+    axes.scatter(places[ends, 0], places[ends, 1], s=(2 * width) ** 2, c=faces[ends], linewidths=0, zorder=3)
     _star(axes, subject, *places[winning][-1])
     some = f"{_TIPS} of " if len(living) > _TIPS else ""
     style.over_generations(axes, f"Ancestry of {some}the last generation")

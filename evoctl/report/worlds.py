@@ -1,6 +1,7 @@
 """Which worlds the models told apart, in a run that measured it."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,7 @@ def behaviour(subject: Subject, worlds: Sequence[str], tau: float) -> Figure:
     dashes = ["-", "-.", ":"] if few else ["-"]
     over_time.set_prop_cycle(color=colours * len(dashes), linestyle=np.repeat(dashes, len(colours)).tolist())
     lines = over_time.plot(generations, means, linewidth=1.2 if few else 0.7, alpha=1 if few else 0.5)
-    names = [
-        f"{style.short(worlds[a], 12)} – {style.short(worlds[b], 12)}" for a, b in zip(*pairs, strict=True)
-    ]
+    names = [f"{style.short(a, 12)} – {style.short(b, 12)}" for a, b in combinations(worlds, 2)]
     threshold = over_time.axhline(tau, color=style.INK, linestyle="--", linewidth=1)
     lines, names = (lines, names) if few else (lines[:1], ["a pair of worlds"])
     columns = 3 if max(map(len, names)) < 14 else 2

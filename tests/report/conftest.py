@@ -8,7 +8,7 @@ from tests import support
 from tests.report.browsing import CHROMIUM, OFFLINE
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
     support.need(CHROMIUM, "Chromium is not installed")
     with sync_playwright() as playwright:
