@@ -62,7 +62,12 @@ class _Course:
             for name in ("risk", *statistics.numeric_traits(table), *metrics)
         }
         steps = statistics.by_quantity(statistics.per_generation(table, run.record))
-        self.price = {name: statistics.floats(rows, "price") for name, rows in steps.items()}
+        # Where everybody is equally fit, the term is rounding error.
+        fitness = table["fitness"].to_numpy()
+        selects = np.append(False, np.bincount(generations, np.abs(fitness - 1) > 1e-12)[:-1] > 0)
+        self.price = {
+            name: np.where(selects, statistics.floats(rows, "price"), 0) for name, rows in steps.items()
+        }
 
 
 def _means(values: Floats, groups: np.ndarray) -> Floats:

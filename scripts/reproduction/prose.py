@@ -109,8 +109,8 @@ class Static(Experiment):
                 sizes, [e["max_excess"] for e in exact], color=colour, label=f"{name.title()}, all merged"
             )
             losses.plot(sizes, excess, "o", color=colour, alpha=0.4)
-        counts.set(title="Classes", xlabel="languages")
-        losses.set(title="Exact excess of each model's partition", xlabel="languages", ylabel="nats")
+        counts.set(title="Classes", xlabel="languages", xticks=[1, 2, 3, 5], yticks=range(1, 6))
+        losses.set(title="Exact excess of each model's partition", xlabel="languages", xticks=[1, 2, 3, 5])
         counts.legend()
         losses.legend()
         return findings
@@ -191,7 +191,7 @@ class OffEcology(Experiment):
             names, [group["specialist_loss"] for group in groups], "k_", markersize=30, label="specialists"
         )
         loss.set(title="Loss of each model", ylabel="nats", xlim=(-0.5, len(groups) - 0.5))
-        loss.legend()
+        loss.legend(markerscale=0.4)
         disagreement.bar(names, js)
         disagreement.set(title="JS between models", ylabel="nats")
 

@@ -69,7 +69,7 @@ def test_estimates_are_over_runs(study, column):
         found["above_control"],
         [mean(a, column, 3) - mean(b, column, 3) for a, b in zip(runs, controls, strict=True)],
     )
-    assert neutral["quantities"][column]["price"]["mean"] == pytest.approx(0, abs=1e-12)
+    assert neutral["quantities"][column]["price"]["values"] == [0, 0, 0]
 
 
 def test_a_seed_counts_once_and_is_paired_with_its_own_control(study):
