@@ -115,7 +115,9 @@ def muller(subject: Subject) -> Figure:
     members = [pedigree.founders[pedigree.starts[g] : pedigree.starts[g + 1]] for g in generations]
     shares = np.transpose([np.bincount(m, minlength=pedigree.starts[1]) / len(m) for m in members])
     tops = shares.cumsum(0)
-    by_area = np.argsort(-shares.sum(1), kind="stable")[:_FOUNDER_BANDS]
+    prominence = shares.sum(1)
+    prominence[subject.line[0]] = np.inf  # The winner's founder is named, however small its band.
+    by_area = np.argsort(-prominence, kind="stable")[:_FOUNDER_BANDS]
     figure, (axes,) = style.panels(1, height=3.2)
     axes.set_facecolor("#eef0f3")
     times = generations if end else np.array([-0.5, 0.5])

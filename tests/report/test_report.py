@@ -88,6 +88,17 @@ def test_the_curves_show_the_table(tmp_path):
     ]
 
 
+def test_the_muller_plot_names_the_winners_founder_even_if_its_line_died_at_once(tmp_path):
+    config = made_up.configured([60] * 3)
+    table = made_up.table(config, [60] * 3)
+    childless = min(set(range(60)) - set(table["parent_id"].to_pylist()))
+    risks = np.where(np.arange(180) == childless, 0, table["risk"].to_numpy())
+    table = table.set_column(table.column_names.index("risk"), "risk", pa.array(risks))
+    with style.styled():
+        (axes,) = trees.muller(subject_of(made_up.write(tmp_path / "run", config, table))).axes
+    assert axes.get_legend().get_texts()[0].get_text().strip() == f"{childless} (winner)"
+
+
 def test_no_lines_cross_and_a_window_keeps_the_winners_line(tmp_path):
     subject = subject_of(made_up.run(tmp_path / "run", [300, 280, 400, 300, 300, 310]))
     rows, pedigree = subject.table.to_pylist(), subject.pedigree
