@@ -16,6 +16,14 @@ from tests import support
 from tests.canonicaliser.small import organism_of, small_run
 
 
+@pytest.fixture
+def brief(monkeypatch):
+    """For tests of what `measure` puts together, which need no precise figures."""
+    monkeypatch.setattr("evo.organisms.canonicaliser.stimuli.PAIRS", 10)
+    monkeypatch.setattr("evo.organisms.canonicaliser.necessity.BACKGROUNDS", 5)
+    monkeypatch.setattr("evo.organisms.canonicaliser.probes._EPOCHS", 2)
+
+
 def command(*args):
     done = CliRunner().invoke(app, ["canonicaliser", *map(str, args)], catch_exceptions=False)
     assert done.exit_code == 0, done.output
@@ -92,7 +100,7 @@ def test_the_untrained_copy_is_the_founder_before_training_and_certifies_nothing
     assert support.genealogy(run)[0]["weights_sha256"] == Checkpoint.of(model, {}).sha256
 
 
-def test_measuring_several_seeds_gives_their_spread(tmp_path):
+def test_measuring_several_seeds_gives_their_spread(tmp_path, brief):
     runs = [small_run(tmp_path / f"seed{seed}", seed=seed, generations=0) for seed in range(2)]
     for run in runs:
         evo.evolve(run)
@@ -106,7 +114,7 @@ def test_measuring_several_seeds_gives_their_spread(tmp_path):
     assert set(found["runs"][0]["untrained"]["probes"]) == {*found["excess"], "role"}
 
 
-def test_the_twin_is_measured_without_a_lens(tmp_path):
+def test_the_twin_is_measured_without_a_lens(tmp_path, brief):
     run = small_run(tmp_path / "twin", generations=0, **{"task.grammar": "sums", "task.target": "surface"})
     evo.evolve(run)
     tables = command("measure", run, "--sentences", 200)

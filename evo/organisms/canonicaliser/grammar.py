@@ -178,7 +178,8 @@ class Grammar(ABC):
 
         def some(size: int) -> Rows:
             rows = self.draw(size, rng)
-            return rows[(self.held_out(rows) == wanted).all(0)]
+            kept: Rows = rows[(self.held_out(rows) == wanted).all(0)]
+            return kept
 
         return gathered(count, some)
 

@@ -16,7 +16,7 @@ _EMBEDDING_GAIN = 8
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | float) -> Tensor:
     """All [sentence, head, position, channel]. On a CPU, fused attention is slower at these lengths."""
-    scores = queries @ keys.transpose(2, 3) * queries.shape[3] ** -0.5 + bias
+    scores: Tensor = queries @ keys.transpose(2, 3) * queries.shape[3] ** -0.5 + bias
     return scores.softmax(-1) @ values
 
 
@@ -72,8 +72,8 @@ class Block(nn.Module):
 
     def forward(self, stream: Tensor, attention: Attention) -> Tensor:
         stream = stream + self.mix(attention(self.project(stream)))
-        update: Tensor = self.contract(self.expand(stream))
-        return stream + update
+        updated: Tensor = stream + self.contract(self.expand(stream))
+        return updated
 
 
 class Stack(nn.Module):

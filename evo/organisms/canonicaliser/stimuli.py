@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from evo.organisms.canonicaliser.events import FAMILIES, Events, two_people
 from evo.organisms.canonicaliser.grammar import ALL_NAMES, Factor, Grammar, Rows, gathered
@@ -56,12 +55,13 @@ class Stimuli:
             self.readings["role"] = Reading(grammar.factors["agent"], "active", "passive")
             self.pairs["role"] = self._pairs(_roles_swapped, grammar.factors["agent"])
 
-    def _pairs(self, change: Callable[[Rows], Rows], factor: Factor) -> NDArray[np.void]:
-        def some(size: int) -> NDArray[np.void]:
+    def _pairs(self, change: Callable[[Rows], Rows], factor: Factor) -> Rows:
+        def some(size: int) -> Rows:
             base = self._grammar.draw(size, self._rng, self.testing_names)
             other = change(base)
             fit = self._grammar.legal(other) & factor.applies(base) & factor.applies(other) & (base != other)
-            return np.stack([base, other], axis=1)[fit]
+            pairs: Rows = np.stack([base, other], axis=1)[fit]
+            return pairs
 
         return gathered(PAIRS, some)
 

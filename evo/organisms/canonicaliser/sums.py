@@ -47,7 +47,8 @@ _TENSED = tuple(form for concept in HANDLING_VERBS for form in (concept[0].past,
 
 
 def _total(rows: Rows) -> NDArray[np.int64]:
-    return rows["count1"].astype(np.int64) + rows["count2"]
+    total: NDArray[np.int64] = rows["count1"].astype(np.int64) + rows["count2"]
+    return total
 
 
 def _sorted_agents(rows: Rows) -> NDArray[Any]:
