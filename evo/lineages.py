@@ -158,7 +158,7 @@ class Lineages:
         chosen = worlds[0]
         if birth.role == "founder":
             trained = self._organism.training_worlds
-            chosen = trained[self._stream("world", birth).integers(len(trained))]
+            chosen = trained[int(self._stream("world", birth).integers(len(trained)))]
         return {f"share_{world}": float(world == chosen) for world in worlds}
 
     def _mature(self, birth: Birth, life: Life, train_seconds: float, put: _Put) -> Outcome:

@@ -84,9 +84,10 @@ class MicroGPTOrganism(Organism):
 
     @cached_property
     def task(self) -> Task:
-        kinds = {"prose": Prose, "code-validation": CodeValidation, "balance-checking": BalanceChecking}
-        task: Task = kinds[self.settings.kind](self.settings, self.data)
-        return task
+        if self.settings.kind == "prose":
+            return Prose(self.settings, self.data)
+        kind = BalanceChecking if self.settings.kind == "balance-checking" else CodeValidation
+        return kind(self.settings, self.data)
 
     def build(self) -> MicroGPT:
         settings = self.settings

@@ -12,7 +12,8 @@ static void clip(float *gradient, size_t count, double limit) {
     double squares = 0;
     for (size_t start = 0; start < count; start += 1024) { /* Short runs keep a float's sum accurate. */
         Vector sum = all(0);
-        for (size_t i = start; i < start + 1024 && i < count; i += LANES) sum += AT(gradient + i) * AT(gradient + i);
+        for (size_t i = start; i < start + 1024 && i < count; i += LANES)
+            sum += AT(gradient + i) * AT(gradient + i);
         for (int lane = 0; lane < LANES; lane++) squares += sum[lane];
     }
     float factor = limit / (sqrt(squares) + 1e-6);
@@ -36,11 +37,13 @@ static Step next_step(Adam *adam, double rate) {
     };
 }
 
-static void update(Step step, size_t count, float *weights, const float *gradient, float *first, float *second) {
+static void update(Step step, size_t count, float *weights, const float *gradient, float *first,
+                   float *second) {
     for (size_t i = 0; i < count; i += LANES) {
         Vector g = AT(gradient + i);
         Vector mean = AT(first + i) = step.beta1 * AT(first + i) + step.rest1 * g;
         Vector square = AT(second + i) = step.beta2 * AT(second + i) + step.rest2 * g * g;
-        if (step.moves) AT(weights + i) = step.kept * AT(weights + i) - step.size * mean / (root(square) + step.eps);
+        if (step.moves)
+            AT(weights + i) = step.kept * AT(weights + i) - step.size * mean / (root(square) + step.eps);
     }
 }

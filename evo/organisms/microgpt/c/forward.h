@@ -92,6 +92,7 @@ static void attend(const Pass *pass, const Layer *layer) {
         const float *query = layer->mixed + head * size * CONTEXT;
         const float *key = query + width * CONTEXT, *value = key + width * CONTEXT;
         float *attention = layer->attention + head * CONTEXT * CONTEXT;
+        float *attended = layer->attended + head * size * CONTEXT;
         at_each_place(pass, places, size, by_place(key), query, attention);
         EACH_VECTOR(t, pass) {
             int keys = visible(pass, t);
@@ -100,7 +101,7 @@ static void attend(const Pass *pass, const Layer *layer) {
             softmax(attention, keys, t, 1 / sqrtf(size), attention, &unused);
             for (int j = keys; j < places; j++) CELL(attention, j, t) = all(0);
         }
-        at_each_place(pass, size, places, by_feature(value), attention, layer->attended + head * size * CONTEXT);
+        at_each_place(pass, size, places, by_feature(value), attention, attended);
     }
 }
 
@@ -121,10 +122,11 @@ static void forward(Pass *pass, const int8_t *tokens, int places) {
     memcpy(x, pass->embedded.output, sizeof(float) * width * CONTEXT);
 
     weights += FIRST_LAYER;
-    for (Layer *layer = pass->layers; layer < pass->layers + pass->model.layers; layer++, weights += PER_LAYER) {
-        float *hidden = layer->hidden;
+    for (int index = 0; index < pass->model.layers; index++, weights += PER_LAYER) {
+        const Layer *layer = pass->layers + index;
+        float *mixed = layer->mixed, *hidden = layer->hidden;
         normalise(pass, x, layer->before_attention);
-        linear(pass, weights[ATTENTION_IN], width, 3 * width, layer->before_attention.output, layer->mixed, false);
+        linear(pass, weights[ATTENTION_IN], width, 3 * width, layer->before_attention.output, mixed, false);
         attend(pass, layer);
         linear(pass, weights[ATTENTION_OUT], width, width, layer->attended, x, true);
         normalise(pass, x, layer->before_mlp);

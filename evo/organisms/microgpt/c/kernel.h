@@ -1,4 +1,4 @@
-/* The functions that native.py calls. avx2.c and portable.c each compile them, with their own LANES and names.
+/* The functions that native.py calls. avx2.c and portable.c each compile them with their own LANES.
  *
  * Sequences are rows of `length` tokens, at most CONTEXT + 1, with negative padding at the end. The caller
  * has checked the tokens. A function returns false if memory ran out.
@@ -39,7 +39,9 @@ static void *take(Workspace *space, size_t bytes) {
 
 static float *take_rows(Workspace *space, size_t rows) { return take(space, sizeof(float) * rows * CONTEXT); }
 
-static Norm take_norm(Workspace *space, int width) { return (Norm){take_rows(space, width), take_rows(space, 1)}; }
+static Norm take_norm(Workspace *space, int width) {
+    return (Norm){take_rows(space, width), take_rows(space, 1)};
+}
 
 static void lay_out(Workspace *space, const Model *model, bool training) {
     Pass *pass = &space->pass;
@@ -126,7 +128,8 @@ bool EXPORTED(predictions)(const Model *model, const int8_t *tokens, int count, 
     for (; count--; tokens += length, out += (length - 1) * vocabulary) {
         forward(&space.pass, tokens, targets(tokens, length));
         for (int t = 0; t < space.pass.places; t++)
-            for (int i = 0; i < vocabulary; i++) out[t * vocabulary + i] = space.pass.probabilities[i * CONTEXT + t];
+            for (int i = 0; i < vocabulary; i++)
+                out[t * vocabulary + i] = space.pass.probabilities[i * CONTEXT + t];
     }
     return end(&space);
 }
@@ -144,8 +147,8 @@ bool EXPORTED(train)(const Model *model, const int8_t *tokens, int count, int le
         Step step = next_step(adam, *rates);
         size_t done = 0;
         for (int index = 0; index < matrices(model); done += matrix_size(model, index++))
-            update(step, matrix_size(model, index), model->weights[index], gradient + done, adam->first + done,
-                   adam->second + done);
+            update(step, matrix_size(model, index), model->weights[index], gradient + done,
+                   adam->first + done, adam->second + done);
     }
     return end(&space);
 }
