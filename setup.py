@@ -1,4 +1,4 @@
-"""microgpt's native kernel, where there is a compiler. Everything else about the build is in pyproject.toml."""
+"""microgpt's native kernel, where there is a compiler. The rest of the build is in pyproject.toml."""
 
 from pathlib import Path
 
