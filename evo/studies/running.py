@@ -62,7 +62,7 @@ def evolve_all(
     waiting = deque(runs)
     if min(jobs, len(waiting)) <= 1:
         for run in waiting:
-            report(_timed(evolve, run))
+            report(_timed(evolve, run, interrupted=report))
         return
     active: dict[Future[Ended], Path] = {}
     with _pool(min(jobs, len(waiting)), remote) as pool:
@@ -86,13 +86,19 @@ def evolve_all(
             _stop(active, report)
 
 
-def _timed(evolve: Evolve, run: Path) -> Ended:
+def _timed(evolve: Evolve, run: Path, interrupted: Callable[[Ended], None] = lambda ended: None) -> Ended:
     clock, cpu = time.monotonic(), time.process_time()
+
+    def ended(state: State, cause: str | None = None) -> Ended:
+        return Ended(run, state, cause, time.monotonic() - clock, time.process_time() - cpu)
+
     try:
-        state, cause = evolve(run), None
+        return ended(evolve(run))
     except RunFailed as error:
-        state, cause = "failed", str(error)
-    return Ended(run, state, cause, time.monotonic() - clock, time.process_time() - cpu)
+        return ended("failed", str(error))
+    except KeyboardInterrupt:
+        interrupted(ended("stopped"))
+        raise
 
 
 def _pool(jobs: int, remote: bool) -> Executor:

@@ -11,6 +11,7 @@ import pytest
 
 import evo
 from evo.storage.folder import RunFolder
+from evo.studies.running import evolve_all
 from evoctl.commands.study import _listed
 from evoctl.studying import Launch
 from tests import support
@@ -97,6 +98,16 @@ def test_a_failing_run_does_not_hold_up_the_others(tmp_path):
     ended = []
     Launch(workers=0).evolve(runs, ended.append)
     assert [(ending.run, ending.state) for ending in ended] == [(runs[0], "finished")]
+
+
+def test_an_interrupted_run_is_reported_with_its_cost(tmp_path):
+    def interrupted(run):
+        raise KeyboardInterrupt
+
+    ended = []
+    with pytest.raises(KeyboardInterrupt):
+        evolve_all([tmp_path / "first", tmp_path / "second"], interrupted, ended.append)
+    assert [(ending.run.name, ending.state) for ending in ended] == [("first", "stopped")]
 
 
 @pytest.mark.parametrize(
