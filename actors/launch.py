@@ -20,6 +20,7 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray.exceptions import AuthenticationError
 
 from ecology import InputError
+from evo.errors import RunFailed
 
 _REAL_HOME = "EVO_REAL_HOME"
 
@@ -112,6 +113,8 @@ def _private(folder: Path, cpus: int | None, gpus: int | None) -> Iterator[None]
         try:
             with private_environment(folder):
                 _init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False)
+        except Exception as error:  # Ray raises a plain one when a busy machine makes its start time out.
+            raise RunFailed(f"Ray could not be started: {error}") from error
         finally:
             own = set(driver.children()) - others
         yield

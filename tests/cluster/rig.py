@@ -96,7 +96,12 @@ class Subject:
     def __init__(self, folder, **overrides):
         self.path, self.switches = folder / "run", folder / "switches"
         self.switches.mkdir(parents=True)
-        defaults = {"task.switches": str(self.switches), "resources.device": "cpu", "checkpoint.keep_last": 1}
+        defaults = {
+            "task.switches": str(self.switches),
+            "task.by_hand": True,
+            "resources.device": "cpu",
+            "checkpoint.keep_last": 1,
+        }
         self.config = support.tiny(**defaults | overrides)
         self.config_file = support.write_config(folder / "config.toml", self.config)
         self.output = folder / "output"

@@ -66,7 +66,7 @@ def stored(run):
 
 if __name__ == "__main__":
     folder, redis = Path(sys.argv[1]), sys.argv[2]
-    retention = {"checkpoint.keep_last": 1, "checkpoint.keep_every": 0}
+    retention = {"checkpoint.keep_last": 1, "checkpoint.keep_every": 0, "task.by_hand": True}
     config = support.tiny(generations=2, **{"population.size": 2, "mutation.weight_sigma": 1} | retention)
     evo.evolve(evo.create(config, folder / "undisturbed"), redis=redis)
     expected = support.genealogy(folder / "undisturbed")

@@ -13,6 +13,8 @@ class Tiny(evo.Organism):
     class Settings(evo.Settings):
         pause: float = 0
         """Seconds that each step takes."""
+        by_hand: bool = False
+        """Train with momentum written out: the first use of torch.optim costs a process seconds."""
         switches: str = ""
         """A folder. While it holds a file with one of the names used below, the organism misbehaves."""
 
@@ -20,6 +22,19 @@ class Tiny(evo.Organism):
 
     def build(self):
         return torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(4, 1))
+
+    def train(self, lives):
+        if not self.settings.by_hand:
+            return super().train(lives)
+        for life in lives:
+            for rate in life.learning_rates:
+                self.loss(life.model, life.traits, life.rng).backward()
+                for name, weight in life.model.named_parameters():
+                    life.optimizer_state[name] = 0.5 * life.optimizer_state.get(name, 0) + weight.grad
+                    weight.detach().sub_(life.optimizer_state[name], alpha=rate)
+                    weight.grad = None
+                self.heartbeat()
+        return None
 
     def loss(self, model, traits, rng):
         time.sleep(self.settings.pause)
