@@ -6,10 +6,10 @@ from typing import Any
 import ray
 
 import ecology
-from actors.watch import Pulsing
+from actors.watch import Pulsing, remote
 
 
-@ray.remote(num_cpus=0, max_concurrency=2)
+@remote(num_cpus=0, max_concurrency=2)
 class EcologyActor(Pulsing):
     def __init__(self, worlds: ecology.Ecology) -> None:
         self._ecology = worlds

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ray
 
-from actors.watch import Pulsing
+from actors.watch import Pulsing, remote
 from evo.births import Birth, Outcome
 
 
@@ -29,7 +29,7 @@ class Seat:
         )
 
 
-@ray.remote(max_concurrency=2)
+@remote(max_concurrency=2)
 class LineageActor(Pulsing):
     def open(self, path: Path, epoch: int) -> Seat:
         writer = self._enlist(path, epoch)

@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors.placement import Node, live_nodes
-from actors.watch import PULSE_SECONDS, Lost, Reference, ready, result
+from actors.watch import PULSE_SECONDS, Lost, Reference, ready, remote, result
 from ecology import InputError
 from evo.storage.writer import Writer
 
@@ -66,7 +66,7 @@ class Vetting:
                 continue
             if key not in self._asked:
                 there = NodeAffinitySchedulingStrategy(key, soft=False)
-                task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_inspector())
+                task = remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_inspector())
                 self._asked[key] = task.remote(str(writer.desk))
             elif ready(self._asked[key]):
                 try:

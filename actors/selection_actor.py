@@ -9,12 +9,12 @@ import ray
 from actors.crew import Crew
 from actors.nodes import Vetting
 from actors.placement import Demand
-from actors.watch import Pulsing
+from actors.watch import Pulsing, remote
 from actors.workers import RayWorkers
 from evo.loop import Loop
 
 
-@ray.remote(num_cpus=0, max_concurrency=2)
+@remote(num_cpus=0, max_concurrency=2)
 class SelectionActor(Pulsing):
     def evolve(self, path: Path, epoch: int, demand: Demand, vetting: Vetting) -> None:
         """All its state is the run folder, so a replacement goes on where it left off."""

@@ -20,6 +20,8 @@ from evo.storage.writer import Writer
 
 Reference = Any
 """A Ray object reference."""
+remote: Any = ray.remote
+"""Ray's own annotations lack some of the options that it takes."""
 PULSE_SECONDS = 0.5
 # A process that is loading its libraries answers late.
 _START_SECONDS = 60.0

@@ -59,7 +59,7 @@ def _fill(draft: RunFolder, plan: Plan) -> None:
         seed_globals(stream(config.seed, "prepare globals"), cpu)
         write_arrays(draft.data, organism.prepare(stream(config.seed, "prepare")))
     organism.check()
-    if (known := getattr(organism, "metrics", None)) is not None:
+    if (known := organism.metrics) is not None:
         measured = ["classes", "excess"] * config.ecology.measure
         try:
             selection.risk(config.selection, dict.fromkeys([*known, *measured], 0.0))

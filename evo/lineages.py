@@ -231,9 +231,8 @@ def described(error: BaseException, code: Path) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if Path(frame.filename).is_relative_to(code)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(
-        error
-    )
+    exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    exhausted |= "can't allocate memory" in str(error)  # torch's words for it on a CPU
     return f"{'out of memory: ' * exhausted}{type(error).__name__}: {error}{place}"
 
 

@@ -33,7 +33,7 @@ def trait_means(generation: pa.Table) -> dict[str, float]:
 
 def finite_risks(generation: pa.Table) -> np.ndarray:
     risks: np.ndarray = generation["risk"].to_numpy()
-    return risks[np.isfinite(risks)]
+    return np.extract(np.isfinite(risks), risks)
 
 
 class Display:

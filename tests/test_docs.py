@@ -22,7 +22,7 @@ BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE |
 
 
 def steps(page):
-    """Blocks with a title are files to write. Of the others, bash and python are run, and sh is only shown."""
+    """A block with a title is a file to write. Otherwise bash and python are run, and sh is only shown."""
     return [block for block in BLOCK.findall(page.read_text()) if block[1] or block[0] in ("bash", "python")]
 
 
@@ -34,7 +34,9 @@ def first_run(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("page", [page for page in (README, *PAGES) if steps(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in (README, *PAGES) if steps(page)], ids=lambda page: page.name
+)
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, corpus, first_run):
     shutil.copytree(corpus, tmp_path / "texts")
     shutil.copytree(first_run, tmp_path / "runs" / "first")
@@ -50,7 +52,12 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, corpus, first_run):
             lines.append(text)
     (tmp_path / "page.py").write_text("\n".join(lines))
     done = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=support.environment(), capture_output=True, text=True, timeout=600
+        [sys.executable, "page.py"],
+        cwd=tmp_path,
+        env=support.environment(),
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -14,6 +14,9 @@ from tests import support
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FORMATS = range(1, FORMAT + 1)
+# What that release answered: the best individual's ancestors, and the floor and excess of north|south,west.
+BEST_LINE = [7, 5, 1]
+ANSWERS = (1.5473045021727292, 0.16398888969433006)
 
 
 @pytest.fixture(params=FORMATS)
@@ -46,7 +49,8 @@ def test_stored_weights_give_their_recorded_loss(run):
     from evo.models import restore
 
     best = evo.open_genealogy(run).best()
-    assert measure(*restore(RunFolder(run), best), {}).metrics["loss"] == pytest.approx(best["risk"], abs=1e-5)
+    loss = measure(*restore(RunFolder(run), best), {}).metrics["loss"]
+    assert loss == pytest.approx(best["risk"], abs=1e-5)
 
 
 @pytest.mark.parametrize("number", FORMATS)

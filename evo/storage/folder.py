@@ -126,9 +126,8 @@ class RunFolder:
             log.seek(offset)
             written = log.read()
         whole = written[: written.rfind(b"\n") + 1]
-        return re.findall(r"(?m)^[\d-]{10} [\d:]{8} (.*)", whole.decode(errors="replace")), offset + len(
-            whole
-        )
+        found = re.findall(r"(?m)^[\d-]{10} [\d:]{8} (.*)", whole.decode(errors="replace"))
+        return found, offset + len(whole)
 
     def tau(self) -> float | None:
         """The distance up to which two worlds count as one, if it is given or has been calibrated."""

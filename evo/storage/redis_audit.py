@@ -28,7 +28,10 @@ def audit(run: RunFolder, url: str, rebuild: bool) -> list[str]:
 def _differences(run: RunFolder, client: redis.Redis) -> Iterator[str]:
     keys, live = Keys.of(run.record.id), lease.standing(run).state == "running"
     with client.pipeline() as snapshot:
-        count, parents, best = snapshot.hlen(keys.rows).get(keys.parents).hget(keys.run, "best").execute()
+        snapshot.hlen(keys.rows)
+        snapshot.get(keys.parents)
+        snapshot.hget(keys.run, "best")
+        count, parents, best = snapshot.execute()
     parents = np.frombuffer(parents or b"", np.uint8)
     total, best_row, mend = 0, None, "`--rebuild-redis` mends that"
     for block in individuals.blocks(run):

@@ -135,7 +135,7 @@ class RedisCopy:
         start = int(generation) + 1 if count else 0
         if last is None or start > last:
             return True
-        best = json.loads(self._client.hget(self._keys.rows, best_id) or "null") if count else None  # type: ignore[arg-type]
+        best = json.loads(self._client.hget(self._keys.rows, best_id) or "null") if count else None
         for block in individuals.blocks(self._run, start):
             for batch in _batches(block):
                 best = individuals.best_row(batch, best)
