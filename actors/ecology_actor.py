@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ray
-
 import ecology
 from actors.watch import Pulsing, remote
 

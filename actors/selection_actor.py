@@ -4,8 +4,6 @@ import os
 import socket
 from pathlib import Path
 
-import ray
-
 from actors.crew import Crew
 from actors.nodes import Vetting
 from actors.placement import Demand
