@@ -5,10 +5,12 @@ import os
 import signal
 import site
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -108,8 +110,8 @@ def check_listening(address: str) -> None:
 @contextmanager
 def _private(folder: Path, cpus: int | None, gpus: int | None) -> Iterator[None]:
     driver = psutil.Process()
-    others, own = set(driver.children()), set()
-    try:
+    others = set(driver.children())
+    with ExitStack() as stack:
         try:
             with private_environment(folder):
                 _init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False)
@@ -117,18 +119,33 @@ def _private(folder: Path, cpus: int | None, gpus: int | None) -> Iterator[None]
             raise RunFailed(f"Ray could not be started: {error}") from error
         finally:
             own = set(driver.children()) - others
+            stack.callback(_shut_down, own)
+        pids = [str(process.pid) for process in _with_descendants(own)]
+        reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(folder), *pids]
+        # In a session of its own, which Ctrl-C does not reach.
+        waiting = subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True)
+        stack.enter_context(waiting)
+        stack.callback(waiting.kill)
         yield
+
+
+def _shut_down(own: set[psutil.Process]) -> None:
+    """Workers and agents would notice only later that their Ray is gone."""
+    processes = _with_descendants(own)
+    try:
+        ray.shutdown()
     finally:
-        # Workers and agents would notice only later that their Ray is gone.
-        for process in list(own):
+        for process in processes:
             with suppress(psutil.Error):
-                own.update(process.children(recursive=True))
-        try:
-            ray.shutdown()
-        finally:
-            for process in own:
-                with suppress(psutil.Error):
-                    process.kill()
+                process.kill()
+
+
+def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(processes)
+    for process in processes:
+        with suppress(psutil.Error):
+            found.update(process.children(recursive=True))
+    return found
 
 
 def _join(address: str) -> None:

@@ -15,7 +15,8 @@ from evo.births import Birth, Outcome
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
-# A share that has taken this many times as long as the slowest finished one is also given to idle workers.
+# A share that takes this many times as long a birth as the slowest finished one, of this generation or the
+# last, is also given to idle workers.
 _STRAGGLING = 3
 
 
@@ -25,6 +26,16 @@ class _Share:
     started: float
     doubled: bool = False
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def pace(self) -> float:
+        """Seconds so far for each birth that trains, which an elite does not."""
+        training = sum(birth.role != "elite" for birth in self.births)
+        return self.seconds / training if training else 0
+
 
 class RayWorkers:
     def __init__(self, writer: Writer, crew: Crew, heartbeat: Callable[[], None]) -> None:
@@ -32,6 +43,7 @@ class RayWorkers:
         self._resources = writer.run.config.resources
         self._holders: dict[int, Watched] = {}
         """Who made each slot of the last generation, and so may still have it in memory."""
+        self._last_pace = 0.0
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
         self._assemble()
 
@@ -40,13 +52,13 @@ class RayWorkers:
         holders: dict[int, Watched] = {}
         busy: dict[Watched, _Share] = {}
         losses: Counter[int] = Counter()
-        waiting, slowest = list(births), 0.0
+        waiting, pace = list(births), 0.0
         while len(outcomes) < len(births):
             self._heartbeat()
             lost = self._crew.tend()
             idle = [worker for worker in self._crew.seats if worker not in busy]
-            if idle and not waiting and slowest:
-                waiting = self._straggling(busy, max(_STRAGGLING * slowest, self._resources.silent_seconds))
+            if idle and not waiting and (usual := max(pace, self._last_pace)):
+                waiting = self._straggling(busy, usual)
             if idle and waiting:
                 for worker, share in shared_out(waiting, idle, self._holders).items():
                     worker.ask("develop", share)
@@ -56,7 +68,7 @@ class RayWorkers:
                 try:
                     for birth, outcome in zip(busy[worker].births, worker.answer(), strict=True):
                         outcomes[birth.slot], holders[birth.slot] = outcome, worker
-                    slowest = max(slowest, time.monotonic() - busy.pop(worker).started)
+                    pace = max(pace, busy.pop(worker).pace)
                 except Lost as reason:
                     lost[worker] = str(reason)
                     self._crew.dismiss(worker, str(reason))
@@ -66,7 +78,7 @@ class RayWorkers:
                 waiting += [birth for birth in undone if birth not in waiting]
         for worker in busy:
             self._crew.dismiss(worker, "another worker was faster at the same births")
-        self._holders = holders
+        self._holders, self._last_pace = holders, pace
         return [outcomes[birth.slot] for birth in births]
 
     def excesses(self, partitions: Sequence[str]) -> list[float]:
@@ -104,11 +116,13 @@ class RayWorkers:
         done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=PULSE_SECONDS)
         return [calls[call] for call in done]
 
-    def _straggling(self, busy: dict[Watched, _Share], seconds: float) -> list[Birth]:
+    def _straggling(self, busy: dict[Watched, _Share], usual_pace: float) -> list[Birth]:
         late = [
             share
             for share in busy.values()
-            if not share.doubled and time.monotonic() - share.started > seconds
+            if not share.doubled
+            and share.seconds > self._resources.silent_seconds
+            and share.pace > _STRAGGLING * usual_pace
         ]
         for share in late:
             share.doubled = True

@@ -44,7 +44,7 @@ class _Background:
 
 def detach(run: RunFolder, arguments: Sequence[str], address: str | None, redis: str | None) -> str:
     """Have `evoctl ARGUMENTS` run elsewhere, and return who runs it once that holds the run's lease."""
-    before = lease.standing(run).epoch
+    before = lease.await_vacancy(run)
     environment = {"EVO_REDIS_URL": redis} if redis else {}  # A command line would show its password.
     if address is None:
         driver: _Driver = _Background(run, arguments, environment)

@@ -109,7 +109,7 @@ class Lease:
     def __init__(self, run: RunFolder) -> None:
         self.run = run
         self._stop_requested = threading.Event()
-        self.writer = self._open_desk(self._await_vacancy() + 1)
+        self.writer = self._open_desk(await_vacancy(run) + 1)
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self._renewer.start()
@@ -137,21 +137,6 @@ class Lease:
             # On a full disk the ending cannot be recorded. Lapsing at once leaves the run `interrupted`.
             with suppress(OSError):
                 os.utime(self.writer.desk / _HOLDER, (0, 0))
-
-    def _await_vacancy(self) -> int:
-        """The last epoch, once its lease is over. Renewals are watched for, as nodes' clocks differ."""
-        first = standing(self.run)
-        deadline = time.monotonic() + (LAPSE_SECONDS if first.state == "running" else 3 * RENEW_SECONDS)
-        while not (now := standing(self.run)).released:
-            if (now.epoch, now.renewed) != (first.epoch, first.renewed):
-                raise InputError(
-                    f"{self.run.name} is being written by {now.holder}: "
-                    f"`evoctl stop {self.run.path}` ends that"
-                )
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.1)
-        return now.epoch
 
     def _open_desk(self, epoch: int) -> Writer:
         writer = Writer(self.run, epoch)
@@ -183,6 +168,21 @@ class Lease:
                 os.utime(desk / _HOLDER)
                 if (desk / _STOP).exists():
                     self._stop_requested.set()
+
+
+def await_vacancy(run: RunFolder) -> int:
+    """The last epoch, once its lease is over. Renewals are watched for, as nodes' clocks differ."""
+    first = standing(run)
+    deadline = time.monotonic() + (LAPSE_SECONDS if first.state == "running" else 3 * RENEW_SECONDS)
+    while not (now := standing(run)).released:
+        if (now.epoch, now.renewed) != (first.epoch, first.renewed):
+            raise InputError(
+                f"{run.name} is being written by {now.holder}: `evoctl stop {run.path}` ends that"
+            )
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    return now.epoch
 
 
 def await_lapse(writer: Writer) -> None:

@@ -22,14 +22,29 @@ from tests.cluster import rig
 DEPLOY = support.ROOT / "deploy"
 SMALL = ["--set", "generations=1", "--set", "population.size=2", "--set", "resources.device=cpu"]
 
+# Where Ray is held to loopback, its command refuses to add a node. This lifts that refusal alone.
+RAY = f"""#!{sys.executable}
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {{"ENABLE_RAY_CLUSTER": True}})
+scripts.main()
+"""
+
+
+def stand_in(folder, name, text):
+    (folder / name).write_text(text)
+    (folder / name).chmod(0o755)
+
 
 @pytest.fixture
-def start():
+def start(tmp_path):
     """Starts commands whose Ray stays on loopback. They and their descendants end with the test."""
     started = []
+    stand_in(tmp_path, "ray", RAY)
+    path = {"PATH": f"{tmp_path}{os.pathsep}{support.environment()['PATH']}"}
 
     def start(command, **environment):
-        started.append(subprocess.Popen(command, env=support.environment(environment)))
+        started.append(subprocess.Popen(command, env=support.environment(environment | path)))
         return started[-1]
 
     with tempfile.TemporaryDirectory(prefix="evo-", dir="/tmp", ignore_cleanup_errors=True) as folder:
@@ -62,7 +77,8 @@ def test_the_compose_services_run_the_rayjobs_entrypoint(start, tmp_path):
 
     support.RedisServer().kill()  # Skips the test where there is no Redis.
     services = localised("compose.yaml")["services"]
-    environment = services["head"]["environment"]
+    # In a container `auto` has one cluster to find. Here it must not find another test's.
+    environment = services["head"]["environment"] | {"RAY_ADDRESS": here["head:6380"]}
     start(services["redis"]["command"])
     start(shlex.split(services["head"]["command"]), **environment)
     assert start(services["head"]["healthcheck"]["test"][1:], **environment).wait(120) == 0
@@ -77,13 +93,10 @@ def test_the_compose_services_run_the_rayjobs_entrypoint(start, tmp_path):
 
 
 def test_the_slurm_script_starts_a_cluster_and_runs(start, tmp_path):
-    stand_ins = {"scontrol": "echo 127.0.0.1; echo 127.0.0.1", "srun": 'shift 3; exec "$@"'}
-    for name, text in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
-        (tmp_path / name).chmod(0o755)
+    stand_in(tmp_path, "scontrol", "#!/bin/sh\necho 127.0.0.1; echo 127.0.0.1\n")
+    stand_in(tmp_path, "srun", '#!/bin/sh\nshift 3; exec "$@"\n')
     job = start(
         ["bash", DEPLOY / "slurm.sbatch", "quickstart", "--out", tmp_path / "run", *SMALL],
-        PATH=f"{tmp_path}{os.pathsep}{support.environment()['PATH']}",
         RAY_PORT=str(support.free_port()),
         SLURM_JOB_NODELIST="node[1-2]",
         SLURM_CPUS_PER_TASK="1",

@@ -135,3 +135,11 @@ def test_a_node_that_does_not_see_the_folder_is_named(cluster, tmp_path):
     folder = RunFolder(evo.create(support.tiny(), tmp_path / "run"))
     with actors.cluster(cluster.address), pytest.raises(evo.InputError, match=f"does not see {folder.path}"):
         vetted(Writer(folder, epoch=7))  # No node has this epoch's desk.
+
+
+def test_a_worker_is_no_straggler_for_training_while_another_copies_an_elite(cluster, subject):
+    settings = {"population.size": 2, "selection.elites": 1, "resources.silent_seconds": 3}
+    run = subject(generations=1, **settings, **{"founders.steps": 0, "task.pause": 2.0})
+    run.start("--address", cluster.address)
+    run.finish()
+    assert not [text for text in run.notices() if "faster" in text]

@@ -5,6 +5,7 @@ import os
 import signal
 import socketserver
 import threading
+import time
 import uuid
 
 import psutil
@@ -42,7 +43,10 @@ def marked(mark):
 
 
 def assert_all_end(processes):
-    support.until(lambda: all(rig.is_gone(process.pid) for process in processes), seconds=20)
+    deadline = time.monotonic() + 20
+    while left := [process for process in processes if not rig.is_gone(process.pid)]:
+        assert time.monotonic() < deadline, [process.cmdline()[:3] for process in left]
+        time.sleep(0.1)
 
 
 def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(subject, proxy, tmp_path):
