@@ -87,9 +87,12 @@ def _read(source: Source) -> tuple[Mapping[str, Any], Path]:
         hint = f"did you mean {close[0]}?" if close else f"the presets are {', '.join(presets.names())}"
         raise InputError(f"{source} is neither a config file nor a preset; {hint}")
     try:
-        return tomllib.loads(read_text(path)), path.resolve().parent
+        tables = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{source} is not valid TOML: {error}") from error
+    if not tables:
+        raise InputError(f"{source} has no settings; `evoctl init PRESET` prints a config to start from")
+    return tables, path.resolve().parent
 
 
 def _plain(value: Any) -> Any:

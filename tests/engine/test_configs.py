@@ -88,3 +88,9 @@ def test_or_resume_accepts_only_the_stored_config(evolved):
     assert evo.create(support.tiny(), run, exist_ok=True) == run
     with pytest.raises(evo.InputError, match="seed is 0 there and 3 here"):
         evo.create(support.tiny(seed=3), run, exist_ok=True)
+
+
+def test_an_empty_config_is_not_taken_for_the_defaults(tmp_path):
+    (tmp_path / "run.toml").touch()
+    with pytest.raises(evo.InputError, match="has no settings"):
+        load_plan(tmp_path / "run.toml")
