@@ -1,11 +1,14 @@
 """Keeping lineage actors at work as nodes and processes come and go."""
 
+import math
 import time
+from collections.abc import Callable
 
 from actors.lineage_actor import LineageActor, Seat
 from actors.nodes import Vetting
 from actors.placement import Demand, live_nodes
 from actors.watch import PULSE_SECONDS, Lost, Watched, ready
+from ecology import InputError
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
@@ -17,14 +20,24 @@ class Crew:
         self.seats: dict[Watched, Seat] = {}
         """The actors that can take births."""
         self._starting: list[Watched] = []
+        self._unfit: dict[Watched, str] = {}
+        """Those that could not open the run, and why. Each is kept, so that no other gets its device."""
+        self._assembled = False
         self._wanted = 0
         self._failed_starts = 0
         self._tended = 0.0
         self._unstaffed = 0.0
 
-    @property
-    def complete(self) -> bool:
-        return bool(self.seats) and not self._starting
+    def assemble(self, heartbeat: Callable[[], None]) -> None:
+        """Give actors that start together a moment, so that the first does not get every birth."""
+        deadline = math.inf
+        while (self._starting or not self.seats) and time.monotonic() < deadline:
+            heartbeat()
+            self.tend()
+            time.sleep(0.02)
+            if self.seats:
+                deadline = min(deadline, time.monotonic() + self._resources.silent_seconds)
+        self._assembled = True
 
     def tend(self) -> dict[Watched, str]:
         """Hire, and look after everybody. Returns the actors that were lost, with the reason for each."""
@@ -44,7 +57,7 @@ class Crew:
             self._welcome(worker)
         self._unstaffed = 0 if self.seats else self._unstaffed + passed
         if self._unstaffed > self._resources.wait_seconds:
-            faults = "".join(f"; {fault}" for fault in self._vetting.faulty.values())
+            faults = "".join(f"; {f}" for f in {*self._vetting.faulty.values(), *self._unfit.values()})
             raise RunFailed(
                 f"the cluster has had no worker with {self._demand} free for {self._unstaffed:.0f} s "
                 f"(see resources.wait_seconds){faults}"
@@ -84,6 +97,12 @@ class Crew:
             self.seats[worker] = worker.answer()
             self._failed_starts = 0
             self._writer.notice(f"Lineage actor: {self.seats[worker]}.")
+        except (InputError, RunFailed) as error:
+            # At the start this is a mistake in the set-up. Later it is one bad machine among good ones.
+            if not self._assembled:
+                raise
+            self._unfit[worker] = str(error)
+            self._writer.notice(f"Not using a new lineage actor: {error}.")
         except Lost as reason:
             worker.dismiss()
             self._failed_starts += worker.placed

@@ -39,11 +39,14 @@ def evolve(
 
 
 def _on_ray(lease: Lease, workers: int | None, address: str | None) -> None:
+    from evo.driver import note_device
+
     config = lease.run.config
     resources = config.resources
     cpus = workers and min(workers, config.population.size) * resources.threads
     with cluster(address, cpus=cpus, gpus=0 if resources.device == "cpu" else None):
         demand, vetting = Demand.of(config, workers, live_nodes()), vetted(lease.writer)
+        note_device(lease, "cuda" if demand.resource == "GPU" and resources.device != "cpu" else "cpu")
         losses, reached = 0, None
         while True:
             actor = SelectionActor.options(scheduling_strategy=beside_caller()).remote()  # type: ignore[attr-defined]

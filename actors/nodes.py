@@ -1,5 +1,6 @@
 """Checking that a node can work on a run: it has the driver's code, and it sees the run folder."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,9 +11,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from actors.placement import Node, live_nodes
 from actors.watch import PULSE_SECONDS, Lost, Reference, ready, remote, result
 from ecology import InputError
+from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
 _ANSWER_SECONDS = 120
+# An unfit node is asked again after this, as its file system may only have been mounted late.
+_AGAIN_SECONDS = 300
 
 
 def _inspector() -> Callable[[str], tuple[str | None, bool, bool]]:
@@ -32,10 +36,12 @@ def _inspector() -> Callable[[str], tuple[str | None, bool, bool]]:
                 digest.update(source.read_bytes())
         try:
             if len(found) == 3:
-                release = f"{version('evo-ecology')} (code {digest.hexdigest()[:8]})"
+                # The part after a "+" names a build, as for CUDA, in which a head and its workers may differ.
+                libraries = ", ".join(f"{name} {version(name).split('+')[0]}" for name in ("torch", "numpy"))
+                release = f"{version('evo-ecology')} (code {digest.hexdigest()[:8]}, {libraries})"
         except PackageNotFoundError:
             pass
-        return release, Path(desk).is_dir(), os.access(desk, os.W_OK)
+        return release, os.access(desk, os.F_OK), os.access(desk, os.W_OK)
 
     return inspect
 
@@ -49,36 +55,46 @@ class Vetting:
     sound: set[str] = field(default_factory=set)
     faulty: dict[str, str] = field(default_factory=dict)
     _asked: dict[str, Reference] = field(default_factory=dict)
+    _asked_at: dict[str, float] = field(default_factory=dict)
 
     @property
     def settled(self) -> bool:
-        return not self._asked
+        return self._asked.keys() <= self.faulty.keys()
 
     def advance(self, writer: Writer, nodes: list[Node]) -> list[str]:
         """Ask new nodes, and take in their answers without waiting. Returns the faults that are new."""
+        doubtful = {node["NodeID"]: node for node in nodes if node["NodeID"] not in self.sound}
+        self._asked = {key: answer for key, answer in self._asked.items() if key in doubtful}
         faults = []
-        self._asked = {
-            node["NodeID"]: self._asked[node["NodeID"]] for node in nodes if node["NodeID"] in self._asked
-        }
-        for node in nodes:
-            key = node["NodeID"]
-            if key in self.sound or key in self.faulty:
-                continue
+        for key, node in doubtful.items():
+            waited = time.monotonic() - self._asked_at.get(key, -math.inf)
             if key not in self._asked:
-                there = NodeAffinitySchedulingStrategy(key, soft=False)
-                task = remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_inspector())
-                self._asked[key] = task.remote(str(writer.desk))
-            elif ready(self._asked[key]):
+                if key not in self.faulty or waited > _AGAIN_SECONDS:
+                    self._ask(writer, key)
+                continue
+            if ready(self._asked[key]):
                 try:
                     fault = self._fault(writer, *result(self._asked.pop(key)))
                 except Lost:
                     continue  # It is asked again if it is still alive.
-                if fault:
-                    self.faulty[key] = f"{_named(node)} {fault}"
-                    faults.append(self.faulty[key])
-                else:
-                    self.sound.add(key)
+                except RunFailed as error:
+                    fault = f"cannot be checked: {error}"
+            elif waited > _ANSWER_SECONDS:
+                fault = f"has not answered in {_ANSWER_SECONDS} s"
+            else:
+                continue
+            if not fault:
+                self.sound.add(key)
+                self.faulty.pop(key, None)
+            elif key not in self.faulty:
+                self.faulty[key] = f"{_named(node)} {fault}"
+                faults.append(self.faulty[key])
         return faults
+
+    def _ask(self, writer: Writer, key: str) -> None:
+        there = NodeAffinitySchedulingStrategy(key, soft=False)
+        task = remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_inspector())
+        self._asked[key], self._asked_at[key] = task.remote(str(writer.desk)), time.monotonic()
 
     def _fault(self, writer: Writer, release: str | None, sees: bool, writes: bool) -> str | None:
         if release != self.release:
@@ -92,10 +108,7 @@ class Vetting:
 def vetted(writer: Writer) -> Vetting:
     """Check every node, and raise InputError for those that are unfit."""
     vetting = Vetting(_inspector()(str(writer.desk))[0], {ray.get_runtime_context().get_node_id()})
-    deadline = time.monotonic() + _ANSWER_SECONDS
     while waiting := [n for n in live_nodes() if n["NodeID"] not in vetting.sound | vetting.faulty.keys()]:
-        if time.monotonic() > deadline:
-            raise InputError(f"{_named(waiting[0])} has not answered in {_ANSWER_SECONDS} s")
         vetting.advance(writer, waiting)
         time.sleep(PULSE_SECONDS / 5)
     if faults := list(vetting.faulty.values()):

@@ -10,10 +10,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from actors.launch import restore_home
+from actors.private_ray import restore_home
 from ecology import InputError
 from evo.config import Resources
-from evo.errors import RunFailed
+from evo.errors import RunFailed, WorkerFault
 from evo.storage.folder import RunFolder
 from evo.storage.lease import await_lapse
 from evo.storage.writer import Writer
@@ -120,6 +120,8 @@ def result(reference: Reference) -> Any:
     try:
         return ray.get(reference)
     except RayTaskError as error:
+        if isinstance(error.cause, WorkerFault):
+            raise Lost(str(error.cause)) from error
         if isinstance(error.cause, RunFailed | InputError):
             raise error.cause from None
         raise RunFailed(f"an actor failed unexpectedly: {error}") from error

@@ -45,7 +45,7 @@ class RayWorkers:
         """Who made each slot of the last generation, and so may still have it in memory."""
         self._last_pace = 0.0
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
-        self._assemble()
+        crew.assemble(heartbeat)
 
     def develop(self, births: Sequence[Birth]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
@@ -93,16 +93,6 @@ class RayWorkers:
                 self._ecology.dismiss()
                 self._ecology, last = self._start_ecology(), str(reason)
         raise RunFailed(f"the ecology actor was lost {self._resources.retries + 1} times in a row: {last}")
-
-    def _assemble(self) -> None:
-        """Give actors that start together a moment, so that the first does not get every birth."""
-        deadline = None
-        while not self._crew.complete and (deadline is None or time.monotonic() < deadline):
-            self._heartbeat()
-            self._crew.tend()
-            time.sleep(0.02)
-            if self._crew.seats and deadline is None:
-                deadline = time.monotonic() + self._resources.silent_seconds
 
     def _start_ecology(self) -> Watched:
         options = EcologyActor.options(scheduling_strategy=beside_caller())  # type: ignore[attr-defined]

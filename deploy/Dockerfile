@@ -19,6 +19,8 @@ RUN apt-get update \
 COPY --from=build /opt/evo /opt/evo
 # KubeRay starts Ray from a login shell, which resets PATH.
 RUN ln -s /opt/evo/bin/ray /opt/evo/bin/evoctl /usr/local/bin/
+# This stage has no compiler, which torch would need for the few kernels that it builds at run time.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 ENV PATH=/opt/evo/bin:$PATH RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off
 USER 1000
 # With this file, Ray does not ask cloud metadata addresses which provider it runs on.

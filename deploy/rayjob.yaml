@@ -41,8 +41,8 @@ spec:
     workerGroupSpecs:
       - groupName: gpu
         replicas: 4
-        minReplicas: 1
-        maxReplicas: 16
+        minReplicas: 4
+        maxReplicas: 4
         rayStartParams: {}
         template:
           spec:

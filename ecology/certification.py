@@ -27,13 +27,13 @@ class Terms:
     loss_bound: float
     penalty: float
 
-    def samples(self, optimisation_error: float) -> float:
-        if optimisation_error > 0 and optimisation_error >= self.gap:
+    def samples(self, optimization_error: float) -> float:
+        if optimization_error > 0 and optimization_error >= self.gap:
             raise InputError(
-                f"optimisation_error is {optimisation_error:g}, and the bound needs it below the least "
+                f"optimization_error is {optimization_error:g}, and the bound needs it below the least "
                 f"excess of a partition that is not veridical, {self.gap:.6g}."
             )
-        ratio = self.loss_bound / (self.gap - optimisation_error) if self.gap > 0 else math.inf
+        ratio = self.loss_bound / (self.gap - optimization_error) if self.gap > 0 else math.inf
         return 2 * ratio * ratio * self.penalty
 
 

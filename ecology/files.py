@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +10,7 @@ from ecology import tables
 from ecology.documents import from_document, parse_json, to_document
 from ecology.errors import InputError
 from ecology.model import Ecology
+from ecology.writing import write_whole
 
 Value = TypeVar("Value")
 
@@ -62,17 +62,4 @@ def save(ecology: Ecology, path: str | os.PathLike[str]) -> None:
     """Write the ecology so that `load` gives it back exactly. A file that is there is replaced atomically."""
     path = Path(path)
     check_writable(path)
-    data = WRITERS[path.suffix.lower()](ecology)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
+    write_whole(path, [WRITERS[path.suffix.lower()](ecology)])

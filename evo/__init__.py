@@ -10,6 +10,7 @@ from ecology import InputError
 from evo.errors import RunFailed
 
 if TYPE_CHECKING:
+    from evo.corpora.empirical import corpus_ecology
     from evo.creation import create
     from evo.driver import evolve
     from evo.forking import fork
@@ -27,6 +28,7 @@ _HOMES = {
     "Organism": "organisms.interface",
     "Settings": "settings",
     "compare": "studies.comparison",
+    "corpus_ecology": "corpora.empirical",
     "create": "creation",
     "create_specialists": "studies.probing",
     "create_study": "studies.design",
@@ -46,6 +48,7 @@ __all__ = [
     "RunFailed",
     "Settings",
     "compare",
+    "corpus_ecology",
     "create",
     "create_specialists",
     "create_study",

@@ -9,6 +9,9 @@ import torch
 import ecology
 from ecology import InputError
 from evo import selection
+from evo.config import Config
+from evo.corpora.files import digest
+from evo.corpora.mixing import CorpusSettings
 from evo.devices import reproducible, seed_globals
 from evo.errors import RunFailed
 from evo.lineages import described
@@ -51,14 +54,22 @@ def create(
     return out
 
 
-def _fill(draft: RunFolder, plan: Plan) -> None:
-    config, cpu = plan.config, torch.device("cpu")
-    write_files(draft.code, loading.code_files(plan.organism, config.organism, plan.code_root))
-    organism = plan.organism(config, draft.data, cpu)
+def prepared(kind: type[Organism], config: Config, data: Path) -> Organism:
+    """An organism on the CPU, with its data written into the folder `data`."""
+    organism = kind(config, data, cpu := torch.device("cpu"))
     with reproducible(cpu, config.resources.threads):
         seed_globals(stream(config.seed, "prepare globals"), cpu)
-        write_arrays(draft.data, organism.prepare(stream(config.seed, "prepare")))
+        write_arrays(data, organism.prepare(stream(config.seed, "prepare")))
+    return organism
+
+
+def _fill(draft: RunFolder, plan: Plan) -> None:
+    config = plan.config
+    write_files(draft.code, loading.code_files(plan.organism, config.organism, plan.code_root))
+    organism = prepared(plan.organism, config, draft.data)
     organism.check()
+    if isinstance(task := organism.settings, CorpusSettings) and task.corpus:
+        draft.record = draft.record.model_copy(update={"corpus_sha256": digest(task.corpus, task.worlds)})
     if (known := organism.metrics) is not None:
         measured = ["classes", "excess"] * config.ecology.measure
         try:

@@ -3,10 +3,11 @@
 import os
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ecology import InputError
 from evo.config import Resources
@@ -46,7 +47,9 @@ def reproducible(device: torch.device, threads: int) -> Iterator[None]:
         # An operation with no deterministic form warns, as failing would rule out many models.
         torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with torch.random.fork_rng([device] if on_gpu else [], device_type=device.type):
+        # Under `warn_only`, the fused attention kernels keep a backward pass that is not deterministic.
+        attention = sdpa_kernel(SDPBackend.MATH) if on_gpu else nullcontext()
+        with torch.random.fork_rng([device] if on_gpu else [], device_type=device.type), attention:
             yield
     finally:
         torch.set_num_threads(before[0])

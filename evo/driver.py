@@ -9,7 +9,7 @@ from ecology import InputError
 from evo.births import Birth, Outcome
 from evo.config import Config
 from evo.devices import choose_device
-from evo.errors import StopRequested
+from evo.errors import RunFailed, StopRequested
 from evo.history import History
 from evo.lineages import Lineages
 from evo.loop import Loop, tidy
@@ -18,7 +18,7 @@ from evo.settings import validated
 from evo.storage.folder import RunFolder, library_versions
 from evo.storage.lease import Lease, State
 from evo.storage.private_redis import private_server
-from evo.verification import check_resumable
+from evo.verification import check_resumable, lost_rows
 
 
 def evolve(run: str | Path, *, generations: int | None = None, redis: str | None = None) -> State:
@@ -46,6 +46,8 @@ def drive(
     loading.stored(run.config.organism, run.code)
     if generations is not None:
         _extended(run, generations)  # A refusal should leave the run's state as it is.
+    if lost := lost_rows(run):  # Going on would prune their weights.
+        raise RunFailed(lost)
     lease = Lease(run)
     state: State = "failed"
     cause = None
@@ -53,8 +55,7 @@ def drive(
         try:
             run.record = RunFolder(path).record  # The last writer may have changed it while we waited.
             if generations is not None:
-                run.record = run.record.model_copy(update={"config": _extended(run, generations)})
-                lease.writer.commit(run.record_file, run.record.encoded())
+                lease.writer.amend(config=_extended(run, generations))
             complete = tidy(lease.writer).complete
             if not redis and private_redis and not complete:
                 redis = services.enter_context(private_server(lambda text: lease.writer.notice(text)))
@@ -87,6 +88,25 @@ def _extended(run: RunFolder, generations: int) -> Config:
     return config
 
 
+def extend(path: Path, generations: int) -> None:
+    """Raise a run's total, without evolving it."""
+    lease = Lease(RunFolder(path))
+    try:
+        lease.writer.amend(config=_extended(lease.run, generations))
+    finally:
+        lease.release("stopped")
+
+
+def note_device(lease: Lease, kind: str) -> None:
+    """With `resources.device = "auto"`, a resume may find other hardware than the run had."""
+    if (before := lease.run.record.device) != kind:
+        lease.writer.amend(device=kind)
+        if before:
+            lease.writer.notice(
+                f"This run trained on {before} and goes on on {kind}, so it will differ from an unbroken run."
+            )
+
+
 def _note_changed_libraries(lease: Lease) -> None:
     now = library_versions()
     for name, then in lease.run.record.versions.items():
@@ -100,7 +120,9 @@ def _note_changed_libraries(lease: Lease) -> None:
 class _InProcessWorkers:
     def __init__(self, lease: Lease) -> None:
         run = lease.run
-        self._lineages = Lineages(lease.writer, choose_device(run.config.resources), lease.heed_stop)
+        device = choose_device(run.config.resources)
+        note_device(lease, device.type)
+        self._lineages = Lineages(lease.writer, device, lease.heed_stop)
         self._ecology = run.ecology() if run.config.ecology.measure else None
 
     def develop(self, births: Sequence[Birth]) -> list[Outcome]:

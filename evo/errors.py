@@ -5,6 +5,10 @@ class RunFailed(RuntimeError):
     """The run cannot go on. What it has committed is intact, and the message names the cause."""
 
 
+class WorkerFault(RunFailed):
+    """This process's device or mount has failed, so another worker may well succeed."""
+
+
 class Fenced(RunFailed):
     """This process writes under an epoch that a newer writer has ended."""
 

@@ -1,11 +1,10 @@
 """A new run that branches from a generation of another."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 import torch
 
 from ecology import InputError
@@ -18,7 +17,7 @@ from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.plan import differences, overridden, with_task
 from evo.settings import validated
-from evo.storage import individuals, retention
+from evo.storage import copying, individuals, retention
 from evo.storage.folder import Origin, Record, RunFolder, new_run
 from evo.verification import generation_damage
 
@@ -39,10 +38,11 @@ def fork(run: str | Path, at: int, out: str | Path, *, overrides: Mapping[str, A
     here = Origin(id=source.record.id, name=source.name, generation=at, config=source.config)
     # Forking a fork before its own branch point leaves that branch out of the past.
     earlier = [o.model_copy(update={"generation": min(o.generation, at)}) for o in source.record.origins]
-    with new_run(Path(out), Record(config=config, origins=(*earlier, here))) as draft:
-        _copy_inputs(source, draft)
-        _copy_table(source, draft, at)
-        _copy_weights(source, draft, at)
+    record = Record(config=config, origins=(*earlier, here), corpus_sha256=source.record.corpus_sha256)
+    with new_run(Path(out), record) as draft:
+        copying.copy_inputs(source, draft)
+        copying.copy_table(source, draft, at, _fitness(source, draft, at))
+        copying.copy_weights(source, draft, at, History.read(draft).best)
     return Path(out)
 
 
@@ -79,43 +79,10 @@ def _refused(old: Config, new: Config, organism: type[Organism]) -> str:
     return ", ".join(keys)
 
 
-def _copy_inputs(source: RunFolder, draft: RunFolder) -> None:
-    for folder in (source.data, source.code):
-        if folder.exists():
-            shutil.copytree(folder, draft.path / folder.name, dirs_exist_ok=True)
-    files = [source.ecology_file, source.calibration_file]
-    if source.config.base == draft.config.base:  # Otherwise the fork trains a base of its own.
-        files.append(source.base_weights)
-    for file in files:
-        if file.exists():
-            shutil.copyfile(file, draft.path / file.relative_to(source.path))
-
-
-def _copy_table(source: RunFolder, draft: RunFolder, at: int) -> None:
+def _fitness(source: RunFolder, draft: RunFolder, at: int) -> np.ndarray:
     """Fitness at the branch is a claim about the next generation, which the fork draws in its own way."""
-    last_file = individuals.block_file(source, at)
-    for file in individuals.block_files(source):
-        if file < last_file:
-            shutil.copyfile(file, draft.individuals / file.name)
-    block, branch = individuals.read_block(last_file), individuals.read_generation(source, at)
+    risks = individuals.read_generation(source, at)["risk"].to_numpy()
     try:
-        size = draft.config.population.size
-        fitness = selection.fitness(resolved_selection(draft), branch["risk"].to_numpy(), size)
+        return selection.fitness(resolved_selection(draft), risks, draft.config.population.size)
     except RunFailed as error:
         raise InputError(f"in generation {at}, {error}") from error
-    before = block.slice(0, branch["id"][0].as_py() - block["id"][0].as_py())
-    branch = branch.set_column(branch.column_names.index("fitness"), "fitness", pa.array(fitness))
-    individuals.block_file(draft, at).write_bytes(individuals.encoded(pa.concat_tables([before, branch])))
-
-
-def _copy_weights(source: RunFolder, draft: RunFolder, at: int) -> None:
-    """All that the fork's retention keeps, of what the original still has."""
-    kept = [
-        g for g in retention.stored_generations(source) if retention.keeps(draft.config.checkpoint, g, at)
-    ]
-    rows = [row for g in kept for row in individuals.read_generation(source, g).to_pylist()]
-    best = History.read(draft).best
-    for row in [*rows, best] if best and best["generation"] not in kept else rows:
-        if source.weights_of(row).exists() or row["generation"] == at:
-            draft.generation_weights(row["generation"]).mkdir(exist_ok=True)
-            shutil.copyfile(source.weights_of(row), draft.weights_of(row))

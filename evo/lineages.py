@@ -15,7 +15,7 @@ import torch
 from evo import behaviour
 from evo.births import Birth, Measurement, Outcome
 from evo.devices import reproducible, seed_globals
-from evo.errors import RunFailed
+from evo.errors import RunFailed, WorkerFault
 from evo.organisms import loading
 from evo.organisms.interface import Life, Organism
 from evo.randomness import stream
@@ -96,8 +96,8 @@ class Lineages:
             with self._blaming(stack):
                 seed_globals(self._stream("dropout", stack[0]), self._device)
                 self._organism.train(lives)
-            if self._device.type == "cuda":
-                torch.cuda.synchronize()
+                if self._device.type == "cuda":
+                    torch.cuda.synchronize()
         train_seconds = (time.perf_counter() - started) / len(stack)
         outcomes = []
         with self._saving() as put:
@@ -223,7 +223,8 @@ class Lineages:
             self._writer.notice(
                 f"{who} failed; events.log has the details.\n{traceback.format_exc().rstrip()}"
             )
-            raise RunFailed(f"{who} failed: {described(error, self._run.code)}") from error
+            kind = WorkerFault if isinstance(error, torch.AcceleratorError) else RunFailed
+            raise kind(f"{who} failed: {described(error, self._run.code)}") from error
 
 
 def described(error: BaseException, code: Path) -> str:

@@ -3,17 +3,17 @@
 import json
 import math
 import shutil
-import uuid
 from pathlib import Path
 
 import torch
 
 from ecology import InputError
 from evo.genealogy.queries import Individual, open_genealogy
+from evo.history import History
 from evo.lineages import open_organism
 from evo.organisms.interface import Organism
 from evo.storage import retention
-from evo.storage.folder import Record, RunFolder, check_vacant
+from evo.storage.folder import Record, RunFolder, new_folder
 from evo.storage.individuals import Row
 from evo.storage.weights import Checkpoint
 from evo.strict_json import strict
@@ -32,9 +32,11 @@ def restore(run: RunFolder, row: Row, organism: Organism | None = None) -> tuple
     path = run.weights_of(row)
     if not path.exists():
         kept = ", ".join(map(str, retention.whole_generations(run))) or "none"
+        # A fork lacks its best individual's if the original had pruned them.
+        best = "" if row["id"] == (History.read(run).best or row)["id"] else "the best individual and of "
         raise InputError(
             f"the weights of individual {row['id']} were not kept; "
-            f"the run has those of the best individual and of these generations: {kept}"
+            f"the run has those of {best}these generations: {kept}"
         )
     return _built(run, Checkpoint.read(path, row["weights_sha256"]), organism)
 
@@ -51,11 +53,8 @@ def sample(run: Path, individual: Individual, prompt: str, tokens: int, temperat
 def export(run: Path, individual: Individual, out: Path) -> Row:
     """Make `out` a folder from which the individual's model loads without the run."""
     folder, row = RunFolder(run), open_genealogy(run).individual(individual)
-    check_vacant(out)
-    organism, model = restore(folder, row)
-    draft = out.resolve().with_name(f".draft-{uuid.uuid4().hex}")
-    try:
-        draft.mkdir(parents=True)
+    with new_folder(out, _DESCRIPTION) as draft:
+        organism, model = restore(folder, row)
         own_format = organism.export(model, draft)
         if not own_format:
             Checkpoint.of(model, {}).write(draft / _WEIGHTS)
@@ -68,11 +67,6 @@ def export(run: Path, individual: Individual, out: Path) -> Row:
             "run": folder.record.model_dump(mode="json"),
         }
         (draft / _DESCRIPTION).write_text(json.dumps(fields, indent=2) + "\n")
-        draft.rename(out.resolve())
-    except OSError as error:
-        raise InputError(f"cannot create {out}: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     return row
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:
 def _read(source: Source) -> tuple[Mapping[str, Any], Path]:
     if isinstance(source, Mapping):
         return source, Path.cwd()
-    path = Path(source).expanduser()
+    path = _expanded(Path(source))
     if not path.is_file():
         if str(source) in presets.names():
             return tomllib.loads(presets.text(str(source))), Path.cwd()
@@ -119,4 +120,9 @@ def _beside(folder: Path, value: Any) -> Any:
 def _absolute(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_absolute(item) for item in value)
-    return value.expanduser().resolve() if isinstance(value, Path) else value
+    return _expanded(value).resolve() if isinstance(value, Path) else value
+
+
+def _expanded(path: Path) -> Path:
+    """Path's own method raises RuntimeError for a ~name that is no user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

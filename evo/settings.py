@@ -38,12 +38,17 @@ def validated(model: type[Model], values: Mapping[str, object], prefix: str = ""
         given = fault["input"]
         inner = next(iter(flattened(given)), "") if isinstance(given, dict) else ""
         key = ".".join(filter(None, [*place, inner]))
-        nearest = difflib.get_close_matches(key, list(_keys(model, place)), n=1, cutoff=0)
-        hint = f"; the nearest known one is {prefix}{nearest[0]}" if nearest else ""
+        known = list(_keys(model, place))
+        nearest = [name for name in known if name.endswith(f".{key}")]  # Its table was left out.
+        nearest = nearest or difflib.get_close_matches(key, known, n=1, cutoff=0)
+        hint = f"; the nearest known one is {' or '.join(prefix + n for n in nearest)}" if nearest else ""
         raise InputError(f"unknown setting {prefix}{key}{hint}")
     if fault["type"] == "missing":
         raise InputError(f"{prefix}{'.'.join(place)} must be set, in the config or with --set")
     key = (prefix + ".".join(_given_part(place, values))).rstrip(".")
+    if fault["type"] == "model_type":
+        keys = [prefix + name for name in _keys(model, place) if (prefix + name).startswith(f"{key}.")]
+        raise InputError(f"{key} is a table, so it cannot be {fault['input']!r}; its keys: {', '.join(keys)}")
     if fault["type"] == "value_error":
         cause = fault["msg"].removeprefix("Value error, ")
         raise InputError(f"{key}: {cause}" if key else cause)

@@ -11,8 +11,9 @@ from ecology import InputError
 from evo.errors import RunFailed
 from evo.history import History
 from evo.storage import individuals, retention
-from evo.storage.folder import RunFolder
+from evo.storage.folder import RunFolder, read_arrays
 from evo.storage.individuals import Row
+from evo.storage.lease import standing
 from evo.storage.weights import Checkpoint, DamagedCheckpoint
 
 
@@ -26,8 +27,9 @@ class Verdict:
 def verify(run: RunFolder, redis_url: str | None = None, rebuild_redis: bool = False) -> Verdict:
     """It may be used on a live run."""
     try:
-        if problems := list(_table_problems(run)):
+        if problems := [*_table_problems(run), *filter(None, [lost_rows(run)])]:
             return Verdict(problems, None)
+        _read_inputs(run)
     except InputError as error:
         return Verdict([str(error)], None)
     history = History.read(run)
@@ -40,8 +42,30 @@ def verify(run: RunFolder, redis_url: str | None = None, rebuild_redis: bool = F
     return Verdict(problems, _advice(run) if damage.get(history.generation) else None)
 
 
+def lost_rows(run: RunFolder) -> str | None:
+    """What shows that the table's end is missing, as after a partial copy, and never after a crash."""
+    # In this order, a live run's table is at least as new as the rest.
+    newest, finished = max(retention.stored_generations(run), default=0), standing(run).state == "finished"
+    last = individuals.last_generation(run)
+    following = 0 if last is None else last + 1
+    cut_short = finished and following <= run.config.generations and not History.read(run).complete
+    if newest > following or cut_short:
+        file = individuals.block_file(run, following)
+        return f"the run reached generation {following}, but {file} lacks it: restore that. {_advice(run)}"
+    return None
+
+
+def _read_inputs(run: RunFolder) -> None:
+    """Each reader raises InputError for a damaged file."""
+    read_arrays(run.data)
+    if run.config.ecology.measure:
+        run.ecology()
+        run.tau()
+
+
 def check_resumable(run: RunFolder) -> None:
     """Raise RunFailed, with the way to go on, if the next generation's parents cannot be read."""
+    _read_inputs(run)
     config, last = run.config, individuals.last_generation(run)
     needed = config.population.inherit == "weights" or config.selection.elites
     if last is not None and needed and (damage := generation_damage(run, last)):
@@ -68,7 +92,7 @@ def _advice(run: RunFolder) -> str:
             old, new = shlex.quote(str(run.path)), shlex.quote(f"{run.path}-recovered")
             command = f"evoctl fork {old} --at {generation} --out {new}"
             return f"Go on from the newest sound checkpoint with: {command}"
-    return "No generation has sound weights for all its individuals, so the run must start again."
+    return "No generation has sound weights for all its individuals, so nothing can be forked from it."
 
 
 def _checkpoint_problems(run: RunFolder, history: History) -> dict[int, list[str]]:

@@ -42,9 +42,11 @@ class _Background:
         return f"process {self._process.pid}"
 
 
-def detach(run: RunFolder, arguments: Sequence[str], address: str | None, redis: str | None) -> str:
-    """Have `evoctl ARGUMENTS` run elsewhere, and return who runs it once that holds the run's lease."""
-    before = lease.await_vacancy(run)
+def detach(
+    run: RunFolder, arguments: Sequence[str], address: str | None, redis: str | None, on_ray: bool
+) -> str:
+    """Have `evoctl ARGUMENTS` run elsewhere, and return who runs it once that has passed its checks."""
+    before, offset = lease.await_vacancy(run), run.notices()[1]
     environment = {"EVO_REDIS_URL": redis} if redis else {}  # A command line would show its password.
     if address is None:
         driver: _Driver = _Background(run, arguments, environment)
@@ -59,8 +61,12 @@ def detach(run: RunFolder, arguments: Sequence[str], address: str | None, redis:
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
         last_words = driver.last_words()
-        if lease.standing(run).epoch > before:
-            return str(driver)
+        if (now := lease.standing(run)).epoch > before:
+            if now.ending and now.ending.error:
+                raise InputError(now.ending.error)
+            checked = any(text.startswith("Selection actor") for text in run.notices(offset)[0])
+            if now.ending or checked or not on_ray:
+                return str(driver)
         if last_words is not None:
             raise InputError(f"{driver} ended at once: {last_words.removeprefix('Error: ')}")
         time.sleep(0.2)

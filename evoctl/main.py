@@ -47,7 +47,7 @@ app.add_typer(canonicaliser.app, name="canonicaliser")
 def main() -> None:
     try:
         app(prog_name="evoctl")
-    except InputError as error:
+    except (InputError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(2)
     except RunFailed as error:

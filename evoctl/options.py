@@ -1,12 +1,16 @@
 """Options that several commands share."""
 
+import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ecology import InputError
+
+if TYPE_CHECKING:
+    from evo.genealogy.queries import Genealogy
 
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file or a preset's name.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
@@ -32,6 +36,23 @@ Redis = Annotated[
     str | None,
     typer.Option(metavar="URL", envvar="EVO_REDIS_URL", help="The Redis server for the genealogy."),
 ]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder; with --redis, its name or id.")]
+Individual = Annotated[str, typer.Argument(metavar="ID", help="An individual's id, or `best`.")]
+Source = Annotated[
+    str | None,
+    typer.Option(
+        "--redis", metavar="URL", help="Read from Redis. Default: EVO_REDIS_URL, unless RUN is a folder."
+    ),
+]
+
+
+def opened(run: str, redis: str | None) -> "Genealogy":
+    from evo.genealogy.queries import open_genealogy
+    from evo.storage.folder import RunFolder
+
+    return open_genealogy(
+        run, redis or (None if RunFolder.exists(Path(run)) else os.environ.get("EVO_REDIS_URL"))
+    )
 
 
 def parsed_overrides(assignments: list[str] | None) -> dict[str, Any]:
@@ -47,6 +68,8 @@ def parsed_overrides(assignments: list[str] | None) -> dict[str, Any]:
 
 def parsed_value(text: str) -> Any:
     """A value as TOML writes it. Anything else is text, so that a path or a name needs no quotes."""
+    if text.strip() == "null":  # TOML has no way to unset a key.
+        return None
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.cells import cell_len
@@ -10,6 +10,8 @@ from rich.cells import cell_len
 from evo.strict_json import strict
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+Summary = dict[str, Any]
+"""A condition, as `evo.compare` gives it."""
 
 
 def print_json(value: object) -> None:
@@ -34,3 +36,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for line in lines:
         padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
         print("  ".join(padded).rstrip())
+
+
+def plain(quantity: str) -> str:
+    return quantity.partition("_")[2] or quantity
+
+
+def spelt(estimate: dict[str, Any] | None) -> str:
+    if estimate is None or estimate["mean"] is None:
+        return "-"
+    margin = "" if estimate["high"] is None else f" ± {estimate['high'] - estimate['mean']:.2g}"
+    return f"{estimate['mean']:.4g}{margin}"

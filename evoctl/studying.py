@@ -52,13 +52,23 @@ class Launch:
             ray, evolve = self._engine(waiting)
             with ray:
                 paths = [as_typed[run.path] for run in waiting]
-                evolve_all(paths, evolve, ended, jobs=self.jobs, remote=self.workers != 0)
+                evolve_all(paths, evolve, ended, jobs=self._jobs(waiting), remote=self.workers != 0)
         if left:
             first = left[0]
             raise evo.RunFailed(
                 f"{len(left)} of {len(runs)} runs did not finish, and the same command goes on with them; "
                 f"{first.run} {first.state}: {first.error or 'somebody asked it to'}"
             )
+
+    def _jobs(self, runs: Sequence[RunFolder]) -> int:
+        """No more than the cluster has room for, as a run that waits long for its workers fails."""
+        if self.workers == 0 or self.jobs == 1:
+            return self.jobs
+        from actors.placement import Demand, live_nodes
+
+        nodes = live_nodes()
+        demands = [Demand.of(run.config, self.workers or 1, nodes) for run in runs]
+        return min(self.jobs, *(demand.room(nodes) // (demand.workers or 1) for demand in demands))
 
     def _engine(self, runs: Sequence[RunFolder]) -> tuple[AbstractContextManager[None], Evolve]:
         if self.workers == 0:

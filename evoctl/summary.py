@@ -37,7 +37,10 @@ def closing_summary(path: Path, state: str, report: Path | None) -> str:
     }
     if state != "finished":
         steps = {f"evoctl resume {typed}": "go on"} | steps
-    elif not history.on_plateau:
+    elif history.on_plateau:
+        fork = f"evoctl fork {typed} --at {history.generation} --out {shlex.quote(f'{path}-further')}"
+        steps[f"{fork} --set stopping.patience=null"] = "go past the plateau"
+    else:
         steps[f"evoctl resume {typed} --generations {max(2 * total, 1)}"] = "evolve further"
     width = max(map(len, steps))
     return "\n".join([*lines, "Next:", *(f"  {step:{width}}  # {why}" for step, why in steps.items())])

@@ -106,7 +106,7 @@ class SampleSize(Query):
 
     name = "sample-size"
     failure: Number = Field(0.05, gt=0, lt=1, description="The chance that the certificate is wrong.")
-    optimisation_error: NonNegative = Field(
+    optimization_error: NonNegative = Field(
         0.0, description="How far the learner may be from the least loss."
     )
     beta0: NonNegative = Field(0.0, le=1e100, description="The entropic prior's strength; 0 is uniform.")
@@ -133,7 +133,7 @@ class SampleSize(Query):
             spelt = (ordered(resolve(ecology, partition)) for partition in self.partitions)
             distinct = list({str(cells): cells for cells in spelt}.values())
             terms = certification.of_partitions(ecology, distinct, self.failure, self.beta0)
-        samples = terms.samples(self.optimisation_error)
+        samples = terms.samples(self.optimization_error)
         return {
             "samples": math.ceil(samples) if samples < 2**53 else samples,
             "gap": terms.gap,

@@ -12,14 +12,14 @@ from evo.corpora.prose import BOUNDARY, LETTERS, long_enough, read_worlds
 
 
 def corpus_ecology(
-    folder: Path | Sequence[Path],
+    folder: str | Path | Sequence[Path],
     *,
     seed: int = 0,
     encoding: str | None = None,
     worlds: Sequence[str] | None = None,
 ) -> Ecology:
     """It counts the held-out chunks of the split that a run with this seed makes."""
-    read = read_worlds([folder] if isinstance(folder, Path) else folder, seed, worlds, encoding)
+    read = read_worlds([Path(folder)] if isinstance(folder, str | Path) else folder, seed, worlds, encoding)
     return held_out_ecology({name: world.held_out for name, world in read.items()})
 
 

@@ -4,13 +4,12 @@ import http.client
 import os
 import urllib.error
 import urllib.request
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ecology import InputError
+from ecology.writing import write_whole
 
 GUTENBERG = "https://www.gutenberg.org"
 MAX_BOOK_BYTES = 20 * 2**20
@@ -69,7 +68,7 @@ def fetch(
             if not file.exists()
         }
         for file, text in texts.items():
-            _write_whole(file, text)
+            write_whole(file, [text])
     except OSError as error:
         raise InputError(f"cannot write {error.filename or out}: {error.strerror}") from error
     return out
@@ -90,7 +89,7 @@ def _book(number: int, label: str, mirror: str, progress: Progress) -> bytes:
             raise InputError(
                 f"{url} did not give a Project Gutenberg text: is there a login page in the way?"
             )
-        _write_whole(cached, bytes(text))
+        write_whole(cached, [bytes(text)])
     return cached.read_bytes()
 
 
@@ -114,14 +113,3 @@ def _pieces(url: str) -> Iterator[tuple[bytes, int | None]]:
             f"cannot download {url} ({getattr(error, 'reason', error)}). If this machine is offline, "
             "fetch the corpus on another and copy its folder; what has arrived is kept"
         ) from error
-
-
-def _write_whole(path: Path, contents: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{uuid.uuid4().hex}")
-    try:
-        draft.write_bytes(contents)
-        draft.replace(path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()

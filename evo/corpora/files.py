@@ -1,5 +1,6 @@
 """Finding and decoding the texts of a corpus."""
 
+import hashlib
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,6 +40,8 @@ def world_files(folders: Sequence[Path], only: Sequence[str] | None = None) -> d
     worlds: dict[str, Path] = {}
     for entry in (entry for folder in folders for entry in _entries(folder)):
         name = unicodedata.normalize("NFC", entry.name if entry.is_dir() else entry.stem)
+        if any(unicodedata.category(char) == "Cs" for char in name):
+            raise InputError(f"the name of {str(entry)!a} is not UTF-8, so it cannot name a world: rename it")
         if name in worlds:
             raise InputError(f"{worlds[name]} and {entry} would both be the world {name!r}: rename one")
         worlds[name] = entry
@@ -53,6 +56,14 @@ def all_files(folders: Sequence[Path]) -> list[Path]:
     files = [file for folder in folders for entry in _entries(folder) for file in _files(entry)]
     _check_size(files)
     return files
+
+
+def digest(folders: Sequence[Path], only: Sequence[str] | None) -> str:
+    """It changes when a file of the corpus is added, removed or edited."""
+    files = (
+        [f for found in world_files(folders, only).values() for f in found] if only else all_files(folders)
+    )
+    return hashlib.sha256(b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)).hexdigest()
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -18,8 +18,8 @@ _SHARE = "share_"
 
 def _listed(value: object) -> object:
     if value == "":
-        raise ValueError("the path is empty")
-    return value if isinstance(value, list | tuple) else [str(value)]
+        raise ValueError("it is empty")
+    return value if value is None or isinstance(value, list | tuple) else [str(value)]
 
 
 class CorpusSettings(Settings):
@@ -27,7 +27,7 @@ class CorpusSettings(Settings):
 
     corpus: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = ()
     encoding: str | None = None
-    worlds: tuple[str, ...] | None = Field(None, min_length=1)
+    worlds: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = Field(None, min_length=1)
     train_weights: dict[str, NonNegativeFloat] | None = None
     evaluation_weights: dict[str, NonNegativeFloat] | None = None
 

@@ -74,7 +74,8 @@ def _world(name: str, natural: str, seed: int) -> World:
     if len(spans) < _MIN_CHUNKS:
         raise InputError(
             f"the world {name!r} is too small: it has {len(text)} letters and spaces, and needs about "
-            f"{_MIN_CHUNKS * (CHUNK - OVERLAP)}"
+            f"{_MIN_CHUNKS * (CHUNK - OVERLAP)}; "
+            "each file or subfolder is a world, unless task.worlds lists them"
         )
     # In ASCII "{" follows "z", as the boundary token follows the letters, and "`" comes before "a".
     padded = "".join(f"{{{text[start:end].replace(' ', '')}{{".ljust(CHUNK + 2, "`") for start, end in spans)

@@ -59,13 +59,13 @@ class Server:
         """The id of a run, given that id, its name or its folder."""
         held = self.statuses()
         ids = [other["id"] for other in held]
+        if RunFolder.exists(Path(run)) and (own := RunFolder(Path(run)).record.id) in ids:
+            return own
         named = [run] if run in ids else [other["id"] for other in held if other["name"] == run]
         if len(named) > 1:
             raise InputError(f"{self.name} holds several runs named {run}; give an id: {', '.join(named)}")
         if named:
             return str(named[0])
-        if RunFolder.exists(Path(run)) and (own := RunFolder(Path(run)).record.id) in ids:
-            return own
         raise InputError(f"{self.name} holds no run {run}; `evoctl runs` lists its {len(held)}")
 
 

@@ -40,6 +40,13 @@ def floats(table: pa.Table, column: str) -> Floats:
     return np.where(np.isfinite(values), values, np.nan)
 
 
+def group_means(values: Floats, groups: np.ndarray) -> Floats:
+    """Over those in each group who have a value."""
+    known = ~np.isnan(values)
+    with np.errstate(invalid="ignore"):
+        return np.bincount(groups, np.where(known, values, 0)) / np.bincount(groups, known)
+
+
 class _Generations:
     """Arithmetic on all generations at once. Arguments are by individual, results by generation."""
 

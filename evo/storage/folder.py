@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,9 @@ from evo.settings import Settings
 FORMAT = 1
 _RECORD = "run.json"
 _ARRAYS = "arrays.npz"
+_DRAFT = ".draft-"
+# A folder that holds nothing else is empty.
+_IGNORED = (_DRAFT, "lost+found")
 
 
 def library_versions() -> dict[str, str]:
@@ -52,6 +56,10 @@ class Record(Settings):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex[:16])
     created: float = Field(default_factory=time.time)
     versions: dict[str, str] = Field(default_factory=library_versions)
+    device: str | None = None
+    """The kind that it last trained on: "cpu" or "cuda"."""
+    corpus_sha256: str | None = None
+    """Of the corpus's files, so that runs on different texts are not taken for replicates."""
     origins: tuple[Origin, ...] = ()
     """For a fork: the runs that it descends from, oldest first."""
     config: Config
@@ -90,9 +98,24 @@ class RunFolder:
     def exists(path: Path) -> bool:
         return (path / _RECORD).is_file()
 
+    def discard(self) -> None:
+        """Undo `new_run`, but for the folder itself."""
+        self.record_file.unlink()
+        for entry in self.path.iterdir():
+            if not entry.name.startswith(_IGNORED):
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+    def holds(self, path: Path) -> bool:
+        """Whether the run depends on this file."""
+        files = self.record_file, self.ecology_file, self.calibration_file
+        folders = self.individuals, self.weights, self.data, self.code, self.writers
+        return any(path.resolve().is_relative_to(own) for own in (*files, *folders))
+
     def _read_record(self, as_typed: Path) -> Record:
         if not self.exists(self.path):
             cause = f"it has no {_RECORD}" if self.path.exists() else "there is no such folder"
+            if inner := min(as_typed.glob(f"[!.]*/{_RECORD}"), default=None):
+                cause = f"it holds runs, such as {inner.parent}; `evoctl compare` takes them together"
             raise InputError(f"{as_typed} is not a run: {cause}")
         try:
             fields = json.loads(self.record_file.read_bytes())
@@ -133,7 +156,12 @@ class RunFolder:
         """The distance up to which two worlds count as one, if it is given or has been calibrated."""
         if self.config.ecology.tau is not None or not self.calibration_file.exists():
             return self.config.ecology.tau
-        return float(json.loads(self.calibration_file.read_bytes())["tau"])
+        try:
+            return float(json.loads(self.calibration_file.read_bytes())["tau"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.calibration_file} is damaged: delete it, and `resume` calibrates again"
+            ) from error
 
 
 def check_vacant(out: Path) -> None:
@@ -141,30 +169,45 @@ def check_vacant(out: Path) -> None:
         raise InputError(
             f"{out} already holds a run: go on with `evoctl resume {out}`, or choose another --out"
         )
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or not all(e.name.startswith(_IGNORED) for e in out.iterdir())):
         raise InputError(f"{out} already holds something: choose a new or empty folder")
 
 
 @contextmanager
-def new_run(out: Path, record: Record) -> Iterator[RunFolder]:
-    """A draft to fill. It becomes `out` in one rename, so a folder never holds half a new run."""
+def new_folder(out: Path, last: str) -> Iterator[Path]:
+    """A draft to fill, which then becomes `out`. Nobody sees the file `last` there without all the rest."""
     check_vacant(out)
     target = out.resolve()
-    draft = RunFolder(target.with_name(f".draft-{record.id}"), record)
+    draft = next(p for p in (target, *target.parents) if p.exists()) / f"{_DRAFT}{uuid.uuid4().hex}"
     try:
-        for folder in (draft.individuals, draft.weights, draft.data, draft.writers):
-            folder.mkdir(parents=True)
-        draft.record_file.write_bytes(record.encoded())
+        draft.mkdir()
         yield draft
-        for path in (*draft.path.rglob("*"), draft.path):
+        for path in (*draft.rglob("*"), draft):
             sync(path)
         check_vacant(out)
-        draft.path.rename(target)
-        sync(target.parent)
+        if target.exists():  # It may be a mount point, or somebody's working folder.
+            # Folders go first: of two drafts that race, the later cannot replace a folder that has contents.
+            for entry in sorted(draft.iterdir(), key=lambda e: (e.name == last, e.is_file(), e.name)):
+                entry.rename(target / entry.name)
+            sync(target)
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(target)
+            sync(target.parent)
     except OSError as error:
-        raise InputError(f"cannot create {out}: {error}") from error
+        raise InputError(f"cannot create {out}: {error.strerror or error}") from error
     finally:
-        shutil.rmtree(draft.path, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def new_run(out: Path, record: Record) -> Iterator[RunFolder]:
+    with new_folder(out, _RECORD) as path:
+        draft = RunFolder(path, record)
+        for folder in (draft.individuals, draft.weights, draft.data, draft.writers):
+            folder.mkdir()
+        yield draft
+        draft.record_file.write_bytes(draft.record.encoded())
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -178,8 +221,11 @@ def write_arrays(folder: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def read_arrays(folder: Path) -> dict[str, NDArray[Any]]:
-    with np.load(folder / _ARRAYS) as arrays:
-        return dict(arrays)
+    try:
+        with np.load(folder / _ARRAYS) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, EOFError, BadZipFile) as error:
+        raise InputError(f"{folder / _ARRAYS} is damaged: {error}") from error
 
 
 def sync(path: Path) -> None:

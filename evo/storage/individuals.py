@@ -50,7 +50,7 @@ def block_files(run: RunFolder, start: int = 0) -> list[Path]:
 def read_block(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
     # The file is opened once, so a commit that replaces it meanwhile cannot be seen by halves.
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
             return file.read(columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} is damaged: {error}") from error

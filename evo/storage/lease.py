@@ -98,6 +98,16 @@ def standing(run: RunFolder) -> Standing:
     return Standing()
 
 
+def observed(run: RunFolder) -> Standing:
+    """As `standing`, but a lease that looks lapsed is watched a moment: this machine's clock may be ahead."""
+    first, deadline = standing(run), time.monotonic() + 3 * RENEW_SECONDS
+    while first.state == "interrupted" and not first.released and time.monotonic() < deadline:
+        time.sleep(0.05)
+        if (now := standing(run)) != first:
+            return now.model_copy(update={"renewed": time.time() if now.renewed else 0})
+    return first
+
+
 def request_stop(run: RunFolder) -> None:
     with suppress(FileNotFoundError):  # The epoch has just changed; the caller asks until the run stops.
         (run.writers / str(standing(run).epoch) / _STOP).touch()

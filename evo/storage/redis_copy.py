@@ -88,15 +88,18 @@ class Keys:
 def connect(url: str) -> redis.Redis:
     """A client that fails fast. It makes no connection until it is used."""
     try:
-        return redis.Redis.from_url(
+        client = redis.Redis.from_url(
             url,
             socket_timeout=_TIMEOUT_SECONDS,
             socket_connect_timeout=_TIMEOUT_SECONDS,
             retry=Retry(NoBackoff(), 0),
         )
-    except ValueError:
+        # Only making a connection object, which opens no socket, checks the options after a "?".
+        client.connection_pool.connection_class(**client.connection_pool.connection_kwargs)
+    except (ValueError, TypeError):
         # The library's message may quote the password.
         raise InputError("the Redis URL must look like redis://HOST:PORT or unix:///PATH") from None
+    return client
 
 
 def without_password(url: str) -> str:

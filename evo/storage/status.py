@@ -9,7 +9,7 @@ from evo.storage.folder import RunFolder
 def status(run: RunFolder) -> dict[str, Any]:
     """`generation` is the last committed one, or None before the founders are."""
     # In this order, a run that is seen finished is seen with its last generation.
-    standing = lease.standing(run)
+    standing = lease.observed(run)
     generation = individuals.last_generation(run)
     config = RunFolder(run.path).config  # A resume may have raised `generations`.
     return {

@@ -5,6 +5,7 @@ removes the old desks. So a process from an old epoch fails in the very call tha
 there is no moment between a check and an act at which it could have been suspended.
 """
 
+import errno
 import shutil
 import time
 import uuid
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from evo.errors import Fenced, RunFailed
+from evo.errors import Fenced, RunFailed, WorkerFault
 from evo.storage.folder import RunFolder, sync
 
 
@@ -36,6 +37,11 @@ class Writer:
         """Create or replace a file whole, and durably."""
         self.put(target, contents)
         self.sync(target.parent)
+
+    def amend(self, **fields: object) -> None:
+        """Change the run's record."""
+        self.run.record = self.run.record.model_copy(update=fields)
+        self.commit(self.run.record_file, self.run.record.encoded())
 
     def make_folder(self, target: Path) -> None:
         with self._scratch(target) as scratch:
@@ -75,6 +81,5 @@ class Writer:
 
 
 def write_failure(target: Path, error: Exception) -> RunFailed:
-    return RunFailed(
-        f"cannot write {target}: {'the disk is full' if 'No space left' in str(error) else error}"
-    )
+    kind = WorkerFault if getattr(error, "errno", None) in (errno.ESTALE, errno.EIO) else RunFailed
+    return kind(f"cannot write {target}: {'the disk is full' if 'No space left' in str(error) else error}")

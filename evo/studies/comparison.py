@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from evo.genealogy import statistics
-from evo.genealogy.statistics import Floats
 from evo.storage import individuals
 from evo.storage.folder import RunFolder
 from evo.studies.conditions import Condition, conditions
@@ -58,7 +57,7 @@ class _Course:
         self.founders = table.slice(0, generations.searchsorted(1))
         metrics = [name for name in table.column_names if name.startswith("metric_")]
         self.means = {
-            name: _means(statistics.floats(table, name), generations)
+            name: statistics.group_means(statistics.floats(table, name), generations)
             for name in ("risk", *statistics.numeric_traits(table), *metrics)
         }
         steps = statistics.by_quantity(statistics.per_generation(table, run.record))
@@ -68,13 +67,6 @@ class _Course:
         self.price = {
             name: np.where(selects, statistics.floats(rows, "price"), 0) for name, rows in steps.items()
         }
-
-
-def _means(values: Floats, groups: np.ndarray) -> Floats:
-    """Over those in each group who have a value."""
-    known = ~np.isnan(values)
-    with np.errstate(invalid="ignore"):
-        return np.bincount(groups, np.where(known, values, 0)) / np.bincount(groups, known)
 
 
 def _quantity(
@@ -110,6 +102,8 @@ def _sweep(condition: Condition, founders: list[pa.Table], names: list[str]) -> 
     groups = np.array([values.index(value) for value in held])
     quantities = {}
     for name in (name for name in names if name != column):
-        means = np.array([_means(statistics.floats(table, name), groups) for table in founders])
+        means = np.array(
+            [statistics.group_means(statistics.floats(table, name), groups) for table in founders]
+        )
         quantities[name] = [estimate(at_value) for at_value in means.T]
     return {"trait": swept[0], "values": values, "quantities": quantities}

@@ -16,6 +16,7 @@ DRAWING = tuple(f"selection.{name}" for name in Selection.model_fields if name n
 """The settings that say how parents are drawn, which a neutral control does not share."""
 # A run that is extended, or cut short, is the same run as far as it goes.
 _WITHOUT_EFFECT = ("generations", "checkpoint.", "resources.")
+_TEXT = "corpus_sha256"
 
 
 @dataclass
@@ -79,7 +80,7 @@ def conditions(paths: Iterable[str | Path]) -> list[Condition]:
 
 
 def _settings(run: RunFolder) -> dict[str, object]:
-    settings = _effective(run.config)
+    settings = _effective(run.config) | {_TEXT: (run.record.corpus_sha256 or "")[:8]}
     for index, origin in enumerate(run.record.origins):
         prefix = f"forked{index + 1 if index else ''}"
         settings[f"{prefix}.at"] = origin.generation
@@ -101,6 +102,8 @@ def _label(condition: Condition, everyone: list[Condition]) -> str:
         for key, value in condition.settings.items()
         if any(other.settings.get(key) != value for other in (peers if key in DRAWING else everyone))
     ]
+    if any(part.startswith(("task.corpus=", "task.worlds=")) for part in parts):
+        parts = [part for part in parts if not part.startswith(_TEXT)]
     if condition.neutral:
         return " ".join([*parts, "neutral"])
     return " ".join(parts) or ("selection" if condition.generations else "founders")

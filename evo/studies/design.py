@@ -12,6 +12,7 @@ from typing import Any
 from ecology import InputError
 from evo.config import Config
 from evo.creation import create
+from evo.driver import extend
 from evo.plan import Source, load_plan
 from evo.selection import Selection
 from evo.storage.folder import RunFolder, check_vacant
@@ -38,7 +39,8 @@ def create_study(
     """Make a run for each seed and each combination in `grid`, and return them, ready to evolve.
 
     A number of `seeds` counts up from the config's. `control` adds twins without selection. `sweep` is a
-    trait and its values: each run is then one founder per value. Runs that are there already are kept.
+    trait and its values: each run is then one founder per value. Runs that are there already are kept,
+    and get a higher total of generations if one is asked for.
     """
     out, grid, fixed = Path(out), grid or {}, dict(overrides or {})
     _check_design(seeds, grid, fixed, control)
@@ -62,11 +64,26 @@ def create_study(
     if RunFolder.exists(out) or not runs_in(out):
         _check_unused(out)
     # The runs that exist come first: if one has another config, nothing is added beside it.
-    for path in sorted(members, key=lambda path: not RunFolder.exists(path)):
-        if not RunFolder.exists(path):
-            announce(path)
-        create(config, path, overrides=members[path], exist_ok=True)
+    present = {path: RunFolder(path) for path in members if RunFolder.exists(path)}
+    for path, run in present.items():
+        create(config, path, overrides=members[path] | {"generations": run.config.generations}, exist_ok=True)
+    siblings = [RunFolder(path) for path in runs_in(out)]
+    for path in (path for path in members if path not in present):
+        announce(path)
+        _check_same_text(RunFolder(create(config, path, overrides=members[path])), siblings)
+    total = load_plan(config, fixed | points[0]).config.generations
+    for path in (path for path, run in present.items() if run.config.generations < total):
+        extend(path, total)
     return list(members)
+
+
+def _check_same_text(new: RunFolder, siblings: Sequence[RunFolder]) -> None:
+    for old in siblings:
+        same_source = all(old.config.task.get(k) == new.config.task.get(k) for k in ("corpus", "worlds"))
+        if same_source and old.record.corpus_sha256 != new.record.corpus_sha256:
+            new.discard()
+            new.path.rmdir()
+            raise InputError(f"the corpus has changed since {old.path} was made: give the study a new folder")
 
 
 def _check_design(

@@ -15,7 +15,7 @@ from evo import behaviour
 from evo.config import Config
 from evo.corpora.files import world_files
 from evo.corpora.mixing import CorpusSettings
-from evo.creation import create
+from evo.creation import create, prepared
 from evo.devices import reproducible, seed_globals
 from evo.history import History
 from evo.lineages import mean_predictions, open_organism
@@ -26,7 +26,7 @@ from evo.plan import with_task
 from evo.randomness import stream
 from evo.selection import Selection
 from evo.storage import individuals, retention
-from evo.storage.folder import RunFolder, write_arrays
+from evo.storage.folder import RunFolder
 from evo.storage.individuals import Row
 from evo.studies.design import folder_name
 
@@ -185,10 +185,7 @@ def _reader(run: RunFolder, worlds: Sequence[_World] | None) -> Iterator[Organis
     kind = loading.stored(run.config.organism, run.code)
     config = with_task(run.config.model_copy(update={"traits": {}}), kind, _task(run.config, worlds))
     with tempfile.TemporaryDirectory(prefix="evo-probe-") as data:
-        organism = kind(config, Path(data), _CPU)
-        seed_globals(stream(config.seed, "prepare globals"), _CPU)
-        write_arrays(Path(data), organism.prepare(stream(config.seed, "prepare")))
-        yield organism
+        yield prepared(kind, config, Path(data))
 
 
 def _evaluated(run: RunFolder, row: Row, organism: Organism) -> tuple[torch.nn.Module, dict[str, float]]:

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import evo
 from ecology import InputError
-from evoctl.output import JsonFlag, print_json, print_table, say
-
-Summary = dict[str, Any]
-"""A condition, as `evo.compare` gives it."""
+from evoctl.output import JsonFlag, Summary, plain, print_json, print_table, say, spelt
 
 
 def compare(
@@ -40,7 +37,7 @@ def show_comparison(
     else:
         _print(conditions, names)
     if figure:
-        from evoctl.overlay import write_overlay
+        from evoctl.report.overlay import write_overlay
 
         write_overlay(conditions, names, figure)
         say(f"Figure: {figure}")
@@ -84,14 +81,3 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
 def _reached(condition: Summary) -> str:
     reached, total = condition["generation"], condition["generations"]
     return str(reached) if reached == total else f"{reached} of {total}"
-
-
-def plain(quantity: str) -> str:
-    return quantity.partition("_")[2] or quantity
-
-
-def spelt(estimate: dict[str, Any] | None) -> str:
-    if estimate is None or estimate["mean"] is None:
-        return "-"
-    margin = "" if estimate["high"] is None else f" ± {estimate['high'] - estimate['mean']:.2g}"
-    return f"{estimate['mean']:.4g}{margin}"

@@ -7,8 +7,7 @@ import typer
 
 from ecology import InputError
 from evo import presets
-from evoctl.commands.lineage import Run, Source, opened
-from evoctl.options import Redis, RunArgument
+from evoctl.options import Run, RunArgument, Source, opened
 from evoctl.output import JsonFlag, print_json, say
 
 app = typer.Typer()
@@ -54,7 +53,7 @@ def stop(run: RunArgument) -> None:
     from evo.storage.folder import RunFolder
 
     folder, deadline = RunFolder(run), time.monotonic() + _STOP_SECONDS
-    while (standing := lease.standing(folder)).state == "running":
+    while (standing := lease.observed(folder)).state == "running":
         if time.monotonic() > deadline:
             say(f"Error: {standing.holder} has not stopped {run} in {_STOP_SECONDS} s")
             raise typer.Exit(1)
@@ -66,7 +65,7 @@ def stop(run: RunArgument) -> None:
 @app.command()
 def verify(
     run: RunArgument,
-    redis: Redis = None,
+    redis: Annotated[str | None, typer.Option(metavar="URL", help="Also check the copy there.")] = None,
     rebuild_redis: Annotated[
         bool, typer.Option("--rebuild-redis", help="First write the run to Redis anew, from its folder.")
     ] = False,

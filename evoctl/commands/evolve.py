@@ -1,7 +1,6 @@
 """The commands that evolve a population: run, resume and fork."""
 
 import shlex
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import typer
 import evo
 from ecology import InputError
 from evoctl.interruption import orderly
+from evoctl.newborn import Newborn
 from evoctl.options import (
     Address,
     ConfigArgument,
@@ -90,20 +90,10 @@ class _Launch:
 
     def begin(self, out: Path, create: Callable[[], Path]) -> None:
         """Make a run and evolve it. One that is refused before it has begun leaves no folder."""
-        from evo.storage import individuals, lease
-        from evo.storage.folder import RunFolder
-
-        with orderly():
-            new, had_folder = not RunFolder.exists(out), out.exists()
-            folder = RunFolder(create())
-            try:
-                self.go_on(out)
-            except InputError:
-                if new and not individuals.block_files(folder) and lease.standing(folder).released:
-                    shutil.rmtree(folder.path, ignore_errors=True)
-                    if had_folder:
-                        folder.path.mkdir(exist_ok=True)
-                raise
+        with orderly(), Newborn() as newborn:
+            newborn.expect(out)
+            create()
+            self.go_on(out)
 
     def go_on(self, path: Path, generations: int | None = None) -> None:
         from evo.storage.folder import RunFolder
@@ -116,7 +106,9 @@ class _Launch:
 
             options = {"--workers": self.workers, "--generations": generations}
             given = [f"{flag}={value}" for flag, value in options.items() if value is not None]
-            driver = detach(run, ["resume", str(run.path), *given], self.address, self.redis)
+            driver = detach(
+                run, ["resume", str(run.path), *given], self.address, self.redis, self.workers != 0
+            )
             typed = shlex.quote(str(path))
             say(
                 f"{path} goes on in {driver}.\nNext:\n  evoctl status {typed} --follow\n  evoctl stop {typed}"

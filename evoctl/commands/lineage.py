@@ -1,32 +1,21 @@
 """`evoctl lineage`: where an individual came from, and what became of it."""
 
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from ecology import InputError
-from evoctl.files import write_whole
+from ecology.writing import write_whole
+from evoctl.options import Individual, Run, Source, opened
 from evoctl.output import JsonFlag, print_json, print_table, shown
-
-if TYPE_CHECKING:
-    from evo.genealogy.queries import Genealogy
 
 app = typer.Typer(help="Ask where an individual came from, and what became of it.", no_args_is_help=True)
 
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder; with --redis, its name or id.")]
-Individual = Annotated[str, typer.Argument(metavar="ID", help="An individual's id, or `best`.")]
-Source = Annotated[
-    str | None,
-    typer.Option(
-        "--redis", metavar="URL", help="Read from Redis. Default: EVO_REDIS_URL, unless RUN is a folder."
-    ),
-]
 Row = dict[str, Any]
 _METRICS_IN_A_TABLE = 6
 
@@ -37,15 +26,6 @@ class Format(StrEnum):
     csv = "csv"
     json = "json"
     dot = "dot"
-
-
-def opened(run: str, redis: str | None) -> "Genealogy":
-    from evo.genealogy.queries import open_genealogy
-    from evo.storage.folder import RunFolder
-
-    return open_genealogy(
-        run, redis or (None if RunFolder.exists(Path(run)) else os.environ.get("EVO_REDIS_URL"))
-    )
 
 
 @app.command()
@@ -106,9 +86,9 @@ def founders(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
 
 @app.command()
 def tree(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
-    """The ancestry of the last generation, with unbranched stretches folded."""
+    """The ancestry of the last generation. The drawing folds unbranched stretches."""
     genealogy = opened(run, redis)
-    rows = genealogy.tree(fold=True).to_pylist()
+    rows = genealogy.tree(fold=not as_json).to_pylist()
     if as_json:
         return print_json(rows)
     winner = genealogy.best()
@@ -129,7 +109,11 @@ def export(
 ) -> None:
     """Write the ancestry of the last generation for another tool."""
     from evo.genealogy.exports import FORMATS
+    from evo.storage.folder import RunFolder
 
+    for folder in out.resolve().parents if out else ():
+        if out and RunFolder.exists(folder) and RunFolder(folder).holds(out):
+            raise InputError(f"{out} is part of the run {folder}: choose another --out")
     table = opened(run, redis).tree(everyone=everyone, fold=fold)
     if not len(table):
         raise InputError("the run has no individuals yet")

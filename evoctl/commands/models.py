@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from evoctl.commands.lineage import Individual
-from evoctl.options import RunArgument
+from evoctl.options import Individual, RunArgument
 from evoctl.output import JsonFlag, print_json, say
 
 app = typer.Typer()

@@ -8,7 +8,7 @@ import typer
 
 import ecology
 from ecology import InputError
-from evoctl.commands.lineage import Source, opened
+from evoctl.options import Source, opened
 
 if TYPE_CHECKING:
     from evo.genealogy.queries import Genealogy

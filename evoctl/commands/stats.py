@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ecology import InputError
-from evoctl.commands.lineage import Run, Source, opened
-from evoctl.options import Redis
+from evoctl.options import Redis, Run, Source, opened
 from evoctl.output import JsonFlag, print_json, print_table
 
 if TYPE_CHECKING:

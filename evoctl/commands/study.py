@@ -10,6 +10,7 @@ import evo
 from ecology import InputError
 from evoctl.commands.compare import show_comparison
 from evoctl.interruption import orderly
+from evoctl.newborn import Newborn
 from evoctl.options import (
     Address,
     ConfigArgument,
@@ -58,7 +59,12 @@ def study(
     varied = [_listed("--grid", assignment) for assignment in grid or ()]
     if len(dict(varied)) < len(varied):
         raise InputError("--grid names a setting twice: list its values in one, as in --grid KEY=A,B")
-    with orderly():
+
+    def announce(run: Path) -> None:
+        newborn.expect(run)
+        say(f"Preparing {run}")
+
+    with orderly(), Newborn() as newborn:
         runs = create_study(
             config,
             out,
@@ -67,7 +73,7 @@ def study(
             control=control,
             sweep=None if sweep is None else _listed("--sweep", sweep),
             overrides=parsed_overrides(overrides),
-            announce=lambda run: say(f"Preparing {run}"),
+            announce=announce,
         )
         try:
             launch.evolve(runs)
@@ -101,13 +107,14 @@ def probe(
     jobs: Jobs = 1,
     workers: Workers = None,
     address: Address = None,
+    redis: Redis = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Evaluate a run's models on worlds that they never trained on, and measure how far they disagree."""
     from evo.studies.probing import create_specialists, probed_models
     from evoctl.studying import Launch
 
-    launch = Launch(workers, address, None, jobs)
+    launch = Launch(workers, address, redis, jobs)
     with orderly():
         if specialists:
             probed_models(run, generation)  # A refusal should come before the training.

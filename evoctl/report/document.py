@@ -10,10 +10,10 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ecology import InputError
+from ecology.writing import write_whole
 from evo.genealogy.queries import open_genealogy
 from evo.settings import flattened
 from evo.storage.folder import RunFolder
-from evoctl.files import write_whole
 from evoctl.output import shown
 from evoctl.report import selection, style, trees, trends, worlds
 from evoctl.report.curves import evenly

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from ecology import InputError
+from ecology.writing import write_whole
 from evo.genealogy.queries import Genealogy
-from evo.genealogy.statistics import by_quantity, floats
-from evoctl.files import write_whole
+from evo.genealogy.statistics import by_quantity, floats, group_means
 
 
 def write_scalars(genealogy: Genealogy, folder: Path) -> None:
@@ -30,10 +30,7 @@ def write_scalars(genealogy: Genealogy, folder: Path) -> None:
     curves["population/effective_size"] = floats(quantities["risk"], "effective_size")
     born = table["generation"].to_numpy()
     for column in (name for name in table.column_names if name.startswith("metric_")):
-        values = floats(table, column)
-        with np.errstate(invalid="ignore"):
-            means = np.bincount(born, np.nan_to_num(values)) / np.bincount(born, np.isfinite(values))
-        curves[f"metrics/{column.removeprefix('metric_')}"] = means
+        curves[f"metrics/{column.removeprefix('metric_')}"] = group_means(floats(table, column), born)
     times = table["time_committed"].to_numpy()[born.searchsorted(np.arange(len(quantities["risk"])))]
     stream = io.BytesIO()
     records = RecordWriter(stream)

@@ -6,8 +6,8 @@ from typing import ClassVar
 from matplotlib.figure import Figure
 
 import evo
-from evoctl.commands.compare import spelt
-from evoctl.overlay import draw_courses, draw_sweeps
+from evoctl.output import spelt
+from evoctl.report.overlay import draw_courses, draw_sweeps
 from evoctl.report.style import log_scale
 from reproduction.experiment import Experiment, Finding, listed
 

@@ -21,8 +21,9 @@ class Setup:
 
     def scaled(self, preset: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """The overrides, with less of everything that takes time if the scale is below 1."""
+        overrides = {**overrides, "resources.device": "cpu"}  # Runs go side by side, a core each.
         if self.scale == 1:
-            return dict(overrides)
+            return overrides
         config = load_plan(preset, overrides).config
         amounts = {
             "generations": config.generations,

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ecology.writing import write_whole
+
 
 class Costs:
     def __init__(self, folder: Path) -> None:
@@ -33,7 +35,4 @@ class Costs:
 
     def _keep(self, part: str, cost: list[float]) -> None:
         self._parts[part] = cost
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._file.with_name(".costs.draft")
-        draft.write_text(json.dumps(self._parts, indent=2))
-        draft.replace(self._file)
+        write_whole(self._file, [json.dumps(self._parts, indent=2).encode()])

@@ -15,7 +15,7 @@ SMALL = {
     "founders.warmup": 0,
     "task.pairs": 2000,
     "task.test_pairs": 20,
-    "task.batch": 8,
+    "task.batch_size": 8,
     "task.width": 16,
     "task.hidden": 16,
     "task.bottleneck": 8,

@@ -79,7 +79,7 @@ def test_one_wrong_word_fails_one_factor_and_an_unparsed_output_fails_all():
     ("grammar", "target"), [("events", "canonical"), ("sums", "canonical"), ("events", "surface")]
 )
 def test_each_target_is_learnt_on_a_small_corpus(grammar, target):
-    organism = organism_of(grammar=grammar, target=target, width=32, hidden=32, batch=16)
+    organism = organism_of(grammar=grammar, target=target, width=32, hidden=32, batch_size=16)
     rows = organism.grammar.sample(8, np.random.default_rng(0))
     organism.data = {"corpus": rows}
     torch.manual_seed(0)
@@ -99,7 +99,7 @@ def test_each_target_is_learnt_on_a_small_corpus(grammar, target):
 
 
 def test_tokens_seen_counts_the_source_and_the_decoder_inputs():
-    organism = organism_of(width=8, hidden=8, batch=4)
+    organism = organism_of(width=8, hidden=8, batch_size=4)
     rows = organism.grammar.sample(1, np.random.default_rng(0))
     organism.data = {"corpus": rows}
     model = organism.build()
@@ -126,7 +126,7 @@ def test_without_a_prompt_a_random_sentence_is_rewritten(scrambled):
     assert sentence[-1] in ".?" and rewritten == organism.sample(model, sentence, 20, 0)
 
 
-@pytest.mark.parametrize("task", [{"heads": 5}, {"batch": 1}, {"grammar": "v3"}, {"pairs": 10**9}])
+@pytest.mark.parametrize("task", [{"heads": 5}, {"batch_size": 1}, {"grammar": "v3"}, {"pairs": 10**9}])
 def test_unusable_settings_are_refused_by_name(task):
     with pytest.raises(InputError, match=next(iter(task))):
         organism_of(**task)

@@ -12,7 +12,7 @@ import psutil
 from ray.cluster_utils import Cluster
 
 import evo
-from actors.launch import private_environment
+from actors.private_ray import private_environment
 from evo.storage import individuals, lease
 from evo.storage.folder import RunFolder
 from tests import support

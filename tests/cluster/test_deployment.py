@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 import evo
-from actors.launch import private_environment
+from actors.private_ray import private_environment
 from tests import support
 from tests.cluster import rig
 

@@ -162,7 +162,7 @@ def test_sample_size(seed):
             partitions=listed,
             beta0=beta0,
             failure=0.01,
-            optimisation_error=float(gap) / 4,
+            optimization_error=float(gap) / 4,
         )
         assert answer["gap"] == close(gap)
         assert answer["samples"] == close(mp.ceil(samples), rel=1e-10)
@@ -173,6 +173,6 @@ def test_sample_size_at_its_edges():
     assert query(plain(0, 20), "sample-size")["log_partitions"] == close(math.log(51_724_158_235_372))
     assert query(plain(0, 1), "sample-size")["samples"] == 0
     with pytest.raises(InputError, match="needs it below"):
-        query(plain(0, 3), "sample-size", optimisation_error=1)
+        query(plain(0, 3), "sample-size", optimization_error=1)
     with pytest.raises(InputError, match="needs a veridical partition"):
         query(plain(0, 3), "sample-size", partitions=["w0,w1|w2"])

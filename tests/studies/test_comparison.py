@@ -8,7 +8,7 @@ import pytest
 
 import evo
 from evo.studies.intervals import estimate, t_95
-from evoctl.overlay import write_overlay
+from evoctl.report.overlay import write_overlay
 from tests import support
 from tests.studies.commands import in_process
 

@@ -28,7 +28,7 @@ class CanonicaliserSettings(Settings):
     target: Target = "canonical"
     pairs: int = Field(2_000_000, ge=1, le=MAX_PAIRS)
     test_pairs: int = Field(1000, ge=1, le=100_000)
-    batch: int = Field(64, ge=2, le=65_536)
+    batch_size: int = Field(64, ge=2, le=65_536)
     width: int = Field(96, ge=1, le=4096)
     hidden: int = Field(192, ge=1, le=16_384)
     heads: int = Field(4, ge=1)
@@ -46,7 +46,7 @@ class CanonicaliserSettings(Settings):
 class Canonicaliser(Organism):
     Settings = CanonicaliserSettings
     settings: CanonicaliserSettings
-    training_settings = frozenset({"batch"})
+    training_settings = frozenset({"batch_size"})
 
     @property
     def grammar(self) -> Grammar:
@@ -72,7 +72,7 @@ class Canonicaliser(Organism):
         )
 
     def loss(self, model: Autoencoder, traits: Traits, rng: np.random.Generator) -> Tensor:
-        rows = self._draw(self.settings.batch, rng)
+        rows = self._draw(self.settings.batch_size, rng)
         source = self._tensor(self.grammar.surface(rows))
         scores, right = model(model.encode(source), self._targets(rows))
         model.tokens_seen += (source != PADDING).sum() + len(right)
@@ -83,7 +83,7 @@ class Canonicaliser(Organism):
         # A running average of the bottleneck's statistics lags the weights enough to spoil an evaluation.
         with torch.no_grad():
             for life in lives:
-                rows = self._draw(min(32 * self.settings.batch, 2048), life.rng)
+                rows = self._draw(min(32 * self.settings.batch_size, 2048), life.rng)
                 life.model.encode(self._tensor(self.grammar.surface(rows)))
 
     @property

@@ -77,7 +77,8 @@ class MicroGPTOrganism(Organism):
             self.heartbeat()  # Looked up late, as a worker sets its own.
 
         if self.settings.kernel == "torch" or self.device.type != "cpu":
-            return TorchKernel(self.device, heartbeat)
+            # A GPU's libraries choose their kernels by shape, so there every stack has the same size.
+            return TorchKernel(self.device, heartbeat, 1 if self.device.type == "cpu" else self.stack_size)
         if library := native.library():
             return native.NativeKernel(library, heartbeat)
         raise RunFailed(_NO_NATIVE.format(host=socket.gethostname()))

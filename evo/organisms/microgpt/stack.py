@@ -1,5 +1,6 @@
 """microgpt in torch, for any device. Several individuals train at once, each exactly as if it were alone."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,10 +18,13 @@ _BATCH = {"cpu": 48, "cuda": 4096}
 
 
 class TorchKernel:
-    def __init__(self, device: torch.device, heartbeat: Callable[[], None]) -> None:
-        self._device, self._heartbeat = device, heartbeat
+    def __init__(self, device: torch.device, heartbeat: Callable[[], None], rows: int = 1) -> None:
+        """A stack of fewer than `rows` lives is filled up with stand-ins."""
+        self._device, self._heartbeat, self._rows = device, heartbeat, rows
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
+        if (spare := self._rows - len(lives)) > 0:
+            lives = [*lives, *[copy.deepcopy(lives[0])] * spare]
         stack = Stack(lives, adam)
         for lesson in zip(*(lessons(life, draw) for life in lives), strict=True):
             sequences, rates = (np.stack(parts, 1) for parts in zip(*lesson, strict=True))

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from ecology import InputError
+from ecology.writing import write_whole
 from evo.studies.intervals import Estimate
-from evoctl.commands.compare import Summary, plain
+from evoctl.output import Summary, plain
 from evoctl.report import style
 
 _MOST_PANELS = 12
@@ -31,15 +31,7 @@ def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Pat
         figure.legend(keys, labels, loc="outside lower center", ncols=2)
         figure.set_figheight(figure.get_figheight() + 0.1 * len(conditions))
         contents = style.rendered(figure)[file.suffix.lower().lstrip(".")]
-    draft = file.with_name(f".{file.name}.draft")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(contents)
-        draft.replace(file)
-    except OSError as error:
-        if draft.is_file():
-            draft.unlink()
-        raise InputError(f"cannot write {file}: {error.strerror}") from error
+    write_whole(file, [contents])
 
 
 def draw_courses(axes: Axes, conditions: Sequence[Summary], name: str) -> None:

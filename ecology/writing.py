@@ -1,10 +1,11 @@
-"""Writing what a command was asked for."""
+"""Writing a file that a user asked for, so that it is never seen by halves."""
 
+import os
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from ecology import InputError
+from ecology.errors import InputError
 
 
 def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
@@ -17,6 +18,9 @@ def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
         try:
             with draft.open("wb") as file:
                 file.writelines(pieces)
+                if not in_place:
+                    file.flush()
+                    os.fsync(file.fileno())
             if not in_place:
                 draft.replace(target)
         finally:
