@@ -157,8 +157,10 @@ class Lineages:
         worlds = self._organism.worlds
         chosen = worlds[0]
         if birth.role == "founder":
+            # Dealt in shuffled rounds, as independent draws can leave a world out or double its share.
             trained = self._organism.training_worlds
-            chosen = trained[int(self._stream("world", birth).integers(len(trained)))]
+            deal, place = divmod(birth.slot, len(trained))
+            chosen = trained[stream(self._config.seed, "worlds", 0, deal).permutation(len(trained))[place]]
         return {f"share_{world}": float(world == chosen) for world in worlds}
 
     def _mature(self, birth: Birth, life: Life, train_seconds: float, put: _Put) -> Outcome:

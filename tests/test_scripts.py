@@ -20,5 +20,5 @@ def test_chaos():
 
 def test_the_gpu_check_needs_neither_ray_nor_redis():
     done = script("gpu-check", "--device", "cpu", "--steps", 20, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert done.stdout.count("ok  ") == 5
+    assert done.stdout.count("ok  ") == 7
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"ray", "redis"}

@@ -40,6 +40,9 @@ def test_a_run_survives_the_loss_of_each_of_its_parts(cluster, subject, redis_se
     recovers(redis_server.start, "caught up")
     run.until(lambda: len(run.lineage_actors()) == 2)
     recovers(lambda: run.switch("crawl-once"), "another worker was faster")
+    run.until(lambda: len(run.lineage_actors()) == 2)
+    run.switch("unfit-once")  # For the actor that replaces the next.
+    recovers(lambda: run.switch("device-error-once"), "Not using a new lineage actor: this worker is unfit")
     recovers(lambda: os.kill(run.selection_actor(), signal.SIGKILL), "Replacing the selection actor")
 
     recovers(lambda: cluster.kill(cluster.workers[0]), "died")

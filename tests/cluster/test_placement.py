@@ -85,7 +85,8 @@ def test_a_detached_run_on_half_gpus_is_followed_stopped_and_resumed_as_a_job(cl
 
 def test_missing_resources_are_named_and_leave_no_folder(cluster, subject):
     run = subject()
-    run.start("--address", cluster.address, "--workers", 5)
+    jobs = f"http://127.0.0.1:{cluster.dashboard_port}"
+    run.start("--address", jobs, "--detach", "--workers", 5)
     assert "the cluster has 3 GPUs, which is room for 3 workers" in run.ended(2)
     assert not run.path.exists()
 

@@ -7,6 +7,7 @@ import pytest
 import evo
 from evo import presets
 from evo.plan import load_plan
+from evo.storage.folder import RunFolder
 from evoctl.options import parsed_overrides
 from tests import support
 
@@ -63,6 +64,9 @@ def test_set_reads_toml_values_and_takes_the_rest_for_text():
         ("quickstart", {"traits.alpha.high": 2}, r"traits.alpha must be a number within \[0, 1\]"),
         ("quickstart", {"selection.risk": "los"}, "selection.risk needs the metric 'los'.*loss"),
         ("quickstart", {"task.corpus": "nowhere"}, "nowhere does not exist"),
+        ("quickstart", {"size": 4}, "nearest known one is population.size$"),
+        ("quickstart", {"population": 8}, "is a table.*population.size"),
+        ("quickstart", {"task.corpus": "~nobody-here/x"}, "nobody-here/x does not exist"),
         ("languages", {}, "task.corpus must name a folder"),
     ],
 )
@@ -94,3 +98,24 @@ def test_an_empty_config_is_not_taken_for_the_defaults(tmp_path):
     (tmp_path / "run.toml").touch()
     with pytest.raises(evo.InputError, match="has no settings"):
         load_plan(tmp_path / "run.toml")
+
+
+def test_null_unsets_a_key():
+    overrides = parsed_overrides(["evaluation.sequences=null", "traits.alpha.initial=null"])
+    config = load_plan("quickstart", overrides).config
+    assert (config.evaluation.sequences, config.traits["alpha"].initial) == (None, None)
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    (tmp_path / "lost+found").mkdir()
+    monkeypatch.chdir(tmp_path)
+    inode = tmp_path.stat().st_ino
+    assert evo.evolve(evo.create(support.tiny(), ".")) == "finished"
+    assert tmp_path.stat().st_ino == inode
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_run_may_lie_in_its_corpus(tmp_path):
+    texts = support.write_corpus(tmp_path / "texts")
+    run = evo.create("languages", texts / "runs" / "first", overrides={"task.corpus": texts})
+    assert RunFolder(run).ecology().worlds == ("north", "south", "west")

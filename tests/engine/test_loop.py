@@ -155,3 +155,10 @@ def test_learning_rates_follow_the_schedule():
     config = Config.model_validate({"development": development, "founders": {"steps": 2, "warmup": 0}})
     assert list(config.learning_rates(None, 1, {})) == [0.25, 0.375, 0.25, 0.125]
     assert list(config.learning_rates(config.founders, 0, {"lr": 3.0})) == [3.0, 1.5]
+
+
+def test_founders_are_dealt_the_worlds_evenly(corpus, tmp_path):
+    overrides = {"task.corpus": corpus, "population.size": 9, "generations": 0, "ecology.measure": False}
+    evo.evolve(run := evo.create("languages", tmp_path / "run", overrides=overrides))
+    north = [row["metric_loss_north"] < row["metric_loss_south"] for row in support.genealogy(run)]
+    assert [sum(north[start : start + 3]) for start in (0, 3, 6)] == [1, 1, 1]

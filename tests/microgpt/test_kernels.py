@@ -126,6 +126,13 @@ def test_an_individual_has_the_same_bits_in_any_stack(kernel, shape):
         assert trained(seeds) == [together[seed] for seed in seeds]
 
 
+def test_stand_ins_that_fill_a_stack_change_nothing():
+    filled, alone = new_life([0.01] * 3), new_life([0.01] * 3)
+    TorchKernel(torch.device("cpu"), lambda: None, rows=5).train([filled], Optimizer(), draw)
+    TorchKernel(torch.device("cpu"), lambda: None).train([alone], Optimizer(), draw)
+    assert bits(filled) == bits(alone) != bits(new_life([0.01] * 3))
+
+
 def test_rate_zero_leaves_the_weights_untouched(kernel):
     life = new_life([0] * 3)
     before = bits(life)

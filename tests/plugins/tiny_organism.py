@@ -20,6 +20,11 @@ class Tiny(evo.Organism):
 
     training_settings = frozenset({"pause", "switches"})
 
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        if self.switched("unfit-once", consume=True):
+            raise evo.InputError("this worker is unfit")
+
     def build(self):
         return torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(4, 1))
 
@@ -48,6 +53,8 @@ class Tiny(evo.Organism):
                 time.sleep(0.1)
         if self.switched("raise"):
             raise ValueError("the switch is on")
+        if self.switched("device-error-once", consume=True):
+            raise torch.AcceleratorError("the device fell off the bus")
         if self.switched("exhaust"):
             torch.empty(2**60, dtype=torch.uint8)
         if self.switched("die"):

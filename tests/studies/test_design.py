@@ -111,3 +111,24 @@ def test_folder_names_are_plain_and_distinct():
     found = [folder_name(text) for text in texts]
     assert len({name.lower() for name in found}) == len(found)
     assert all(0 < len(name) < 100 and name[0] != "." and not set(name) & set("/=") for name in found)
+
+
+def test_a_higher_total_extends_the_runs_and_a_lower_one_leaves_them(tmp_path):
+    for total, expected in ((1, 1), (3, 3), (2, 3)):
+        (run,) = evo.create_study(support.tiny(generations=total), tmp_path / "study", seeds=1)
+        evo.evolve(run)
+        assert support.genealogy(run)[-1]["generation"] == expected
+
+
+def test_runs_on_a_corpus_that_has_changed_are_no_replicates(tmp_path):
+    texts = support.write_corpus(tmp_path / "texts")
+    settings = {"task.corpus": texts, "generations": 0, "population.size": 1, "ecology.measure": False}
+    (first,) = evo.create_study("languages", tmp_path / "study", seeds=1, overrides=settings)
+    (texts / "west.txt").unlink()
+    with pytest.raises(evo.InputError, match="the corpus has changed"):
+        evo.create_study("languages", tmp_path / "study", seeds=2, overrides=settings)
+    assert list((tmp_path / "study").iterdir()) == [first]
+    other = evo.create("languages", tmp_path / "other", overrides=settings | {"seed": 1})
+    for run in (first, other):
+        evo.evolve(run)
+    assert [condition["seeds"] for condition in evo.compare([first, other])] == [[0], [1]]
