@@ -78,7 +78,8 @@ class RayWorkers:
                 waiting += [birth for birth in undone if birth not in waiting]
         for worker in busy:
             self._crew.dismiss(worker, "another worker was faster at the same births")
-        self._holders, self._last_pace = holders, pace
+        # Founders and the base model train for their own number of steps, which is no measure for others.
+        self._holders, self._last_pace = holders, pace if births[0].generation > 0 else 0
         return [outcomes[birth.slot] for birth in births]
 
     def excesses(self, partitions: Sequence[str]) -> list[float]:

@@ -35,7 +35,8 @@ def test_a_run_survives_the_loss_of_each_of_its_parts(cluster, subject, redis_se
         return lambda: os.kill(min(run.lineage_actors()), number)
 
     recovers(signalling_a_lineage_actor(signal.SIGKILL), "died")
-    recovers(signalling_a_lineage_actor(signal.SIGSTOP), "has not answered")
+    # A frozen actor is silent and late at once, and either may be noticed first.
+    recovers(signalling_a_lineage_actor(signal.SIGSTOP), "Replacing the lineage actor")
     recovers(redis_server.kill, "is not updated")
     recovers(redis_server.start, "caught up")
     run.until(lambda: len(run.lineage_actors()) == 2)
@@ -71,8 +72,12 @@ def test_a_run_survives_the_loss_of_each_of_its_parts(cluster, subject, redis_se
 
 
 def test_a_stuck_worker_is_replaced_but_retries_are_bounded(cluster, subject):
-    run = subject(generations=100, **{"resources.stall_seconds": 4, "resources.retries": 1})
+    limits = {"resources.silent_seconds": 6, "resources.stall_seconds": 8, "resources.retries": 1}
+    run = subject(generations=100, **limits)
     run.start("--address", cluster.address, "--workers", 1)
+    run.advance()
+    os.kill(min(run.lineage_actors()), signal.SIGSTOP)
+    run.until(lambda: any("has not answered" in text for text in run.notices()))
     run.advance()
     run.switch("hang-once")
     run.until(lambda: any("no progress" in text for text in run.notices()))

@@ -1,5 +1,6 @@
 """A damaged run is found out, and going on with it makes nothing worse."""
 
+import re
 import shutil
 import struct
 import time
@@ -36,11 +37,15 @@ def test_a_table_that_lacks_its_last_file_costs_no_weights(evolved, generations)
 def test_a_flipped_bit_in_the_table_is_found(evolved):
     run = evolved()
     (file,) = run.glob("individuals/*")
-    contents = bytearray(file.read_bytes())
-    places = (contents.find(struct.pack("<d", row["risk"])[:6]) for row in support.genealogy(run))
-    contents[min(place for place in places if place > 0)] ^= 1
-    file.write_bytes(contents)
-    assert f"{file} is damaged" in problems(run)
+    sound, rows = file.read_bytes(), support.genealogy(run)
+    risks = b"|".join(re.escape(struct.pack("<d", row["risk"])[:6]) for row in rows)
+    found = 0
+    for place in (match.start() for match in re.finditer(risks, sound)):
+        file.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+        if support.genealogy(run) != rows:  # Otherwise it was in a page's minimum or maximum.
+            assert f"{file} is damaged" in problems(run)
+            found += 1
+    assert found
 
 
 @pytest.mark.parametrize("name", ["data/arrays.npz", "calibration.json", "ecology.json"])

@@ -68,8 +68,8 @@ def test_more_seeds_keep_the_runs_that_are_there(tmp_path):
     record = RunFolder(first).record
     assert names(evo.create_study(support.tiny(), tmp_path, seeds=[5, 0])) == ["seed-5", "seed-0"]
     assert RunFolder(first).record == record
-    with pytest.raises(evo.InputError, match="another config: generations"):
-        evo.create_study(support.tiny(generations=9), tmp_path, seeds=[1, 0])
+    with pytest.raises(evo.InputError, match=r"another config: population\.size"):
+        evo.create_study(support.tiny(**{"population.size": 3}), tmp_path, seeds=[1, 0])
     assert sorted(names(tmp_path.iterdir())) == ["seed-0", "seed-5"]
 
 
