@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ from evo.storage.writer import Writer
 
 Reference = Any
 """A Ray object reference."""
-remote: Any = ray.remote
-"""Ray's own annotations lack some of the options that it takes."""
+remote: Any = partial(ray.remote, enable_task_events=False)
+"""With task events, every pulse and call would stay in the memory of the cluster's head."""
 PULSE_SECONDS = 0.5
 # A process that is loading its libraries answers late.
 _START_SECONDS = 60.0

@@ -27,6 +27,8 @@ from evo.traits import Traits
 # Recent checkpoints stay in memory up to this size, or one alone if it is larger. So a child born where its
 # parent was needs no read, and a worker's memory does not grow with the lineages that it hosts.
 _CACHE_BYTES = 32 * 2**20
+# A tiny checkpoint's Python objects outweigh its tensors.
+_CACHE_ENTRIES = 256
 # A sync mostly waits. In threads it overlaps the next evaluation, and the disk can merge several.
 _SAVERS = 4
 _Put = Callable[[Path, Checkpoint], None]
@@ -204,7 +206,7 @@ class Lineages:
         if path not in self._cache:
             self._cache[path] = checkpoint
             self._cached_bytes += checkpoint.nbytes
-        while self._cached_bytes > _CACHE_BYTES and len(self._cache) > 1:
+        while len(self._cache) > (1 if self._cached_bytes > _CACHE_BYTES else _CACHE_ENTRIES):
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
 
     def _stream(self, purpose: str, birth: Birth) -> np.random.Generator:

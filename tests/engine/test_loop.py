@@ -1,5 +1,6 @@
 """What a generation does, and what the table says of it."""
 
+import gc
 import math
 import shutil
 from collections import Counter
@@ -10,6 +11,7 @@ import torch
 
 import evo
 from evo.config import Config
+from evo.lineages import Lineages
 from evo.storage import retention
 from evo.storage.folder import RunFolder
 from evo.storage.weights import Checkpoint
@@ -162,3 +164,17 @@ def test_founders_are_dealt_the_worlds_evenly(corpus, tmp_path):
     evo.evolve(run := evo.create("languages", tmp_path / "run", overrides=overrides))
     north = [row["metric_loss_north"] < row["metric_loss_south"] for row in support.genealogy(run)]
     assert [sum(north[start : start + 3]) for start in (0, 3, 6)] == [1, 1, 1]
+
+
+def test_a_worker_does_not_hoard_tiny_checkpoints(evolved, monkeypatch):
+    held, develop = [], Lineages.develop
+
+    def counting(self, births):
+        if births[0].generation in (15, 30):
+            gc.collect()
+            held.append(sum(type(thing) is Checkpoint for thing in gc.get_objects()))
+        return develop(self, births)
+
+    monkeypatch.setattr(Lineages, "develop", counting)
+    evolved(generations=30, **{"population.size": 20, "development.steps": 0})
+    assert held[1] <= held[0]
