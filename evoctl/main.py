@@ -1,5 +1,7 @@
 """The `evoctl` command: its subcommands, and the exit status of each kind of failure."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -45,6 +47,9 @@ app.add_typer(canonicaliser.app, name="canonicaliser")
 
 
 def main() -> None:
+    # Searching the libraries' objects for cycles, as they load and again at exit, costs a run a second.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="evoctl")
     except (InputError, OSError) as error:

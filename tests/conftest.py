@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,14 @@ from tests import support
 for name in ("EVO_REDIS_URL", "EVO_TOKEN", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
     os.environ.pop(name, None)
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+gc.set_threshold(20_000)  # As in evoctl.
+
+# Files that start many processes. They go first, so that none is left running alone at the end.
+LONG = ("tests/cluster/", "tests/test_docs", "tests/test_scripts", "tests/organisms/test_example")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONG))
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ class Nodes:
         self.dashboard_port = support.free_port()
         self._cluster = Cluster()
         dashboard = {"include_dashboard": jobs, "dashboard_port": self.dashboard_port}
-        self.head = self.add(gpus=0, _system_config=_QUICK, **dashboard)
+        self.head = self.add(gpus=0, _system_config=_QUICK, no_monitor=True, **dashboard)
         self.address = self._cluster.address
 
     def add(self, gpus, **options):
@@ -112,7 +112,13 @@ class Subject:
         (self.switches / name).touch() if on else (self.switches / name).unlink(missing_ok=True)
 
     def start(self, *options, env=None):
-        command = ["run", self.config_file, "--out", self.path, "--or-resume", *options]
+        self._drive(["run", self.config_file, "--out", self.path, "--or-resume", *options], env)
+
+    def resume(self, *options, more):
+        """Go on for `more` generations, whatever the total was."""
+        self._drive(["resume", self.path, "--generations", self.generation + more, *options], None)
+
+    def _drive(self, command, env):
         with self.output.open("w") as output:
             self.driver = subprocess.Popen(
                 [*support.EVOCTL, *map(str, command)],

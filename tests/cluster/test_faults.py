@@ -19,7 +19,7 @@ def cluster():
 
 
 def test_a_run_survives_the_loss_of_each_of_its_parts(cluster, subject, redis_server):
-    run = subject(generations=400, **{"resources.silent_seconds": 6})
+    run = subject(generations=10_000, **{"resources.silent_seconds": 6})
     options = "--address", cluster.address, "--redis", redis_server.url
     run.start(*options)
     run.advance()
@@ -57,7 +57,7 @@ def test_a_run_survives_the_loss_of_each_of_its_parts(cluster, subject, redis_se
     run.driver.kill()
     run.driver.wait()
     assert json.loads(support.evoctl("status", run.path, "--json").stdout)["state"] == "interrupted"
-    run.start(*options)
+    run.resume(*options, more=20)
     run.until(lambda: run.state == "running")
     if not rig.is_gone(leftover.pid):
         leftover.resume()
@@ -73,7 +73,7 @@ def test_a_run_survives_the_loss_of_each_of_its_parts(cluster, subject, redis_se
 
 def test_a_stuck_worker_is_replaced_but_retries_are_bounded(cluster, subject):
     limits = {"resources.silent_seconds": 6, "resources.stall_seconds": 8, "resources.retries": 1}
-    run = subject(generations=100, **limits)
+    run = subject(generations=10_000, **limits)
     run.start("--address", cluster.address, "--workers", 1)
     run.advance()
     os.kill(min(run.lineage_actors()), signal.SIGSTOP)
@@ -90,5 +90,5 @@ def test_a_stuck_worker_is_replaced_but_retries_are_bounded(cluster, subject):
 
     run.switch("die", on=False)
     run.switch("slow", on=False)
-    assert evo.evolve(run.path) == "finished"
+    assert evo.evolve(run.path, generations=run.generation + 3) == "finished"
     assert support.genealogy(run.path) == run.undisturbed()

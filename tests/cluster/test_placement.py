@@ -54,7 +54,7 @@ def test_lineages_are_spread_evenly_over_the_gpus(cluster, subject, lineages, ea
 def test_a_detached_run_on_half_gpus_is_followed_stopped_and_resumed_as_a_job(cluster, subject):
     guarded = support.RedisServer(password="open-sesame")
     try:
-        run = subject(generations=200, **{"resources.gpus_per_worker": 0.5})
+        run = subject(generations=10_000, **{"resources.gpus_per_worker": 0.5})
         jobs = f"http://127.0.0.1:{cluster.dashboard_port}"
         options = "--address", jobs, "--detach", "--workers", 4, "--redis", guarded.url
         support.evoctl("run", run.config_file, "--out", run.path, *options)
@@ -74,11 +74,12 @@ def test_a_detached_run_on_half_gpus_is_followed_stopped_and_resumed_as_a_job(cl
 
     # In a job, the job's own cluster is the default.
     run.switch("slow", on=False)
-    entrypoint = [*support.EVOCTL, "resume", str(run.path), "--workers", "1"]
+    total = run.generation + 10
+    entrypoint = [*support.EVOCTL, "resume", str(run.path), "--workers", "1", "--generations", str(total)]
     submit = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", jobs, "--no-wait", "--"]
     subprocess.run([*submit, *entrypoint], check=True, capture_output=True)
-    support.until(lambda: run.state != "stopped")
-    assert "generation 200/200" in support.evoctl("status", run.path, "--follow").stderr
+    support.until(lambda: RunFolder(run.path).config.generations == total)
+    assert f"generation {total}/{total}" in support.evoctl("status", run.path, "--follow").stderr
     assert "GPU" in run.notices()[-1].partition("node")[2].replace("no GPU", "")
     assert support.genealogy(run.path) == run.undisturbed()
 

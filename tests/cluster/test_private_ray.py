@@ -86,12 +86,12 @@ def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(subject, proxy, tmp_path
     assert run.state == "stopped"
 
     run.switch("slow", on=False)
-    evo.evolve(run.path)
+    evo.evolve(run.path, generations=run.generation + 3)
     assert support.genealogy(run.path) == run.undisturbed()
 
 
 def test_a_run_killed_outright_is_resumed_by_the_next_command(subject):
-    mark, run = uuid.uuid4().hex, subject(generations=40)
+    mark, run = uuid.uuid4().hex, subject(generations=20)
     run.start("--workers", 1, env={"MARK": mark})
     run.advance(3)
     killed = marked(mark)

@@ -16,7 +16,8 @@ PAGE = os.sysconf("SC_PAGE_SIZE")
 
 if __name__ == "__main__":
     folder, redis = Path(sys.argv[1]), sys.argv[2]
-    config = support.tiny(generations=3, **{"population.size": 3, "checkpoint.keep_every": 1})
+    settings = {"population.size": 3, "checkpoint.keep_every": 1, "task.by_hand": True}
+    config = support.tiny(generations=3, **settings)
     evo.evolve(reference := evo.create(config, folder / "undisturbed"), redis=redis)
     (disk := folder / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", disk], check=True)

@@ -57,7 +57,8 @@ def alive(process):
 
 def test_the_same_command_goes_on_after_ctrl_c_and_after_kill(tmp_path):
     (tmp_path / "hold").touch()
-    config = support.write_config(tmp_path / "tiny.toml", support.tiny(**{"task.switches": str(tmp_path)}))
+    settings = {"task.switches": str(tmp_path), "task.by_hand": True}
+    config = support.write_config(tmp_path / "tiny.toml", support.tiny(**settings))
     out = tmp_path / "study"
     command = ["study", config, "--out", out, "--seeds", 2, "--control", "--workers", 0]
     runs = [out / name for name in ("seed-0", "neutral_seed-0", "seed-1", "neutral_seed-1")]
@@ -79,7 +80,9 @@ def test_the_same_command_goes_on_after_ctrl_c_and_after_kill(tmp_path):
 
 
 def test_runs_side_by_side_share_one_ray(tmp_path):
-    config = support.write_config(tmp_path / "tiny.toml", support.tiny(generations=1))
+    config = support.write_config(
+        tmp_path / "tiny.toml", support.tiny(generations=1, **{"task.by_hand": True})
+    )
     in_process("study", config, "--out", tmp_path / "study", "--seeds", 2, "--jobs", 2)
     runs = sorted((tmp_path / "study").glob("seed-*"))
     nodes = [re.findall(r"\(node (\w+)", RunFolder(run).log.read_text()) for run in runs]
