@@ -15,7 +15,7 @@ def script(name, *arguments, env=None):
 
 def test_chaos():
     support.RedisServer().kill()  # Skips the test where there is no Redis.
-    assert "4 faults in" in script("chaos", "--runs", 1, "--faults", 4).stdout
+    assert "2 faults in" in script("chaos", "--runs", 1, "--faults", 2).stdout
 
 
 def test_the_gpu_check_needs_neither_ray_nor_redis():

@@ -41,6 +41,7 @@ class Nodes:
             num_gpus=gpus,
             object_store_memory=80 * 2**20,
             dashboard_agent_listen_port=0,
+            include_log_monitor=False,
             **options,
         )
 
