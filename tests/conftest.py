@@ -8,7 +8,7 @@ from tests import support
 # A test's results must not depend on the shell that runs it, and no test may reach a server that it names.
 for name in ("EVO_REDIS_URL", "EVO_TOKEN", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
     os.environ.pop(name, None)
-os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", PYTHONPATH=str(support.ROOT / "tests" / "startup"))
 gc.set_threshold(20_000)  # As in evoctl.
 
 # Files that start many processes. They go first, so that none is left running alone at the end.

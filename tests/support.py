@@ -27,8 +27,9 @@ def need(condition, why):
 
 
 def environment(extra=None):
+    modules = [str(ROOT), str(ROOT / "tests" / "plugins"), os.environ.get("PYTHONPATH")]
     paths = {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests" / "plugins")]),
+        "PYTHONPATH": os.pathsep.join(filter(None, modules)),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
     return os.environ | paths | (extra or {})

@@ -54,7 +54,7 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, corpus, first_run):
     done = subprocess.run(
         [sys.executable, "page.py"],
         cwd=tmp_path,
-        env=support.environment(),
+        env=support.environment({"TEST_NEEDS_PANDAS": "1"} if "import pandas" in page.read_text() else None),
         capture_output=True,
         text=True,
         timeout=600,

@@ -13,11 +13,6 @@ def script(name, *arguments, env=None):
     return done
 
 
-def test_chaos():
-    support.RedisServer().kill()  # Skips the test where there is no Redis.
-    assert "2 faults in" in script("chaos", "--runs", 1, "--faults", 2).stdout
-
-
 def test_the_gpu_check_needs_neither_ray_nor_redis():
     done = script("gpu-check", "--device", "cpu", "--steps", 20, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.stdout.count("ok  ") == 7

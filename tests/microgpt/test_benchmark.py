@@ -27,6 +27,7 @@ def test_the_baseline_is_the_same_model(monkeypatch):
 
 def test_a_part_of_the_benchmark_prints_its_table():
     command = [sys.executable, SCRIPTS / "benchmark", "kernels", "--smoke"]
-    done = subprocess.run(command, env=support.environment(), capture_output=True, text=True, timeout=600)
+    environment = support.environment({"TEST_NEEDS_PANDAS": "1"})  # For Ray Tune.
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("| Measurement | Result | Target |\n|---|---|---|\n| Training step, plain")

@@ -1,0 +1,1 @@
+raise ModuleNotFoundError("tests/startup/sitecustomize.py hides pandas", name="pandas")
