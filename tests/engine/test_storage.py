@@ -92,8 +92,7 @@ def test_a_run_goes_on_without_redis_and_says_so(evolved, monkeypatch):
 
 
 def test_other_tools_read_whole_generations_of_a_live_run(tmp_path):
-    settings = {"population.size": 2, "task.by_hand": True}
-    run = evo.create(support.tiny(generations=100_000, **settings), tmp_path / "run")
+    run = evo.create(support.tiny(generations=100_000, **{"task.by_hand": True}), tmp_path / "run")
     table = run / "individuals"
     readers = {
         "pyarrow": lambda: pq.read_table(table)["id"].to_pylist(),
@@ -105,12 +104,12 @@ def test_other_tools_read_whole_generations_of_a_live_run(tmp_path):
     try:
         support.until(lambda: any(table.iterdir()))
         deadline, ids = time.monotonic() + 120, []
-        while len(ids) < 2 * 160 and time.monotonic() < deadline:
+        while len(ids) < 6 * 160 and time.monotonic() < deadline:
             for read in readers.values():
                 ids = sorted(read())
-                assert ids == list(range(len(ids))) and len(ids) % 2 == 0
+                assert ids == list(range(len(ids))) and len(ids) % 6 == 0
     finally:
         lease.request_stop(RunFolder(run))
         writer.wait(60)
-    assert len(ids) >= 2 * 160
+    assert len(ids) >= 6 * 160
     assert evo.open_genealogy(run).status()["state"] == "stopped"
