@@ -102,15 +102,18 @@ class Lineages:
                     torch.cuda.synchronize()
         train_seconds = (time.perf_counter() - started) / len(stack)
         outcomes = []
-        with self._saving() as put:
+        with self._saving(len(stack)) as put:
             for birth, life in zip(stack, lives, strict=True):
                 with self._blaming([birth]):
                     outcomes.append(self._mature(birth, life, train_seconds, put))
         return outcomes
 
     @contextmanager
-    def _saving(self) -> Iterator[_Put]:
+    def _saving(self, count: int) -> Iterator[_Put]:
         """Whatever is put within the block is written and synced by its end."""
+        if count == 1:  # There is nothing to overlap with.
+            yield lambda path, checkpoint: self._writer.put(path, checkpoint.write)
+            return
         saves: list[Future[None]] = []
         with ThreadPoolExecutor(_SAVERS, "saver") as savers:
             yield lambda path, checkpoint: saves.append(
