@@ -92,6 +92,7 @@ class Literal:
         self.prior = [x / sum(prior) for x in prior]
         self.weights = {c: mp.mpf(x) for c, x in enumerate(ecology.context_weights.tolist()) if x}
         self.worlds = list(range(len(prior)))
+        self._js = cache(lambda *groups: self.average(lambda c: self.js_in(groups, c)))
         self.cell_terms = cache(
             lambda cell: (self.mass(cell) * self.js(*zip(cell)), entropy([self.mass(cell)]))
         )
@@ -113,7 +114,7 @@ class Literal:
         return sum(self.mass(g) * kl for g, kl in zip(groups, kls, strict=True)) / self.mass(union)
 
     def js(self, *groups):
-        return self.average(lambda c: self.js_in(groups, c))
+        return self._js(*map(tuple, groups))
 
     def floor(self):
         return self.average(lambda c: sum(self.prior[w] * entropy(self.p[w][c]) for w in self.worlds))

@@ -42,7 +42,8 @@ class Tiny(evo.Organism):
         return None
 
     def loss(self, model, traits, rng):
-        time.sleep(self.settings.pause)
+        if self.settings.pause:
+            time.sleep(self.settings.pause)
         if self.switched("register"):
             with Path(self.settings.switches, "register").open("a") as register:
                 register.write(f"{os.getpid()}\n")
