@@ -44,6 +44,17 @@ def evoctl(*args, cwd=None, env=None, status=0):
     return done
 
 
+def in_process(*args, status=0):
+    """What a command prints. A subprocess would spend most of its time on loading torch."""
+    from typer.testing import CliRunner
+
+    from evoctl.main import app
+
+    done = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done.stdout
+
+
 def tiny(**overrides):
     """The config of a run that takes milliseconds a generation. Keys may be dotted."""
     from evo.plan import overridden
@@ -70,12 +81,12 @@ def genealogy(run):
     return table.select([name for name in table.column_names if not name.startswith("time_")]).to_pylist()
 
 
-def until(condition, seconds=180):
+def until(condition, seconds=180, every=0.05):
     """Wait for a condition, and return its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(every)
     return value
 
 

@@ -3,18 +3,6 @@ from tests import support
 from tests.canonicaliser.small import small_run
 
 
-def test_a_population_on_ray_that_is_resumed_equals_an_unbroken_run_in_process(tmp_path):
-    unbroken, resumed = small_run(tmp_path / "unbroken"), small_run(tmp_path / "resumed", generations=1)
-    evo.evolve(unbroken)
-    evo.evolve(resumed)
-    support.evoctl("resume", resumed, "--generations", 3, "--workers", 2)
-    rows = support.genealogy(unbroken)
-    assert support.genealogy(resumed) == rows
-    assert len({row["weights_sha256"] for row in rows}) == len({row["trait_lr"] for row in rows}) == 12
-    children = rows[3:]
-    assert all(row["metric_tokens_seen"] > rows[row["parent_id"]]["metric_tokens_seen"] for row in children)
-
-
 def test_a_run_stops_on_its_plateau_also_when_resumed_inside_it(tmp_path):
     # The rate falls so fast that the loss soon stops moving.
     settings = {

@@ -6,19 +6,24 @@ import re
 import signal
 import subprocess
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 from ray.cluster_utils import Cluster
 
+import actors
 import evo
 from actors.private_ray import private_environment
 from evo.storage import individuals, lease
 from evo.storage.folder import RunFolder
 from tests import support
 
-# Ray takes half a minute by default to give up on a node.
 _QUICK = {
+    # The process that checked a node then lives to become its lineage actor.
+    "idle_worker_killing_time_threshold_ms": 60_000,
+    # Ray takes half a minute by default to give up on a node.
     "health_check_initial_delay_ms": 1000,
     "health_check_period_ms": 1000,
     "health_check_failure_threshold": 5,
@@ -91,6 +96,23 @@ def is_gone(pid):
         return True
 
 
+def marked(mark):
+    """The processes of a run. Ray's workers overwrite their environment, so they are found as descendants."""
+    found = set()
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get("MARK") == mark:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found |= {process, *process.children(recursive=True)}
+    return found
+
+
+def assert_all_end(processes):
+    deadline = time.monotonic() + 20
+    while left := [process for process in processes if not is_gone(process.pid)]:
+        assert time.monotonic() < deadline, [process.cmdline()[:3] for process in left]
+        time.sleep(0.1)
+
+
 class Subject:
     """A tiny run. It is slow until `finish`, so that faults find it at work."""
 
@@ -119,6 +141,25 @@ class Subject:
         """Go on for `more` generations, whatever the total was."""
         self._drive(["resume", self.path, "--generations", self.generation + more, *options], None)
 
+    def evolve(self, meanwhile=lambda: None, **options):
+        """Drive the run from this process, which has torch loaded. Returns what `meanwhile` does.
+
+        If `meanwhile` fails, the run is stopped.
+        """
+
+        def beside():
+            try:
+                return meanwhile()
+            except BaseException:
+                lease.request_stop(RunFolder(self.path))
+                raise
+
+        evo.create(self.config, self.path)
+        with ThreadPoolExecutor() as threads:
+            watching = threads.submit(beside)
+            actors.evolve(self.path, **options)
+            return watching.result()
+
     def _drive(self, command, env):
         with self.output.open("w") as output:
             self.driver = subprocess.Popen(
@@ -143,7 +184,7 @@ class Subject:
             assert self.driver is None or self.driver.poll() is None, self.output.read_text()
             return condition()
 
-        return support.until(met, seconds)
+        return support.until(met, seconds, every=0.2)  # Most conditions read Parquet.
 
     def advance(self, generations=2):
         """Two generations, as one may have been under way."""

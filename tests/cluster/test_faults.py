@@ -56,7 +56,7 @@ def test_a_run_survives_the_loss_of_each_of_its_parts(cluster, subject, redis_se
     leftover.suspend()
     run.driver.kill()
     run.driver.wait()
-    assert json.loads(support.evoctl("status", run.path, "--json").stdout)["state"] == "interrupted"
+    assert json.loads(support.in_process("status", run.path, "--json"))["state"] == "interrupted"
     run.resume(*options, more=20)
     run.until(lambda: run.state == "running")
     if not rig.is_gone(leftover.pid):
@@ -68,7 +68,7 @@ def test_a_run_survives_the_loss_of_each_of_its_parts(cluster, subject, redis_se
     run.finish()
     assert support.genealogy(run.path) == run.undisturbed()
     assert evo.open_genealogy("run", redis_server.url).table() == evo.open_genealogy(run.path).table()
-    support.evoctl("verify", run.path, "--redis", redis_server.url)
+    support.in_process("verify", run.path, "--redis", redis_server.url)
 
 
 def test_a_stuck_worker_is_replaced_but_retries_are_bounded(cluster, subject):
@@ -84,7 +84,7 @@ def test_a_stuck_worker_is_replaced_but_retries_are_bounded(cluster, subject):
     run.advance()
     run.switch("die")
     assert "the worker of individual" in run.ended(1)
-    status = json.loads(support.evoctl("status", run.path, "--json").stdout)
+    status = json.loads(support.in_process("status", run.path, "--json"))
     assert status["state"] == "failed"
     assert "lost 2 times" in status["error"]
 

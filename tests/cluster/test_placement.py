@@ -33,18 +33,22 @@ def births_by_process(run):
 
 
 def status(run):
-    return json.loads(support.evoctl("status", run.path, "--json").stdout)
+    return json.loads(support.in_process("status", run.path, "--json"))
 
 
 @pytest.mark.parametrize(("lineages", "each"), [(3, 1), (6, 2)])
 def test_lineages_are_spread_evenly_over_the_gpus(cluster, subject, lineages, each):
     run = subject(generations=9, **{"population.size": lineages})
+    run.switch("slow", on=False)
     run.switch("register")
     run.switch("hold")
-    run.start("--address", cluster.address)
-    seats = run.until(lambda: len(run.lineage_actors()) == 3 and run.lineage_actors())
-    run.switch("hold", on=False)
-    run.finish()
+
+    def all_seated():
+        seats = run.until(lambda: len(run.lineage_actors()) == 3 and run.lineage_actors())
+        run.switch("hold", on=False)
+        return seats
+
+    seats = run.evolve(all_seated, address=cluster.address)
     assert sorted(seats.values()) == every_gpu(cluster)
     assert births_by_process(run) == dict.fromkeys(seats, 10 * each)
     assert support.genealogy(run.path) == run.undisturbed()
@@ -122,7 +126,7 @@ def test_a_node_with_another_version_is_left_out_and_then_named(cluster, subject
     stranger = cluster.add(gpus=1, env_vars={"PYTHONPATH": str(tmp_path / "site")})
     try:
         run.until(lambda: any("Not using a new node" in text for text in run.notices()))
-        support.evoctl("stop", run.path)
+        support.in_process("stop", run.path)
         run.ended(0)
         with pytest.raises(evo.InputError, match=rf"{stranger.node_id[:8]}\) has evo-ecology 0\.0\.1"):
             actors.evolve(run.path, address=cluster.address)
@@ -142,6 +146,6 @@ def test_a_node_that_does_not_see_the_folder_is_named(cluster, tmp_path):
 def test_a_worker_is_no_straggler_for_training_while_another_copies_an_elite(cluster, subject):
     settings = {"population.size": 2, "selection.elites": 1, "resources.silent_seconds": 3}
     run = subject(generations=1, **settings, **{"founders.steps": 0, "task.pause": 2.0})
-    run.start("--address", cluster.address)
-    run.finish()
+    run.evolve(address=cluster.address)
+    assert run.state == "finished"
     assert not [text for text in run.notices() if "faster" in text]

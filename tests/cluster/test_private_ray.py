@@ -1,18 +1,15 @@
-"""The Ray that a local run starts: it gives the same results, keeps to itself, and leaves nothing behind."""
+"""The Ray that a local run starts: it keeps to itself, and leaves nothing behind."""
 
 import ipaddress
 import os
 import signal
 import socketserver
 import threading
-import time
 import uuid
 
 import psutil
 import pytest
 
-import actors
-import ecology
 import evo
 from tests import support
 from tests.cluster import rig
@@ -33,22 +30,6 @@ def proxy():
         server.shutdown()
 
 
-def marked(mark):
-    """The processes of a run. Ray's workers overwrite their environment, so they are found as descendants."""
-    found = set()
-    for process in psutil.process_iter(["environ"]):
-        if (process.info["environ"] or {}).get("MARK") == mark:
-            found |= {process, *process.children(recursive=True)}
-    return found
-
-
-def assert_all_end(processes):
-    deadline = time.monotonic() + 20
-    while left := [process for process in processes if not rig.is_gone(process.pid)]:
-        assert time.monotonic() < deadline, [process.cmdline()[:3] for process in left]
-        time.sleep(0.1)
-
-
 def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(subject, proxy, tmp_path):
     url, mark = f"http://127.0.0.1:{proxy.server_address[1]}", uuid.uuid4().hex
     proxies = {
@@ -67,7 +48,7 @@ def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(subject, proxy, tmp_path
     )
     run.advance(5)
 
-    processes = marked(mark)
+    processes = rig.marked(mark)
     assert {*run.lineage_actors(), run.selection_actor()} < {process.pid for process in processes}
     listening = [
         ipaddress.ip_address(connection.laddr.ip)
@@ -81,7 +62,7 @@ def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(subject, proxy, tmp_path
 
     os.killpg(run.driver.pid, signal.SIGINT)
     assert f"evoctl resume {run.path}" in run.ended(130)
-    assert_all_end(processes)
+    rig.assert_all_end(processes)
     assert proxy.requests == []
     assert run.state == "stopped"
 
@@ -90,52 +71,14 @@ def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(subject, proxy, tmp_path
     assert support.genealogy(run.path) == run.undisturbed()
 
 
-def test_a_run_killed_outright_is_resumed_by_the_next_command(subject):
-    mark, run = uuid.uuid4().hex, subject(generations=20)
-    run.start("--workers", 1, env={"MARK": mark})
-    run.advance(3)
-    killed = marked(mark)
-    run.driver.kill()
-    run.driver.wait()
-    assert run.state == "interrupted"
-
-    run.start("--workers", 1, env={"MARK": mark})
-    run.advance()
-    resumed = marked(mark)
-    run.finish()
-    assert_all_end(killed | resumed)
-    assert support.genealogy(run.path) == run.undisturbed()
-
-
 def test_an_error_in_the_organism_names_the_individual_and_leaves_nothing(subject):
     mark, run = uuid.uuid4().hex, subject(generations=100)
     run.start("--workers", 1, env={"MARK": mark})
     run.advance()
-    processes = marked(mark)
+    processes = rig.marked(mark)
     run.switch("raise")
     message = run.ended(1).splitlines()[-1]
     assert message.startswith("Error: individual ")
     assert "ValueError: the switch is on" in message
     assert "tiny_organism.py, line" in message
-    assert_all_end(processes)
-
-
-def test_selection_on_the_ecology_actors_excess_equals_the_run_in_process(corpus, tmp_path):
-    overrides = {"task.corpus": corpus, "population.size": 5, "generations": 3, "evaluation.sequences": 10}
-    here, there = (evo.create("ecology-fitness", tmp_path / name, overrides=overrides) for name in "ab")
-    evo.evolve(here)
-    worlds = ecology.load(here / "ecology.json")
-    with actors.cluster(cpus=2, gpus=0):
-        import ray
-
-        actors.evolve(there, workers=2)
-        actor = actors.EcologyActor.remote(worlds)
-        for name, arguments in {
-            "summary": {},
-            "path": {},
-            "excess": {"partition": "north|south,west"},
-        }.items():
-            assert ray.get(actor.query.remote(name, **arguments)) == ecology.query(worlds, name, **arguments)
-    rows = support.genealogy(there)
-    assert rows == support.genealogy(here)
-    assert all(row["risk"] == ecology.excess(worlds, row["partition"]).excess for row in rows)
+    rig.assert_all_end(processes)

@@ -32,7 +32,7 @@ def test_a_fork_without_changes_equals_the_original_and_outlives_it(evolved, tmp
 def test_a_fork_shares_the_past_and_has_its_own_size_and_fitness(evolved, tmp_path):
     original = evolved(**KEEP)
     changes = ["--set=population.size=9", "--set=selection.strength=0", "--set=generations=6"]
-    support.evoctl("fork", original, "--at", 4, "--out", tmp_path / "fork", "--workers", 0, *changes)
+    support.in_process("fork", original, "--at", 4, "--out", tmp_path / "fork", "--workers", 0, *changes)
     old, new = support.genealogy(original), support.genealogy(tmp_path / "fork")
     assert new[:24] == old[:24]
     assert new[24:30] == [row | {"fitness": pytest.approx(1)} for row in old[24:30]]
@@ -72,7 +72,7 @@ def test_a_damaged_checkpoint_is_reported_with_a_command_that_goes_on(evolved, h
     file.write_bytes(harm(file.read_bytes()))
     with pytest.raises(evo.RunFailed, match=r"individual 58 .* is damaged.* --at 8"):
         evo.evolve(run, generations=10)
-    verdict = json.loads(support.evoctl("verify", run, "--json", status=1).stdout)
+    verdict = json.loads(support.in_process("verify", run, "--json", status=1))
     assert not verdict["ok"]
     command = shlex.split(verdict["advice"].partition("evoctl")[2])
     assert command[:4] == ["fork", str(run), "--at", "8"]
@@ -110,5 +110,5 @@ def test_verify_compares_redis_and_rebuilds_it(evolved, redis_server):
     assert verify(runs[1], redis_server.url).problems == []
     redis_server.client().flushall()
     assert "Redis holds 0 individuals" in verify(runs[0], redis_server.url).problems[0]
-    support.evoctl("verify", runs[0].path, "--redis", redis_server.url, "--rebuild-redis")
+    support.in_process("verify", runs[0].path, "--redis", redis_server.url, "--rebuild-redis")
     assert evo.open_genealogy("a", redis_server.url).table() == evo.open_genealogy(runs[0].path).table()

@@ -2,17 +2,21 @@
 
 import shutil
 import subprocess
-from contextlib import suppress
-
-import psutil
+import uuid
+from contextlib import contextmanager
 
 import evo
-from evo.storage import individuals
+from evo.storage import individuals, lease
 from evo.storage.folder import RunFolder
 from tests import support
+from tests.cluster import rig
 
 
-def test_killed_and_resumed_on_two_ray_workers_it_equals_its_unbroken_run_in_one_process(tmp_path):
+def reached(run):
+    return individuals.last_generation(RunFolder(run)) if RunFolder.exists(run) else None
+
+
+def test_killed_and_resumed_on_ray_it_equals_its_unbroken_run_and_leaves_no_process(tmp_path):
     project, run = shutil.copytree(support.ROOT / "examples", tmp_path / "project"), tmp_path / "ray"
     unbroken = evo.create(project / "spirals.toml", tmp_path / "unbroken")
     evo.evolve(unbroken)
@@ -22,18 +26,27 @@ def test_killed_and_resumed_on_two_ray_workers_it_equals_its_unbroken_run_in_one
     )
     assert len({row["generation"] for row in rows if row["slot"] and row["trait_dropout"] > 0}) == 13
 
-    command = [*support.EVOCTL, "run", "project/spirals.toml", "--out", "ray", "--workers", "2"]
-    driver = psutil.Popen(command, cwd=tmp_path, env=support.environment(), stderr=subprocess.DEVNULL)
-    try:
-        support.until(lambda: driver.poll() is not None or list(run.glob("individuals/*.parquet")))
-        assert driver.poll() is None
-    finally:
-        for process in [driver, *driver.children(recursive=True)] if driver.poll() is None else []:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        driver.wait()
-    assert individuals.last_generation(RunFolder(run)) < rows[-1]["generation"]
+    mark = uuid.uuid4().hex
+
+    @contextmanager
+    def driving(*arguments):
+        """Gives the driver and all of the run's processes, as soon as it has committed a generation."""
+        command, before = [*support.EVOCTL, *arguments, "--workers", "2"], reached(run)
+        with subprocess.Popen(command, cwd=tmp_path, env=support.environment({"MARK": mark})) as driver:
+            try:
+                support.until(lambda: driver.poll() is not None or reached(run) != before, every=0.2)
+                assert driver.poll() is None
+                yield driver, rig.marked(mark)
+            finally:
+                driver.kill()
+
+    with driving("run", "project/spirals.toml", "--out", "ray") as (driver, killed):
+        driver.kill()
+    assert lease.standing(RunFolder(run)).state == "interrupted"
+    assert reached(run) < rows[-1]["generation"]
 
     shutil.rmtree(project)
-    support.evoctl("resume", run, "--workers", 2, cwd=tmp_path)
+    with driving("resume", "ray") as (driver, resumed):
+        assert driver.wait(300) == 0
     assert support.genealogy(run) == rows
+    rig.assert_all_end(killed | resumed)

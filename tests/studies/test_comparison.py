@@ -10,7 +10,6 @@ import evo
 from evo.studies.intervals import estimate, t_95
 from evoctl.report.overlay import write_overlay
 from tests import support
-from tests.studies.commands import in_process
 
 T_2 = 4.302652729749462
 
@@ -115,7 +114,7 @@ def test_a_sweep_is_summarised_by_value(tmp_path):
 
 
 def test_the_command_prints_and_draws(study, tmp_path):
-    printed = in_process("compare", study, "--metric", "loss", "--figure", tmp_path / "both.svg")
+    printed = support.in_process("compare", study, "--metric", "loss", "--figure", tmp_path / "both.svg")
     last = evo.compare(study)[0]["quantities"]["trait_alpha"]["last"]
     assert f"{last['mean']:.4g} ± {last['high'] - last['mean']:.2g}" in printed
     drawn = (tmp_path / "both.svg").read_text()

@@ -12,7 +12,6 @@ import evo
 from evo.corpora.prose import long_enough, read_worlds
 from evo.storage.folder import RunFolder
 from tests import support
-from tests.studies.commands import in_process
 
 SMALL = {
     "generations": 1,
@@ -95,10 +94,10 @@ def test_specialists_train_as_long_on_one_world(corpus, run, tmp_path):
     other.mkdir()
     shutil.copy(corpus / "north.txt", other / "south.txt")
     options = ["--corpus", other, "--specialists", tmp_path / "experts", "--workers", 0, "--json"]
-    own, namesake = json.loads(in_process("probe", run, *options))["worlds"]
+    own, namesake = json.loads(support.in_process("probe", run, *options))["worlds"]
     assert (own["world"], namesake["world"], namesake["trained"]) == ("south", "other/south", False)
     assert abs(own["above_specialist"]) < 0.3 < 0.5 < namesake["above_specialist"]
-    assert "other/south" in in_process("probe", run, *options[:-1])
+    assert "other/south" in support.in_process("probe", run, *options[:-1])
     (expert,) = (tmp_path / "experts").glob("other-*")
     assert namesake["specialist_loss"] == pytest.approx(support.genealogy(expert)[-1]["metric_loss"])
     theirs, ours = RunFolder(expert).config, RunFolder(run).config

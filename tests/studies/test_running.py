@@ -15,7 +15,6 @@ from evo.studies.running import evolve_all
 from evoctl.commands.study import _listed
 from evoctl.studying import Launch
 from tests import support
-from tests.studies.commands import in_process
 
 
 def state(run):
@@ -74,7 +73,7 @@ def test_the_same_command_goes_on_after_ctrl_c_and_after_kill(tmp_path):
     assert list(map(state, runs[:2])) == ["interrupted"] * 2
 
     (tmp_path / "hold").unlink()
-    assert "above control" in in_process(*command)
+    assert "above control" in support.in_process(*command)
     assert (out / "comparison.png").read_bytes().startswith(b"\x89PNG")
     check_equal_to_single_runs(runs, tmp_path)
 
@@ -83,7 +82,7 @@ def test_runs_side_by_side_share_one_ray(tmp_path):
     config = support.write_config(
         tmp_path / "tiny.toml", support.tiny(generations=1, **{"task.by_hand": True})
     )
-    in_process("study", config, "--out", tmp_path / "study", "--seeds", 2, "--jobs", 2)
+    support.in_process("study", config, "--out", tmp_path / "study", "--seeds", 2, "--jobs", 2)
     runs = sorted((tmp_path / "study").glob("seed-*"))
     nodes = [re.findall(r"\(node (\w+)", RunFolder(run).log.read_text()) for run in runs]
     assert nodes[0] == nodes[1] and len(nodes[0]) == 1
