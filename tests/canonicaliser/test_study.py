@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import evo
 from evo.organisms.canonicaliser import probes, study
@@ -11,7 +10,6 @@ from evo.organisms.canonicaliser.corpus import grammar_named
 from evo.organisms.canonicaliser.stimuli import Stimuli
 from evo.storage.folder import RunFolder, read_arrays
 from evo.storage.weights import Checkpoint
-from evoctl.main import app
 from tests import support
 from tests.canonicaliser.small import organism_of, small_run
 
@@ -25,9 +23,7 @@ def brief(monkeypatch):
 
 
 def command(*args):
-    done = CliRunner().invoke(app, ["canonicaliser", *map(str, args)], catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done.stdout
+    return support.in_process("canonicaliser", *args)
 
 
 def test_probes_tell_linear_from_nonlinear_from_absent():

@@ -7,12 +7,10 @@ import sys
 import numpy as np
 import pytest
 from fastapi.testclient import TestClient
-from typer.testing import CliRunner
 
 from ecology import Ecology, load, query, save
 from ecology.documents import to_document
 from ecology.queries import QUERIES
-from evoctl.commands.ecology import app
 from evoctl.server.app import create_app
 from tests import support
 
@@ -69,9 +67,7 @@ def files(tmp_path, monkeypatch):
 
 
 def command(*words):
-    result = CliRunner().invoke(app, words, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+    return support.in_process("ecology", *words)
 
 
 @pytest.mark.parametrize("name", QUERIES)

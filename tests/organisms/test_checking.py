@@ -4,10 +4,8 @@ import json
 import shutil
 
 import pytest
-from typer.testing import CliRunner
 
 from evo import checking
-from evoctl.main import app
 from tests import support
 
 EXAMPLES = support.ROOT / "examples"
@@ -82,14 +80,12 @@ def test_data_that_differs_between_processes_is_found_and_an_unread_trait_noted(
 def test_the_example_passes_and_what_it_prints_stays_out_of_the_answer(tmp_path):
     config, _ = faulty(tmp_path, with_model("print('building')"))
     before = set(tmp_path.rglob("*"))
-    done = CliRunner().invoke(app, ["check", config, "--set", "organism=faulty:Faulty", "--json"])
-    answer = json.loads(done.stdout)
-    assert (done.exit_code, answer["ok"], answer["problem"], answer["notes"]) == (0, True, None, [])
+    answer = json.loads(support.in_process("check", config, "--set", "organism=faulty:Faulty", "--json"))
+    assert (answer["ok"], answer["problem"], answer["notes"]) == (True, None, [])
     assert len(answer["passed"]) == 4 and set(answer["metrics"]) == {"loss", "accuracy"}
     assert set(tmp_path.rglob("*")) == before
 
 
 def test_a_problem_exits_with_1():
-    done = CliRunner().invoke(app, ["check", str(EXAMPLES / "spirals.toml"), "--set", "selection.risk=f1"])
-    assert done.exit_code == 1
-    assert done.stdout.startswith("problem: selection.risk needs the metric 'f1'")
+    printed = support.in_process("check", EXAMPLES / "spirals.toml", "--set", "selection.risk=f1", status=1)
+    assert printed.startswith("problem: selection.risk needs the metric 'f1'")
