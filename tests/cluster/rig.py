@@ -113,6 +113,12 @@ def assert_all_end(processes):
         time.sleep(0.1)
 
 
+def reached(run):
+    """The last committed generation, or -1."""
+    last = individuals.last_generation(RunFolder(run)) if RunFolder.exists(run) else None
+    return -1 if last is None else last
+
+
 class Subject:
     """A tiny run. It is slow until `finish`, so that faults find it at work."""
 
@@ -172,8 +178,7 @@ class Subject:
 
     @property
     def generation(self):
-        last = individuals.last_generation(RunFolder(self.path)) if RunFolder.exists(self.path) else None
-        return -1 if last is None else last
+        return reached(self.path)
 
     @property
     def state(self):

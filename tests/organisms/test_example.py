@@ -6,14 +6,10 @@ import uuid
 from contextlib import contextmanager
 
 import evo
-from evo.storage import individuals, lease
+from evo.storage import lease
 from evo.storage.folder import RunFolder
 from tests import support
 from tests.cluster import rig
-
-
-def reached(run):
-    return individuals.last_generation(RunFolder(run)) if RunFolder.exists(run) else None
 
 
 def test_killed_and_resumed_on_ray_it_equals_its_unbroken_run_and_leaves_no_process(tmp_path):
@@ -26,27 +22,38 @@ def test_killed_and_resumed_on_ray_it_equals_its_unbroken_run_and_leaves_no_proc
     )
     assert len({row["generation"] for row in rows if row["slot"] and row["trait_dropout"] > 0}) == 13
 
-    mark = uuid.uuid4().hex
+    mark, errors = uuid.uuid4().hex, tmp_path / "errors"
+
+    def state():
+        return RunFolder.exists(run) and lease.standing(RunFolder(run)).state
 
     @contextmanager
     def driving(*arguments):
         """Gives the driver and all of the run's processes, as soon as it has committed a generation."""
-        command, before = [*support.EVOCTL, *arguments, "--workers", "2"], reached(run)
-        with subprocess.Popen(command, cwd=tmp_path, env=support.environment({"MARK": mark})) as driver:
+        command, env = [*support.EVOCTL, *arguments, "--workers", "2"], support.environment({"MARK": mark})
+        with errors.open("w") as log, subprocess.Popen(command, cwd=tmp_path, env=env, stderr=log) as driver:
             try:
-                support.until(lambda: driver.poll() is not None or reached(run) != before, every=0.2)
-                assert driver.poll() is None
+                support.until(lambda: driver.poll() is not None or state() == "running", every=0.2)
+                before = rig.reached(run)
+                support.until(lambda: driver.poll() is not None or rig.reached(run) > before)
+                assert driver.poll() is None, errors.read_text()
                 yield driver, rig.marked(mark)
             finally:
                 driver.kill()
 
-    with driving("run", "project/spirals.toml", "--out", "ray") as (driver, killed):
+    start = ["run", "project/spirals.toml", "--out", "ray", "--or-resume"]
+    with driving(*start) as (_, everything):
+        rig.kill_all(everything)
+    assert state() == "interrupted"
+
+    with driving(*start) as (driver, orphaned):
         driver.kill()
-    assert lease.standing(RunFolder(run)).state == "interrupted"
-    assert reached(run) < rows[-1]["generation"]
+    assert state() == "interrupted"
+    assert rig.reached(run) < rows[-1]["generation"]
 
     shutil.rmtree(project)
     with driving("resume", "ray") as (driver, resumed):
-        assert driver.wait(300) == 0
+        assert driver.wait(300) == 0, errors.read_text()
+    assert "Traceback" not in errors.read_text(), errors.read_text()
     assert support.genealogy(run) == rows
-    rig.assert_all_end(killed | resumed)
+    rig.assert_all_end(orphaned | resumed)
