@@ -18,6 +18,9 @@ from evo.settings import flattened
 
 ROOT = Path(__file__).parent.parent
 EVOCTL = [sys.executable, "-m", "evoctl"]
+VOCABULARY, END = 320, "<|end|>"
+SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+SHAPE |= {"max_position_embeddings": 48, "bos_token_id": 0, "eos_token_id": 0}
 
 
 def need(condition, why):
@@ -107,6 +110,33 @@ def write_corpus(folder):
         lines = [" ".join(rng.choice(words, 10)).capitalize() + "." for _ in range(300)]
         (folder / f"{name}.txt").write_text("\n".join(lines) + "\n")
     return folder
+
+
+def train_tokenizer(corpus):
+    import tokenizers
+    import transformers
+
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train([str(corpus / "north.txt")], VOCABULARY, special_tokens=[END], show_progress=False)
+    core = tokenizers.Tokenizer.from_str(trained.to_str())
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token=END, eos_token=END)
+
+
+def write_tiny_model(folder, corpus):
+    """A Hugging Face model with its tokenizer. It has dropout, and its head is tied to its embedding."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(transformers.GPT2Config(**SHAPE)).save_pretrained(folder)
+    train_tokenizer(corpus).save_pretrained(folder)
+    return folder
+
+
+def made_by_this_python(run):
+    """A notebook's class is stored as bytecode, which belongs to one minor version."""
+    version = json.loads((run / "run.json").read_text())["versions"]["python"]
+    return version.startswith("{}.{}.".format(*sys.version_info))
 
 
 class RedisServer:

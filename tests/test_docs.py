@@ -1,9 +1,6 @@
 """The manual is true: its commands and snippets run, its links lead somewhere, and it lists every setting."""
 
 import re
-import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -14,62 +11,32 @@ from evo.config import Config
 from evo.organisms.microgpt.organism import MicroGPTSettings
 from evo.settings import flattened
 from evo.traits import Trait
-from tests import support
+from tests import pages, support
 
 PAGES = sorted((support.ROOT / "docs").glob("*.md"))
 README = support.ROOT / "README.md"
-BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
-
-
-def steps(page):
-    """A block with a title is a file to write. Otherwise bash and python are run, and sh is only shown."""
-    return [block for block in BLOCK.findall(page.read_text()) if block[1] or block[0] in ("bash", "python")]
 
 
 @pytest.fixture(scope="module")
 def first_run(tmp_path_factory):
-    overrides = {"population.size": 4, "generations": 6}
-    run = evo.create("quickstart", tmp_path_factory.mktemp("docs") / "first", overrides=overrides)
-    evo.evolve(run)
-    return run
+    return pages.first_run(tmp_path_factory.mktemp("docs") / "first")
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in (README, *PAGES) if steps(page)], ids=lambda page: page.name
+    "page", [page for page in (README, *PAGES) if pages.steps(page)], ids=lambda page: page.name
 )
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, corpus, first_run):
-    shutil.copytree(corpus, tmp_path / "texts")
-    shutil.copytree(first_run, tmp_path / "runs" / "first")
-    (tmp_path / "scripts").mkdir()
-    (tmp_path / "scripts" / "evoctl").symlink_to(shutil.which("evoctl", path=support.environment()["PATH"]))
-    lines = ["import pathlib as _pathlib, subprocess as _subprocess"]
-    for language, title, text in steps(page):
-        if title:
-            lines.append(f"_pathlib.Path({title!r}).write_text({text!r})")
-        elif language == "bash":
-            lines.append(f"_subprocess.run(['bash', '-euo', 'pipefail', '-c', {text!r}], check=True)")
-        else:
-            lines.append(text)
-    (tmp_path / "page.py").write_text("\n".join(lines))
-    done = subprocess.run(
-        [sys.executable, "page.py"],
-        cwd=tmp_path,
-        env=support.environment({"TEST_NEEDS_PANDAS": "1"} if "import pandas" in page.read_text() else None),
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    pages.run(page, tmp_path, corpus, first_run)
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", pages.BLOCK.sub("", page.read_text()), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", pages.BLOCK.sub("", page.read_text())):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"

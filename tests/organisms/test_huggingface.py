@@ -6,7 +6,6 @@ import sys
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,18 +17,12 @@ from evo.corpora.empirical import corpus_ecology
 from evo.lineages import open_organism
 from evo.storage.folder import RunFolder
 from tests import support
-
-VOCABULARY, END = 320, "<|end|>"
-SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-SHAPE |= {"max_position_embeddings": 48, "bos_token_id": 0, "eos_token_id": 0}
+from tests.support import END, SHAPE
 
 
 @pytest.fixture(scope="module")
 def tokenizer(corpus):
-    trained = tokenizers.ByteLevelBPETokenizer()
-    trained.train([str(corpus / "north.txt")], VOCABULARY, special_tokens=[END], show_progress=False)
-    core = tokenizers.Tokenizer.from_str(trained.to_str())
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token=END, eos_token=END)
+    return support.train_tokenizer(corpus)
 
 
 def saved(folder, tokenizer, layout, kind=AutoModelForCausalLM):
@@ -41,9 +34,8 @@ def saved(folder, tokenizer, layout, kind=AutoModelForCausalLM):
 
 
 @pytest.fixture(scope="module")
-def gpt2(tmp_path_factory, tokenizer):
-    """It has dropout, and its head is tied to its embedding."""
-    return saved(tmp_path_factory.mktemp("gpt2"), tokenizer, transformers.GPT2Config(**SHAPE))
+def gpt2(tmp_path_factory, corpus):
+    return support.write_tiny_model(tmp_path_factory.mktemp("gpt2"), corpus)
 
 
 @pytest.fixture(scope="module")

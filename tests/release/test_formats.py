@@ -9,10 +9,11 @@ import pytest
 import ecology
 import evo
 from evo.storage.folder import FORMAT, RunFolder
+from evo.storage.weights import Checkpoint
 from evo.verification import verify
 from tests import support
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 FORMATS = range(1, FORMAT + 1)
 # What that release answered: the best individual's ancestors, and the floor and excess of north|south,west.
 BEST_LINE = [7, 5, 1]
@@ -41,6 +42,24 @@ def test_a_stored_run_resumes_and_forks(run, tmp_path):
     assert support.genealogy(run)[:9] == past
     assert len(support.genealogy(run)) == 15
     assert support.genealogy(run) == support.genealogy(fork)
+    assert verify(RunFolder(run)).problems == []
+
+
+@pytest.mark.parametrize("name", ["own", "notebook", "base", "fork"])
+def test_a_users_run_opens_verifies_and_resumes(name, tmp_path):
+    run = shutil.copytree(FIXTURES / "format-1" / name, tmp_path / name)
+    if name == "notebook" and not support.made_by_this_python(run):
+        pytest.skip("a notebook's class loads only under the minor version of Python that stored it")
+    past, genealogy = support.genealogy(run), evo.open_genealogy(run)
+    assert (genealogy.status()["state"], genealogy.status()["generation"]) == ("finished", 2)
+    assert [origin.name for origin in genealogy.record.origins] == (["own"] if name == "fork" else [])
+    assert verify(RunFolder(run)).problems == []
+    assert Checkpoint.of(evo.load_model(run), {}).sha256 == genealogy.best()["weights_sha256"]
+
+    assert evo.evolve(run, generations=4) == "finished"
+    rows = support.genealogy(run)
+    assert rows[: len(past)] == past
+    assert len(rows) == len(past) + 2 * genealogy.record.config.population.size
     assert verify(RunFolder(run)).problems == []
 
 
