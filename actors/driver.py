@@ -6,10 +6,10 @@ from pathlib import Path
 import ray
 
 from actors.launch import cluster, is_private
-from actors.nodes import vetted
+from actors.nodes import check_nodes
 from actors.placement import Demand, beside_caller, live_nodes
 from actors.selection_actor import SelectionActor
-from actors.watch import Lost, Watched
+from actors.watch import Lost, Monitor
 from ecology import InputError
 from evo.errors import RunFailed
 from evo.storage import individuals
@@ -29,7 +29,9 @@ def evolve(
     `workers` is the number of lineage actors: by default one per GPU, or without GPUs per core. `address`
     is as for `cluster`.
     """
-    from evo.driver import drive  # It loads torch, which the actors that import this package do not need.
+    from evo.runs.driver import (
+        drive,  # It loads torch, which the actors that import this package do not need.
+    )
 
     if workers is not None and workers < 1:
         raise InputError("Ray needs at least 1 worker; evo.evolve runs without Ray")
@@ -39,21 +41,21 @@ def evolve(
 
 
 def _on_ray(lease: Lease, workers: int | None, address: str | None) -> None:
-    from evo.driver import note_device
+    from evo.runs.driver import note_device
 
     config = lease.run.config
     resources = config.resources
     cpus = workers and min(workers, config.population.size) * resources.threads
     with cluster(address, cpus=cpus, gpus=0 if resources.device == "cpu" else None):
-        demand, vetting = Demand.of(config, workers, live_nodes()), vetted(lease.writer)
+        demand, node_checks = Demand.of(config, workers, live_nodes()), check_nodes(lease.writer)
         note_device(lease, "cuda" if demand.resource == "GPU" and resources.device != "cpu" else "cpu")
         losses, reached = 0, None
         while True:
             actor = SelectionActor.options(scheduling_strategy=beside_caller()).remote()  # type: ignore[attr-defined]
-            selection = Watched(actor, resources)
+            selection = Monitor(actor, resources)
             try:
-                selection.ask("evolve", lease.run.path, lease.writer.epoch, demand, vetting)
-                selection.wait(lease.heed_stop)
+                selection.ask("evolve", lease.run.path, lease.writer.epoch, demand, node_checks)
+                selection.wait(lease.raise_if_stop_requested)
                 return
             except Lost as reason:
                 before, reached = reached, individuals.last_generation(lease.run)
@@ -66,4 +68,4 @@ def _on_ray(lease: Lease, workers: int | None, address: str | None) -> None:
                 lease.raise_epoch()
                 lease.writer.notice(f"Replacing the selection actor: {reason}.")
             finally:
-                selection.dismiss()
+                selection.kill()

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import ecology
-from actors.watch import Pulsing, remote
+from actors.watch import Monitored, remote
 
 
 @remote(num_cpus=0, max_concurrency=2)
-class EcologyActor(Pulsing):
+class EcologyActor(Monitored):
     def __init__(self, worlds: ecology.Ecology) -> None:
         self._ecology = worlds
         self.beat()

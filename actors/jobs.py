@@ -21,7 +21,7 @@ class Job:
         except (OSError, RuntimeError, ValueError, AuthenticationError) as error:
             raise InputError(f"cannot submit a job to the Ray cluster at {address}: {error}") from error
 
-    def last_words(self) -> str | None:
+    def final_output(self) -> str | None:
         """The end of the job's output, once it is over."""
         info = self._client.get_job_info(self._id)
         if not info.status.is_terminal():

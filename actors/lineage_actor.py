@@ -8,13 +8,13 @@ from pathlib import Path
 
 import ray
 
-from actors.watch import Pulsing, remote
-from evo.births import Birth, Outcome
+from actors.watch import Monitored, remote
+from evo.engine.births import Birth, Outcome
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Where a lineage actor is."""
+class WorkerSpec:
+    """Where a lineage actor runs, and on what device."""
 
     node: str
     host: str
@@ -30,20 +30,20 @@ class Seat:
 
 
 @remote(max_concurrency=2)
-class LineageActor(Pulsing):
-    def open(self, path: Path, epoch: int) -> Seat:
-        writer = self._enlist(path, epoch)
+class LineageActor(Monitored):
+    def open(self, path: Path, epoch: int) -> WorkerSpec:
+        writer = self._join_epoch(path, epoch)
         # The selection actor imports this module too, and should not have to load torch.
-        from evo.devices import choose_device
-        from evo.lineages import Lineages
+        from evo.engine.devices import choose_device
+        from evo.engine.worker import Worker
 
         gpus = tuple(map(str, ray.get_gpu_ids()))
         device = choose_device(writer.run.config.resources, gpu_granted=bool(gpus))
-        self._lineages = Lineages(writer, device, self.beat)
+        self._worker = Worker(writer, device, self.beat)
         self.beat()
-        return Seat(
+        return WorkerSpec(
             ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), gpus, device.type
         )
 
     def develop(self, births: Sequence[Birth]) -> list[Outcome]:
-        return self._lineages.develop(births)
+        return self._worker.develop(births)

@@ -9,9 +9,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors.placement import Node, live_nodes
-from actors.watch import PULSE_SECONDS, Lost, Reference, ready, remote, result
+from actors.watch import PULSE_SECONDS, Lost, Reference, is_ready, remote, result
 from ecology import InputError
 from evo.errors import RunFailed
+from evo.storage.folder import epoch_folder
 from evo.storage.writer import Writer
 
 _ANSWER_SECONDS = 120
@@ -22,7 +23,7 @@ _AGAIN_SECONDS = 300
 def _inspector() -> Callable[[str], tuple[str | None, bool, bool]]:
     """An inner function is sent whole, so it also runs on a node that lacks the product."""
 
-    def inspect(desk: str) -> tuple[str | None, bool, bool]:
+    def inspect(folder: str) -> tuple[str | None, bool, bool]:
         import hashlib
         import os
         from importlib.metadata import PackageNotFoundError, version
@@ -41,13 +42,13 @@ def _inspector() -> Callable[[str], tuple[str | None, bool, bool]]:
                 release = f"{version('evo-ecology')} (code {digest.hexdigest()[:8]}, {libraries})"
         except PackageNotFoundError:
             pass
-        return release, os.access(desk, os.F_OK), os.access(desk, os.W_OK)
+        return release, os.access(folder, os.F_OK), os.access(folder, os.W_OK)
 
     return inspect
 
 
 @dataclass
-class Vetting:
+class NodeChecks:
     """What is known of the cluster's nodes, by id."""
 
     release: str | None
@@ -72,7 +73,7 @@ class Vetting:
                 if key not in self.faulty or waited > _AGAIN_SECONDS:
                     self._ask(writer, key)
                 continue
-            if ready(self._asked[key]):
+            if is_ready(self._asked[key]):
                 try:
                     fault = self._fault(writer, *result(self._asked.pop(key)))
                 except Lost:
@@ -94,7 +95,10 @@ class Vetting:
     def _ask(self, writer: Writer, key: str) -> None:
         there = NodeAffinitySchedulingStrategy(key, soft=False)
         task = remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_inspector())
-        self._asked[key], self._asked_at[key] = task.remote(str(writer.desk)), time.monotonic()
+        self._asked[key], self._asked_at[key] = (
+            task.remote(str(epoch_folder(writer.run.path, writer.epoch))),
+            time.monotonic(),
+        )
 
     def _fault(self, writer: Writer, release: str | None, sees: bool, writes: bool) -> str | None:
         if release != self.release:
@@ -105,16 +109,21 @@ class Vetting:
         return None if writes else f"may not write in {writer.run.path}"
 
 
-def vetted(writer: Writer) -> Vetting:
+def check_nodes(writer: Writer) -> NodeChecks:
     """Check every node, and raise InputError for those that are unfit."""
-    vetting = Vetting(_inspector()(str(writer.desk))[0], {ray.get_runtime_context().get_node_id()})
-    while waiting := [n for n in live_nodes() if n["NodeID"] not in vetting.sound | vetting.faulty.keys()]:
-        vetting.advance(writer, waiting)
+    node_checks = NodeChecks(
+        _inspector()(str(epoch_folder(writer.run.path, writer.epoch)))[0],
+        {ray.get_runtime_context().get_node_id()},
+    )
+    while waiting := [
+        n for n in live_nodes() if n["NodeID"] not in node_checks.sound | node_checks.faulty.keys()
+    ]:
+        node_checks.advance(writer, waiting)
         time.sleep(PULSE_SECONDS / 5)
-    if faults := list(vetting.faulty.values()):
-        more = f"; {len(faults) - 1} more of the nodes cannot be used either" * (len(faults) > 1)
+    if faults := list(node_checks.faulty.values()):
+        more = f"; {len(faults) - 1} more of the nodes cannot be used either" if len(faults) > 1 else ""
         raise InputError(faults[0] + more)
-    return Vetting(vetting.release, vetting.sound)
+    return NodeChecks(node_checks.release, node_checks.sound)
 
 
 def _named(node: Node) -> str:

@@ -9,8 +9,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ecology import InputError
-from evo.births import Birth
 from evo.config import Config
+from evo.engine.births import Birth
 
 Node = Mapping[str, Any]
 """An entry of `ray.nodes()`."""
@@ -72,7 +72,7 @@ def beside_caller() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
 
 
-def shared_out(
+def assign_births(
     births: Sequence[Birth], workers: Sequence[Worker], holders: Mapping[int, Worker]
 ) -> dict[Worker, list[Birth]]:
     """Even shares, in which a child goes to the worker that holds its parent's slot as far as they allow."""
@@ -81,9 +81,10 @@ def shared_out(
 
     def give(worker: Worker | None, birth: Birth) -> bool:
         nonlocal spare
-        if worker not in shares or len(shares[worker]) >= even + bool(spare):
+        if worker not in shares or len(shares[worker]) >= (even + 1 if spare else even):
             return False
-        spare -= len(shares[worker]) == even
+        if len(shares[worker]) == even:
+            spare -= 1
         shares[worker].append(birth)
         return True
 

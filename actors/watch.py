@@ -1,5 +1,6 @@
 """Telling a working actor from a dead, frozen or stuck one. Ray itself notices only the first."""
 
+import gc
 import os
 import threading
 import time
@@ -15,8 +16,8 @@ from actors.private_ray import restore_home
 from ecology import InputError
 from evo.config import Resources
 from evo.errors import RunFailed, WorkerFault
-from evo.storage.folder import RunFolder
 from evo.storage.lease import await_lapse
+from evo.storage.run import StoredRun
 from evo.storage.writer import Writer
 
 Reference = Any
@@ -32,7 +33,7 @@ class Lost(Exception):
     """An actor is of no more use, through no fault of the run. The message says why."""
 
 
-class Pulsing:
+class Monitored:
     """The actor's side. It needs a second thread (`max_concurrency=2`), to answer while it works."""
 
     _beats = 0
@@ -43,10 +44,11 @@ class Pulsing:
     def pulse(self) -> int:
         return self._beats
 
-    def _enlist(self, path: Path, epoch: int) -> Writer:
+    def _join_epoch(self, path: Path, epoch: int) -> Writer:
         """Work for this epoch, and no longer: Ray can leave an actor running long after its driver."""
+        gc.set_threshold(20_000)  # As in evoctl: searching torch for cycles as it loads costs a second.
         restore_home()
-        writer = Writer(RunFolder(path), epoch)
+        writer = Writer(StoredRun(path), epoch)
 
         def end_with_epoch() -> None:
             await_lapse(writer)
@@ -56,8 +58,8 @@ class Pulsing:
         return writer
 
 
-class Watched:
-    """The caller's side: a Pulsing actor with at most one call in flight."""
+class Monitor:
+    """The caller's side: a Monitored actor with at most one call in flight."""
 
     def __init__(self, actor: Any, resources: Resources) -> None:
         self._actor = actor
@@ -81,7 +83,7 @@ class Watched:
 
     def wait(self, meanwhile: Callable[[], None]) -> Any:
         """The result of the call, watching the actor until it is there."""
-        while not ready(self.call, PULSE_SECONDS):
+        while not is_ready(self.call, PULSE_SECONDS):
             meanwhile()
             self.check()
         return self.answer()
@@ -94,8 +96,9 @@ class Watched:
         # Time in which this process was itself held up does not count against the actor.
         passed, self._looked = min(now - self._looked, 4 * PULSE_SECONDS), now
         self._silent += passed
-        self._stalled += passed * (self.placed and self.call is not None)
-        if ready(self._pulse):
+        if self.placed and self.call is not None:
+            self._stalled += passed
+        if is_ready(self._pulse):
             beats = result(self._pulse)
             if beats != self._beats:
                 self._beats, self._stalled = beats, 0
@@ -108,11 +111,11 @@ class Watched:
         if self._stalled > limits.stall_seconds + grace:
             raise Lost(f"it has made no progress for {self._stalled:.0f} s (see resources.stall_seconds)")
 
-    def dismiss(self) -> None:
+    def kill(self) -> None:
         ray.kill(self._actor)
 
 
-def ready(reference: Reference, seconds: float = 0) -> bool:
+def is_ready(reference: Reference, seconds: float = 0) -> bool:
     return bool(ray.wait([reference], timeout=seconds)[0])
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import ray
 
-from actors.crew import Crew
 from actors.ecology_actor import EcologyActor
-from actors.placement import beside_caller, shared_out
-from actors.watch import PULSE_SECONDS, Lost, Watched
-from evo.births import Birth, Outcome
+from actors.placement import assign_births, beside_caller
+from actors.pool import WorkerPool
+from actors.watch import PULSE_SECONDS, Lost, Monitor
+from evo.engine.births import Birth, Outcome
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
@@ -38,29 +38,29 @@ class _Share:
 
 
 class RayWorkers:
-    def __init__(self, writer: Writer, crew: Crew, heartbeat: Callable[[], None]) -> None:
-        self._writer, self._crew, self._heartbeat = writer, crew, heartbeat
+    def __init__(self, writer: Writer, pool: WorkerPool, heartbeat: Callable[[], None]) -> None:
+        self._writer, self._pool, self._heartbeat = writer, pool, heartbeat
         self._resources = writer.run.config.resources
-        self._holders: dict[int, Watched] = {}
+        self._holders: dict[int, Monitor] = {}
         """Who made each slot of the last generation, and so may still have it in memory."""
         self._last_pace = 0.0
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
-        crew.assemble(heartbeat)
+        pool.assemble(heartbeat)
 
     def develop(self, births: Sequence[Birth]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
-        holders: dict[int, Watched] = {}
-        busy: dict[Watched, _Share] = {}
+        holders: dict[int, Monitor] = {}
+        busy: dict[Monitor, _Share] = {}
         losses: Counter[int] = Counter()
         waiting, pace = list(births), 0.0
         while len(outcomes) < len(births):
             self._heartbeat()
-            lost = self._crew.tend()
-            idle = [worker for worker in self._crew.seats if worker not in busy]
+            lost = self._pool.poll()
+            idle = [worker for worker in self._pool.ready if worker not in busy]
             if idle and not waiting and (usual := max(pace, self._last_pace)):
                 waiting = self._straggling(busy, usual)
             if idle and waiting:
-                for worker, share in shared_out(waiting, idle, self._holders).items():
+                for worker, share in assign_births(waiting, idle, self._holders).items():
                     worker.ask("develop", share)
                     busy[worker] = _Share(share, time.monotonic())
                 waiting = []
@@ -71,13 +71,13 @@ class RayWorkers:
                     pace = max(pace, busy.pop(worker).pace)
                 except Lost as reason:
                     lost[worker] = str(reason)
-                    self._crew.dismiss(worker, str(reason))
+                    self._pool.kill(worker, str(reason))
             for worker in lost.keys() & busy.keys():
                 undone = [birth for birth in busy.pop(worker).births if birth.slot not in outcomes]
                 self._count_loss(undone, losses, lost[worker])
                 waiting += [birth for birth in undone if birth not in waiting]
         for worker in busy:
-            self._crew.dismiss(worker, "another worker was faster at the same births")
+            self._pool.kill(worker, "another worker was faster at the same births")
         # Founders and the base model train for their own number of steps, which is no measure for others.
         self._holders, self._last_pace = holders, pace if births[0].generation > 0 else 0
         return [outcomes[birth.slot] for birth in births]
@@ -91,15 +91,15 @@ class RayWorkers:
                 return found
             except Lost as reason:
                 self._writer.notice(f"Replacing the ecology actor: {reason}.")
-                self._ecology.dismiss()
+                self._ecology.kill()
                 self._ecology, last = self._start_ecology(), str(reason)
         raise RunFailed(f"the ecology actor was lost {self._resources.retries + 1} times in a row: {last}")
 
-    def _start_ecology(self) -> Watched:
+    def _start_ecology(self) -> Monitor:
         options = EcologyActor.options(scheduling_strategy=beside_caller())  # type: ignore[attr-defined]
-        return Watched(options.remote(self._writer.run.ecology()), self._resources)
+        return Monitor(options.remote(self._writer.run.ecology()), self._resources)
 
-    def _answered(self, workers: list[Watched]) -> list[Watched]:
+    def _answered(self, workers: list[Monitor]) -> list[Monitor]:
         if not workers:
             time.sleep(0.02)
             return []
@@ -107,7 +107,7 @@ class RayWorkers:
         done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=PULSE_SECONDS)
         return [calls[call] for call in done]
 
-    def _straggling(self, busy: dict[Watched, _Share], usual_pace: float) -> list[Birth]:
+    def _straggling(self, busy: dict[Monitor, _Share], usual_pace: float) -> list[Birth]:
         late = [
             share
             for share in busy.values()
@@ -121,9 +121,9 @@ class RayWorkers:
 
     def _count_loss(self, births: list[Birth], losses: Counter[int], reason: str) -> None:
         losses.update(birth.slot for birth in births)
-        if doomed := [birth for birth in births if losses[birth.slot] > self._resources.retries]:
-            others = f" and {len(doomed) - 1} more" * (len(doomed) > 1)
+        if exhausted := [birth for birth in births if losses[birth.slot] > self._resources.retries]:
+            others = f" and {len(exhausted) - 1} more" if len(exhausted) > 1 else ""
             raise RunFailed(
-                f"the worker of {doomed[0]}{others} was lost {losses[doomed[0].slot]} times "
+                f"the worker of {exhausted[0]}{others} was lost {losses[exhausted[0].slot]} times "
                 f"(see resources.retries); the last time, {reason}"
             )

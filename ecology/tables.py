@@ -1,6 +1,6 @@
 """An ecology as a long table: one row for each world, context and token.
 
-pyarrow and chardet are imported where they are used, so that a JSON ecology does not wait for them.
+pyarrow is imported where it is used, so that a JSON ecology does not wait for it.
 """
 
 import csv
@@ -17,6 +17,7 @@ import numpy as np
 
 from ecology.errors import InputError
 from ecology.model import MAX_ENTRIES, Ecology, check_size, listed, log
+from ecology.text import decoded
 
 NAMES = ("world", "context", "token")
 VALUES = ("count", "probability")
@@ -32,11 +33,9 @@ Row = tuple[int, Sequence[Any]]
 
 
 def read_csv(data: bytes, max_entries: int = MAX_ENTRIES) -> Ecology:
-    import chardet
-
     try:
-        text = data.decode(chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8")
-    except (UnicodeError, LookupError):
+        text = decoded(data, "the table")
+    except InputError:
         raise InputError("This is not text. Save the table as CSV in UTF-8.") from None
     lines = io.StringIO(text, newline="")
     # The header says where the table starts, what separates its columns, and whether a space follows that.

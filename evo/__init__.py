@@ -11,12 +11,12 @@ from evo.errors import RunFailed
 
 if TYPE_CHECKING:
     from evo.corpora.empirical import corpus_ecology
-    from evo.creation import create
-    from evo.driver import evolve
-    from evo.forking import fork
     from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
-    from evo.models import load_model
     from evo.organisms.interface import Life, Organism
+    from evo.runs.creation import create
+    from evo.runs.driver import evolve
+    from evo.runs.forking import fork
+    from evo.runs.models import load_model
     from evo.settings import Settings
     from evo.studies.comparison import compare
     from evo.studies.design import create_study
@@ -29,13 +29,13 @@ _HOMES = {
     "Settings": "settings",
     "compare": "studies.comparison",
     "corpus_ecology": "corpora.empirical",
-    "create": "creation",
+    "create": "runs.creation",
     "create_specialists": "studies.probing",
     "create_study": "studies.design",
-    "evolve": "driver",
-    "fork": "forking",
+    "evolve": "runs.driver",
+    "fork": "runs.forking",
     "list_runs": "genealogy.queries",
-    "load_model": "models",
+    "load_model": "runs.models",
     "open_genealogy": "genealogy.queries",
     "probe": "studies.probing",
 }

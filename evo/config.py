@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 from pydantic import Field, JsonValue, model_validator
 
 from ecology import InputError
-from evo.selection import Selection
+from evo.population.selection import Selection
+from evo.population.traits import Trait, Traits, Value
 from evo.settings import Settings
-from evo.traits import Trait, Traits, Value
 
 MAX_POPULATION = 100_000
 MAX_STEPS = 100_000_000

@@ -9,19 +9,18 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from ecology import InputError
-from evo.storage import lease
-from evo.storage.folder import RunFolder
+from evo.runs.view import RunView
 
 _START_SECONDS = 90
 
 
 class _Driver(Protocol):
-    def last_words(self) -> str | None:
+    def final_output(self) -> str | None:
         """The end of its output, once it is over."""
 
 
 class _Background:
-    def __init__(self, run: RunFolder, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, run: RunView, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         self._output = run.driver_log
         with self._output.open("ab") as output:
             self._process = subprocess.Popen(
@@ -33,7 +32,7 @@ class _Background:
                 start_new_session=True,
             )
 
-    def last_words(self) -> str | None:
+    def final_output(self) -> str | None:
         if self._process.poll() is None:
             return None
         return self._output.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -43,10 +42,10 @@ class _Background:
 
 
 def detach(
-    run: RunFolder, arguments: Sequence[str], address: str | None, redis: str | None, on_ray: bool
+    run: RunView, arguments: Sequence[str], address: str | None, redis: str | None, on_ray: bool
 ) -> str:
     """Have `evoctl ARGUMENTS` run elsewhere, and return who runs it once that has passed its checks."""
-    before, offset = lease.await_vacancy(run), run.notices()[1]
+    before, offset = run.await_free_lease(), run.notices()[1]
     environment = {"EVO_REDIS_URL": redis} if redis else {}  # A command line would show its password.
     if address is None:
         driver: _Driver = _Background(run, arguments, environment)
@@ -60,14 +59,14 @@ def detach(
         )
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
-        last_words = driver.last_words()
-        if (now := lease.standing(run)).epoch > before:
+        final_output = driver.final_output()
+        if (now := run.lease_status()).epoch > before:
             if now.ending and now.ending.error:
                 raise InputError(now.ending.error)
             checked = any(text.startswith("Selection actor") for text in run.notices(offset)[0])
             if now.ending or checked or not on_ray:
                 return str(driver)
-        if last_words is not None:
-            raise InputError(f"{driver} ended at once: {last_words.removeprefix('Error: ')}")
+        if final_output is not None:
+            raise InputError(f"{driver} ended at once: {final_output.removeprefix('Error: ')}")
         time.sleep(0.2)
     return f"{driver}, which has not started yet"

@@ -10,7 +10,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def orderly() -> Iterator[None]:
+def stopping_on_signals() -> Iterator[None]:
     """Within the block a signal raises KeyboardInterrupt, once; the exit status is then 128 + its number."""
     received: list[int] = []
 

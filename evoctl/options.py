@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
+import inspect
 import os
 import tomllib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,19 +21,6 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, as in --set population.size=8."),
 ]
-Workers = Annotated[
-    int | None,
-    typer.Option(
-        min=0, help="Lineage actors; 0 is in-process, without Ray. Default: one per GPU, or per core."
-    ),
-]
-Address = Annotated[
-    str | None,
-    typer.Option(
-        metavar="RAY",
-        help="A cluster: auto, HOST:PORT, or with --detach http://HOST:8265. Default: a private Ray.",
-    ),
-]
 Redis = Annotated[
     str | None,
     typer.Option(metavar="URL", envvar="EVO_REDIS_URL", help="The Redis server for the genealogy."),
@@ -48,11 +37,9 @@ Source = Annotated[
 
 def opened(run: str, redis: str | None) -> "Genealogy":
     from evo.genealogy.queries import open_genealogy
-    from evo.storage.folder import RunFolder
+    from evo.runs.view import is_run
 
-    return open_genealogy(
-        run, redis or (None if RunFolder.exists(Path(run)) else os.environ.get("EVO_REDIS_URL"))
-    )
+    return open_genealogy(run, redis or (None if is_run(Path(run)) else os.environ.get("EVO_REDIS_URL")))
 
 
 def parsed_overrides(assignments: list[str] | None) -> dict[str, Any]:
@@ -75,3 +62,9 @@ def parsed_value(text: str) -> Any:
     except tomllib.TOMLDecodeError:
         return text
     return text if hasattr(value, "isoformat") else value  # No setting is a date, but a folder may be.
+
+
+def declare_parameters(command: Callable[..., None], parameters: Sequence[inspect.Parameter]) -> None:
+    """Have Typer, which reads a command's signature, see these parameters in place of its own."""
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -38,11 +38,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(padded).rstrip())
 
 
-def plain(quantity: str) -> str:
+def quantity_name(quantity: str) -> str:
     return quantity.partition("_")[2] or quantity
 
 
-def spelt(estimate: dict[str, Any] | None) -> str:
+def format_estimate(estimate: dict[str, Any] | None) -> str:
     if estimate is None or estimate["mean"] is None:
         return "-"
     margin = "" if estimate["high"] is None else f" ± {estimate['high'] - estimate['mean']:.2g}"

@@ -15,8 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ecology import InputError
-from evo.storage import individuals
-from evo.storage.folder import RunFolder
+from evo.runs.view import RunView
 
 _POLL_SECONDS = 0.25
 _TRAITS_SHOWN = 6
@@ -80,10 +79,10 @@ class Display:
 
 
 @contextmanager
-def following(run: RunFolder, total: int) -> Iterator[None]:
+def following(run: RunView, total: int) -> Iterator[None]:
     """Show the generations and the notices that reach a run folder while the block lasts."""
     done = threading.Event()
-    last = individuals.last_generation(run)
+    last = run.last_generation()
     upcoming = 0 if last is None else last + 1
     _, logged = run.notices()
 
@@ -92,10 +91,9 @@ def following(run: RunFolder, total: int) -> Iterator[None]:
         notices, logged = run.notices(logged)
         for text in notices:
             display.notice(text)
-        for block in individuals.blocks(run, upcoming):
-            for table in individuals.generations(block):
-                display.generation(table)
-                upcoming += 1
+        for table in run.generations(upcoming):
+            display.generation(table)
+            upcoming += 1
 
     def follow() -> None:
         finished = False

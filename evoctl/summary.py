@@ -3,24 +3,22 @@
 import shlex
 from pathlib import Path
 
-from evo.history import History
-from evo.storage import individuals
-from evo.storage.folder import RunFolder
+from evo.runs.view import RunView
 from evoctl.progress import finite_risks, trait_means
 
 
 def closing_summary(path: Path, state: str, report: Path | None) -> str:
-    run, typed = RunFolder(path), shlex.quote(str(path))
-    history, total = History.read(run), run.config.generations
-    if history.last is None or history.best is None:
+    run, typed = RunView(path), shlex.quote(str(path))
+    reached, total = run.loop_state(), run.config.generations
+    if reached.last is None or reached.best is None:
         return f"{path} stopped before its founders were trained. Go on with: evoctl resume {typed}"
     if state != "finished":
-        lines = [f"{path} stopped at generation {history.generation} of {total}."]
-    elif history.generation < total:
-        lines = [f"{path} finished at generation {history.generation} of {total}, on a plateau."]
+        lines = [f"{path} stopped at generation {reached.generation} of {total}."]
+    elif reached.generation < total:
+        lines = [f"{path} finished at generation {reached.generation} of {total}, on a plateau."]
     else:
         lines = [f"{path} finished at generation {total}."]
-    founders, last, best = individuals.read_generation(run, 0), history.last, history.best
+    founders, last, best = next(run.generations()), reached.last, reached.best
     lines.append(f"  mean risk: {finite_risks(founders).mean():.4f} -> {finite_risks(last).mean():.4f}")
     lines += [
         f"  mean {name}: {first:.3g} -> {trait_means(last)[name]:.3g}"
@@ -37,8 +35,8 @@ def closing_summary(path: Path, state: str, report: Path | None) -> str:
     }
     if state != "finished":
         steps = {f"evoctl resume {typed}": "go on"} | steps
-    elif history.on_plateau:
-        fork = f"evoctl fork {typed} --at {history.generation} --out {shlex.quote(f'{path}-further')}"
+    elif reached.on_plateau:
+        fork = f"evoctl fork {typed} --at {reached.generation} --out {shlex.quote(f'{path}-further')}"
         steps[f"{fork} --set stopping.patience=null"] = "go past the plateau"
     else:
         steps[f"evoctl resume {typed} --generations {max(2 * total, 1)}"] = "evolve further"

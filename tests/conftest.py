@@ -1,18 +1,18 @@
-import gc
 import os
 
 import pytest
 
+import evo
 from tests import support
+from tests.evo.genealogy import made_up
 
 # A test's results must not depend on the shell that runs it, and no test may reach a server that it names.
 for name in ("EVO_REDIS_URL", "EVO_TOKEN", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
     os.environ.pop(name, None)
-os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", PYTHONPATH=str(support.ROOT / "tests" / "startup"))
-gc.set_threshold(20_000)  # As in evoctl.
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 
 # Files that start many processes. They go first, so that none is left running alone at the end.
-LONG = ("tests/cluster/", "tests/test_docs", "tests/test_scripts", "tests/organisms/test_example")
+LONG = ("tests/actors/", "tests/test_docs", "tests/release/", "tests/scripts/")
 
 
 def pytest_collection_modifyitems(items):
@@ -34,3 +34,20 @@ def redis_url(redis_server):
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return support.write_corpus(tmp_path_factory.mktemp("corpus") / "texts")
+
+
+@pytest.fixture
+def evolved(tmp_path):
+    """Makes a tiny run with these overrides, evolves it in this process, and returns its folder."""
+
+    def make(name="run", redis=None, **overrides):
+        run = evo.create(support.tiny(**overrides), tmp_path / name)
+        assert evo.evolve(run, redis=redis) == "finished"
+        return run
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def chain(tmp_path_factory):
+    return made_up.run(tmp_path_factory.mktemp("long") / "chain", [1] * 20_001)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import secrets
 import shutil
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +62,7 @@ def in_process(*args, status=0):
 
 def tiny(**overrides):
     """The config of a run that takes milliseconds a generation. Keys may be dotted."""
-    from evo.plan import overridden
+    from evo.runs.definition import overridden
 
     config = {
         "organism": "tiny_organism:Tiny",
@@ -94,9 +96,12 @@ def until(condition, seconds=180, every=0.05):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Above the ports of Ray's workers, and below those that Linux may give to any connection meanwhile."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def write_corpus(folder):

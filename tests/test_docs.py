@@ -9,8 +9,8 @@ import ecology
 import evo
 from evo.config import Config
 from evo.organisms.microgpt.organism import MicroGPTSettings
+from evo.population.traits import Trait
 from evo.settings import flattened
-from evo.traits import Trait
 from tests import pages, support
 
 PAGES = sorted((support.ROOT / "docs").glob("*.md"))
@@ -25,6 +25,7 @@ def first_run(tmp_path_factory):
 @pytest.mark.parametrize(
     "page", [page for page in (README, *PAGES) if pages.steps(page)], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, corpus, first_run):
     pages.run(page, tmp_path, corpus, first_run)
 

@@ -12,7 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ecology import InputError
-from evo.corpora.files import NotText, all_files, read_text
+from ecology.text import NotText
+from evo.corpora.files import all_files, read_text
 from evo.corpora.splitting import split
 
 ALPHABET = string.ascii_lowercase + "() "

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecology import Ecology, InputError
-from evo.behaviour import PREFIX_LENGTHS
 from evo.corpora.prose import BOUNDARY, LETTERS, long_enough, read_worlds
+
+PREFIX_LENGTHS = (3, 5, 8)
+"""The contexts of a corpus's ecology, and those in which models' predictions are compared."""
 
 
 def corpus_ecology(

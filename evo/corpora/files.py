@@ -5,34 +5,20 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-import chardet
-
 from ecology import InputError
+from ecology.text import decoded
 
 MAX_BYTES = 256 * 2**20
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "icon\r"}
 
 
-class NotText(InputError):
-    pass
-
-
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text with composed accents, plain line ends and no byte order mark."""
     try:
-        raw = path.read_bytes()
-        if raw and not encoding:
-            encoding = chardet.detect(raw, max_bytes=len(raw))["encoding"]
-            if encoding is None:
-                raise NotText(f"{path} is not a text file")
-        text = raw.decode(encoding or "utf-8")
+        text = decoded(path.read_bytes(), str(path), encoding)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except LookupError as error:
-        raise InputError(f"there is no text encoding called {encoding!r}") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not valid {encoding} ({error}); name its encoding") from error
-    return unicodedata.normalize("NFC", text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def world_files(folders: Sequence[Path], only: Sequence[str] | None = None) -> dict[str, list[Path]]:

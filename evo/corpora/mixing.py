@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat
 
 from ecology import InputError
 from evo.config import Config
+from evo.population.traits import Traits
 from evo.settings import Settings
-from evo.traits import Traits
 
 _SHARE = "share_"
 

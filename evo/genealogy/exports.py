@@ -65,7 +65,7 @@ def plain_json(table: pa.Table) -> Iterator[str]:
     """A list of rows, one to a line."""
     yield "["
     for index, rows in enumerate(_pieces(table)):
-        yield ",\n" * (index > 0) + ",\n".join(json.dumps(strict(row), allow_nan=False) for row in rows)
+        yield (",\n" if index else "") + ",\n".join(json.dumps(strict(row), allow_nan=False) for row in rows)
     yield "]\n"
 
 

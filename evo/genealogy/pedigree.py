@@ -10,8 +10,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from evo.storage.individuals import NO_PARENT
+
 Ids = NDArray[np.int64]
-NOBODY = -1
+NOBODY = NO_PARENT
 
 
 class Pedigree:

@@ -1,4 +1,4 @@
-"""The questions that a run's genealogy answers, whichever store holds it."""
+"""The questions that a run's genealogy answers, from the run or from Redis."""
 
 import operator
 import time
@@ -12,9 +12,9 @@ import pyarrow as pa
 from ecology import InputError
 from evo.genealogy import statistics
 from evo.genealogy.pedigree import Ids, Pedigree
-from evo.genealogy.stores import FolderStore, Store
-from evo.storage.folder import Record
 from evo.storage.individuals import Row
+from evo.storage.readers import RunReader, TableReader
+from evo.storage.record import Record
 
 Individual = int | str
 """An id, or "best"."""
@@ -23,15 +23,15 @@ Individual = int | str
 def open_genealogy(run: str | Path, redis: str | None = None) -> "Genealogy":
     """A run's folder; or, with the URL of a Redis server, the name or id of a run that it holds."""
     if not redis:
-        return Genealogy(FolderStore(Path(run)))
-    from evo.genealogy.redis_store import RedisStore, Server  # The client is slow to import.
+        return Genealogy(RunReader(Path(run)))
+    from evo.storage.redis.reader import RedisReader, Server  # The client is slow to import.
 
-    return Genealogy(RedisStore(Server(redis), str(run)))
+    return Genealogy(RedisReader(Server(redis), str(run)))
 
 
 def list_runs(redis: str) -> list[dict[str, Any]]:
     """The status of each run that a Redis server holds."""
-    from evo.genealogy.redis_store import Server
+    from evo.storage.redis.reader import Server
 
     return Server(redis).statuses()
 
@@ -39,24 +39,24 @@ def list_runs(redis: str) -> list[dict[str, Any]]:
 class Genealogy:
     """A live view: each call answers for the generations committed by then. A row is a dict by column."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, reader: TableReader) -> None:
+        self._reader = reader
 
     @property
     def record(self) -> Record:
         """The run's id, config and origins."""
-        return self._store.record()
+        return self._reader.record()
 
     def status(self) -> dict[str, Any]:
-        return self._store.status()
+        return self._reader.status()
 
     def table(self) -> pa.Table:
         """Everyone, by id."""
-        return self._store.table()
+        return self._reader.table()
 
     def best(self) -> Row | None:
         """The lowest finite risk, the highest id on a tie. None before the founders are committed."""
-        return self._store.best()
+        return self._reader.best()
 
     def individual(self, individual: Individual) -> Row:
         return self._rows(np.array(self._located([individual])[1]))[0]
@@ -85,9 +85,9 @@ class Genealogy:
         pedigree = self._pedigree()
         ids = np.arange(len(pedigree)) if everyone else pedigree.ancestry(pedigree.living)
         if not fold:
-            return self._store.rows(ids)
+            return self._reader.rows(ids)
         ids, above = pedigree.folded(ids)
-        table = self._store.rows(ids)
+        table = self._reader.rows(ids)
         return table.set_column(
             table.column_names.index("parent_id"), "parent_id", pa.array(above, mask=above < 0)
         )
@@ -119,7 +119,7 @@ class Genealogy:
             arrived = status["generation"] is not None and status["generation"] > after
             if arrived or status["state"] != "running" or time.monotonic() >= deadline:
                 return status
-            self._store.pause(after)
+            self._reader.pause(after)
 
     def follow(self, start: int = 0) -> Iterator[pa.Table]:
         """Each generation from `start` on, as it is committed, until the run is no longer running."""
@@ -135,10 +135,10 @@ class Genealogy:
                 return
 
     def _pedigree(self) -> Pedigree:
-        return Pedigree(self._store.parents())
+        return Pedigree(self._reader.parents())
 
     def _rows(self, ids: Ids) -> list[Row]:
-        rows: list[Row] = self._store.rows(ids).to_pylist()
+        rows: list[Row] = self._reader.rows(ids).to_pylist()
         return rows
 
     def _located(self, individuals: Iterable[Individual]) -> tuple[Pedigree, list[int]]:

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from evo.genealogy.stores import parents_in
-from evo.storage.folder import Record
+from evo.storage.individuals import parent_ids
+from evo.storage.record import Record
 
 Floats = NDArray[np.float64]
 Z_95 = 1.959963984540054
@@ -54,7 +54,7 @@ class _Generations:
         self.of = table["generation"].to_numpy()
         self.starts = np.flatnonzero(np.diff(self.of, prepend=-1))
         self.sizes = np.diff(self.starts, append=len(table))
-        self.parents = parents_in(table)
+        self.parents = parent_ids(table)
         self.chances = table["fitness"].to_numpy() / self.sizes[self.of]
         fittest = np.flatnonzero(self.chances == np.maximum.reduceat(self.chances, self.starts)[self.of])
         self.fittest = fittest[fittest.searchsorted(self.starts)]
@@ -96,7 +96,9 @@ def per_generation(table: pa.Table, record: Record) -> pa.Table:
         return SCHEMA.empty_table()
     generations = _Generations(table)
     count = len(generations.starts)
-    independent = np.array([record.selection_config(g).selection.independent for g in range(count - 1)], bool)
+    independent = np.array(
+        [record.settings_at(g).config.selection.independent for g in range(1, count)], bool
+    )
     parts = []
     with np.errstate(all="ignore"):  # What is undefined or overflows becomes null.
         effective_size = 1 / generations.sum(generations.chances**2)[:-1]

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ecology import Ecology, InputError
 from evo import settings
 from evo.config import Config
-from evo.storage.folder import read_arrays
-from evo.traits import Traits
+from evo.population.traits import Traits
+from evo.storage.arrays import read_arrays
 
 Arrays = Mapping[str, NDArray[Any]]
 

@@ -16,10 +16,13 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
 import cloudpickle
+import torch
 
 from ecology import InputError
 from evo.organisms.interface import Organism
 from evo.settings import Settings
+from evo.storage.record import GenerationSettings
+from evo.storage.run import StoredRun
 
 BUILT_IN = {
     "microgpt": "evo.organisms.microgpt.organism:MicroGPTOrganism",
@@ -29,7 +32,7 @@ BUILT_IN = {
 _OUR_PACKAGES = {"ecology", "evo", "actors", "evoctl"}
 _PICKLED_CLASS = "organism.pickle"
 # The folder that we last put on sys.path, with the packages that its organism may import from it.
-_lent: dict[str, set[str]] = {}
+_added_paths: dict[str, set[str]] = {}
 
 
 def reference(organism: type[Organism]) -> str:
@@ -94,6 +97,14 @@ def stored(name: str, code: Path) -> type[Organism]:
         return checked(_unpickled((code / _PICKLED_CLASS).read_bytes()))
 
 
+def open_organism(
+    run: StoredRun, device: torch.device, settings: GenerationSettings | None = None
+) -> Organism:
+    """An instance of a run's organism, by default under the settings of its next generation."""
+    config = (settings or run.record.settings).config
+    return stored(config.organism, run.code)(config, run.data, device)
+
+
 class _ListingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Notes the modules that the pickle will import, when it is loaded or when its functions run."""
 
@@ -138,7 +149,7 @@ def _root_of(name: str) -> Path | None:
         return Path.cwd() if name == "__main__" else None
     # Under `python -m package.script`, only the spec has the module's real name.
     depth = getattr(getattr(module, "__spec__", None), "name", name).count(".")
-    return path.parents[depth + (path.name == "__init__.py")]
+    return path.parents[depth + 1 if path.name == "__init__.py" else depth]
 
 
 def _sources(root: Path, package: str) -> list[Path]:
@@ -183,7 +194,7 @@ def _imported_packages(source: bytes) -> frozenset[str]:
 def _importing_from(root: Path, sources: Iterable[Path]) -> Iterator[None]:
     """Take these files from `root`, even if this process holds other versions, which it gets back after."""
     packages = {path.relative_to(root).parts[0].removesuffix(".py") for path in sources}
-    _take_back()
+    _forget_last_organism()
     others, no_bytecode = _unloaded(packages), sys.dont_write_bytecode
     sys.path.insert(0, str(root))
     sys.dont_write_bytecode = True
@@ -197,13 +208,13 @@ def _importing_from(root: Path, sources: Iterable[Path]) -> Iterator[None]:
         sys.modules.update(others)
         if str(root) not in sys.path:  # For imports inside the organism's methods.
             sys.path.append(str(root))
-            _lent[str(root)] = packages - {_top(name) for name in others}
+            _added_paths[str(root)] = packages - {_top(name) for name in others}
 
 
-def _take_back() -> None:
+def _forget_last_organism() -> None:
     """Forget the last organism's modules, so that the next one does not get them for its own."""
-    while _lent:
-        root, packages = _lent.popitem()
+    while _added_paths:
+        root, packages = _added_paths.popitem()
         for name, module in _unloaded(packages).items():
             if not Path(getattr(module, "__file__", None) or root).is_relative_to(root):
                 sys.modules[name] = module  # The caller has since imported its own.

@@ -1,21 +1,23 @@
 """The table of individuals: one Parquet file per block of generations, replaced as it grows."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from ecology import InputError
 from evo.config import Config
-from evo.storage.folder import RunFolder
+from evo.storage.run import TABLE, StoredRun
 from evo.storage.writer import Writer
 
 BLOCK = 50
 TIMES = ("time_train", "time_evaluate", "time_committed")
+NO_PARENT = -1
 Row = dict[str, Any]
 
 _TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
@@ -37,29 +39,29 @@ def schema(config: Config, metrics: Sequence[str]) -> pa.Schema:
     )
 
 
-def block_file(run: RunFolder, generation: int) -> Path:
-    return run.individuals / f"{generation - generation % BLOCK:07d}.parquet"
+def block_name(generation: int) -> str:
+    return f"{TABLE}/{generation - generation % BLOCK:07d}.parquet"
 
 
-def block_files(run: RunFolder, start: int = 0) -> list[Path]:
-    """The files that hold generation `start` and later ones, in order."""
-    first = block_file(run, start).name
-    return sorted(path for path in run.individuals.glob("[0-9]*.parquet") if path.name >= first)
+def block_names(run: StoredRun, start: int = 0) -> list[str]:
+    """Of the blocks that hold generation `start` and later ones, in order."""
+    names = (f"{TABLE}/{file}" for file in run.store.list(TABLE) if re.fullmatch(r"\d.*\.parquet", file))
+    first = block_name(start)
+    return [name for name in names if name >= first]
 
 
-def read_block(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
-    # The file is opened once, so a commit that replaces it meanwhile cannot be seen by halves.
+def read_block(run: StoredRun, name: str, columns: Sequence[str] | None = None) -> pa.Table:
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            return file.read(columns, use_threads=False)
+        with run.store.open(name) as source:
+            return pq.ParquetFile(source, page_checksum_verification=True).read(columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
+        raise InputError(f"{run.path / name} is damaged: {error}") from error
 
 
-def blocks(run: RunFolder, start: int = 0) -> Iterator[pa.Table]:
+def blocks(run: StoredRun, start: int = 0) -> Iterator[pa.Table]:
     """The generations from `start` on, a file at a time."""
-    for path in block_files(run, start):
-        table = read_block(path)
+    for name in block_names(run, start):
+        table = read_block(run, name)
         if len(rest := table.slice(np.searchsorted(table["generation"].to_numpy(), start))):
             yield rest
 
@@ -70,15 +72,21 @@ def generations(table: pa.Table) -> Iterator[pa.Table]:
         yield table.slice(start, end - start)
 
 
-def read_generation(run: RunFolder, generation: int) -> pa.Table:
-    table = read_block(block_file(run, generation))
+def read_generation(run: StoredRun, generation: int) -> pa.Table:
+    table = read_block(run, block_name(generation))
     first, end = np.searchsorted(table["generation"].to_numpy(), [generation, generation + 1])
     return table.slice(first, end - first)
 
 
-def last_generation(run: RunFolder) -> int | None:
-    files = block_files(run)
-    return int(read_block(files[-1], ["generation"])["generation"][-1].as_py()) if files else None
+def last_generation(run: StoredRun) -> int | None:
+    names = block_names(run)
+    return int(read_block(run, names[-1], ["generation"])["generation"][-1].as_py()) if names else None
+
+
+def parent_ids(table: pa.Table) -> NDArray[np.int64]:
+    """By row; NO_PARENT for a founder."""
+    parents: NDArray[np.int64] = table["parent_id"].fill_null(NO_PARENT).to_numpy()
+    return parents
 
 
 def best_row(table: pa.Table, so_far: Row | None = None) -> Row | None:
@@ -103,11 +111,11 @@ class Appender:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        files = block_files(writer.run)
-        self._block = read_block(files[-1]) if files else None
+        names = block_names(writer.run)
+        self._block = read_block(writer.run, names[-1]) if names else None
 
     def commit(self, generation: int, table: pa.Table) -> None:
         if generation % BLOCK:
             table = pa.concat_tables([self._block, table]).combine_chunks()
-        self._writer.commit(block_file(self._writer.run, generation), encoded(table))
+        self._writer.store.replace(block_name(generation), encoded(table))
         self._block = table

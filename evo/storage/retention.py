@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from evo.config import Checkpoint
 from evo.storage import individuals
-from evo.storage.folder import RunFolder
 from evo.storage.individuals import Row
+from evo.storage.run import WEIGHTS, StoredRun, generation_weights, weights_of
 from evo.storage.writer import Writer
 
 
@@ -18,22 +18,26 @@ def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | Non
     """Remove what these generations need not keep, now that `last` is committed."""
     run = writer.run
     for generation in generations:
-        folder = run.generation_weights(generation)
-        if keeps(run.config.checkpoint, generation, last) or not folder.exists():
+        prefix = generation_weights(generation)
+        if keeps(run.config.checkpoint, generation, last) or not run.store.exists(prefix):
             continue
         if best and best["generation"] == generation:
-            for path in set(folder.iterdir()) - {run.weights_of(best)}:
-                writer.remove(path)
+            for name in {f"{prefix}/{file}" for file in run.store.list(prefix)} - {weights_of(best)}:
+                writer.store.delete(name)
         else:
-            writer.remove(folder)
+            writer.store.delete(prefix)
 
 
-def stored_generations(run: RunFolder) -> list[int]:
-    """The generations that have any weights on disk, committed or not."""
-    return sorted(int(path.name) for path in run.weights.glob("[0-9]*") if path.name.isdigit())
+def has_weights(run: StoredRun, row: Row) -> bool:
+    return run.store.exists(weights_of(row))
 
 
-def whole_generations(run: RunFolder) -> list[int]:
+def stored_generations(run: StoredRun) -> list[int]:
+    """The generations that have any weights stored, committed or not."""
+    return sorted(int(name) for name in run.store.list(WEIGHTS) if name.isdigit())
+
+
+def whole_generations(run: StoredRun) -> list[int]:
     """The committed generations of which every individual's weights are there."""
     last = individuals.last_generation(run)
     return [
@@ -41,7 +45,5 @@ def whole_generations(run: RunFolder) -> list[int]:
         for generation in stored_generations(run)
         if last is not None
         and generation <= last
-        and all(
-            run.weights_of(row).exists() for row in individuals.read_generation(run, generation).to_pylist()
-        )
+        and all(has_weights(run, row) for row in individuals.read_generation(run, generation).to_pylist())
     ]

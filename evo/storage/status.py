@@ -3,15 +3,15 @@
 from typing import Any
 
 from evo.storage import individuals, lease
-from evo.storage.folder import RunFolder
+from evo.storage.run import StoredRun
 
 
-def status(run: RunFolder) -> dict[str, Any]:
+def status(run: StoredRun) -> dict[str, Any]:
     """`generation` is the last committed one, or None before the founders are."""
     # In this order, a run that is seen finished is seen with its last generation.
-    standing = lease.observed(run)
+    standing = lease.confirmed_status(run)
     generation = individuals.last_generation(run)
-    config = RunFolder(run.path).config  # A resume may have raised `generations`.
+    config = run.read_record().config  # A resume may have raised `generations`.
     return {
         "state": standing.state,
         "generation": generation,

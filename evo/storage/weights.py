@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
 from evo.errors import RunFailed
+from evo.storage.run import StoredRun, weights_of
 
 _OPTIMIZER = "optimizer/"
 
@@ -52,6 +53,10 @@ class Checkpoint:
         if recorded != checkpoint._digests() or sha256 not in (None, checkpoint.sha256):
             raise DamagedCheckpoint(f"{path} is damaged: its tensors do not have the recorded hash")
         return checkpoint
+
+    @classmethod
+    def of_row(cls, run: StoredRun, row: Mapping[str, Any]) -> Self:
+        return cls.read(run.store.local(weights_of(row)), row["weights_sha256"])
 
     def write(self, path: Path) -> None:
         optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from evo.genealogy import statistics
 from evo.storage import individuals
-from evo.storage.folder import RunFolder
+from evo.storage.run import StoredRun
 from evo.studies.conditions import Condition, conditions
 from evo.studies.intervals import estimate
 
@@ -20,12 +20,12 @@ def compare(runs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
     docs/studies.md has the fields.
     """
     found = conditions([runs] if isinstance(runs, str | Path) else runs)
-    courses = {c.label: {seed: _Course(run) for seed, run in c.runs.items()} for c in found}
+    curves = {c.label: {seed: _Curves(run) for seed, run in c.runs.items()} for c in found}
     summaries = []
     for condition in found:
         control = next((other.label for other in found if other.controls(condition)), None)
-        own = courses[condition.label]
-        reached = min(course.generation for course in own.values())
+        own = curves[condition.label]
+        reached = min(run.generation for run in own.values())
         names = [
             name for name in next(iter(own.values())).means if all(name in c.means for c in own.values())
         ]
@@ -39,18 +39,18 @@ def compare(runs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
                 "generation": reached,
                 "generations": condition.generations,
                 "quantities": {
-                    name: _quantity(name, own, courses[control] if control else {}, reached) for name in names
+                    name: _quantity(name, own, curves[control] if control else {}, reached) for name in names
                 },
-                "sweep": _sweep(condition, [course.founders for course in own.values()], names),
+                "sweep": _sweep(condition, [run.founders for run in own.values()], names),
             }
         )
     return summaries
 
 
-class _Course:
+class _Curves:
     """One run's population means, and its Price terms, by generation."""
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: StoredRun) -> None:
         table = pa.concat_tables(individuals.blocks(run))
         generations = table["generation"].to_numpy()
         self.generation = int(generations[-1])
@@ -70,15 +70,15 @@ class _Course:
 
 
 def _quantity(
-    name: str, own: dict[int, _Course], control: dict[int, _Course], reached: int
+    name: str, own: dict[int, _Curves], control: dict[int, _Curves], reached: int
 ) -> dict[str, Any]:
-    means = np.array([course.means[name][: reached + 1] for course in own.values()])
+    means = np.array([run.means[name][: reached + 1] for run in own.values()])
     curve = [estimate(generation) for generation in means.T]
-    prices = [course.price[name][1 : reached + 1] for course in own.values() if name in course.price]
+    prices = [run.price[name][1 : reached + 1] for run in own.values() if name in run.price]
     # A run and the control of its seed have the same founders, so their difference varies less than either.
     differences = [
-        course.means[name][reached] - control[seed].means[name][reached]
-        for seed, course in own.items()
+        run.means[name][reached] - control[seed].means[name][reached]
+        for seed, run in own.items()
         if seed in control and control[seed].generation >= reached and name in control[seed].means
     ]
     return {

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ecology import InputError
 from evo.config import Config
-from evo.selection import Selection
+from evo.population.selection import Selection
 from evo.settings import flattened
 from evo.storage import individuals
-from evo.storage.folder import RunFolder
+from evo.storage.run import StoredRun, runs_under
 
 DRAWING = tuple(f"selection.{name}" for name in Selection.model_fields if name not in ("risk", "maximize"))
 """The settings that say how parents are drawn, which a neutral control does not share."""
@@ -23,7 +23,7 @@ _TEXT = "corpus_sha256"
 class Condition:
     settings: dict[str, object]
     """Dotted keys."""
-    runs: dict[int, RunFolder] = field(default_factory=dict)
+    runs: dict[int, StoredRun] = field(default_factory=dict)
     """By seed."""
     label: str = ""
 
@@ -49,9 +49,7 @@ class Condition:
 
 def runs_in(path: Path) -> list[Path]:
     """The run itself, or those that a study's folder holds."""
-    if RunFolder.exists(path):
-        return [path]
-    return sorted(record.parent for record in path.glob("[!.]*/run.json"))
+    return [path] if StoredRun.exists(path) else runs_under(path)
 
 
 def conditions(paths: Iterable[str | Path]) -> list[Condition]:
@@ -61,7 +59,7 @@ def conditions(paths: Iterable[str | Path]) -> list[Condition]:
         if not (held := runs_in(path)):
             cause = "it holds no run" if path.exists() else "there is no such folder"
             raise InputError(f"{path} is neither a run nor a study: {cause}")
-        for run in sorted(map(RunFolder, held), key=lambda run: run.record.created):
+        for run in sorted(map(StoredRun, held), key=lambda run: run.record.created):
             if (reached := individuals.last_generation(run)) is None:
                 continue
             settings = _settings(run)
@@ -79,7 +77,7 @@ def conditions(paths: Iterable[str | Path]) -> list[Condition]:
     return ordered
 
 
-def _settings(run: RunFolder) -> dict[str, object]:
+def _settings(run: StoredRun) -> dict[str, object]:
     settings = _effective(run.config) | {_TEXT: (run.record.corpus_sha256 or "")[:8]}
     for index, origin in enumerate(run.record.origins):
         prefix = f"forked{index + 1 if index else ''}"

@@ -11,11 +11,12 @@ from typing import Any
 
 from ecology import InputError
 from evo.config import Config
-from evo.creation import create
-from evo.driver import extend
-from evo.plan import Source, load_plan
-from evo.selection import Selection
-from evo.storage.folder import RunFolder, check_vacant
+from evo.population.selection import Selection
+from evo.runs.creation import create
+from evo.runs.definition import Source, load_definition
+from evo.runs.driver import extend
+from evo.storage.drafts import check_vacant, discard
+from evo.storage.run import StoredRun
 from evo.studies.conditions import DRAWING, runs_in
 
 MAX_RUNS = 1000
@@ -45,7 +46,7 @@ def create_study(
     out, grid, fixed = Path(out), grid or {}, dict(overrides or {})
     _check_design(seeds, grid, fixed, control)
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    first = load_plan(config, fixed | points[0]).config
+    first = load_definition(config, fixed | points[0]).config
     if sweep:
         if control:
             raise InputError("a sweep has no selection, so it needs no neutral control")
@@ -60,28 +61,28 @@ def create_study(
         for name, settings in conditions.items()
     }
     for seed in seeds:
-        load_plan(config, fixed | points[0] | {"seed": seed})
-    if RunFolder.exists(out) or not runs_in(out):
+        load_definition(config, fixed | points[0] | {"seed": seed})
+    if StoredRun.exists(out) or not runs_in(out):
         _check_unused(out)
     # The runs that exist come first: if one has another config, nothing is added beside it.
-    present = {path: RunFolder(path) for path in members if RunFolder.exists(path)}
+    present = {path: StoredRun(path) for path in members if StoredRun.exists(path)}
     for path, run in present.items():
         create(config, path, overrides=members[path] | {"generations": run.config.generations}, exist_ok=True)
-    siblings = [RunFolder(path) for path in runs_in(out)]
+    siblings = [StoredRun(path) for path in runs_in(out)]
     for path in (path for path in members if path not in present):
         announce(path)
-        _check_same_text(RunFolder(create(config, path, overrides=members[path])), siblings)
-    total = load_plan(config, fixed | points[0]).config.generations
+        _check_same_text(StoredRun(create(config, path, overrides=members[path])), siblings)
+    total = load_definition(config, fixed | points[0]).config.generations
     for path in (path for path, run in present.items() if run.config.generations < total):
         extend(path, total)
     return list(members)
 
 
-def _check_same_text(new: RunFolder, siblings: Sequence[RunFolder]) -> None:
+def _check_same_text(new: StoredRun, siblings: Sequence[StoredRun]) -> None:
     for old in siblings:
         same_source = all(old.config.task.get(k) == new.config.task.get(k) for k in ("corpus", "worlds"))
         if same_source and old.record.corpus_sha256 != new.record.corpus_sha256:
-            new.discard()
+            discard(new)
             new.path.rmdir()
             raise InputError(f"the corpus has changed since {old.path} was made: give the study a new folder")
 
@@ -101,13 +102,13 @@ def _check_design(
             raise InputError(f"{key} is both set and varied in the grid")
         if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
             raise InputError(f"the grid needs a list of values for {key}")
-    total = count * math.prod(map(len, grid.values())) * (1 + control)
+    total = count * math.prod(map(len, grid.values())) * (2 if control else 1)
     if total > MAX_RUNS:
         raise InputError(f"this study could have {total:,} runs, above the limit of {MAX_RUNS:,}")
 
 
 def _check_unused(out: Path) -> None:
-    if RunFolder.exists(out):
+    if StoredRun.exists(out):
         raise InputError(f"{out} holds a single run: give the study a folder of its own")
     # A crash while the first run was being made leaves its draft.
     if not (out.is_dir() and all(entry.name.startswith(".") for entry in out.iterdir())):
@@ -144,14 +145,14 @@ def _conditions(
             candidates.append((f"{_named(kept)}neutral_", fixed | kept | _NEUTRAL))
     seen = set()
     for name, settings in candidates:
-        if (resolved := load_plan(config, settings).config.model_dump_json()) not in seen:
+        if (resolved := load_definition(config, settings).config.model_dump_json()) not in seen:
             seen.add(resolved)
             yield name, settings
 
 
 def _named(point: Overrides) -> str:
-    spelt = {key: v if isinstance(v, str) else json.dumps(v, default=str) for key, v in point.items()}
-    return folder_name("_".join(f"{key}-{value}" for key, value in spelt.items())) + "_" if point else ""
+    texts = {key: v if isinstance(v, str) else json.dumps(v, default=str) for key, v in point.items()}
+    return folder_name("_".join(f"{key}-{value}" for key, value in texts.items())) + "_" if point else ""
 
 
 def folder_name(text: str) -> str:

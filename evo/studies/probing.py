@@ -11,23 +11,24 @@ import numpy as np
 import torch
 
 from ecology import InputError
-from evo import behaviour
 from evo.config import Config
 from evo.corpora.files import world_files
 from evo.corpora.mixing import CorpusSettings
-from evo.creation import create, prepared
-from evo.devices import reproducible, seed_globals
-from evo.history import History
-from evo.lineages import mean_predictions, open_organism
-from evo.models import restore
+from evo.engine import behaviour
+from evo.engine.devices import reproducible, seed_globals
+from evo.engine.measuring import mean_predictions
+from evo.engine.state import LoopState
 from evo.organisms import loading
 from evo.organisms.interface import Organism
-from evo.plan import with_task
+from evo.organisms.loading import open_organism
+from evo.population.selection import Selection
 from evo.randomness import stream
-from evo.selection import Selection
+from evo.runs.creation import create, prepared
+from evo.runs.definition import with_task
+from evo.runs.models import restore
 from evo.storage import individuals, retention
-from evo.storage.folder import RunFolder
 from evo.storage.individuals import Row
+from evo.storage.run import StoredRun
 from evo.studies.design import folder_name
 
 _CPU = torch.device("cpu")
@@ -59,7 +60,7 @@ def probe(
 
     `specialists` is a folder that `create_specialists` filled, once its runs are evolved.
     """
-    folder = RunFolder(Path(run))
+    folder = StoredRun(Path(run))
     rows, sources = probed_models(run, generation), _worlds(folder, corpus)
     config = folder.config
     with reproducible(_CPU, config.resources.threads), torch.no_grad():
@@ -71,7 +72,7 @@ def probe(
                         world.losses.append(metrics[f"loss_{world.stem}"])
                         world.predictions.append(mean_predictions(organism, model, world.stem))
                 for world in worlds if specialists else ():
-                    expert = RunFolder(_specialist_folder(Path(specialists or ""), world))
+                    expert = StoredRun(_specialist_folder(Path(specialists or ""), world))
                     metrics = _evaluated(expert, probed_models(expert.path)[0], organism)[1]
                     world.specialist_loss = metrics[f"loss_{world.stem}"]
     everyone = sorted((world for worlds in sources for world in worlds), key=lambda world: not world.trained)
@@ -92,18 +93,18 @@ def create_specialists(run: str | Path, out: str | Path, corpus: Corpora = ()) -
 
     It keeps the traits of the run's best individual. Runs that are there already are kept.
     """
-    folder = RunFolder(Path(run))
-    config, history = folder.config, History.read(folder)
+    folder = StoredRun(Path(run))
+    config, state = folder.config, LoopState.read(folder)
     kind = loading.stored(config.organism, folder.code)
     traits = {}
     for name, trait in config.traits.items():
         if not name.startswith("share_"):
             fixed = {"grid": None, "sigma": None if trait.choices else 0, "factors": None, "resample": 0}
             traits[name] = trait.model_dump() | fixed
-            if history.best:
-                traits[name]["initial"] = history.best[f"trait_{name}"]
+            if state.best:
+                traits[name]["initial"] = state.best[f"trait_{name}"]
     alone = {
-        "generations": history.generation if history.on_plateau else config.generations,
+        "generations": state.generation if state.on_plateau else config.generations,
         "population.size": 1,
         "traits": traits,
         "base.traits": {name: value for name, value in config.base.traits.items() if name in traits},
@@ -130,19 +131,19 @@ def _specialist_folder(out: Path, world: _World) -> Path:
 
 def probed_models(path: str | Path, generation: int | None = None) -> list[Row]:
     """Those of the generation whose risk is finite. Raises InputError unless their weights were kept."""
-    run = RunFolder(Path(path))
+    run = StoredRun(Path(path))
     if (last := individuals.last_generation(run)) is None:
         raise InputError(f"{run.name} has no individuals yet")
     if generation is not None and not 0 <= generation <= last:
         raise InputError(f"{run.name} has no generation {generation}: its last is {last}")
     rows = individuals.read_generation(run, last if generation is None else generation).to_pylist()
-    if not all(run.weights_of(row).exists() for row in rows):
+    if not all(retention.has_weights(run, row) for row in rows):
         kept = ", ".join(map(str, retention.whole_generations(run))) or "none"
         raise InputError(f"{run.name} has not kept that generation's weights; it has those of: {kept}")
     return [row for row in rows if np.isfinite(row["risk"])]
 
 
-def _worlds(run: RunFolder, corpus: Corpora) -> list[list[_World]]:
+def _worlds(run: StoredRun, corpus: Corpora) -> list[list[_World]]:
     """The run's own worlds, then the new ones of each further corpus."""
     organism = open_organism(run, _CPU)
     if not (isinstance(organism.settings, CorpusSettings) and organism.worlds):
@@ -177,7 +178,7 @@ def _task(config: Config, worlds: Sequence[_World]) -> dict[str, Any]:
 
 
 @contextmanager
-def _reader(run: RunFolder, worlds: Sequence[_World] | None) -> Iterator[Organism]:
+def _reader(run: StoredRun, worlds: Sequence[_World] | None) -> Iterator[Organism]:
     """The run's organism; or one like it that holds other worlds, split as the run would have split them."""
     if worlds is None:
         yield open_organism(run, _CPU)
@@ -188,7 +189,7 @@ def _reader(run: RunFolder, worlds: Sequence[_World] | None) -> Iterator[Organis
         yield prepared(kind, config, Path(data))
 
 
-def _evaluated(run: RunFolder, row: Row, organism: Organism) -> tuple[torch.nn.Module, dict[str, float]]:
+def _evaluated(run: StoredRun, row: Row, organism: Organism) -> tuple[torch.nn.Module, dict[str, float]]:
     model = restore(run, row, organism)[1]
     seed_globals(stream(run.config.seed, "evaluate"), _CPU)
     metrics = organism.evaluate(model, {name: row[f"trait_{name}"] for name in run.config.traits})

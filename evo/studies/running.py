@@ -19,17 +19,17 @@ from concurrent.futures import (
 from dataclasses import dataclass
 from pathlib import Path
 
+from evo.engine.state import LoopState
 from evo.errors import RunFailed
-from evo.history import History
 from evo.storage import lease
-from evo.storage.folder import RunFolder
 from evo.storage.lease import State
+from evo.storage.run import StoredRun
 
 Evolve = Callable[[Path], State]
 
 
 @dataclass(frozen=True)
-class Ended:
+class RunResult:
     run: Path
     state: State
     error: str | None
@@ -41,15 +41,15 @@ class Ended:
 def unfinished(runs: Iterable[Path]) -> list[Path]:
     return [
         path
-        for path, run in ((path, RunFolder(path)) for path in runs)
-        if not (History.read(run).complete and lease.standing(run).state == "finished")
+        for path, run in ((path, StoredRun(path)) for path in runs)
+        if not (LoopState.read(run).complete and lease.lease_status(run).state == "finished")
     ]
 
 
 def evolve_all(
     runs: Iterable[Path],
     evolve: Evolve,
-    report: Callable[[Ended], None],
+    report: Callable[[RunResult], None],
     *,
     jobs: int = 1,
     remote: bool = False,
@@ -64,16 +64,16 @@ def evolve_all(
         for run in waiting:
             report(_timed(evolve, run, interrupted=report))
         return
-    active: dict[Future[Ended], Path] = {}
+    active: dict[Future[RunResult], Path] = {}
     with _pool(min(jobs, len(waiting)), remote) as pool:
         try:
             while waiting or active:
                 while waiting and len(active) < jobs:
                     run = waiting.popleft()
-                    epoch = lease.standing(RunFolder(run)).epoch
+                    epoch = lease.lease_status(StoredRun(run)).epoch
                     active[future := pool.submit(_timed, evolve, run)] = run
                     # Before its lease a driver imports the organism, which threads must do in turn.
-                    while remote and lease.standing(RunFolder(run)).epoch == epoch and not future.done():
+                    while remote and lease.lease_status(StoredRun(run)).epoch == epoch and not future.done():
                         time.sleep(0.02)
                 for future in wait(active, return_when=FIRST_COMPLETED).done:
                     del active[future]
@@ -86,11 +86,13 @@ def evolve_all(
             _stop(active, report)
 
 
-def _timed(evolve: Evolve, run: Path, interrupted: Callable[[Ended], None] = lambda ended: None) -> Ended:
+def _timed(
+    evolve: Evolve, run: Path, interrupted: Callable[[RunResult], None] = lambda ended: None
+) -> RunResult:
     clock, cpu = time.monotonic(), time.process_time()
 
-    def ended(state: State, cause: str | None = None) -> Ended:
-        return Ended(run, state, cause, time.monotonic() - clock, time.process_time() - cpu)
+    def ended(state: State, cause: str | None = None) -> RunResult:
+        return RunResult(run, state, cause, time.monotonic() - clock, time.process_time() - cpu)
 
     try:
         return ended(evolve(run))
@@ -120,15 +122,15 @@ def _follow_parent() -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _stop(active: dict[Future[Ended], Path], report: Callable[[Ended], None]) -> None:
+def _stop(active: dict[Future[RunResult], Path], report: Callable[[RunResult], None]) -> None:
     """A run hears the request only once it holds its lease, so it is asked until it has ended."""
     while active:
         for future in wait(active, timeout=lease.RENEW_SECONDS / 2).done:
             del active[future]
             if not future.exception():
                 report(future.result())
-        for run in map(RunFolder, active.values()):
-            holder = lease.standing(run).holder
+        for run in map(StoredRun, active.values()):
+            holder = lease.lease_status(run).holder
             if holder and holder.pid in (
                 os.getpid(),
                 *(job.pid for job in multiprocessing.active_children()),

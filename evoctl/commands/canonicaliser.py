@@ -33,11 +33,11 @@ GrammarOption = Annotated[GrammarChoice, typer.Option(help="As task.grammar.")]
 @app.command()
 def corpus(config: ConfigArgument, overrides: Overrides = None, as_json: JsonFlag = False) -> None:
     """Generate the corpus of a config, and count what it holds."""
-    from evo.organisms.canonicaliser.study import corpus_statistics
-    from evo.plan import load_plan
+    from evo.runs.definition import load_definition
     from evo.settings import flattened
+    from evo.studies.canonicaliser import corpus_statistics
 
-    statistics = corpus_statistics(load_plan(config, parsed_overrides(overrides)).config, config)
+    statistics = corpus_statistics(load_definition(config, parsed_overrides(overrides)).config, config)
     if as_json:
         print_json(statistics)
     else:
@@ -91,9 +91,9 @@ def measure(
     as_json: JsonFlag = False,
 ) -> None:
     """Score, certify and probe each run's best individual, beside its untrained copy and the exact excess."""
-    from evo.organisms.canonicaliser import study
+    from evo.studies import canonicaliser
 
-    found = study.measure(runs, sentences, seed, say)
+    found = canonicaliser.measure(runs, sentences, seed, say)
     if as_json:
         print_json(found)
         return

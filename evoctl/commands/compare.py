@@ -8,7 +8,7 @@ import typer
 
 import evo
 from ecology import InputError
-from evoctl.output import JsonFlag, Summary, plain, print_json, print_table, say, spelt
+from evoctl.output import JsonFlag, Summary, format_estimate, print_json, print_table, quantity_name, say
 
 
 def compare(
@@ -62,8 +62,11 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
             continue
         keys = [key for key in columns if any(quantity[key] for _, quantity in rows)]
         print_table(
-            [plain(name), "seeds", "generation", *(columns[key] for key in keys)],
-            ([c["label"], len(c["seeds"]), _reached(c), *(spelt(q[key]) for key in keys)] for c, q in rows),
+            [quantity_name(name), "seeds", "generation", *(columns[key] for key in keys)],
+            (
+                [c["label"], len(c["seeds"]), _reached(c), *(format_estimate(q[key]) for key in keys)]
+                for c, q in rows
+            ),
         )
         typer.echo()
     for condition in (condition for condition in conditions if condition["sweep"]):
@@ -71,8 +74,8 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
         shown = {name: sweep["quantities"][name] for name in names if name in sweep["quantities"]}
         typer.echo(f"{condition['label']}, seeds: {len(condition['seeds'])}")
         print_table(
-            [sweep["trait"], *map(plain, shown)],
-            zip(sweep["values"], *(map(spelt, column) for column in shown.values()), strict=True),
+            [sweep["trait"], *map(quantity_name, shown)],
+            zip(sweep["values"], *(map(format_estimate, column) for column in shown.values()), strict=True),
         )
         typer.echo()
     typer.echo("Population means, averaged over seeds, ± a 95% interval where there are two seeds or more.")

@@ -1,6 +1,5 @@
 """The commands around a run: init, status, stop and verify."""
 
-import time
 from typing import Annotated, Any
 
 import typer
@@ -8,10 +7,9 @@ import typer
 from ecology import InputError
 from evo import presets
 from evoctl.options import Run, RunArgument, Source, opened
-from evoctl.output import JsonFlag, print_json, say
+from evoctl.output import JsonFlag, print_json
 
 app = typer.Typer()
-_STOP_SECONDS = 120
 
 
 @app.command()
@@ -48,18 +46,9 @@ def status(
 @app.command()
 def stop(run: RunArgument) -> None:
     """Stop a live run, wherever its driver is. `resume` goes on from its last committed generation."""
-    from evo.storage import lease
-    from evo.storage import status as stored
-    from evo.storage.folder import RunFolder
+    from evo.runs.view import RunView
 
-    folder, deadline = RunFolder(run), time.monotonic() + _STOP_SECONDS
-    while (standing := lease.observed(folder)).state == "running":
-        if time.monotonic() > deadline:
-            say(f"Error: {standing.holder} has not stopped {run} in {_STOP_SECONDS} s")
-            raise typer.Exit(1)
-        lease.request_stop(folder)
-        time.sleep(0.1)
-    typer.echo(_described(stored.status(folder)))
+    typer.echo(_described(RunView(run).stop()))
 
 
 @app.command()
@@ -72,18 +61,17 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check a run's table, its checkpoints' hashes and its copy in Redis. Exits 1 if anything is wrong."""
-    from evo import verification
-    from evo.storage.folder import RunFolder
+    from evo.runs import verification
 
     if rebuild_redis and not redis:
         raise InputError("--rebuild-redis needs --redis URL")
-    verdict = verification.verify(RunFolder(run), redis, rebuild_redis)
+    found = verification.verify(run, redis, rebuild_redis)
     if as_json:
-        print_json({"ok": not verdict.problems, "problems": verdict.problems, "advice": verdict.advice})
+        print_json({"ok": not found.problems, "problems": found.problems, "advice": found.advice})
     else:
-        sound = f"{run} is sound{', and Redis agrees with it' * bool(redis)}."
-        typer.echo("\n".join(filter(None, [*verdict.problems, verdict.advice])) or sound)
-    if verdict.problems:
+        sound = f"{run} is sound, and Redis agrees with it." if redis else f"{run} is sound."
+        typer.echo("\n".join(filter(None, [*found.problems, found.advice])) or sound)
+    if found.problems:
         raise typer.Exit(1)
 
 

@@ -15,6 +15,7 @@ from ecology.files import check_writable, load_decoder
 from ecology.queries import QUERIES
 from ecology.queries.base import Answer, Query
 from ecology.sampling import noise_floor
+from evoctl.options import declare_parameters
 from evoctl.output import JsonFlag, print_json, print_table, say, shown
 
 app = typer.Typer(help="Build a finite ecology, and ask exact questions about it.", no_args_is_help=True)
@@ -112,9 +113,7 @@ def _add_command(kind: type[Query]) -> None:
         *([_parameter("out", Out, None)] if kind.name == "mixture" else []),
         _parameter("as_json", JsonFlag, False),
     ]
-    # Typer reads a command's options from its signature.
-    vars(command)["__signature__"] = inspect.Signature(parameters)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    declare_parameters(command, parameters)
     app.command(kind.name, help=inspect.getdoc(kind))(command)
 
 

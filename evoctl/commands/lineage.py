@@ -109,11 +109,10 @@ def export(
 ) -> None:
     """Write the ancestry of the last generation for another tool."""
     from evo.genealogy.exports import FORMATS
-    from evo.storage.folder import RunFolder
+    from evo.runs.view import check_outside_runs
 
-    for folder in out.resolve().parents if out else ():
-        if out and RunFolder.exists(folder) and RunFolder(folder).holds(out):
-            raise InputError(f"{out} is part of the run {folder}: choose another --out")
+    if out:
+        check_outside_runs(out)
     table = opened(run, redis).tree(everyone=everyone, fold=fold)
     if not len(table):
         raise InputError("the run has no individuals yet")
@@ -164,7 +163,7 @@ def _drawn(rows: Sequence[Row], winner: int) -> Iterator[str]:
     pending = [(founder, "", "") for founder in reversed(children[None])]
     while pending:
         row, lead, indent = pending.pop()
-        yield f"{lead}{_described(row)}{'  (best)' * (row['id'] == winner)}"
+        yield f"{lead}{_described(row)}{'  (best)' if row['id'] == winner else ''}"
         for index, child in enumerate(reversed(children[row["id"]])):
             corner, rail = ("├─", "│  ") if index else ("└─", "   ")
             folded = child["generation"] - row["generation"] - 1

@@ -24,7 +24,7 @@ def export(
 
     found = open_genealogy(run).individual(individual)["id"]
     out = out or Path(f"{run.resolve().name}-{found}")
-    from evo import models
+    from evo.runs import models
 
     models.export(run, found, out)
     say(f"Individual {found} is in {out}.")
@@ -41,7 +41,7 @@ def sample(
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text with an individual's model."""
-    from evo import models
+    from evo.runs import models
 
     text = models.sample(run, individual, prompt, tokens, temperature, seed)
     if as_json:

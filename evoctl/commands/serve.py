@@ -52,7 +52,7 @@ def serve(
 
 def _ecologies(files: list[Path], genealogies: "dict[str, Genealogy]") -> dict[str, ecology.Ecology]:
     """A run's own goes by the run's name, or by its id where that name is taken."""
-    from evo.storage.folder import RunFolder
+    from evo.runs.view import RunView, is_run
 
     found = {}
     for file in files:
@@ -60,7 +60,7 @@ def _ecologies(files: list[Path], genealogies: "dict[str, Genealogy]") -> dict[s
             raise InputError(f"two ecologies would be served as {file.stem}: rename {file}")
         found[file.stem] = ecology.load(file)
     for run, genealogy in genealogies.items():
-        if genealogy.record.config.ecology.measure and RunFolder.exists(Path(run)):
-            folder = RunFolder(Path(run))
-            found[folder.record.id if folder.name in found else folder.name] = folder.ecology()
+        if genealogy.record.config.ecology.measure and is_run(Path(run)):
+            view = RunView(Path(run))
+            found[view.id if view.name in found else view.name] = view.ecology()
     return found

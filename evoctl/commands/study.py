@@ -9,29 +9,24 @@ import typer
 import evo
 from ecology import InputError
 from evoctl.commands.compare import show_comparison
-from evoctl.interruption import orderly
-from evoctl.newborn import Newborn
+from evoctl.interruption import stopping_on_signals
+from evoctl.launch import Launch, for_several_runs
 from evoctl.options import (
-    Address,
     ConfigArgument,
     Overrides,
-    Redis,
     RunArgument,
-    Workers,
     parsed_overrides,
     parsed_value,
 )
 from evoctl.output import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
-Jobs = Annotated[
-    int,
-    typer.Option(min=1, help="Runs at once, each with 1 worker unless --workers says otherwise."),
-]
 
 
 @app.command()
+@for_several_runs
 def study(
+    launch: Launch,
     config: ConfigArgument,
     out: Annotated[
         Path, typer.Option(metavar="FOLDER", help="A new folder, or that of a study to go on with.")
@@ -46,25 +41,20 @@ def study(
         str | None, typer.Option(metavar="TRAIT=A,B,...", help="No evolution: one founder for each value.")
     ] = None,
     overrides: Overrides = None,
-    jobs: Jobs = 1,
-    workers: Workers = None,
-    address: Address = None,
-    redis: Redis = None,
 ) -> None:
     """Evolve several seeds and settings, and compare them. The same command resumes."""
+    from evo.runs.drafts import DraftRuns
     from evo.studies.design import create_study
-    from evoctl.studying import Launch
 
-    launch = Launch(workers, address, redis, jobs)
     varied = [_listed("--grid", assignment) for assignment in grid or ()]
     if len(dict(varied)) < len(varied):
         raise InputError("--grid names a setting twice: list its values in one, as in --grid KEY=A,B")
 
     def announce(run: Path) -> None:
-        newborn.expect(run)
+        drafts.add(run)
         say(f"Preparing {run}")
 
-    with orderly(), Newborn() as newborn:
+    with stopping_on_signals(), DraftRuns() as drafts:
         runs = create_study(
             config,
             out,
@@ -76,7 +66,7 @@ def study(
             announce=announce,
         )
         try:
-            launch.evolve(runs)
+            launch.finish_all(runs)
         except KeyboardInterrupt:
             say("The study has stopped. The same command goes on with it.")
             raise
@@ -95,7 +85,9 @@ def _listed(option: str, assignment: str) -> tuple[str, list[Any]]:
 
 
 @app.command()
+@for_several_runs
 def probe(
+    launch: Launch,
     run: RunArgument,
     corpus: Annotated[
         list[Path] | None, typer.Option(metavar="FOLDER", help="Further worlds to evaluate on.")
@@ -104,21 +96,15 @@ def probe(
         Path | None, typer.Option(metavar="FOLDER", help="Train a model per world here, as the baseline.")
     ] = None,
     generation: Annotated[int | None, typer.Option(min=0, help="Default: the last.")] = None,
-    jobs: Jobs = 1,
-    workers: Workers = None,
-    address: Address = None,
-    redis: Redis = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Evaluate a run's models on worlds that they never trained on, and measure how far they disagree."""
     from evo.studies.probing import create_specialists, probed_models
-    from evoctl.studying import Launch
 
-    launch = Launch(workers, address, redis, jobs)
-    with orderly():
+    with stopping_on_signals():
         if specialists:
             probed_models(run, generation)  # A refusal should come before the training.
-            launch.evolve(create_specialists(run, specialists, corpus or ()))
+            launch.finish_all(create_specialists(run, specialists, corpus or ()))
         found = evo.probe(run, corpus or (), generation=generation, specialists=specialists)
     if as_json:
         print_json(found)

@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from ecology import InputError
 from ecology.writing import write_whole
 from evo.genealogy.queries import open_genealogy
+from evo.runs.view import RunView
 from evo.settings import flattened
-from evo.storage.folder import RunFolder
 from evoctl.output import shown
 from evoctl.report import selection, style, trees, trends, worlds
 from evoctl.report.curves import evenly
+from evoctl.report.data import ReportData
 from evoctl.report.findings import findings
-from evoctl.report.subject import Subject
 
 _TABLE_ROWS = 30
 _SECTIONS = {
@@ -52,71 +52,71 @@ _SECTIONS = {
 
 
 def write(run: Path, out: Path | None, trait: str | None) -> Path:
-    folder, genealogy = RunFolder(run), open_genealogy(run)
+    view, genealogy = RunView(run), open_genealogy(run)
     out = out or run / "report"
     status, table = genealogy.status(), genealogy.table()
-    if trait is not None and trait not in (known := ["risk", *folder.config.traits]):
+    if trait is not None and trait not in (known := ["risk", *view.config.traits]):
         raise InputError(f"{trait} is not one of: {', '.join(known)}")
-    body = [f"<h1>{escape(folder.name)}</h1>"]
+    body = [f"<h1>{escape(view.name)}</h1>"]
     if len(table):
-        subject = Subject(table, folder.record)
-        body += _overview(subject, status)
+        data = ReportData(table, genealogy.record)
+        body += _overview(data, status)
         with style.styled():
-            for name, figure in _figures(subject, folder, trait):
+            for name, figure in _figures(data, view, trait):
                 images = style.rendered(figure)
                 for suffix, image in images.items():
                     write_whole(out / f"{name}.{suffix}", [image])
                 body.append(_section(name, images["svg"]))
-        body += _tables(subject)
+        body += _tables(data)
     else:
         body.append(f"<p>The run is {status['state']}, and has no individuals yet.</p>")
-    settings = flattened(folder.config.model_dump(mode="json", exclude_none=True))
+    settings = flattened(view.config.model_dump(mode="json", exclude_none=True))
     body.append(f"<details><summary>Settings</summary>{_table(['key', 'value'], settings.items())}</details>")
     page = (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{escape(folder.name)}</title>\n"
+        f"<title>{escape(view.name)}</title>\n"
         f"<style>{files('evoctl.report').joinpath('report.css').read_text()}</style>\n"
     )
     write_whole(out / "report.html", [(page + "\n".join(body) + "\n</html>\n").encode(errors="replace")])
     return out / "report.html"
 
 
-def _figures(subject: Subject, folder: RunFolder, trait: str | None) -> Iterator[tuple[str, Figure]]:
-    column = [*subject.traits, "risk"][0] if trait is None else f"trait_{trait}"
-    colour = subject.quantity(column if column in subject.traits else "risk")
-    yield "traits", trends.risk_and_traits(subject)
-    yield "genealogy", trees.genealogy(subject, colour)
-    yield "survivors", trees.survivors(subject, colour)
-    yield "founders", trees.muller(subject)
-    if figure := selection.diagnostics(subject):
+def _figures(data: ReportData, view: RunView, trait: str | None) -> Iterator[tuple[str, Figure]]:
+    column = [*data.traits, "risk"][0] if trait is None else f"trait_{trait}"
+    colour = data.quantity(column if column in data.traits else "risk")
+    yield "traits", trends.risk_and_traits(data)
+    yield "genealogy", trees.genealogy(data, colour)
+    yield "survivors", trees.survivors(data, colour)
+    yield "founders", trees.muller(data)
+    if figure := selection.diagnostics(data):
         yield "selection", figure
-    if folder.config.ecology.measure and (tau := folder.tau()) is not None:
-        yield "ecology", worlds.behaviour(subject, folder.ecology().worlds, tau)
-    if figure := trends.metrics(subject):
+    if view.config.ecology.measure and (tau := view.tau()) is not None:
+        yield "ecology", worlds.behaviour(data, view.ecology().worlds, tau)
+    if figure := trends.metrics(data):
         yield "metrics", figure
 
 
-def _overview(subject: Subject, status: dict[str, Any]) -> list[str]:
-    winner, pedigree = subject.winner, subject.pedigree
+def _overview(data: ReportData, status: dict[str, Any]) -> list[str]:
+    winner, pedigree = data.winner, data.pedigree
     common = pedigree.mrca(pedigree.living.tolist())
-    born = None if common is None else subject.table["generation"][common].as_py()
+    born = None if common is None else data.table["generation"][common].as_py()
     facts = {
-        f"generations, {status['state']}": f"{subject.last:,} of {status['generations']:,}",
+        f"generations, {status['state']}": f"{data.last:,} of {status['generations']:,}",
         f"individuals, {len(pedigree.living):,} in the last generation": f"{len(pedigree):,}",
         f"lowest risk: individual {winner['id']}, generation {winner['generation']:,}": shown(winner["risk"]),
         "common ancestor" + ("" if common is None else f", generation {born:,}"): (
             "none yet" if common is None else str(common)
         ),
     }
-    notes = [f"Forked from {o.name} at generation {o.generation}." for o in subject.record.origins[-1:]]
+    notes = [f"Forked from {o.name} at generation {o.generation}." for o in data.record.origins[-1:]]
     notes += [f"It failed: {status['error']}"] if status["error"] else []
     return [
         f'<p class="note">{escape(status["organism"])}, run {escape(status["id"])}</p>',
         '<div class="facts">',
         *(f"<p><b>{escape(value)}</b>{escape(label)}</p>" for label, value in facts.items()),
         "</div><ul>",
-        *(f"<li>{escape(line)}</li>" for line in [*notes, *findings(subject.summary)]),
+        *(f"<li>{escape(line)}</li>" for line in [*notes, *findings(data.summary)]),
         "</ul>",
     ]
 
@@ -127,17 +127,17 @@ def _section(name: str, svg: bytes) -> str:
     return f'<h2>{title}</h2><p class="note">{caption}</p><img alt="{title}" src="{source}">'
 
 
-def _tables(subject: Subject) -> list[str]:
+def _tables(data: ReportData) -> list[str]:
     def values(column: str) -> list[object]:
-        quantity = subject.quantity(column)
-        means = [None, None] if quantity.labels else subject.census.spread(quantity.values).mean[[0, -1]]
-        return [quantity.name, *means, subject.winner[column]]
+        quantity = data.quantity(column)
+        means = [None, None] if quantity.labels else data.census.spread(quantity.values).mean[[0, -1]]
+        return [quantity.name, *means, data.winner[column]]
 
-    columns = ["risk", *subject.traits, *subject.metrics]
-    columns += ["partition"] if "partition" in subject.winner else []
-    keys = ["generation", "id", "risk", "fitness", *subject.traits]
-    line = subject.table.select(keys).take(subject.line[evenly(len(subject.line), _TABLE_ROWS)])
-    some = f"{len(line)} of its {len(subject.line):,} members. " if len(line) < len(subject.line) else ""
+    columns = ["risk", *data.traits, *data.metrics]
+    columns += ["partition"] if "partition" in data.winner else []
+    keys = ["generation", "id", "risk", "fitness", *data.traits]
+    line = data.table.select(keys).take(data.line[evenly(len(data.line), _TABLE_ROWS)])
+    some = f"{len(line)} of its {len(data.line):,} members. " if len(line) < len(data.line) else ""
     return [
         "<h2>First, last and best</h2>",
         _table(["", "founders' mean", "last generation's mean", "winner"], map(values, columns)),

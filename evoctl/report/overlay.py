@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 
 from ecology.writing import write_whole
 from evo.studies.intervals import Estimate
-from evoctl.output import Summary, plain
+from evoctl.output import Summary, quantity_name
 from evoctl.report import style
 
 _MOST_PANELS = 12
@@ -35,7 +35,7 @@ def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Pat
 
 
 def draw_courses(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
-    style.over_generations(axes, f"mean {style.short(plain(name))}")
+    style.over_generations(axes, f"mean {style.short(quantity_name(name))}")
     singly = sum(len(condition["seeds"]) for condition in conditions) <= _MOST_SINGLE_RUNS
     for condition, look in zip(conditions, _looks(conditions), strict=True):
         if name in condition["quantities"]:
@@ -45,7 +45,7 @@ def draw_courses(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
 
 
 def draw_sweeps(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
-    axes.set_title(style.short(plain(name)))
+    axes.set_title(style.short(quantity_name(name)))
     for condition, look in zip(conditions, _looks(conditions), strict=True):
         sweep = condition["sweep"]
         if name in sweep["quantities"]:

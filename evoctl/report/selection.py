@@ -9,21 +9,21 @@ from evo.genealogy.pedigree import Ids
 from evo.genealogy.statistics import Z_95, Floats
 from evoctl.report import style
 from evoctl.report.curves import drawable, evenly
-from evoctl.report.subject import Subject
+from evoctl.report.data import ReportData
 
 _TRAITS = 5
 
 
-def diagnostics(subject: Subject) -> Figure | None:
-    if not subject.last:
+def diagnostics(data: ReportData) -> Figure | None:
+    if not data.last:
         return None
-    traits = [column for column in subject.traits if column in subject.statistics][:_TRAITS]
+    traits = [column for column in data.traits if column in data.statistics][:_TRAITS]
     figure, panels = style.panels(4 + len(traits))
-    risk, shown = subject.statistics["risk"], 1 + evenly(subject.last)
+    risk, shown = data.statistics["risk"], 1 + evenly(data.last)
     _draws(panels[0], risk, shown)
     _residuals(panels[1], risk, shown)
     _split(panels[2], risk)
-    sizes = np.diff(subject.pedigree.starts)
+    sizes = np.diff(data.pedigree.starts)
     panels[3].plot(shown, sizes[shown - 1], color=style.GREY, linestyle="--", linewidth=1, label="census")
     marker = "o" if len(shown) == 1 else None
     panels[3].plot(
@@ -37,7 +37,7 @@ def diagnostics(subject: Subject) -> Figure | None:
     panels[3].legend(loc="lower right")
     style.over_generations(panels[3], "Population size")
     for axes, column in zip(panels[4:], traits, strict=True):
-        _against_drift(axes, subject.statistics[column], column.removeprefix("trait_"))
+        _against_drift(axes, data.statistics[column], column.removeprefix("trait_"))
     return figure
 
 

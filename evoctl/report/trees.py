@@ -15,8 +15,8 @@ from evo.genealogy.pedigree import NOBODY
 from evo.genealogy.statistics import Floats
 from evoctl.report import style
 from evoctl.report.curves import Quantity, evenly
+from evoctl.report.data import ReportData
 from evoctl.report.layout import MAX_ROWS, Window, traced
-from evoctl.report.subject import Subject
 
 _GENERATIONS, _MAX_DOTS = 61, 60
 _TIPS, _LEVELS = 100, 120
@@ -27,15 +27,15 @@ _HALO = "#f6b9c0"
 _RAMP = ListedColormap(colormaps["viridis"](np.linspace(0, 0.94, 256))).with_extremes(bad=style.GREY)
 
 
-def genealogy(subject: Subject, quantity: Quantity) -> Figure:
-    figure, (axes,) = style.panels(1, height=4.2 if subject.record.config.population.size <= 40 else 6)
-    draw_genealogy(axes, subject, quantity)
+def genealogy(data: ReportData, quantity: Quantity) -> Figure:
+    figure, (axes,) = style.panels(1, height=4.2 if data.record.config.population.size <= 40 else 6)
+    draw_genealogy(axes, data, quantity)
     return figure
 
 
-def draw_genealogy(axes: Axes, subject: Subject, quantity: Quantity) -> None:
-    born = subject.winner["generation"]
-    window = Window.of(subject.pedigree, subject.winner["id"], born + _GENERATIONS // 6, _GENERATIONS)
+def draw_genealogy(axes: Axes, data: ReportData, quantity: Quantity) -> None:
+    born = data.winner["generation"]
+    window = Window.of(data.pedigree, data.winner["id"], born + _GENERATIONS // 6, _GENERATIONS)
     first, last = window.generations[[0, -1]]
     places = np.column_stack([window.generations, window.heights])
     edges = np.stack([np.column_stack([window.generations - 1, window.parent_heights]), places], axis=1)
@@ -53,8 +53,8 @@ def draw_genealogy(axes: Axes, subject: Subject, quantity: Quantity) -> None:
         pieces = edges[chosen & (window.generations > first)]
         path = np.pad(pieces, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2)
         axes.plot(*path.T, color=colour, linewidth=width)
-    _star(axes, subject, *places[window.winning][-1])
-    part = "" if last - first == subject.last else f", generations {first:,} to {last:,}"
+    _star(axes, data, *places[window.winning][-1])
+    part = "" if last - first == data.last else f", generations {first:,} to {last:,}"
     some = f" ({MAX_ROWS} of each {window.rows:,})" if window.rows > MAX_ROWS else ""
     style.over_generations(axes, f"Genealogy{part}{some}")
     _without_heights(axes)
@@ -73,14 +73,14 @@ def _cells(axes: Axes, window: Window, faces: Floats) -> None:
     axes.imshow(np.stack(columns, 1), extent=extent, origin="lower", aspect="auto", interpolation="none")
 
 
-def survivors(subject: Subject, quantity: Quantity) -> Figure:
+def survivors(data: ReportData, quantity: Quantity) -> Figure:
     """A long run's branches all lie near its end, so there time is drawn back from the end, in decades."""
-    living, last, born = subject.pedigree.living, subject.last, subject.winner["generation"]
-    tips = np.union1d(living[evenly(len(living), _TIPS)], [subject.winner["id"]])
+    living, last, born = data.pedigree.living, data.last, data.winner["generation"]
+    tips = np.union1d(living[evenly(len(living), _TIPS)], [data.winner["id"]])
     long = last >= _LEVELS
     ages = np.geomspace(1, last + 1, _LEVELS).round().astype(int) - 1 if long else np.arange(last + 1)
     generations = np.union1d(last - ages, [born])
-    lines = traced(subject.pedigree, tips, generations)
+    lines = traced(data.pedigree, tips, generations)
     times = -np.log10(last + 1 - generations) if long else generations
     # Each individual stands at the middle of the tips that descend from it.
     levels, columns = np.nonzero(lines != NOBODY)
@@ -88,7 +88,7 @@ def survivors(subject: Subject, quantity: Quantity) -> Figure:
     places = np.column_stack([times[levels[seen]], np.bincount(node, columns) / np.bincount(node)])
     above = places[ids.searchsorted(lines[np.maximum(levels[seen] - 1, 0), columns[seen]])]
     elbows = np.stack([above, np.column_stack([above[:, 0], places[:, 1]]), places], axis=1)
-    winning = np.isin(ids, subject.line)
+    winning = np.isin(ids, data.line)
 
     figure, (axes,) = style.panels(1, height=3.2 if len(tips) <= 40 else 5)
     faces = _colour_scale(axes, quantity, quantity.values[ids]).to_rgba(quantity.values[ids])
@@ -97,7 +97,7 @@ def survivors(subject: Subject, quantity: Quantity) -> Figure:
     axes.add_collection(LineCollection(list(elbows), colors=faces, linewidths=width, rasterized=many))
     ends = np.isin(ids, tips) | (levels[seen] == 0)
     axes.scatter(places[ends, 0], places[ends, 1], s=(2 * width) ** 2, c=faces[ends], linewidths=0, zorder=3)
-    _star(axes, subject, *places[winning][-1])
+    _star(axes, data, *places[winning][-1])
     some = f"{_TIPS} of " if len(living) > _TIPS else ""
     style.over_generations(axes, f"Ancestry of {some}the last generation")
     if long:
@@ -108,15 +108,15 @@ def survivors(subject: Subject, quantity: Quantity) -> Figure:
     return figure
 
 
-def muller(subject: Subject) -> Figure:
-    pedigree, fixation = subject.pedigree, subject.pedigree.fixation()
-    end = subject.last if fixation is None else min(subject.last, max(10, fixation * 5 // 4))
+def muller(data: ReportData) -> Figure:
+    pedigree, fixation = data.pedigree, data.pedigree.fixation()
+    end = data.last if fixation is None else min(data.last, max(10, fixation * 5 // 4))
     generations = evenly(end + 1)
     members = [pedigree.founders[pedigree.starts[g] : pedigree.starts[g + 1]] for g in generations]
     shares = np.transpose([np.bincount(m, minlength=pedigree.starts[1]) / len(m) for m in members])
     tops = shares.cumsum(0)
     prominence = shares.sum(1)
-    prominence[subject.line[0]] = np.inf  # The winner's founder is named, however small its band.
+    prominence[data.line[0]] = np.inf  # The winner's founder is named, however small its band.
     by_area = np.argsort(-prominence, kind="stable")[:_FOUNDER_BANDS]
     figure, (axes,) = style.panels(1, height=3.2)
     axes.set_facecolor("#eef0f3")
@@ -133,7 +133,9 @@ def muller(subject: Subject) -> Figure:
         )
         for rank, founder in enumerate(by_area)
     ]
-    names = [f"{founder}{' (winner)' * bool(founder == subject.line[0])}" for founder in by_area[:named]]
+    names = [
+        f"{founder} (winner)" if founder == data.line[0] else str(founder) for founder in by_area[:named]
+    ]
     style.legend(axes, areas[:named], names, title="founder", loc="upper left", bbox_to_anchor=(1, 1))
     if fixation:
         axes.axvline(fixation, color=style.INK, linewidth=1, linestyle="--")
@@ -163,10 +165,10 @@ def _colour_scale(axes: Axes, quantity: Quantity, values: Floats) -> ScalarMappa
     return colours
 
 
-def _star(axes: Axes, subject: Subject, x: float, y: float) -> None:
+def _star(axes: Axes, data: ReportData, x: float, y: float) -> None:
     look: dict[str, Any] = {"color": style.WINNER, "markersize": 15, "markeredgecolor": "white", "zorder": 5}
     axes.plot(x, y, "*", clip_on=False, **look)
-    axes.set_title(f"★ winner: {subject.winner['id']}", loc="right", color=style.WINNER, size=9)
+    axes.set_title(f"★ winner: {data.winner['id']}", loc="right", color=style.WINNER, size=9)
 
 
 def _without_heights(axes: Axes) -> None:

@@ -11,27 +11,27 @@ from matplotlib.figure import Figure
 
 from evoctl.report import style
 from evoctl.report.curves import Quantity
-from evoctl.report.subject import Subject
+from evoctl.report.data import ReportData
 
 MAX_PANELS = 12
 _SEPARATOR = "[/.]"
 
 
-def risk_and_traits(subject: Subject) -> Figure:
-    columns = ["risk", *subject.traits][:MAX_PANELS]
+def risk_and_traits(data: ReportData) -> Figure:
+    columns = ["risk", *data.traits][:MAX_PANELS]
     figure, panels = style.panels(len(columns), height=3.1 if len(columns) < 4 else 2.6)
     for axes, column in zip(panels, columns, strict=True):
-        quantity = subject.quantity(column)
-        (shares if quantity.labels else curve)(axes, subject, quantity)
+        quantity = data.quantity(column)
+        (shares if quantity.labels else curve)(axes, data, quantity)
     panels[0].legend()
     return figure
 
 
-def curve(axes: Axes, subject: Subject, quantity: Quantity) -> None:
-    spread, born = subject.census.spread(quantity.values), subject.winner["generation"]
+def curve(axes: Axes, data: ReportData, quantity: Quantity) -> None:
+    spread, born = data.census.spread(quantity.values), data.winner["generation"]
     style.band(axes, spread)
     generations = np.append(spread.generations[spread.generations < born], born)
-    line = quantity.values[subject.line[generations]]
+    line = quantity.values[data.line[generations]]
     width = 1.2 if len(generations) < 100 else 0.6
     axes.plot(generations, line, color=style.WINNER, linewidth=width, label="winner's line", zorder=1.9)
     axes.plot(born, line[-1], "*", color=style.WINNER, markersize=10)
@@ -40,15 +40,15 @@ def curve(axes: Axes, subject: Subject, quantity: Quantity) -> None:
         style.log_scale(axes)
 
 
-def shares(axes: Axes, subject: Subject, quantity: Quantity, **placing: Any) -> None:
+def shares(axes: Axes, data: ReportData, quantity: Quantity, **placing: Any) -> None:
     """The commonest values, stacked."""
     labels = quantity.labels or []
-    found = subject.census.shares(quantity.values, len(labels))
+    found = data.census.shares(quantity.values, len(labels))
     common = np.argsort(-found.sum(1), kind="stable")[: len(style.COLOURS)]
     layers, names = list(found[common]), [labels[index] for index in common]
     if len(labels) > len(common):
         layers, names = [*layers, found.sum(0) - found[common].sum(0)], [*names, "others"]
-    generations = subject.census.generations
+    generations = data.census.generations
     if len(generations) == 1:  # An area needs a width.
         generations, layers = np.array([-0.5, 0.5]), [layer.repeat(2) for layer in layers]
     areas = axes.stackplot(generations, layers, colors=[*style.COLOURS, style.FAINT], linewidth=0)
@@ -57,12 +57,12 @@ def shares(axes: Axes, subject: Subject, quantity: Quantity, **placing: Any) -> 
     axes.set(ylim=(0, 1), xmargin=0)
 
 
-def metrics(subject: Subject) -> Figure | None:
+def metrics(data: ReportData) -> Figure | None:
     """Related metrics share a panel."""
-    chosen = subject.record.config.selection.metric_weights
+    chosen = data.record.config.selection.metric_weights
     elsewhere = {"risk_before_mutation", *(chosen if list(chosen.values()) == [1] else ())}
     groups = []
-    for stem, family in families([column.removeprefix("metric_") for column in subject.metrics]).items():
+    for stem, family in families([column.removeprefix("metric_") for column in data.metrics]).items():
         if names := [name for name in family if name not in elsewhere]:
             parts = np.array_split(names, -(-len(names) // len(style.COLOURS)))
             groups += [(turn, stem, part.tolist()) for turn, part in enumerate(parts)]
@@ -72,11 +72,11 @@ def metrics(subject: Subject) -> Figure | None:
         return None
     figure, panels = style.panels(len(groups))
     for axes, (_, stem, names) in zip(panels, groups, strict=True):
-        quantities = [subject.quantity(f"metric_{name}") for name in names]
+        quantities = [data.quantity(f"metric_{name}") for name in names]
         if len(names) == 1:
-            curve(axes, subject, quantities[0])
+            curve(axes, data, quantities[0])
         else:
-            _means(axes, subject, stem, quantities)
+            _means(axes, data, stem, quantities)
     return figure
 
 
@@ -90,11 +90,11 @@ def families(names: Sequence[str]) -> dict[str, list[str]]:
     return found
 
 
-def _means(axes: Axes, subject: Subject, stem: str, quantities: list[Quantity]) -> None:
-    means = [subject.census.spread(quantity.values).mean for quantity in quantities]
-    marker = None if subject.last else "o"
+def _means(axes: Axes, data: ReportData, stem: str, quantities: list[Quantity]) -> None:
+    means = [data.census.spread(quantity.values).mean for quantity in quantities]
+    marker = None if data.last else "o"
     lines = [
-        axes.plot(subject.census.generations, mean, color=colour, linewidth=1.2, marker=marker)[0]
+        axes.plot(data.census.generations, mean, color=colour, linewidth=1.2, marker=marker)[0]
         for mean, colour in zip(means, style.COLOURS, strict=False)
     ]
     labels = [style.short(q.name.replace(stem, "", 1).strip("_/.") or q.name, 20) for q in quantities]

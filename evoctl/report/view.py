@@ -7,9 +7,9 @@ import numpy as np
 
 from ecology import InputError
 from evo.genealogy.queries import Genealogy
+from evoctl.report.data import ReportData
 from evoctl.report.findings import findings
 from evoctl.report.layout import MAX_ROWS, Window
-from evoctl.report.subject import Subject
 
 _MARKS, _GENERATIONS = 6_000, 50
 
@@ -19,21 +19,21 @@ def view(genealogy: Genealogy, column: str | None, last: int | None) -> dict[str
     table = genealogy.table()
     if not len(table):
         return None
-    subject = Subject(table, genealogy.record)
+    data = ReportData(table, genealogy.record)
     # In the table's order: a live page should not change its colours as selection goes on.
     traits = [name for name in table.column_names if name.startswith("trait_")]
-    columns = [*traits, "risk", "fitness", *subject.metrics]
+    columns = [*traits, "risk", "fitness", *data.metrics]
     columns += ["partition"] if "partition" in table.column_names else []
     if (column := column or columns[0]) not in columns:
         raise InputError(f"the run has no column {column} to colour by")
-    colour = subject.quantity(column)
-    width = min(_GENERATIONS, _MARKS // min(len(subject.pedigree.living), MAX_ROWS))
-    window = Window.of(subject.pedigree, subject.winner["id"], subject.last if last is None else last, width)
+    colour = data.quantity(column)
+    width = min(_GENERATIONS, _MARKS // min(len(data.pedigree.living), MAX_ROWS))
+    window = Window.of(data.pedigree, data.winner["id"], data.last if last is None else last, width)
     values = colour.values[window.ids]
     return {
-        "generation": subject.last,
-        "winner": subject.winner["id"],
-        "findings": findings(subject.summary),
+        "generation": data.last,
+        "winner": data.winner["id"],
+        "findings": findings(data.summary),
         "columns": columns,
         "colour": {
             "column": column,
@@ -42,9 +42,8 @@ def view(genealogy: Genealogy, column: str | None, last: int | None) -> dict[str
             "range": colour.extent(values),
         },
         "curves": [
-            {"name": quantity.name, "log": quantity.log}
-            | _lists(asdict(subject.census.spread(quantity.values)))
-            for quantity in map(subject.quantity, dict.fromkeys(["risk", column]))
+            {"name": quantity.name, "log": quantity.log} | _lists(asdict(data.census.spread(quantity.values)))
+            for quantity in map(data.quantity, dict.fromkeys(["risk", column]))
             if not quantity.labels
         ],
         "window": _lists(asdict(window) | {"values": values}),

@@ -11,23 +11,23 @@ from evo.genealogy.pedigree import Ids
 from evo.genealogy.statistics import Floats
 from evoctl.report import style, trends
 from evoctl.report.curves import evenly
-from evoctl.report.subject import Subject
+from evoctl.report.data import ReportData
 
 _MEMBERS = 200
 _LABELLED_WORLDS, _LABELLED_PAIRS = 30, 21
 _BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}
 
 
-def behaviour(subject: Subject, worlds: Sequence[str], tau: float) -> Figure:
+def behaviour(data: ReportData, worlds: Sequence[str], tau: float) -> Figure:
     figure, panels = style.panels(3 if len(worlds) > 1 else 1, height=4.4)
-    trends.shares(panels[0], subject, subject.quantity("partition"), **_BELOW)
+    trends.shares(panels[0], data, data.quantity("partition"), **_BELOW)
     if len(worlds) == 1:
         return figure
     _, over_time, matrix = panels
-    starts, generations = subject.pedigree.starts, subject.census.generations
+    starts, generations = data.pedigree.starts, data.census.generations
     members = [starts[g] + evenly(starts[g + 1] - starts[g], _MEMBERS) for g in generations]
     pairs = np.triu_indices(len(worlds), 1)
-    means = _mean_distances(subject, members, len(pairs[0]))
+    means = _mean_distances(data, members, len(pairs[0]))
     few = len(pairs[0]) <= _LABELLED_PAIRS
     colours = style.COLOURS if few else style.COLOURS[:1]
     dashes = ["-", "-.", ":"] if few else ["-"]
@@ -44,7 +44,7 @@ def behaviour(subject: Subject, worlds: Sequence[str], tau: float) -> Figure:
     style.over_generations(over_time, "Mean distance (JS, nats)")
 
     distances = np.full((len(worlds), len(worlds)), np.nan)
-    distances[pairs] = distances[pairs[::-1]] = subject.winner["distances"]
+    distances[pairs] = distances[pairs[::-1]] = data.winner["distances"]
     image = matrix.imshow(distances, cmap="Blues", vmin=0, vmax=np.nanmax(np.append(distances, tau)) or 1)
     figure.colorbar(image, ax=matrix, fraction=0.045).ax.axhline(tau, color=style.WINNER)
     merged = np.nonzero(distances <= tau)
@@ -57,9 +57,9 @@ def behaviour(subject: Subject, worlds: Sequence[str], tau: float) -> Figure:
     return figure
 
 
-def _mean_distances(subject: Subject, members: list[Ids], pairs: int) -> Floats:
+def _mean_distances(data: ReportData, members: list[Ids], pairs: int) -> Floats:
     """[generation, pair], over the models that have distances."""
-    column, means = subject.table["distances"], []
+    column, means = data.table["distances"], []
     for ids in members:
         lists = column.slice(ids[0], ids[-1] - ids[0] + 1).combine_chunks().take(ids - ids[0])
         rows = lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, pairs)

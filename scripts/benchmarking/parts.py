@@ -30,16 +30,16 @@ from benchmarking.work import (
     ratio,
     row,
 )
-from evo.births import Birth, Measurement, Outcome, Parent
 from evo.config import Optimizer
-from evo.driver import drive
-from evo.lineages import Lineages
-from evo.loop import Loop
+from evo.engine.births import Birth, Measurement, Outcome, Parent
+from evo.engine.loop import Loop
+from evo.engine.worker import Worker
 from evo.organisms.interface import Life
 from evo.organisms.microgpt import native
 from evo.organisms.microgpt.kernel import Kernel
 from evo.organisms.microgpt.model import MicroGPT
 from evo.organisms.microgpt.stack import TorchKernel
+from evo.runs.driver import drive
 from evo.storage.folder import sync
 from evo.storage.lease import Lease
 from evo.storage.weights import Checkpoint
@@ -130,7 +130,7 @@ def workers(bench: Bench) -> Iterator[str]:
 
 class _TimedWorkers:
     def __init__(self, lease: Lease, working: list[float]) -> None:
-        self._lineages, self._working = Lineages(lease.writer, CPU, lambda: None), working
+        self._lineages, self._working = Worker(lease.writer, CPU, lambda: None), working
 
     def develop(self, births: Sequence[Birth]) -> list[Outcome]:
         started = time.time()

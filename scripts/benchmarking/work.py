@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import torch
 
 import evo
-from evo.lineages import open_organism
+from evo.organisms.loading import open_organism
 from evo.organisms.microgpt.tasks import Task
-from evo.storage.folder import RunFolder
+from evo.storage.run import StoredRun
 
 SIZE, STEPS, EVALUATED = 20, 20, 200
 RATE, NOISE, INIT_SD = 0.005, 0.001, 0.02
@@ -48,7 +48,7 @@ class Bench:
 
     @cached_property
     def task(self) -> Task:
-        organism: Any = open_organism(RunFolder(self.new_run(0)), torch.device("cpu"))
+        organism: Any = open_organism(StoredRun(self.new_run(0)), torch.device("cpu"))
         task: Task = organism.task
         return task
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from matplotlib.figure import Figure
 
 import evo
-from evoctl.output import spelt
+from evoctl.output import format_estimate
 from evoctl.report.overlay import draw_courses, draw_sweeps
 from evoctl.report.style import log_scale
 from reproduction.experiment import Experiment, Finding, listed
@@ -59,7 +59,13 @@ class _Brackets(Experiment):
                 listed(response, 2),
             ),
             *self.ends(response[0], response[-1]),
-            Finding("Mean Price term for α, a generation", "", spelt(price), "above 0", price["mean"] > 0),
+            Finding(
+                "Mean Price term for α, a generation",
+                "",
+                format_estimate(price),
+                "above 0",
+                price["mean"] > 0,
+            ),
             Finding(
                 "Mean α: founders, last generation",
                 self.published_alpha,
@@ -70,7 +76,7 @@ class _Brackets(Experiment):
             findings += [
                 Finding("Last mean α, by seed", "", listed(alpha["last"]["values"], 2)),
                 Finding("The same without selection", "", listed(control["last"]["values"], 2)),
-                Finding("Last mean α above the control", "", spelt(alpha["above_control"])),
+                Finding("Last mean α above the control", "", format_estimate(alpha["above_control"])),
             ]
         return findings
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from matplotlib.figure import Figure
 
 import evo
-from evo.plan import Source, load_plan
+from evo.runs.definition import Source, load_definition
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Setup:
         overrides = {**overrides, "resources.device": "cpu"}  # Runs go side by side, a core each.
         if self.scale == 1:
             return overrides
-        config = load_plan(preset, overrides).config
+        config = load_definition(preset, overrides).config
         amounts = {
             "generations": config.generations,
             "base.steps": config.base.steps,

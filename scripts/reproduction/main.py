@@ -10,11 +10,11 @@ import typer
 from matplotlib.figure import Figure
 
 import evo
-from evo.studies.running import Ended
-from evoctl.interruption import orderly
+from evo.studies.running import RunResult
+from evoctl.interruption import stopping_on_signals
+from evoctl.launch import Launch
 from evoctl.output import say
 from evoctl.report.style import styled
-from evoctl.studying import Launch
 from reproduction import table
 from reproduction.brackets import BalanceChecking, CodeValidation
 from reproduction.exact import Identities, MergePath
@@ -64,12 +64,12 @@ def reproduce(
     experiments = _chosen(Setup(out, found, paper_seeds, scale), only)
     costs = {experiment.letter: Costs(experiment.folder) for experiment in experiments}
 
-    def count(ended: Ended) -> None:
+    def count(ended: RunResult) -> None:
         costs[runs[ended.run]].add(_part(ended.run), ended.seconds, ended.cpu_seconds)
 
-    with orderly():
+    with stopping_on_signals():
         runs = _created(experiments, costs)
-        Launch(workers=0, jobs=jobs or _cores()).evolve(list(runs), count)
+        Launch(workers=0, jobs=jobs or _cores()).finish_all(list(runs), count)
         by_letter = sorted(experiments, key=lambda experiment: experiment.letter)
         rows = [_measured(experiment, runs, costs[experiment.letter]) for experiment in by_letter]
         text = table.markdown(rows, scale)

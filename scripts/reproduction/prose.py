@@ -10,7 +10,7 @@ import evo
 from ecology import query
 from evo.corpora.files import world_files
 from evo.genealogy.statistics import Z_95, by_quantity, floats
-from evo.storage.folder import RunFolder
+from evo.storage.run import StoredRun
 from reproduction.experiment import Experiment, Finding, listed
 
 _LANGUAGES = ("en", "fr", "de", "it", "fi")
@@ -77,7 +77,7 @@ class Static(Experiment):
         counts, losses = figure.subplots(1, 2)
         findings = []
         for index, (name, runs) in enumerate(self.runs.items()):
-            sizes, folders = list(runs), [RunFolder(run) for run in runs.values()]
+            sizes, folders = list(runs), [StoredRun(run) for run in runs.values()]
             exact = [query(folder.ecology(), "summary") for folder in folders]
             models = [evo.open_genealogy(run).table() for run in runs.values()]
             classes = [floats(table, "metric_classes").mean() for table in models]
@@ -165,7 +165,7 @@ class WrightFisher(Experiment):
                 "2.47, 3.13",
                 listed([classes["curve"][1]["mean"], classes["last"]["mean"]], 2),
             ),
-            Finding("τ, by seed", "0.0028", listed([RunFolder(run).tau() for run in self.runs], 4)),
+            Finding("τ, by seed", "0.0028", listed([StoredRun(run).tau() for run in self.runs], 4)),
         ]
 
 

@@ -8,9 +8,10 @@ import pytest
 
 import ecology
 import evo
-from evo.storage.folder import FORMAT, RunFolder
+from evo.runs.verification import verify
+from evo.storage.record import FORMAT
+from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
-from evo.verification import verify
 from tests import support
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -30,7 +31,7 @@ def test_a_stored_run_opens_answers_and_verifies(run, redis_url):
     assert genealogy.status()["state"] == "finished"
     assert genealogy.table().num_rows == 9
     assert [row["id"] for row in genealogy.ancestors("best")] == BEST_LINE
-    assert verify(RunFolder(run), redis_url, rebuild_redis=True).problems == []
+    assert verify(run, redis_url, rebuild_redis=True).problems == []
     assert evo.open_genealogy("run", redis_url).best() == genealogy.best()
 
 
@@ -42,7 +43,7 @@ def test_a_stored_run_resumes_and_forks(run, tmp_path):
     assert support.genealogy(run)[:9] == past
     assert len(support.genealogy(run)) == 15
     assert support.genealogy(run) == support.genealogy(fork)
-    assert verify(RunFolder(run)).problems == []
+    assert verify(run).problems == []
 
 
 @pytest.mark.parametrize("name", ["own", "notebook", "base", "fork"])
@@ -53,22 +54,22 @@ def test_a_users_run_opens_verifies_and_resumes(name, tmp_path):
     past, genealogy = support.genealogy(run), evo.open_genealogy(run)
     assert (genealogy.status()["state"], genealogy.status()["generation"]) == ("finished", 2)
     assert [origin.name for origin in genealogy.record.origins] == (["own"] if name == "fork" else [])
-    assert verify(RunFolder(run)).problems == []
+    assert verify(run).problems == []
     assert Checkpoint.of(evo.load_model(run), {}).sha256 == genealogy.best()["weights_sha256"]
 
     assert evo.evolve(run, generations=4) == "finished"
     rows = support.genealogy(run)
     assert rows[: len(past)] == past
     assert len(rows) == len(past) + 2 * genealogy.record.config.population.size
-    assert verify(RunFolder(run)).problems == []
+    assert verify(run).problems == []
 
 
 def test_stored_weights_give_their_recorded_loss(run):
-    from evo.lineages import measure
-    from evo.models import restore
+    from evo.engine.measuring import measure
+    from evo.runs.models import restore
 
     best = evo.open_genealogy(run).best()
-    loss = measure(*restore(RunFolder(run), best), {}).metrics["loss"]
+    loss = measure(*restore(StoredRun(run), best), {}).metrics["loss"]
     assert loss == pytest.approx(best["risk"], abs=1e-5)
 
 

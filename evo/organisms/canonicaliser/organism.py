@@ -15,8 +15,8 @@ from evo.organisms.canonicaliser.corpus import GrammarName, grammar_named
 from evo.organisms.canonicaliser.grammar import CAPS, END, PADDING, Grammar, Mask, Rows, Target, Tokens
 from evo.organisms.canonicaliser.model import Autoencoder
 from evo.organisms.interface import Arrays, Life, Organism
+from evo.population.traits import Traits
 from evo.settings import Settings
-from evo.traits import Traits
 
 MAX_PAIRS = 20_000_000
 # Sentences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.

@@ -19,8 +19,8 @@ from evo.corpora.prose import world_texts
 from evo.corpora.splitting import split
 from evo.organisms.huggingface import library
 from evo.organisms.interface import Arrays, Organism
+from evo.population.traits import Traits
 from evo.randomness import stream
-from evo.traits import Traits
 
 Tokens = NDArray[np.int32]
 

@@ -16,7 +16,7 @@ Draw = Callable[[Life, int], Sequences]
 """A life's next n training sequences."""
 MOMENTS = ("exp_avg", "exp_avg_sq")
 """With "step", the keys of a life's optimiser state. Each holds all the weights' moments in one row."""
-_LESSON = 1024
+_BATCH_STEPS = 1024
 
 
 class Kernel(Protocol):
@@ -30,8 +30,8 @@ class Kernel(Protocol):
         """The probabilities [sequence, place - 1, token] behind `losses`; undefined on padding."""
 
 
-def lessons(life: Life, draw: Draw) -> Iterator[tuple[Sequences, NDArray[np.float64]]]:
+def batches(life: Life, draw: Draw) -> Iterator[tuple[Sequences, NDArray[np.float64]]]:
     """A life's sequences and rates, some steps at a time, so that memory does not grow with the steps."""
-    for first in range(0, len(life.learning_rates), _LESSON):
-        rates = life.learning_rates[first : first + _LESSON]
+    for first in range(0, len(life.learning_rates), _BATCH_STEPS):
+        rates = life.learning_rates[first : first + _BATCH_STEPS]
         yield draw(life, len(rates)), rates

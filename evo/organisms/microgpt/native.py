@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from evo.config import Optimizer
 from evo.organisms.interface import Life
-from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, lessons
+from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
 
 # Parameters times sequences in one call. A heartbeat follows each, so about every tenth of a second.
@@ -57,7 +57,7 @@ class NativeKernel:
             decay = float(life.traits.get("weight_decay", adam.weight_decay))
             settings = (*adam.betas, adam.eps, decay, adam.clip_norm or 0)
             optimizer = _Adam(*settings, float(state.get("step", 0)), first.data_ptr(), second.data_ptr())
-            for sequences, rates in lessons(life, draw):
+            for sequences, rates in batches(life, draw):
                 self._call("train", model, sequences, np.ascontiguousarray(rates), ctypes.byref(optimizer))
             if adam.inherit:
                 life.optimizer_state = dict(zip(MOMENTS, (first, second), strict=True))

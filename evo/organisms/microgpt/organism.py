@@ -21,7 +21,7 @@ from evo.organisms.microgpt.kernel import Kernel, Sequences
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
 from evo.organisms.microgpt.stack import TorchKernel
 from evo.organisms.microgpt.tasks import BalanceChecking, CodeValidation, Prose, Task
-from evo.traits import Traits
+from evo.population.traits import Traits
 
 _NO_NATIVE = (
     'task.kernel is "native", but evo-ecology was installed on {host} without its C kernel: '

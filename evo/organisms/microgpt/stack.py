@@ -10,7 +10,7 @@ from torch import Tensor
 
 from evo.config import Optimizer
 from evo.organisms.interface import Life
-from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, lessons
+from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import PADDING, MicroGPT, token_losses
 
 # Sequences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.
@@ -26,8 +26,8 @@ class TorchKernel:
         if (spare := self._rows - len(lives)) > 0:
             lives = [*lives, *[copy.deepcopy(lives[0])] * spare]
         stack = Stack(lives, adam)
-        for lesson in zip(*(lessons(life, draw) for life in lives), strict=True):
-            sequences, rates = (np.stack(parts, 1) for parts in zip(*lesson, strict=True))
+        for batch in zip(*(batches(life, draw) for life in lives), strict=True):
+            sequences, rates = (np.stack(parts, 1) for parts in zip(*batch, strict=True))
             for step_sequences, step_rates in zip(self._tensor(sequences), rates.tolist(), strict=True):
                 stack.backward(step_sequences)
                 stack.update(step_rates)

@@ -11,7 +11,7 @@ from evo.corpora.mixing import CorpusSettings
 from evo.organisms.interface import Arrays
 from evo.organisms.microgpt.kernel import Sequences
 from evo.organisms.microgpt.model import CONTEXT, PADDING
-from evo.traits import Traits
+from evo.population.traits import Traits
 
 Scorer = Callable[[Sequences], NDArray[np.float64]]
 """A model's loss [sequence, place - 1] on each token after the first; 0 on padding."""

@@ -1,0 +1,1 @@
+"""The generation loop, and the worker that does its births."""

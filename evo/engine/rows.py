@@ -1,0 +1,99 @@
+"""From a generation's births and their outcomes to its rows of the table."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+import ecology
+from evo.config import Config
+from evo.engine import behaviour
+from evo.engine.births import Birth, Measurement, Outcome, Workers
+from evo.errors import RunFailed
+from evo.population import selection
+from evo.population.selection import Selection
+from evo.storage import individuals
+from evo.storage.individuals import Row
+from evo.storage.run import StoredRun
+
+
+def resolved_selection(run: StoredRun, config: Config) -> Selection:
+    """The config's selection, with the default ceiling filled in: twice the excess of merging everything."""
+    chosen = config.selection
+    if chosen.form != "linear" or chosen.ceiling is not None:
+        return chosen
+    worlds = run.ecology()
+    return chosen.model_copy(update={"ceiling": 2 * ecology.excess(worlds, [worlds.worlds]).excess})
+
+
+class Rows:
+    """Makes the rows of the generations that one config governs."""
+
+    def __init__(self, run: StoredRun, config: Config, workers: Workers) -> None:
+        self._run, self._config, self._workers = run, config, workers
+        self.selection = resolved_selection(run, config)
+        self._worlds = run.ecology().worlds if config.ecology.measure else ()
+
+    def table(self, births: Sequence[Birth], outcomes: Sequence[Outcome], last: pa.Table | None) -> pa.Table:
+        """A row for each birth. `last` is the generation before, whose columns it must have."""
+        scored = self._scored([outcome.measurement for outcome in outcomes])
+        if before := [outcome.before_mutation for outcome in outcomes if outcome.before_mutation]:
+            for row, earlier in zip(scored, self._scored(before), strict=True):
+                row["metric_risk_before_mutation"] = earlier["risk"]
+        try:
+            fitness = selection.fitness(
+                self.selection, np.array([row["risk"] for row in scored]), len(births)
+            )
+        except RunFailed as error:
+            raise RunFailed(f"in generation {births[0].generation}, {error}") from None
+        schema, now = self._schema(births, scored, last), time.time()
+        for row, birth, outcome in zip(scored, births, outcomes, strict=True):
+            row |= {f"trait_{name}": value for name, value in birth.traits.items()}
+            row |= {
+                "id": birth.id,
+                "generation": birth.generation,
+                "slot": birth.slot,
+                "parent_id": birth.parent_id,
+                "fitness": fitness[birth.slot],
+                "weights_sha256": outcome.sha256,
+                "time_train": outcome.train_seconds,
+                "time_evaluate": outcome.evaluate_seconds,
+                "time_committed": now,
+            }
+        return pa.Table.from_pylist(scored, schema)
+
+    def _scored(self, measurements: Sequence[Measurement]) -> list[Row]:
+        """The columns that follow from measurements: metrics, the induced partition, and the risk."""
+        metrics = [dict(measurement.metrics) for measurement in measurements]
+        rows: list[Row] = [{} for _ in measurements]
+        if self._worlds:
+            tau = self._run.tau()
+            assert tau is not None
+            induced = [behaviour.induced_partition(self._worlds, m.distances, tau) for m in measurements]
+            distinct = sorted({found[0] for found in induced if found})
+            excess = dict(zip(distinct, self._workers.excesses(distinct), strict=True))
+            for row, own, found, measurement in zip(rows, metrics, induced, measurements, strict=True):
+                partition, classes = found or (None, math.nan)
+                row |= {"partition": partition, "distances": measurement.distances}
+                own |= {"classes": classes, "excess": excess[partition] if partition else math.nan}
+        for row, own in zip(rows, metrics, strict=True):
+            row |= {f"metric_{name}": value for name, value in own.items()}
+            row["risk"] = selection.risk(self.selection, own)
+        return rows
+
+    def _schema(self, births: Sequence[Birth], rows: Sequence[Row], last: pa.Table | None) -> pa.Schema:
+        """The first founder fixes the metrics, and everybody must report the same."""
+
+        def metrics(columns: Sequence[str] | Row) -> set[str]:
+            return {name.removeprefix("metric_") for name in columns if name.startswith("metric_")}
+
+        expected = metrics(rows[0] if last is None else last.column_names)
+        for birth, row in zip(births, rows, strict=True):
+            if differing := metrics(row) ^ expected:
+                raise RunFailed(
+                    f"{birth} and the first founder differ in metrics ({', '.join(sorted(differing))}): "
+                    "evaluate() must return the same names every time"
+                )
+        return individuals.schema(self._config, sorted(expected)) if last is None else last.schema

@@ -1,0 +1,52 @@
+"""The loop's state: the few facts about a run's past that its next generation depends on."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from evo.config import Config
+from evo.storage import individuals
+from evo.storage.individuals import Row
+from evo.storage.run import StoredRun
+
+
+@dataclass
+class LoopState:
+    config: Config
+    generation: int = -1
+    """The last committed one."""
+    last: pa.Table | None = None
+    best: Row | None = None
+    _record_risk: float = math.inf
+    _record_generation: int = -1
+
+    @classmethod
+    def read(cls, run: StoredRun) -> Self:
+        state = cls(run.config)
+        for block in individuals.blocks(run):
+            state.add(block)
+        return state
+
+    def add(self, table: pa.Table) -> None:
+        """Take in the next whole generations."""
+        risks = table["risk"].to_numpy()
+        numbers, starts = np.unique(table["generation"].to_numpy(), return_index=True)
+        lowest = np.minimum.reduceat(np.where(np.isfinite(risks), risks, math.inf), starts)
+        for number, risk in zip(numbers, lowest, strict=True):
+            if risk < self._record_risk - self.config.stopping.min_delta:
+                self._record_risk, self._record_generation = risk, number
+        self.generation = int(numbers[-1])
+        self.last = table.slice(starts[-1])
+        self.best = individuals.best_row(table, self.best)
+
+    @property
+    def on_plateau(self) -> bool:
+        patience = self.config.stopping.patience
+        return patience is not None and bool(self.generation - self._record_generation >= patience)
+
+    @property
+    def complete(self) -> bool:
+        return self.generation >= self.config.generations or self.on_plateau

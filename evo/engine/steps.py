@@ -1,0 +1,156 @@
+"""The steps of a birth: inherit, train, mutate, evaluate. `steps_of` says which of them a birth takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from evo.engine.births import Birth, Measurement
+from evo.engine.checkpoints import Checkpoints
+from evo.engine.devices import seed_globals
+from evo.engine.measuring import calibrated_tau, measure
+from evo.organisms.interface import Life, Organism
+from evo.randomness import stream
+from evo.storage.record import GenerationSettings
+from evo.storage.weights import Checkpoint
+
+
+@dataclass
+class Work:
+    """One birth under way. Each step reads it and adds to it."""
+
+    birth: Birth
+    organism: Organism
+    checkpoints: Checkpoints
+    life: Life = field(init=False)
+    measurement: Measurement = field(default_factory=lambda: Measurement({}))
+    before_mutation: Measurement | None = None
+    checkpoint: Checkpoint | None = None
+    """What is handed over to be stored."""
+
+    def stream(self, purpose: str) -> np.random.Generator:
+        """The birth's own random numbers for a purpose."""
+        birth = self.birth
+        if not birth.is_individual:
+            purpose = f"{birth.role} {purpose}"
+        return stream(self.organism.config.seed, purpose, birth.generation, birth.slot)
+
+
+Step = Callable[[Work], None]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A birth takes these alone. Between them it trains, perhaps in a stack with others."""
+
+    before_training: Sequence[Step]
+    after_training: Sequence[Step]
+
+
+def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
+    config = settings.config
+    before: list[Step] = [build]
+    if birth.parent:
+        before.append(inherit_from_parent)
+    elif config.population.inherit == "base" and birth.role != "base":
+        before.append(inherit_from_base)
+    before.append(move_to_device)
+    if birth.role == "calibration":
+        return Steps([*before, confine_to_first_world], [calibrate])
+    if birth.role == "base":
+        return Steps(before, [take_checkpoint])
+    if birth.role == "founder" and config.founders.one_world:
+        before.append(confine_to_dealt_world)
+
+    mutates = birth.role == "child" and config.mutation.weight_sigma > 0
+    after: list[Step] = [evaluate, keep_as_before_mutation] if config.evaluation.before_mutation else []
+    if mutates:
+        after.append(add_noise)
+    if mutates or not after:
+        after.append(evaluate)
+    return Steps(before, [*after, take_checkpoint])
+
+
+def build(work: Work) -> None:
+    """Makes the life: a new model, and the learning rates of the birth's role. An elite has none."""
+    birth, config = work.birth, work.organism.config
+    seed_globals(work.stream("build"), work.organism.device)
+    stage = {"base": config.base, "calibration": config.founders, "founder": config.founders}
+    rates = config.learning_rates(stage.get(birth.role), birth.generation, birth.traits)
+    work.life = Life(
+        model=work.organism.build(),
+        traits=dict(birth.traits),
+        rng=work.stream("train"),
+        learning_rates=rates[:0] if birth.role == "elite" else rates,
+        optimizer_state={},
+    )
+
+
+def inherit_from_parent(work: Work) -> None:
+    parent = work.checkpoints.of_parent(work.birth)
+    parent.load_into(work.life.model)
+    if work.organism.config.optimizer.inherit:
+        work.life.optimizer_state = {name: tensor.clone() for name, tensor in parent.optimizer.items()}
+
+
+def inherit_from_base(work: Work) -> None:
+    work.checkpoints.of_base().load_into(work.life.model)
+
+
+def move_to_device(work: Work) -> None:
+    work.life.model = work.life.model.to(work.organism.device).train()
+
+
+def confine_to_first_world(work: Work) -> None:
+    _confine(work, work.organism.worlds[0])
+
+
+def confine_to_dealt_world(work: Work) -> None:
+    """Worlds are dealt in shuffled rounds, as independent draws can leave one out or double its share."""
+    worlds = work.organism.training_worlds
+    deal, place = divmod(work.birth.slot, len(worlds))
+    order = stream(work.organism.config.seed, "worlds", 0, deal).permutation(len(worlds))
+    _confine(work, worlds[order[place]])
+
+
+def _confine(work: Work, chosen: str) -> None:
+    shares = {f"share_{world}": float(world == chosen) for world in work.organism.worlds}
+    work.life.traits = {**work.life.traits, **shares}
+
+
+def train(stack: Sequence[Work]) -> None:
+    """Trains the lives in one call of their organism. All have the same number of steps."""
+    first = stack[0]
+    if len(first.life.learning_rates):
+        seed_globals(first.stream("dropout"), first.organism.device)
+        first.organism.train([work.life for work in stack])
+        if first.organism.device.type == "cuda":
+            torch.cuda.synchronize()
+
+
+def add_noise(work: Work) -> None:
+    """The noise comes from NumPy, so that it is the same on every device. Frozen parameters get none."""
+    sigma, rng = work.organism.config.mutation.weight_sigma, work.stream("noise")
+    with torch.no_grad():
+        for parameter in work.life.model.parameters():
+            if parameter.requires_grad:
+                noise = torch.from_numpy(rng.standard_normal(tuple(parameter.shape), dtype=np.float32))
+                parameter.add_(noise.to(parameter), alpha=sigma)
+
+
+def evaluate(work: Work) -> None:
+    work.measurement = measure(work.organism, work.life.model, work.birth.traits)
+
+
+def keep_as_before_mutation(work: Work) -> None:
+    work.before_mutation = work.measurement
+
+
+def calibrate(work: Work) -> None:
+    work.measurement = Measurement({"tau": calibrated_tau(work.organism, work.life.model)})
+
+
+def take_checkpoint(work: Work) -> None:
+    inherited = work.life.optimizer_state if work.organism.config.optimizer.inherit else {}
+    work.checkpoint = Checkpoint.of(work.life.model, inherited)

@@ -1,0 +1,1 @@
+"""Who has children with whom, and their traits. Arrays in, arrays out: no torch, no files."""

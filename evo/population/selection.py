@@ -1,0 +1,142 @@
+"""From risks to parents. A scheme says which ranks keep a place for sure, and who gets the rest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from evo.errors import RunFailed
+from evo.settings import Settings
+
+Floats = NDArray[np.float64]
+
+
+class Selection(Settings):
+    risk: str | dict[str, float] = "loss"
+    maximize: bool = False
+    scheme: Literal["wright-fisher", "rank", "tournament", "truncation"] = "wright-fisher"
+    form: Literal["exponential", "linear"] = "exponential"
+    strength: float = Field(1.0, ge=0)
+    ceiling: float | None = None
+    tournament_size: int = Field(2, ge=1, le=1_000_000)
+    fraction: float = Field(0.25, gt=0, le=0.5)
+    elites: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.risk or not any(self.metric_weights.values()):
+            raise ValueError("risk must name a metric, with a weight other than 0")
+        if self.strength == 0 and self.scheme != "wright-fisher":
+            # It would be ignored, and a run meant as a neutral control would select.
+            raise ValueError('strength = 0 is pure drift only with scheme = "wright-fisher"')
+        if self.form == "linear" and self.scheme != "wright-fisher":
+            raise ValueError('form = "linear" belongs to the wright-fisher scheme')
+        if self.form == "linear" and self.ceiling is None and self.metric_weights != {"excess": 1}:
+            raise ValueError('form = "linear" needs a ceiling, unless the risk is the excess')
+        return self
+
+    @property
+    def metric_weights(self) -> dict[str, float]:
+        """The risk as a weighted sum of metrics, signed so that lower is better."""
+        weights = {self.risk: 1.0} if isinstance(self.risk, str) else self.risk
+        return {name: -weight if self.maximize else weight for name, weight in sorted(weights.items())}
+
+    @property
+    def independent(self) -> bool:
+        """Whether all parents are independent draws, as the exact variance of selection assumes."""
+        return self.scheme != "truncation" and self.elites == 0
+
+
+@dataclass(frozen=True)
+class Offspring:
+    """One place in the next generation. An elite is an exact copy; a survivor trains on, unmutated."""
+
+    parent_slot: int
+    role: Literal["elite", "survivor", "child"]
+
+
+def risk(selection: Selection, metrics: Mapping[str, float]) -> float:
+    weights = selection.metric_weights
+    if missing := [name for name in weights if name not in metrics]:
+        raise RunFailed(
+            f"selection.risk needs the metric {missing[0]!r}, "
+            f"but the organism reports only: {', '.join(metrics) or 'nothing'}"
+        )
+    return sum(weight * metrics[name] for name, weight in weights.items() if weight)
+
+
+def fitness(selection: Selection, risks: Floats, children: int) -> Floats:
+    """Each individual's expected share of `children`, times the number of individuals."""
+    order = _ranking(risks, np.arange(len(risks)))
+    kept, chances = _parent_odds(selection, risks[order], children)
+    expected = (children - kept) * chances
+    expected[:kept] += 1
+    # Ties are broken at random, so tied individuals expect the mean of their ranks.
+    _, tie = np.unique(risks[order], return_inverse=True)
+    shares = np.zeros(len(risks))
+    shares[order] = (np.bincount(tie, expected) / np.bincount(tie))[tie]
+    return shares * len(risks) / children
+
+
+def draw(selection: Selection, risks: Floats, children: int, rng: np.random.Generator) -> list[Offspring]:
+    """The next generation, slot by slot."""
+    order = _ranking(risks, rng.permutation(len(risks)))
+    kept, chances = _parent_odds(selection, risks[order], children)
+    drawn = order[rng.choice(len(order), size=children - kept, p=chances)]
+    return [
+        *(Offspring(int(order[r]), "elite" if r < selection.elites else "survivor") for r in range(kept)),
+        *(Offspring(int(parent), "child") for parent in drawn),
+    ]
+
+
+def _ranking(risks: Floats, tie_break: NDArray[np.int64]) -> NDArray[np.intp]:
+    """The slots with a finite risk, best first."""
+    order = np.lexsort((tie_break, risks))
+    order = order[np.isfinite(risks[order])]
+    if not order.size:
+        raise RunFailed("every individual's risk is NaN or infinite, so none can be a parent")
+    return order
+
+
+def _parent_odds(selection: Selection, risks: Floats, children: int) -> tuple[int, Floats]:
+    """For ascending risks: how many of the best keep a place, and each one's chance in the other draws."""
+    count = len(risks)
+    kept = selection.elites
+    from_worst = np.arange(count, 0, -1, dtype=np.float64)
+    match selection.scheme:
+        case "wright-fisher":
+            weights = _wright_fisher(selection, risks)
+        case "rank":
+            weights = from_worst
+        case "tournament":
+            # The winner has this rank if all entrants have it or a worse one, but not all a worse one.
+            entrants = selection.tournament_size
+            weights = (from_worst / count) ** entrants - ((from_worst - 1) / count) ** entrants
+        case "truncation":
+            # Rounding first keeps 25 * 0.28 at 7.
+            replaced = min(int(np.ceil(round(children * selection.fraction, 9))), children // 2)
+            kept = max(kept, children - replaced)
+            weights = (np.arange(count) < max(replaced, 1)).astype(np.float64)
+    return min(kept, count, children), weights / weights.sum()
+
+
+def _wright_fisher(selection: Selection, risks: Floats) -> Floats:
+    if selection.strength == 0:
+        return np.ones(len(risks))
+    if selection.form == "exponential":
+        # Measured from the best, every exponent is at most 0: one that overflows is a weight of 0.
+        with np.errstate(over="ignore"):
+            weights: Floats = np.exp(-selection.strength * (risks - risks[0]))
+        return weights
+    assert selection.ceiling is not None
+    if risks[0] == risks[-1]:
+        return np.ones(len(risks))
+    if risks[0] >= selection.ceiling:
+        raise RunFailed(
+            f"the lowest risk, {risks[0]:g}, is not below selection.ceiling, {selection.ceiling:g}, "
+            "so nobody has any fitness"
+        )
+    return np.maximum(selection.ceiling - risks, 0)

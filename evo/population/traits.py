@@ -1,0 +1,161 @@
+"""Heritable values: how founders get them and how they mutate."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, PositiveFloat, model_validator
+
+from evo.randomness import stream
+from evo.settings import Settings
+
+Value = bool | int | float | str
+# An organism knows the kinds of its own traits, and should not have to narrow each one's type.
+Traits = Mapping[str, Any]
+
+_LARGEST_EXACT_INTEGER = 2**53
+
+
+class Trait(Settings):
+    kind: Literal["linear", "log", "integer", "choice"] = "linear"
+    low: float | None = None
+    high: float | None = None
+    choices: tuple[Value, ...] | None = Field(None, min_length=1)
+    initial: Value | tuple[float, float] | None = None
+    grid: tuple[Value, ...] | None = Field(None, min_length=1)
+    sigma: float | None = Field(None, ge=0)
+    factors: tuple[PositiveFloat, ...] | None = Field(None, min_length=1)
+    resample: float | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kind == "choice":
+            self._check_choices()
+        else:
+            self._check_range()
+        if self.grid and self.initial is not None:
+            raise ValueError("give founders either a grid or an initial value, not both")
+        initial = self.initial if isinstance(self.initial, tuple) else (self.initial,)
+        for value in (*initial, *(self.grid or ())):
+            if value is not None and not self.allows(value):
+                raise ValueError(f"the founders' value {value!r} is not {self.domain}")
+        if isinstance(self.initial, tuple) and self.initial[0] > self.initial[1]:
+            raise ValueError("initial must be [lowest, highest]")
+        return self
+
+    def _check_choices(self) -> None:
+        if not self.choices:
+            raise ValueError("a choice trait needs choices")
+        if {self.low, self.high, self.sigma, self.factors} != {None} or isinstance(self.initial, tuple):
+            raise ValueError("a choice trait has no range, sigma or factors; it mutates by resample")
+        types = {type(choice) for choice in self.choices}
+        if len(types) > 1 and types != {int, float}:
+            raise ValueError("choices must be all numbers, all text or all true and false")
+        if any(isinstance(choice, int) and abs(choice) > _LARGEST_EXACT_INTEGER for choice in self.choices):
+            raise ValueError("whole numbers among the choices can be up to 2^53")
+
+    def _check_range(self) -> None:
+        if self.choices:
+            raise ValueError('choices need kind = "choice"')
+        if self.low is None or self.high is None:
+            raise ValueError(f"a {self.kind} trait needs low and high")
+        if not 0 <= self.high - self.low < math.inf:
+            raise ValueError(f"low ({self.low:g}) to high ({self.high:g}) is not a range")
+        if self.kind == "log" and self.low <= 0:
+            raise ValueError("a log trait needs low above 0")
+        if self.kind == "integer" and any(
+            bound % 1 or abs(bound) > _LARGEST_EXACT_INTEGER for bound in self.bounds
+        ):
+            raise ValueError("an integer trait needs whole numbers, up to 2^53, as low and high")
+        if self.sigma is not None and self.factors:
+            raise ValueError("mutate by either sigma or factors, not both")
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        assert self.low is not None and self.high is not None
+        return self.low, self.high
+
+    @property
+    def domain(self) -> str:
+        if self.choices:
+            return f"one of {list(self.choices)}"
+        number = "whole number" if self.kind == "integer" else "number"
+        return f"a {number} from {self.low:g} to {self.high:g}"
+
+    @property
+    def type(self) -> type[Value]:
+        if not self.choices:
+            return int if self.kind == "integer" else float
+        types = {type(choice) for choice in self.choices}
+        return float if len(types) > 1 else types.pop()
+
+    def allows(self, value: Value) -> bool:
+        if self.choices:
+            return value in self.choices
+        low, high = self.bounds
+        return not isinstance(value, str) and low <= value <= high and self.type(value) == value
+
+    def first(self, slot: int, rng: np.random.Generator) -> Value:
+        """The value of the founder in a slot."""
+        if self.grid:
+            return self.type(self.grid[slot % len(self.grid)])
+        if self.initial is None or isinstance(self.initial, tuple):
+            return self._drawn(rng, self.initial)
+        return self.type(self.initial)
+
+    def mutated(self, value: Value, rng: np.random.Generator) -> Value:
+        default = 0.1 if self.kind == "choice" else 0
+        resample = default if self.resample is None else self.resample
+        if rng.random() < resample:
+            return self._drawn(rng)
+        if self.choices:
+            return value
+        if self.factors:
+            return self._multiplied(float(value), self.factors[rng.integers(len(self.factors))])
+        low, high = map(self._scaled, self.bounds)
+        step = rng.normal() * ((high - low) / 10 if self.sigma is None else self.sigma)
+        if step == 0:  # A trip through the logarithm would change the last bit.
+            return self._clipped(float(value))
+        return self._unscaled(self._scaled(float(value)) + step)
+
+    def _multiplied(self, value: float, factor: float) -> Value:
+        step = value * factor - value
+        if self.kind == "integer" and 0 < abs(step) < 1:  # Rounding would hold 2 * 1.2 and 2 * 0.8 at 2.
+            return self._clipped(value + math.copysign(1, step))
+        return self._clipped(value * factor)
+
+    def _drawn(self, rng: np.random.Generator, within: tuple[float, float] | None = None) -> Value:
+        if self.choices:
+            return self.type(self.choices[rng.integers(len(self.choices))])
+        low, high = within or self.bounds
+        if self.kind == "integer":
+            return int(rng.integers(int(low), int(high), endpoint=True))
+        return self._unscaled(rng.uniform(self._scaled(low), self._scaled(high)))
+
+    def _scaled(self, value: float) -> float:
+        return math.log(value) if self.kind == "log" else value
+
+    def _unscaled(self, position: float) -> Value:
+        if self.kind == "log":
+            high = self.bounds[1]
+            position = high if position >= math.log(high) else math.exp(position)
+        return self._clipped(position)
+
+    def _clipped(self, value: float) -> Value:
+        low, high = self.bounds
+        value = min(max(value, low), high)
+        return round(value) if self.kind == "integer" else value
+
+
+def founder_traits(traits: Mapping[str, Trait], seed: int, slot: int) -> dict[str, Value]:
+    return {name: trait.first(slot, stream(seed, f"trait {name}", 0, slot)) for name, trait in traits.items()}
+
+
+def mutated_traits(
+    traits: Mapping[str, Trait], parent: Traits, seed: int, generation: int, slot: int
+) -> dict[str, Value]:
+    return {
+        name: trait.mutated(parent[name], stream(seed, f"trait {name}", generation, slot))
+        for name, trait in traits.items()
+    }

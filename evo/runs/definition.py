@@ -1,0 +1,128 @@
+"""From what a user gives (a preset, a TOML file or a dict, and overrides) to a validated config."""
+
+import copy
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ecology import InputError
+from evo import presets
+from evo.config import Config
+from evo.corpora.files import read_text
+from evo.organisms import loading
+from evo.organisms.interface import Organism
+from evo.settings import flattened, validated
+
+Source = str | Path | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Definition:
+    config: Config
+    organism: type[Organism]
+    code_root: Path | None
+    """The folder of the organism's source, unless it is installed."""
+
+
+def load_definition(
+    source: Source, overrides: Mapping[str, Any] | None = None, organism: type[Organism] | None = None
+) -> Definition:
+    """`overrides` has dotted keys. `organism` replaces the config's."""
+    tables, folder = _read(source)
+    overrides = dict(overrides or {})
+    if organism is not None:
+        overrides["organism"] = loading.reference(loading.checked(organism))
+    config = validated(Config, overridden(tables, overrides))
+    if organism is None:
+        organism, code_root = loading.find(config.organism, [folder, Path.cwd()])
+    else:
+        code_root = loading.source_root(organism)
+    task = {
+        key: _beside(folder, value) if _is_path(organism, key) and f"task.{key}" not in overrides else value
+        for key, value in config.task.items()
+    }
+    return Definition(with_task(config, organism, task), organism, code_root)
+
+
+def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any]) -> Config:
+    """The config with its `[task]` validated, its defaults filled in and its paths made absolute."""
+    settings = validated(organism.Settings, task, "task.")
+    absolute = settings.model_copy(update={key: _absolute(value) for key, value in settings})
+    return config.model_copy(update={"task": absolute.model_dump(mode="json")})
+
+
+def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    result = copy.deepcopy(dict(tables))
+    for key, value in overrides.items():
+        *parents, leaf = key.split(".")
+        table = result
+        for name in parents:
+            if not isinstance(table.get(name), dict):
+                table[name] = {}
+            table = table[name]
+        table[leaf] = value
+    plain: dict[str, Any] = _plain(result)
+    return plain
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:
+    """The dotted keys on which two configs differ, with both values."""
+    before, after = (flattened(config.model_dump(mode="json")) for config in (old, new))
+    return {
+        key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
+    }
+
+
+def _read(source: Source) -> tuple[Mapping[str, Any], Path]:
+    if isinstance(source, Mapping):
+        return source, Path.cwd()
+    path = _expanded(Path(source))
+    if not path.is_file():
+        if str(source) in presets.names():
+            return tomllib.loads(presets.text(str(source))), Path.cwd()
+        close = difflib.get_close_matches(str(source), presets.names(), n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the presets are {', '.join(presets.names())}"
+        raise InputError(f"{source} is neither a config file nor a preset; {hint}")
+    try:
+        tables = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{source} is not valid TOML: {error}") from error
+    if not tables:
+        raise InputError(f"{source} has no settings; `evoctl init PRESET` prints a config to start from")
+    return tables, path.resolve().parent
+
+
+def _plain(value: Any) -> Any:
+    """Python callers give paths and tuples, which `[task]` stores as JSON does."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _is_path(organism: type[Organism], key: str) -> bool:
+    field = organism.Settings.model_fields.get(key)
+    return field is not None and "Path" in str(field.annotation)
+
+
+def _beside(folder: Path, value: Any) -> Any:
+    """A path in a config file means the one beside that file, if there is one."""
+    if isinstance(value, list):
+        return [_beside(folder, item) for item in value]
+    return str(folder / value) if isinstance(value, str) and value and (folder / value).exists() else value
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_absolute(item) for item in value)
+    return _expanded(value).resolve() if isinstance(value, Path) else value
+
+
+def _expanded(path: Path) -> Path:
+    """Path's own method raises RuntimeError for a ~name that is no user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

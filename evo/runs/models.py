@@ -1,0 +1,103 @@
+"""Getting an individual back as a torch module, from its run or from an export."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import torch
+
+from ecology import InputError
+from evo.genealogy.queries import Individual, open_genealogy
+from evo.engine.state import LoopState
+from evo.organisms.loading import open_organism
+from evo.organisms.interface import Organism
+from evo.storage import retention
+from evo.storage.record import Record
+from evo.storage.run import StoredRun
+from evo.storage.drafts import new_folder
+from evo.storage.individuals import Row
+from evo.storage.weights import Checkpoint
+from evo.strict_json import strict
+
+_DESCRIPTION = "individual.json"
+_WEIGHTS = "model.safetensors"
+
+
+def load_model(run: str | Path, individual: Individual = "best") -> torch.nn.Module:
+    """An individual's model, in eval mode on the CPU. `run` may also be a folder from `evoctl export`."""
+    return _loaded(Path(run), individual)[1]
+
+
+def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple[Organism, torch.nn.Module]:
+    """The run's organism and the row's model, in eval mode, on the organism's device (by default the CPU)."""
+    if not retention.has_weights(run, row):
+        kept = ", ".join(map(str, retention.whole_generations(run))) or "none"
+        # A fork lacks its best individual's if the original had pruned them.
+        best = "" if row["id"] == (LoopState.read(run).best or row)["id"] else "the best individual and of "
+        raise InputError(
+            f"the weights of individual {row['id']} were not kept; "
+            f"the run has those of {best}these generations: {kept}"
+        )
+    return _built(run, Checkpoint.of_row(run, row), organism)
+
+
+def sample(run: Path, individual: Individual, prompt: str, tokens: int, temperature: float, seed: int) -> str:
+    if not 0 <= temperature < math.inf:
+        raise InputError(f"the temperature must be a number from 0 up, not {temperature}")
+    organism, model = _loaded(run, individual)
+    with torch.no_grad(), torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        return organism.sample(model, prompt, tokens, temperature)
+
+
+def export(run: Path, individual: Individual, out: Path) -> Row:
+    """Make `out` a folder from which the individual's model loads without the run."""
+    folder, row = StoredRun(run), open_genealogy(run).individual(individual)
+    with new_folder(out, _DESCRIPTION) as draft:
+        organism, model = restore(folder, row)
+        own_format = organism.export(model, draft)
+        if not own_format:
+            Checkpoint.of(model, {}).write(draft / _WEIGHTS)
+            for needed in (folder.data, folder.code):  # `build` may read the data, as for a vocabulary.
+                if needed.exists():
+                    shutil.copytree(needed, draft / needed.name)
+        fields = {
+            "individual": strict(row),
+            "own_format": own_format,
+            "run": folder.record.model_dump(mode="json"),
+        }
+        (draft / _DESCRIPTION).write_text(json.dumps(fields, indent=2) + "\n")
+    return row
+
+
+def _loaded(path: Path, individual: Individual) -> tuple[Organism, torch.nn.Module]:
+    if not (path / _DESCRIPTION).exists():
+        return restore(StoredRun(path), open_genealogy(path).individual(individual))
+    try:
+        fields = json.loads((path / _DESCRIPTION).read_bytes())
+        record, row, own_format = (
+            Record.model_validate(fields["run"]),
+            fields["individual"],
+            fields["own_format"],
+        )
+        exported, sha256 = str(row["id"]), row["weights_sha256"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path / _DESCRIPTION} cannot be read: {error}") from error
+    if own_format:
+        raise InputError(
+            f"{path} is in the own format of {record.config.organism}: load it with that library"
+        )
+    if str(individual) not in ("best", exported):
+        raise InputError(f"{path} holds individual {exported} alone")
+    return _built(StoredRun(path, record), Checkpoint.read(path / _WEIGHTS, sha256), None)
+
+
+def _built(
+    run: StoredRun, checkpoint: Checkpoint, organism: Organism | None
+) -> tuple[Organism, torch.nn.Module]:
+    organism = organism or open_organism(run, torch.device("cpu"))
+    with torch.random.fork_rng([]):
+        model = organism.build()
+    checkpoint.load_into(model)
+    return organism, model.to(organism.device).eval()

@@ -1,0 +1,168 @@
+"""Checking a run: the table's invariants, the checkpoints' hashes, and Redis against Parquet."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ecology import InputError
+from evo.errors import RunFailed
+from evo.engine.state import LoopState
+from evo.storage import individuals, retention
+from evo.storage.run import BASE_WEIGHTS, StoredRun
+from evo.storage.arrays import read_arrays
+from evo.storage.individuals import Row
+from evo.storage.lease import lease_status
+from evo.storage.weights import Checkpoint, DamagedCheckpoint
+
+
+@dataclass(frozen=True)
+class Verification:
+    problems: list[str]
+    advice: str | None
+    """How to go on, if the newest checkpoint is damaged."""
+
+
+def verify(path: Path, redis_url: str | None = None, rebuild_redis: bool = False) -> Verification:
+    """The problems of a run, which may be live, and of its copy in Redis if a URL is given."""
+    run = StoredRun(path)
+    try:
+        if problems := [*_table_problems(run), *filter(None, [lost_rows(run)])]:
+            return Verification(problems, None)
+        _read_inputs(run)
+    except InputError as error:
+        return Verification([str(error)], None)
+    state = LoopState.read(run)
+    damage = _checkpoint_problems(run, state)
+    problems = [problem for found in damage.values() for problem in found]
+    if redis_url:
+        from evo.storage.redis.audit import audit
+
+        problems += audit(run, redis_url, rebuild_redis)
+    return Verification(problems, _advice(run) if damage.get(state.generation) else None)
+
+
+def lost_rows(run: StoredRun) -> str | None:
+    """What shows that the table's end is missing, as after a partial copy, and never after a crash."""
+    # In this order, a live run's table is at least as new as the rest.
+    newest, finished = max(retention.stored_generations(run), default=0), lease_status(run).state == "finished"
+    last = individuals.last_generation(run)
+    following = 0 if last is None else last + 1
+    cut_short = finished and following <= run.config.generations and not LoopState.read(run).complete
+    if newest > following or cut_short:
+        file = run.path / individuals.block_name(following)
+        return f"the run reached generation {following}, but {file} lacks it: restore that. {_advice(run)}"
+    return None
+
+
+def _read_inputs(run: StoredRun) -> None:
+    """Each reader raises InputError for a damaged file."""
+    read_arrays(run.data)
+    if run.config.ecology.measure:
+        run.ecology()
+        run.tau()
+
+
+def check_resumable(run: StoredRun) -> None:
+    """Raise RunFailed, with the way to go on, if the next generation's parents cannot be read."""
+    _read_inputs(run)
+    config, last = run.config, individuals.last_generation(run)
+    needed = config.population.inherit == "weights" or config.selection.elites
+    if last is not None and needed and (damage := generation_damage(run, last)):
+        raise RunFailed(f"{damage[0]}. {_advice(run)}")
+
+
+def generation_damage(run: StoredRun, generation: int) -> list[str]:
+    return _damage(run, individuals.read_generation(run, generation).to_pylist())
+
+
+def _damage(run: StoredRun, rows: list[Row]) -> list[str]:
+    problems = []
+    for row in rows:
+        try:
+            Checkpoint.of_row(run, row)
+        except DamagedCheckpoint as error:
+            problems.append(f"individual {row['id']} (generation {row['generation']}): {error}")
+    return problems
+
+
+def _advice(run: StoredRun) -> str:
+    for generation in reversed(retention.whole_generations(run)):
+        if not generation_damage(run, generation):
+            old, new = shlex.quote(str(run.path)), shlex.quote(f"{run.path}-recovered")
+            command = f"evoctl fork {old} --at {generation} --out {new}"
+            return f"Go on from the newest sound checkpoint with: {command}"
+    return "No generation has sound weights for all its individuals, so nothing can be forked from it."
+
+
+def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str]]:
+    """By generation; the base model's are under -1."""
+    # What a fork's original had pruned is not owed.
+    first_owed = run.record.origins[-1].generation if run.record.origins else 0
+
+    def owed(row: Row, past: LoopState) -> bool:
+        kept = retention.keeps(run.config.checkpoint, row["generation"], past.generation)
+        return row["generation"] >= first_owed and (kept or row["id"] == (past.best or row)["id"])
+
+    damage: dict[int, list[str]] = {}
+    stored = set(retention.stored_generations(run))
+    for generation in range(state.generation + 1):
+        is_best = state.best is not None and generation == state.best["generation"]
+        if (
+            generation in stored
+            or is_best
+            or retention.keeps(run.config.checkpoint, generation, state.generation)
+        ):
+            rows = individuals.read_generation(run, generation).to_pylist()
+            if _damage(run, [row for row in rows if owed(row, state) or retention.has_weights(run, row)]):
+                now = LoopState.read(run)  # A live run may have pruned them since.
+                damage[generation] = _damage(
+                    run, [r for r in rows if owed(r, now) or retention.has_weights(run, r)]
+                )
+    if run.store.exists(BASE_WEIGHTS):
+        try:
+            Checkpoint.read(run.store.local(BASE_WEIGHTS))
+        except DamagedCheckpoint as error:
+            damage[-1] = [f"the base model: {error} (delete it, and `resume` trains it again)"]
+    return damage
+
+
+def _table_problems(run: StoredRun) -> Iterator[str]:
+    schema, previous, generation = None, None, 0
+    for name in individuals.block_names(run):
+        block = individuals.read_block(run, name)
+        schema = schema or block.schema
+        if block.schema != schema:
+            yield f"{run.path / name} has other columns than the first file"
+            return
+        for table in individuals.generations(block):
+            expected = individuals.block_name(generation)
+            if table["generation"][0].as_py() != generation or name != expected:
+                yield f"generation {generation} is missing from {run.path / expected}"
+                return
+            size = run.record.settings_at(generation).config.population.size
+            yield from (f"generation {generation}: {p}" for p in _generation_problems(table, previous, size))
+            previous, generation = table, generation + 1
+
+
+def _generation_problems(table: pa.Table, previous: pa.Table | None, size: int) -> Iterator[str]:
+    first_id = 0 if previous is None else previous["id"][-1].as_py() + 1
+    slots = np.arange(len(table))
+    fitness, finite = table["fitness"].to_numpy(), np.isfinite(table["risk"].to_numpy())
+    if len(table) != size:
+        yield f"it has {len(table)} individuals instead of {size}"
+    if not (np.array_equal(table["slot"], slots) and np.array_equal(table["id"], first_id + slots)):
+        yield "ids and slots do not count up"
+    if not (abs(fitness.mean() - 1) < 1e-9 and (fitness >= 0).all()):
+        yield "fitness is negative somewhere or does not have mean 1"
+    if fitness[~finite].any():
+        yield "an individual without a finite risk has fitness"
+    parents = individuals.parent_ids(table)
+    possible = [individuals.NO_PARENT]
+    if previous is not None:
+        possible = previous["id"].to_numpy()[previous["fitness"].to_numpy() > 0]
+    if not np.isin(parents, possible).all():
+        yield "a parent is not a fertile member of the generation before"

@@ -1,0 +1,103 @@
+"""Reading a growing table for the genealogy's queries: what they need, and the reader of a stored run.
+
+A run only grows, and by whole generations. So what was read once stays true, and a query that takes several
+reads needs no snapshot.
+"""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ecology import InputError
+from evo.storage import individuals
+from evo.storage.individuals import Row
+from evo.storage.record import Record
+from evo.storage.run import StoredRun
+from evo.storage.status import status
+
+Ids = NDArray[np.int64]
+_POLL_SECONDS = 0.2
+
+
+class TableReader(ABC):
+    """Threads may share one."""
+
+    def __init__(self) -> None:
+        self._read: list[pa.Table] = []
+        self._count = 0
+        self._reading = threading.Lock()
+
+    @abstractmethod
+    def record(self) -> Record: ...
+
+    @abstractmethod
+    def status(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def pause(self, generation: int) -> None:
+        """Wait a moment, in which a generation after this one may arrive."""
+
+    @abstractmethod
+    def _newer(self, count: int, generation: int) -> Iterator[pa.Table]:
+        """What follows the first `count` individuals, which fill the generations before this one."""
+
+    def table(self) -> pa.Table:
+        """Everyone so far. Only what is new since the last call is read."""
+        with self._reading:
+            generation = self._read[-1]["generation"][-1].as_py() + 1 if self._read else 0
+            for part in self._newer(self._count, generation):
+                if part["id"][0].as_py() != self._count:
+                    raise InputError(f"the run has lost the individuals from id {self._count} on")
+                self._count += len(part)
+                # Following a run would otherwise leave a chunk for every generation.
+                if self._read and len(part) + len(self._read[-1]) <= 1_000:
+                    part = pa.concat_tables([self._read.pop(), part]).combine_chunks()
+                self._read.append(part)
+            if self._read:
+                return pa.concat_tables(self._read)
+        return individuals.schema(self.record().config, []).empty_table()
+
+    def parents(self) -> Ids:
+        return individuals.parent_ids(self.table())
+
+    def rows(self, ids: Ids) -> pa.Table:
+        return self.table().take(ids)
+
+    def best(self) -> Row | None:
+        return individuals.best_row(self.table())
+
+
+class RunReader(TableReader):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._run = StoredRun(path)
+
+    def record(self) -> Record:
+        record = self._run.read_record()
+        if record.id != self._run.record.id:
+            raise InputError(f"{self._run.path} now holds another run")
+        return record
+
+    def status(self) -> dict[str, Any]:
+        self.record()
+        return status(self._run)
+
+    def pause(self, generation: int) -> None:
+        time.sleep(_POLL_SECONDS)
+
+    def _newer(self, count: int, generation: int) -> Iterator[pa.Table]:
+        self.record()
+        with ThreadPoolExecutor(pa.cpu_count()) as threads:
+            names = individuals.block_names(self._run, generation)
+            for block in threads.map(partial(individuals.read_block, self._run), names):
+                if len(rest := block.slice(max(count - block["id"][0].as_py(), 0))):
+                    yield rest

@@ -1,0 +1,148 @@
+"""The copy of a run in Redis: its keys, and bringing it up to date from the run folder.
+
+    evo:runs            hash    run id -> name
+    evo:{ID}:run        hash    record, status (JSON); schema (Arrow IPC); count, generation, best, epoch
+    evo:{ID}:rows       hash    individual's id -> its row (JSON, with NaN and Infinity as Python writes them)
+    evo:{ID}:parents    string  each individual's parent id, a little-endian int64; -1 for a founder
+    evo:{ID}:events     stream  entry GENERATION-1 per generation, with generation, first_id and size
+    evo:{ID}:alive      string  expires unless the driver renews it: without it, `running` is `interrupted`
+
+Whole generations arrive atomically, so a reader never sees part of one.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import redis
+
+from ecology import InputError
+from evo.errors import Fenced
+from evo.storage import individuals
+from evo.storage.lease import LAPSE_SECONDS
+from evo.storage.run import StoredRun
+from evo.storage.status import status
+
+RUNS = "evo:runs"
+_ROWS_PER_CALL = 5_000
+
+# Every script starts with this. KEYS are `Keys.all`, and ARGV[1] is the caller's epoch.
+_PREAMBLE = """
+local run, rows, parents, events, alive = unpack(KEYS)
+if tonumber(redis.call('HGET', run, 'epoch') or 0) > tonumber(ARGV[1]) then return -1 end
+local count = tonumber(redis.call('HGET', run, 'count') or 0)
+if redis.call('HLEN', rows) ~= count or redis.call('STRLEN', parents) ~= 8 * count then
+  redis.call('DEL', run, rows, parents, events)  -- Some keys were evicted: start again.
+  count = 0
+end
+redis.call('HSET', run, 'epoch', ARGV[1])
+"""
+_POSITION = "return {count, redis.call('HMGET', run, 'generation', 'best')}"
+_APPEND = """
+if count ~= tonumber(ARGV[2]) then return 0 end
+if count == 0 then redis.call('DEL', events) end
+local id = count
+for _, generation in ipairs(cjson.decode(ARGV[6])) do
+  redis.call('XADD', events, generation[1] .. '-1',
+             'generation', generation[1], 'first_id', id, 'size', generation[2])
+  for _ = 1, generation[2] do
+    redis.call('HSET', rows, id, ARGV[7 + id - count])
+    id = id + 1
+  end
+  redis.call('HSET', run, 'generation', generation[1])
+end
+redis.call('APPEND', parents, ARGV[3])
+redis.call('HSET', run, 'count', id, 'schema', ARGV[4], 'best', ARGV[5])
+return 1
+"""
+_DESCRIBE = """
+redis.call('HSET', run, 'record', ARGV[2], 'status', ARGV[3])
+if ARGV[4] == '0' then redis.call('DEL', alive) else redis.call('SET', alive, 1, 'PX', ARGV[4]) end
+return 1
+"""
+
+
+@dataclass(frozen=True)
+class Keys:
+    run: str
+    rows: str
+    parents: str
+    events: str
+    alive: str
+
+    @classmethod
+    def of(cls, run_id: str) -> "Keys":
+        return cls(*(f"evo:{{{run_id}}}:{part}" for part in ("run", "rows", "parents", "events", "alive")))
+
+    @property
+    def all(self) -> list[str]:
+        return [self.run, self.rows, self.parents, self.events, self.alive]
+
+
+class RedisCopy:
+    def __init__(self, client: redis.Redis, run: StoredRun) -> None:
+        self._client = client
+        self._run = run
+        self._keys = Keys.of(run.record.id)
+
+    def update(self, epoch: int) -> None:
+        """Send what Redis lacks. It is safe to repeat, to interrupt, and to run while Redis is emptied."""
+        current = status(self._run)
+        if current["state"] == "running":
+            self._describe(epoch, current)
+        while not self._append_missing(epoch, current["generation"]):
+            pass
+        if current["state"] != "running":  # A run is not shown as over before its rows are there.
+            self._describe(epoch, current)
+
+    def erase(self) -> None:
+        self._client.delete(*self._keys.all)
+
+    def _describe(self, epoch: int, current: dict[str, Any]) -> None:
+        alive_ms = int(1000 * LAPSE_SECONDS) if current["state"] == "running" else 0
+        record = self._run.read_record().encoded()
+        self._call(_DESCRIBE, epoch, record, json.dumps(current), alive_ms)
+        self._client.hset(RUNS, self._run.record.id, self._run.name)
+
+    def _append_missing(self, epoch: int, last: int | None) -> bool:
+        """False if Redis changed under us, so that the position must be read again."""
+        count, (generation, best_id) = self._call(_POSITION, epoch)
+        start = int(generation) + 1 if count else 0
+        if last is None or start > last:
+            return True
+        best = json.loads(self._client.hget(self._keys.rows, best_id) or "null") if count else None
+        for block in individuals.blocks(self._run, start):
+            for batch in _batches(block):
+                best = individuals.best_row(batch, best)
+                assert best is not None  # No generation is committed without a finite risk.
+                numbers, sizes = np.unique(batch["generation"].to_numpy(), return_counts=True)
+                if not self._call(
+                    _APPEND,
+                    epoch,
+                    batch["id"][0].as_py(),
+                    individuals.parent_ids(batch).astype("<i8").tobytes(),
+                    batch.schema.serialize().to_pybytes(),
+                    best["id"],
+                    json.dumps(np.column_stack([numbers, sizes]).tolist()),
+                    *map(json.dumps, batch.to_pylist()),
+                ):
+                    if batch["id"][0].as_py() != count and self._call(_POSITION, epoch)[0] == count:
+                        raise InputError("Redis holds another history under this run's id")
+                    return False
+                count += len(batch)
+        return True
+
+    def _call(self, script: str, epoch: int, *arguments: Any) -> Any:
+        answer = self._client.register_script(_PREAMBLE + script)(self._keys.all, [epoch, *arguments])
+        if answer == -1:
+            raise Fenced
+        return answer
+
+
+def _batches(block: pa.Table) -> list[pa.Table]:
+    """Whole generations, few enough that Redis stays responsive while it stores them."""
+    generations = block["generation"].to_numpy()
+    starts = np.unique(np.searchsorted(generations, generations[::_ROWS_PER_CALL]))
+    return [block.slice(a, b - a) for a, b in zip(starts, [*starts[1:], len(block)], strict=True)]

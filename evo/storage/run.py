@@ -1,0 +1,124 @@
+"""A stored run: the name of each of its parts, and readers for the small ones."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+import ecology
+from ecology import InputError
+from evo.config import Config
+from evo.storage.folder import WRITERS, FolderStore
+from evo.storage.record import FORMAT, Record
+from evo.storage.store import Store
+
+RECORD = "run.json"
+TABLE = "individuals"
+WEIGHTS = "weights"
+BASE_WEIGHTS = f"{WEIGHTS}/base.safetensors"
+DATA = "data"
+CODE = "code"
+ECOLOGY = "ecology.json"
+CALIBRATION = "calibration.json"
+LOG = "events.log"
+DRIVER_LOG = "driver.log"
+
+
+def generation_weights(generation: int) -> str:
+    return f"{WEIGHTS}/{generation:07d}"
+
+
+def weights_name(generation: int, slot: int, sha256: str) -> str:
+    # With the hash in the name, a repeated birth that came out differently cannot replace this one.
+    return f"{generation_weights(generation)}/{slot:05d}-{sha256[:16]}.safetensors"
+
+
+def weights_of(row: Mapping[str, Any]) -> str:
+    return weights_name(row["generation"], row["slot"], row["weights_sha256"])
+
+
+class StoredRun:
+    def __init__(self, path: Path, record: Record | None = None) -> None:
+        """Open a run. `record` is for one that is still being made."""
+        self.path = path.resolve()
+        self.name = self.path.name
+        self.store: Store = FolderStore(self.path)
+        self.record = record or self.read_record(path)
+
+    @staticmethod
+    def exists(path: Path) -> bool:
+        return (path / RECORD).is_file()
+
+    @property
+    def config(self) -> Config:
+        return self.record.config
+
+    @property
+    def data(self) -> Path:
+        """A local folder with what the organism prepared."""
+        return self.store.local(DATA)
+
+    @property
+    def code(self) -> Path:
+        """A local folder with the organism's source. A built-in organism has none."""
+        return self.store.local(CODE)
+
+    def holds(self, path: Path) -> bool:
+        """Whether the run depends on this local file."""
+        parts = RECORD, ECOLOGY, CALIBRATION, TABLE, WEIGHTS, DATA, CODE, WRITERS
+        return any(path.resolve().is_relative_to(self.path / part) for part in parts)
+
+    def read_record(self, as_typed: Path | None = None) -> Record:
+        """The record as it is stored now. Messages call the run `as_typed`."""
+        as_typed = as_typed or self.path
+        if not self.store.exists(RECORD):
+            cause = f"it has no {RECORD}" if self.path.exists() else "there is no such folder"
+            if inner := runs_under(as_typed):
+                cause = f"it holds runs, such as {inner[0]}; `evoctl compare` takes them together"
+            raise InputError(f"{as_typed} is not a run: {cause}")
+        try:
+            fields = self._json(RECORD)
+            if (found := fields["format"]) <= FORMAT:
+                return Record.model_validate(fields)
+        except (OSError, ValueError, ValidationError, KeyError, TypeError) as error:
+            raise InputError(f"{as_typed / RECORD} cannot be read: {error}") from error
+        raise InputError(
+            f"{as_typed} is in format {found}, and this version reads up to format {FORMAT}: "
+            "upgrade evo-ecology"
+        )
+
+    def ecology(self) -> ecology.Ecology:
+        return ecology.load(self.store.local(ECOLOGY))
+
+    def notices(self, offset: int = 0) -> tuple[list[str], int]:
+        """The notices from this offset in the log on, without their times, and the offset after them."""
+        if not self.store.exists(LOG):
+            return [], offset
+        with self.store.open(LOG) as log:
+            written = log.read_at(max(log.size() - offset, 0), offset)
+        whole = written[: written.rfind(b"\n") + 1]
+        found = re.findall(r"(?m)^[\d-]{10} [\d:]{8} (.*)", whole.decode(errors="replace"))
+        return found, offset + len(whole)
+
+    def tau(self) -> float | None:
+        """The distance up to which two worlds count as one, if it is given or has been calibrated."""
+        if self.config.ecology.tau is not None or not self.store.exists(CALIBRATION):
+            return self.config.ecology.tau
+        try:
+            return float(self._json(CALIBRATION)["tau"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.path / CALIBRATION} is damaged: delete it, and `resume` calibrates again"
+            ) from error
+
+    def _json(self, name: str) -> Any:
+        with self.store.open(name) as file:
+            return json.loads(file.read())
+
+
+def runs_under(folder: Path) -> list[Path]:
+    """The runs that lie directly in a folder, by name."""
+    return sorted(record.parent for record in folder.glob(f"[!.]*/{RECORD}"))

@@ -1,0 +1,49 @@
+"""The store seam: named bytes. The rest of this package knows a run's names, and a store where they lie.
+
+A name is a relative path with forward slashes. The names that begin with `prefix/` are said to be under it.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import pyarrow as pa
+
+Contents = bytes | Callable[[Path], None]
+"""Bytes, or a function that writes them to the local file that it is given."""
+
+
+class Store(Protocol):
+    def exists(self, name: str) -> bool:
+        """Whether the name, or anything under it, is there."""
+
+    def list(self, prefix: str) -> list[str]:
+        """The next part of each name under the prefix, sorted and without repeats."""
+
+    def open(self, name: str) -> pa.NativeFile:
+        """One version of the bytes, whatever replaces them meanwhile. Raises OSError."""
+
+    def local(self, name: str) -> Path:
+        """A local file or folder with these contents, for libraries that need a path. It is read-only."""
+
+    def writer(self, epoch: int) -> "StoreWriter":
+        """For a process that works for the holder of this epoch of the lease."""
+
+
+class StoreWriter(Protocol):
+    """Each change is whole or not at all. It raises Fenced once a newer epoch has begun, else RunFailed."""
+
+    def create(self, name: str, contents: Contents) -> None:
+        """Write a name once. It is durable after `flush`. If a birth is done twice, either copy may stay."""
+
+    def flush(self, prefix: str) -> None:
+        """Make durable what any process of this epoch has created under the prefix."""
+
+    def replace(self, name: str, contents: bytes) -> None:
+        """Create or replace a name durably, unless another writer could have changed it. This commits."""
+
+    def delete(self, name: str) -> None:
+        """Remove a name, or all under it."""
+
+    def append(self, name: str, contents: bytes) -> None:
+        """Add to a log. It never raises: what cannot be written is dropped."""

@@ -1,0 +1,188 @@
+"""Where and how runs are evolved: the options that say so, and launching one run or those of a study.
+
+Commands import this to define their options, so all that is slow to import waits until a method needs it.
+"""
+
+import inspect
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial, wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import evo
+from ecology import InputError
+from evoctl.interruption import stopping_on_signals
+from evoctl.options import Redis, declare_parameters
+from evoctl.output import say
+
+if TYPE_CHECKING:
+    from evo.runs.view import RunView
+    from evo.studies.running import RunResult
+
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        min=0, help="Lineage actors; 0 is in-process, without Ray. Default: one per GPU, or per core."
+    ),
+]
+Address = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RAY",
+        help="A cluster: auto, HOST:PORT, or with --detach http://HOST:8265. Default: a private Ray.",
+    ),
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Return at once, and let the run go on.")]
+Jobs = Annotated[
+    int, typer.Option(min=1, help="Runs at once, each with 1 worker unless --workers says otherwise.")
+]
+Command = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Each field is an option of the commands that `with_launch` decorates."""
+
+    jobs: Jobs = 1
+    workers: Workers = None
+    address: Address = None
+    redis: Redis = None
+    detach: Detach = False
+
+    def __post_init__(self) -> None:
+        if self.workers == 0 and self.address:
+            raise InputError("--workers 0 runs without Ray, so it cannot have an --address")
+
+    def start(self, out: Path, create: Callable[[], Path]) -> None:
+        """Make a run in `out` and evolve it. Its folder is removed if its start is refused."""
+        from evo.runs.drafts import DraftRuns
+
+        with stopping_on_signals(), DraftRuns() as drafts:
+            drafts.add(out)
+            create()
+            self.resume(out)
+
+    def resume(self, path: Path, generations: int | None = None) -> None:
+        """Evolve one run with a progress display and a closing summary, or hand it to a detached driver."""
+        from evo.runs.view import RunView
+        from evoctl.progress import following
+        from evoctl.summary import closing_summary
+
+        run = RunView(path)
+        if self.detach:
+            self._detach(run, path, generations)
+            return
+        try:
+            with following(run, run.config.generations if generations is None else generations):
+                state = self._driver()(path, generations=generations)
+        except KeyboardInterrupt:
+            say(closing_summary(path, "stopped", None))
+            raise
+        say(closing_summary(path, state, _report(path) if state == "finished" else None))
+
+    def finish_all(
+        self, runs: Sequence[Path], report: "Callable[[RunResult], None]" = lambda result: None
+    ) -> None:
+        """Evolve the unfinished runs on at most one Ray. Raises RunFailed at the end if any is left."""
+        from evo.runs.view import RunView
+        from evo.studies.running import evolve_all, unfinished
+        from evoctl.study_progress import StudyDisplay
+
+        paths = unfinished(runs)
+        if not paths:
+            return
+        waiting, left = [RunView(path) for path in paths], []
+        jobs = min(self.jobs, len(paths))
+        # By default a run takes all the room there is, and would leave none for the next.
+        each = replace(self, jobs=jobs, workers=1 if self.workers is None and jobs > 1 else self.workers)
+        with StudyDisplay(waiting, len(runs)).showing() as display, each._shared_ray(waiting):
+
+            def ended(result: "RunResult") -> None:
+                report(result)
+                display.ended(result)
+                if result.state != "finished":
+                    left.append(result)
+
+            evolve_all(paths, each._driver(), ended, jobs=each._room(waiting), remote=self.workers != 0)
+        if left:
+            first = left[0]
+            raise evo.RunFailed(
+                f"{len(left)} of {len(runs)} runs did not finish, and the same command goes on with them; "
+                f"{first.run} {first.state}: {first.error or 'somebody asked it to'}"
+            )
+
+    def _driver(self) -> Callable[..., Any]:
+        """`evo.evolve` or `actors.evolve`, with these options."""
+        if self.workers == 0:
+            return partial(evo.evolve, redis=self.redis)
+        import actors
+
+        return partial(actors.evolve, workers=self.workers, address=self.address, redis=self.redis)
+
+    def _detach(self, run: "RunView", as_typed: Path, generations: int | None) -> None:
+        from evoctl.detaching import detach
+
+        options = {"--workers": self.workers, "--generations": generations}
+        given = [f"{flag}={value}" for flag, value in options.items() if value is not None]
+        driver = detach(run, ["resume", str(run.path), *given], self.address, self.redis, self.workers != 0)
+        quoted = shlex.quote(str(as_typed))
+        say(f"{as_typed} goes on in {driver}.")
+        say(f"Next:\n  evoctl status {quoted} --follow\n  evoctl stop {quoted}")
+
+    def _shared_ray(self, runs: "Sequence[RunView]") -> AbstractContextManager[None]:
+        if self.workers == 0:
+            return nullcontext()
+        import actors
+
+        configs, cpus = [run.config for run in runs], None
+        if self.workers:
+            cpus = self.jobs * max(
+                min(self.workers, c.population.size) * c.resources.threads for c in configs
+            )
+        gpus = 0 if all(config.resources.device == "cpu" for config in configs) else None
+        return actors.cluster(self.address, cpus=cpus, gpus=gpus)
+
+    def _room(self, runs: "Sequence[RunView]") -> int:
+        """The jobs that the cluster has room for, as a run that waits long for its workers fails."""
+        if self.workers == 0 or self.jobs == 1:
+            return self.jobs
+        from actors.placement import Demand, live_nodes
+
+        nodes = live_nodes()
+        demands = [Demand.of(run.config, self.workers, nodes) for run in runs]
+        return min(self.jobs, *(demand.room(nodes) // (demand.workers or 1) for demand in demands))
+
+
+def with_launch(*, without: str) -> Callable[[Command], Command]:
+    """Gives a command the fields of Launch but one as options. It gets them as its parameter `launch`."""
+    options = {name: p for name, p in inspect.signature(Launch).parameters.items() if name != without}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_options(**given: Any) -> None:
+            command(launch=Launch(**{name: given.pop(name) for name in options}), **given)
+
+        own = [p for name, p in inspect.signature(command).parameters.items() if name != "launch"]
+        declare_parameters(with_options, [*own, *options.values()])
+        return with_options
+
+    return decorate
+
+
+for_one_run = with_launch(without="jobs")
+for_several_runs = with_launch(without="detach")
+
+
+def _report(path: Path) -> Path | None:
+    from evoctl.report import write_report
+
+    try:
+        return write_report(path)
+    except (InputError, OSError) as error:  # The run is whole without it.
+        say(f"The report was not written: {error}")
+        return None

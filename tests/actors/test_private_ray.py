@@ -1,0 +1,86 @@
+"""The Ray that a local run starts: it keeps to itself, and leaves nothing behind."""
+
+import ipaddress
+import os
+import signal
+import socketserver
+import threading
+import uuid
+
+import psutil
+import pytest
+
+import evo
+from tests import support
+from tests.actors import rig
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def proxy():
+    """Its `requests` are the first lines of all that was sent through it."""
+
+    class Recorder(socketserver.StreamRequestHandler):
+        def handle(self):
+            server.requests.append(self.rfile.readline().decode())
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Recorder) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(subject, proxy, tmp_path):
+    url, mark = f"http://127.0.0.1:{proxy.server_address[1]}", uuid.uuid4().hex
+    proxies = {
+        name: url for scheme in ("http", "https") for name in (f"{scheme}_proxy", f"{scheme.upper()}_PROXY")
+    }
+    # Ray's defaults, whatever the shell that runs the tests has set.
+    defaults = {
+        "RAY_USAGE_STATS_ENABLED": "1",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+        "HOME": str(tmp_path),
+    }
+    reports = {"RAY_USAGE_STATS_REPORT_URL": url, "RAY_USAGE_STATS_REPORT_INTERVAL_S": "1"}
+    run = subject(generations=100)
+    run.start(
+        "--workers", 3, env=proxies | defaults | reports | {"MARK": mark, "no_proxy": "", "NO_PROXY": ""}
+    )
+    run.advance(5)
+
+    processes = rig.marked(mark)
+    assert {*run.lineage_actors(), run.selection_actor()} < {process.pid for process in processes}
+    listening = [
+        ipaddress.ip_address(connection.laddr.ip)
+        for process in processes
+        if not rig.is_gone(process.pid)
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ]
+    assert len(listening) > 3
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in listening)
+
+    os.killpg(run.driver.pid, signal.SIGINT)
+    assert f"evoctl resume {run.path}" in run.ended(130)
+    rig.assert_all_end(processes)
+    assert proxy.requests == []
+    assert run.state == "stopped"
+
+    run.switch("slow", on=False)
+    evo.evolve(run.path, generations=run.generation + 3)
+    assert support.genealogy(run.path) == run.undisturbed()
+
+
+def test_an_error_in_the_organism_names_the_individual_and_leaves_nothing(subject):
+    mark, run = uuid.uuid4().hex, subject(generations=100)
+    run.start("--workers", 1, env={"MARK": mark})
+    run.advance()
+    processes = rig.marked(mark)
+    run.switch("raise")
+    message = run.ended(1).splitlines()[-1]
+    assert message.startswith("Error: individual ")
+    assert "ValueError: the switch is on" in message
+    assert "tiny_organism.py, line" in message
+    rig.assert_all_end(processes)

@@ -1,0 +1,129 @@
+"""What each seam promises to the features that pass through it."""
+
+import io
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+import evo
+from evo.config import Config
+from evo.engine.births import Birth, Parent
+from evo.engine.loop import Loop
+from evo.engine.steps import steps_of
+from evo.engine.worker import Worker
+from evo.population.plan import Breeding, Candidates, plan_generation
+from evo.storage import individuals, lease
+from evo.storage.record import Record
+from evo.storage.run import StoredRun
+from evo.storage.writer import Writer
+from tests import support
+
+
+def test_the_plan_of_a_generation_follows_from_the_last_table_and_the_seed(evolved):
+    run = evolved(**{"selection.scheme": "truncation", "selection.elites": 1})
+    config, rows = StoredRun(run).config, support.genealogy(run)
+    breeding, last = Breeding(config.seed, 6, config.traits, config.selection), None
+    for generation in range(6):
+        born = rows[6 * generation : 6 * generation + 6]
+        plan = plan_generation(breeding, generation, last)
+        assert [planned.traits["alpha"] for planned in plan] == [row["trait_alpha"] for row in born]
+        if generation:
+            assert [planned.parent_slot for planned in plan] == [row["parent_id"] % 6 for row in born]
+            assert [planned.role for planned in plan] == ["elite", *["survivor"] * 3, *["child"] * 2]
+        risks = np.array([row["risk"] for row in born])
+        last = Candidates(risks, {"alpha": [row["trait_alpha"] for row in born]})
+
+
+@pytest.mark.parametrize(
+    ("role", "inherits", "after"),
+    [
+        ("founder", "", "evaluate keep_as_before_mutation"),
+        ("child", "inherit_from_parent", "evaluate keep_as_before_mutation add_noise evaluate"),
+        ("survivor", "inherit_from_parent", "evaluate keep_as_before_mutation"),
+    ],
+)
+def test_a_births_role_and_settings_choose_its_steps(role, inherits, after):
+    config = Config.model_validate(support.tiny(**{"evaluation.before_mutation": True}))
+    birth = Birth(role, {}, parent=Parent(0, 0, "") if inherits else None)
+    steps = steps_of(birth, Record(config=config).settings)
+    assert [step.__name__ for step in steps.before_training] == f"build {inherits} move_to_device".split()
+    assert [step.__name__ for step in steps.after_training] == [*after.split(), "take_checkpoint"]
+
+
+def test_a_worker_does_a_birth_under_the_settings_of_its_generation(evolved, tmp_path):
+    original = evolved(**{"checkpoint.keep_every": 1})
+    fork = StoredRun(evo.fork(original, 3, tmp_path / "fork", overrides={"development.steps": 7}))
+    assert [fork.record.settings_at(g).config.development.steps for g in range(6)] == [2, 2, 2, 2, 7, 7]
+    rows = support.genealogy(original)
+    row = rows[18]
+    parent = Parent(2, rows[row["parent_id"]]["slot"], rows[row["parent_id"]]["weights_sha256"])
+    held = lease.Lease(fork)
+    try:
+        worker = Worker(held.writer, torch.device("cpu"), lambda: None)
+        (outcome,) = worker.develop([Birth("child", {"alpha": row["trait_alpha"]}, 18, 3, 0, parent)])
+    finally:
+        held.release("stopped")
+    assert outcome.sha256 == row["weights_sha256"]
+
+
+class MemoryStore:
+    """Named bytes in a dict, over a new run's folder."""
+
+    def __init__(self, folder, scratch):
+        self.folder, self.scratch = folder, scratch
+        self.files, self.unflushed = {}, set()
+
+    def exists(self, name):
+        return name in self.files or bool(self.list(name))
+
+    def list(self, prefix):
+        under = [name.removeprefix(f"{prefix}/") for name in self.files if name.startswith(f"{prefix}/")]
+        return sorted({name.partition("/")[0] for name in under})
+
+    def open(self, name):
+        return pa.PythonFile(io.BytesIO(self.files[name]), mode="r")
+
+    def local(self, name):
+        if name not in self.files:
+            return self.folder / name
+        (copy := self.scratch / name.replace("/", "-")).write_bytes(self.files[name])
+        return copy
+
+    def writer(self, epoch):
+        return self
+
+    def create(self, name, contents):
+        contents(file := self.scratch / name.replace("/", "-"))
+        self.files[name] = file.read_bytes()
+        self.unflushed.add(name)
+
+    def flush(self, prefix):
+        self.unflushed = {name for name in self.unflushed if not name.startswith(f"{prefix}/")}
+
+    def replace(self, name, contents):
+        assert not self.unflushed, "a commit came before its weights were durable"
+        self.files[name] = contents
+
+    def delete(self, name):
+        self.files = {key: value for key, value in self.files.items() if not f"{key}/".startswith(f"{name}/")}
+
+    def append(self, name, contents):
+        self.files[name] = self.files.get(name, b"") + contents
+
+
+def test_the_loop_and_the_worker_touch_a_run_through_its_store_alone(evolved, tmp_path):
+    settings = {"population.inherit": "base", "selection.elites": 1, "checkpoint.keep_last": 1}
+    in_folder = evolved(**settings)
+    run = StoredRun(evo.create(support.tiny(**settings), tmp_path / "other"))
+    before = set(run.path.rglob("*"))
+    run.store = store = MemoryStore(run.path, tmp_path)
+    writer = Writer(run, epoch=1)
+    Loop(writer, Worker(writer, torch.device("cpu"), lambda: None)).run()
+
+    table = pa.concat_tables(individuals.blocks(run)).drop_columns(list(individuals.TIMES))
+    assert table.to_pylist() == support.genealogy(in_folder)
+    weights = {path.relative_to(in_folder).as_posix() for path in in_folder.rglob("*.safetensors")}
+    assert {name for name in store.files if name.startswith("weights/")} == weights
+    assert set(run.path.rglob("*")) == before

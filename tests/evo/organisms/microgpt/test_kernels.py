@@ -1,0 +1,184 @@
+"""Each kernel against the plain model, in double precision."""
+
+import numpy as np
+import pytest
+import torch
+
+from evo.config import Optimizer
+from evo.organisms.interface import Life
+from evo.organisms.microgpt import native
+from evo.organisms.microgpt.model import CONTEXT, PADDING, MicroGPT
+from evo.organisms.microgpt.stack import TorchKernel
+from tests import support
+from tests.evo.organisms.microgpt import plain
+
+# Vocabulary, width, layers, heads: the paper's, then heads of 3, 1 and 80 features.
+PAPER = (27, 32, 2, 4)
+SHAPES = [PAPER, (30, 48, 3, 16), (32, 16, 1, 16), (29, 80, 1, 1)]
+
+
+@pytest.fixture(params=["torch", "native", "portable"])
+def make_kernel(request):
+    if request.param == "torch":
+        return lambda heartbeat: TorchKernel(torch.device("cpu"), heartbeat)
+    support.need(native.library(), "the native kernel was not built")
+    return lambda heartbeat: native.NativeKernel(native.library(), heartbeat, request.param == "portable")
+
+
+@pytest.fixture
+def kernel(make_kernel):
+    return make_kernel(lambda: None)
+
+
+def new_model(shape=PAPER, seed=0, sd=0.15):
+    torch.manual_seed(seed)
+    return MicroGPT(*shape, sd)
+
+
+def new_life(rates, seed=0, shape=PAPER, **traits):
+    return Life(new_model(shape, seed), traits, np.random.default_rng(seed), np.array(rates, float), {})
+
+
+def sequences_of(places, vocabulary=27):
+    tokens = np.random.default_rng(list(places)).integers(vocabulary, size=(len(places), CONTEXT + 1))
+    return np.where(np.arange(CONTEXT + 1) <= np.array(places)[:, None], tokens, PADDING).astype(np.int8)
+
+
+def draw(life, count):
+    return sequences_of(life.rng.integers(1, CONTEXT + 1, count))
+
+
+def bits(life):
+    return plain.flat(life.model.parameters()).numpy().tobytes()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_losses_and_predictions_at_every_length(kernel, shape):
+    model = new_model(shape)
+    sequences = sequences_of(np.random.default_rng(0).permutation(CONTEXT) + 1, shape[0])
+    exact = plain.exact(model).requires_grad_(False)
+    found = zip(sequences, kernel.losses(model, sequences), kernel.predictions(model, sequences), strict=True)
+    for sequence, losses, predictions in found:
+        expected = plain.losses(exact, sequence)
+        places = len(expected)
+        np.testing.assert_allclose(losses[:places], expected, rtol=1e-5, atol=2e-5)
+        assert not losses[places:].any()
+        probabilities = plain.logits(exact, torch.tensor(sequence[:places]).long()).softmax(-1)
+        np.testing.assert_allclose(predictions[:places], probabilities, rtol=1e-4)
+
+
+def test_the_loss_of_a_token_whose_probability_underflows(kernel):
+    model, sequences = new_model(), sequences_of([CONTEXT])
+    model.head.detach().mul_(100)
+    expected = plain.losses(plain.exact(model), sequences[0]).detach()
+    assert expected.max() > 200
+    np.testing.assert_allclose(kernel.losses(model, sequences)[0], expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_gradients(kernel, shape):
+    """With beta1 = 0 the first moment is the last gradient. A longer sequence goes first, to leave traces."""
+    for places in (1, 2, 7, 8, 9, 16, 19, 24, 30, 32):
+        life, sequences = new_life([0, 0], shape=shape), sequences_of([CONTEXT, places], shape[0])
+        kernel.train([life], Optimizer(betas=(0, 0.9), inherit=True), lambda *_, given=sequences: given)
+        expected = plain.gradient(plain.exact(life.model), sequences[1])
+        error = (life.optimizer_state["exp_avg"] - expected).abs().max()
+        assert error < 1e-5 * expected.abs().max()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"betas": (0.85, 0.99), "weight_decay": 0.5}, {"clip_norm": 0.01, "eps": 1e-4}, {"clip_norm": 1e3}],
+)
+def test_adam_steps(kernel, settings):
+    adam = Optimizer(**{"eps": 1e-6} | settings)
+    rates = [0.001, 0.005, 0, 0.004, 0.003, 0.002]
+    lives = [new_life(rates), new_life(rates[::-1], seed=1, weight_decay=2.0)]
+    expected = [plain.exact(life.model) for life in lives]
+    kernel.train(lives, adam, draw)
+    for seed, (life, model) in enumerate(zip(lives, expected, strict=True)):
+        decay = life.traits.get("weight_decay", adam.weight_decay)
+        plain.train(model, draw(new_life([], seed), len(rates)), life.learning_rates, adam, decay)
+        np.testing.assert_allclose(plain.flat(life.model.weights), plain.flat(model.weights), atol=2e-5)
+        assert life.optimizer_state == {}
+
+
+def test_inherited_moments_continue_the_parents_training(kernel):
+    adam, sequences = Optimizer(inherit=True), sequences_of([30, 12, 25, 32, 5, 20])
+    whole, parts = new_life([0.005] * 6), new_life([0.005] * 3)
+    kernel.train([whole], adam, lambda *_: sequences)
+    kernel.train([parts], adam, lambda *_: sequences[:3])
+    kernel.train([parts], adam, lambda *_: sequences[3:])
+    assert bits(parts) == bits(whole)
+    assert parts.optimizer_state["step"] == 6
+
+
+@pytest.mark.parametrize("shape", [PAPER, SHAPES[1], SHAPES[2]])
+def test_an_individual_has_the_same_bits_in_any_stack(kernel, shape):
+    def trained(seeds):
+        lives = [new_life([0.002 * (1 + s % 3)] * 3, s, shape, weight_decay=0.1 * (s % 2)) for s in seeds]
+        kernel.train(lives, Optimizer(clip_norm=1.0), draw)
+        return [bits(life) for life in lives]
+
+    together = trained(range(20))
+    assert len(set(together)) == 20
+    for seeds in ([4], [19, 0], [5, 6, 7], range(18, 4, -2)):
+        assert trained(seeds) == [together[seed] for seed in seeds]
+
+
+def test_stand_ins_that_fill_a_stack_change_nothing():
+    filled, alone = new_life([0.01] * 3), new_life([0.01] * 3)
+    TorchKernel(torch.device("cpu"), lambda: None, rows=5).train([filled], Optimizer(), draw)
+    TorchKernel(torch.device("cpu"), lambda: None).train([alone], Optimizer(), draw)
+    assert bits(filled) == bits(alone) != bits(new_life([0.01] * 3))
+
+
+def test_rate_zero_leaves_the_weights_untouched(kernel):
+    life = new_life([0] * 3)
+    before = bits(life)
+    kernel.train([life], Optimizer(weight_decay=0.1), draw)
+    assert bits(life) == before
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["positions", "attention_in_0", "mlp_in_1", "head"])
+def test_a_diverged_model_scores_nan_and_spares_its_neighbour(kernel, name, poison):
+    sick, neighbour, alone = new_life([0.01] * 2), new_life([0.01] * 2, 1), new_life([0.01] * 2, 1)
+    getattr(sick.model, name).detach()[0, 0] = poison
+    sequences = sequences_of([20])
+    assert not np.isfinite(kernel.losses(sick.model, sequences).sum())
+    kernel.train([sick, neighbour], Optimizer(clip_norm=1.0), draw)
+    kernel.train([alone], Optimizer(clip_norm=1.0), draw)
+    assert np.isnan(kernel.losses(sick.model, sequences).sum())
+    assert bits(neighbour) == bits(alone)
+
+
+@pytest.mark.parametrize("make_kernel", ["native"], indirect=True)
+class TestNative:
+    def test_heartbeats_go_on_and_change_nothing(self, make_kernel, monkeypatch):
+        beats, whole, interrupted = [], new_life([0.005] * 10), new_life([0.005] * 10)
+        make_kernel(lambda: None).train([whole], Optimizer(), draw)
+        monkeypatch.setattr(native, "_WORK", 3 * 27_328)
+        make_kernel(lambda: beats.append(None)).train([interrupted], Optimizer(), draw)
+        assert len(beats) == 4
+        assert bits(interrupted) == bits(whole)
+
+    def test_the_callers_denormals_survive(self, kernel):
+        kernel.train([new_life([0.01])], Optimizer(), draw)
+        assert float(np.float32(1e-30) * np.float32(1e-10)) > 0
+
+    def test_what_c_would_misread_is_refused(self, kernel):
+        with pytest.raises(ValueError, match="vocabulary"):
+            kernel.losses(new_model(), np.array([[26, 27]], np.int8))
+        with pytest.raises(ValueError, match="context"):
+            kernel.losses(new_model(), np.zeros((1, CONTEXT + 2), np.int8))
+        with pytest.raises(ValueError, match="float32"):
+            kernel.losses(new_model().half(), sequences_of([5]))
+        life = new_life([0.01])
+        life.optimizer_state = {
+            "exp_avg": torch.zeros(5),
+            "exp_avg_sq": torch.zeros(5),
+            "step": torch.ones(()),
+        }
+        with pytest.raises(ValueError, match="27328"):
+            kernel.train([life], Optimizer(), draw)

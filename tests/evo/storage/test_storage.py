@@ -1,0 +1,120 @@
+"""One commit point, one writer, and readers at any time."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import duckdb
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+import evo
+from evo.errors import Fenced
+from evo.storage import individuals, lease
+from evo.storage.redis.copy import RedisCopy
+from evo.storage.run import StoredRun, generation_weights, weights_name, weights_of
+from tests import support
+
+
+def trials(script, folder, redis_url, *wrapper):
+    command = [*wrapper, sys.executable, Path(__file__).with_name(script), folder, redis_url]
+    done = subprocess.run(command, env=support.environment(), capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return int(done.stdout)
+
+
+@pytest.mark.slow
+def test_a_crash_at_each_step_of_a_commit_loses_nothing(tmp_path, redis_url):
+    assert trials("crashes.py", tmp_path, redis_url) > 20
+
+
+@pytest.mark.slow
+def test_a_full_disk_fails_the_run_and_freeing_it_lets_it_go_on(tmp_path, redis_url):
+    apart = ["unshare", "--map-root-user", "--mount"]
+    support.need(
+        shutil.which("unshare") and subprocess.run([*apart, "true"]).returncode == 0,
+        "a mount namespace cannot be made",
+    )
+    assert trials("full_disk.py", tmp_path, redis_url, *apart) > 12
+
+
+def test_a_second_writer_is_refused_naming_the_first(evolved):
+    run = evolved()
+    first = lease.Lease(StoredRun(run))
+    try:
+        with pytest.raises(evo.InputError, match=f"being written by process {os.getpid()} on "):
+            evo.evolve(run, generations=6)
+    finally:
+        first.release("finished")
+    assert StoredRun(run).config.generations == 5
+
+
+def test_a_lease_that_is_no_longer_renewed_lapses_and_its_holder_can_change_nothing(evolved, monkeypatch):
+    run = StoredRun(evolved())
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 2)
+    with monkeypatch.context() as frozen:
+        frozen.setattr(lease.Lease, "_renew", lambda self: None)
+        old = lease.Lease(run)
+    assert lease.lease_status(run).state == "running"
+    evo.evolve(run.path, generations=7)
+
+    def contents():
+        return {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+
+    before = contents()
+    for change in (
+        lambda: old.writer.store.replace(individuals.block_name(7), b"stale"),
+        lambda: old.writer.store.create(weights_of(support.genealogy(run.path)[-1]), b"stale"),
+        lambda: old.writer.store.create(weights_name(8, 0, "0" * 64), b"stale"),
+        lambda: old.writer.store.delete(generation_weights(7)),
+        old.raise_epoch,
+    ):
+        with pytest.raises(Fenced):
+            change()
+    old.writer.notice("stale")
+    old.release("failed", "stale")
+    assert contents() == before
+
+
+def test_an_old_epoch_cannot_write_to_redis(evolved, redis_server):
+    run = StoredRun(evolved(redis=redis_server.url))
+    with pytest.raises(Fenced):
+        RedisCopy(redis_server.client(), run).update(epoch=0)
+
+
+def test_a_run_goes_on_without_redis_and_says_so(evolved, monkeypatch):
+    down = StoredRun(evolved("down", redis=f"redis://:secret@127.0.0.1:{support.free_port()}"))
+    assert "is not updated" in (down.path / "events.log").read_text()
+    assert "secret" not in (down.path / "events.log").read_text()
+    monkeypatch.setenv("PATH", "")
+    (notice,), _ = StoredRun(evolved("none")).notices()
+    assert "Parquet alone" in notice
+
+
+@pytest.mark.slow
+def test_other_tools_read_whole_generations_of_a_live_run(tmp_path):
+    run = evo.create(support.tiny(generations=100_000, **{"task.by_hand": True}), tmp_path / "run")
+    table = run / "individuals"
+    readers = {
+        "pyarrow": lambda: pq.read_table(table)["id"].to_pylist(),
+        "pandas": lambda: pd.read_parquet(table)["id"].tolist(),
+        "duckdb": lambda: [id for (id,) in duckdb.sql(f"select id from '{table}/*.parquet'").fetchall()],
+    }
+    command = [*support.EVOCTL, "resume", run, "--workers", "0"]
+    writer = subprocess.Popen(command, env=support.environment(), stderr=subprocess.DEVNULL)
+    try:
+        support.until(lambda: any(table.iterdir()))
+        deadline, ids = time.monotonic() + 120, []
+        while len(ids) < 6 * 160 and time.monotonic() < deadline:
+            for read in readers.values():
+                ids = sorted(read())
+                assert ids == list(range(len(ids))) and len(ids) % 6 == 0
+    finally:
+        lease.request_stop(StoredRun(run))
+        writer.wait(60)
+    assert len(ids) >= 6 * 160
+    assert evo.open_genealogy(run).status()["state"] == "stopped"

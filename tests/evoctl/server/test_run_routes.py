@@ -1,0 +1,115 @@
+import re
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
+
+import pytest
+from fastapi.testclient import TestClient
+from playwright.sync_api import expect
+
+import evo
+from evo.strict_json import strict
+from evoctl.server.app import create_app
+from evoctl.server.run_routes import run_router
+from evoctl.server.runs import Runs
+from tests import support
+from tests.evo.genealogy import made_up, naive
+from tests.evoctl import browsing
+
+expect.set_options(timeout=120_000)
+
+
+def client_of(runs):
+    app = create_app(ecologies={}, token=None, routers=[run_router(runs)])
+    return TestClient(app, base_url="http://127.0.0.1")
+
+
+@pytest.mark.parametrize("store", ["folder", "redis"])
+def test_the_routes_give_what_python_gives(tmp_path, redis_url, store):
+    run = made_up.publish(made_up.run(tmp_path / "run", [4] * 30, broken=0.1), redis_url)
+    genealogy = evo.open_genealogy(run)
+    client = client_of(Runs([genealogy]) if store == "folder" else Runs([], redis_url))
+    for path, answer in {
+        "": genealogy.status(),
+        "?after=50": genealogy.status(),
+        "/best": genealogy.best(),
+        "/individuals/7": genealogy.individual(7),
+        "/individuals/best/ancestors": genealogy.ancestors("best"),
+        "/individuals/99/ancestors?limit=2": genealogy.ancestors(99)[:2],
+        "/individuals/3/descendants": genealogy.descendants(3),
+        "/mrca": genealogy.mrca(),
+        "/mrca?id=0&id=1": None,
+        "/founders": {"fixation": genealogy.fixation(), "shares": genealogy.founder_shares().to_pylist()},
+        "/stats": {"summary": genealogy.summary(), "rows": genealogy.statistics().to_pylist()},
+        "/tree?fold=true": genealogy.tree(fold=True).to_pylist(),
+    }.items():
+        assert client.get(f"/runs/run{path}").json() == strict(answer), path
+    assert len(client.get(f"/runs/{genealogy.record.id}/tree?format=csv&all=true").text.splitlines()) == 121
+    assert client.get("/runs").json() == [genealogy.status()]
+    assert "/runs/{run}/mrca" in client.get("/docs").text
+    refusals = {"other": 404, "run/individuals/120": 400, "run/view?column=id": 400, "run/tree?format=x": 422}
+    assert {path: client.get(f"/runs/{path}").status_code for path in refusals} == refusals
+
+
+def test_runs_of_one_name_go_by_id_and_a_deleted_one_hides_no_other(tmp_path):
+    twins = [evo.open_genealogy(made_up.run(tmp_path / side / "twin", [2])) for side in "ab"]
+    client, kept = client_of(Runs(twins)), twins[1].record.id
+    assert kept in client.get("/runs/twin").json()["detail"]
+    (tmp_path / "a").rename(tmp_path / "moved")
+    assert client.get("/runs/twin").json()["id"] == kept
+
+
+@pytest.mark.parametrize("store", ["folder", "redis"])
+@pytest.mark.slow
+def test_the_page_follows_a_live_run(page, serving, tmp_path, redis_url, store):
+    run = evo.create(support.tiny(**{"generations": 2, "task.switches": str(tmp_path)}), tmp_path / "live")
+    page.goto(serving(run) if store == "folder" else serving("--redis", redis_url))
+    expect(page.locator("#progress")).to_have_text(re.compile("no (individuals|runs) yet", re.IGNORECASE))
+    evo.evolve(run, redis=redis_url)
+    (hold := tmp_path / "hold").touch()
+    with ThreadPoolExecutor() as threads:
+        evolving = threads.submit(evo.evolve, run, generations=8, redis=redis_url)
+        try:
+            expect(page.locator("#state")).to_have_text("running")
+            expect(page.locator("#progress")).to_have_text("generation 2 of 8")
+            expect(page.locator("#tree [data-id]")).to_have_count(18)
+            page.click("#tree [data-id='15']")
+            expect(page.locator("#chosen")).to_have_text("Individual 15")
+        finally:
+            hold.unlink()
+    assert evolving.result() == "finished"
+    expect(page.locator("#state")).to_have_text("finished")
+    expect(page.locator("#tree [data-id]")).to_have_count(54)
+
+    rows = support.genealogy(run)
+    assert page.locator("#ancestry button").all_inner_texts() == list(map(str, naive.line(rows, 15)))
+    details = dict(line.split("\t") for line in page.locator("#details tr").all_inner_texts())
+    assert float(details["alpha"]) == pytest.approx(rows[15]["trait_alpha"], rel=1e-4)
+    assert float(details["loss"]) == pytest.approx(rows[15]["metric_loss"], rel=1e-4)
+    page.click("#best")
+    expect(page.locator("#chosen")).to_have_text(f"Best: {naive.best(rows)}")
+
+
+@pytest.mark.slow
+def test_the_page_keeps_names_as_text_and_scrolls_a_long_run(page, serving, tmp_path):
+    runs = browsing.awkward_run(tmp_path), made_up.run(tmp_path / "long", [1] * 20_001)
+    url = serving(*runs, env={"EVO_TOKEN": "secret"})
+    assert page.request.get(f"{url}/runs").status == 401
+    page.goto(f"{url}/?token=secret")
+    expect(page.locator("#ancestry th").nth(3)).to_have_text(browsing.TRAIT)
+    assert page.locator("#run option").all_inner_texts() == [browsing.RUN, "long"]
+    assert {browsing.TRAIT, browsing.METRIC} <= set(page.locator("#details td").all_inner_texts())
+    assert browsing.TRAIT in page.inner_text("#findings") and browsing.TRAIT in page.inner_text("#curves")
+    for column, text in (("trait_kind", browsing.CHOICES[0]), ("partition", browsing.WORLDS[2])):
+        page.select_option("#column", column)
+        expect(page.locator("#key")).to_contain_text(text)
+    assert page.locator("i:not(#key > :empty)").count() == 0
+    assert page.request.get(f"{url}/ecologies/{quote(browsing.RUN)}").json()["worlds"] == browsing.WORLDS
+
+    page.select_option("#run", label="long")
+    expect(page.locator("#tree [data-id='20000']")).to_be_attached()
+    page.fill("#last", "1000")
+    page.click("#tree [data-id='990']")
+    expect(page.locator("#earlier")).to_contain_text("791 more")
+    page.fill("#wanted", "20001")
+    page.press("#wanted", "Enter")
+    expect(page.locator("#problem")).to_contain_text("from 0 to 20000")

@@ -1,1 +1,0 @@
-raise ModuleNotFoundError("tests/startup/sitecustomize.py hides pandas", name="pandas")
