@@ -1,4 +1,4 @@
-"""Models and tokenizers through transformers: fetching and node_checks them, and the run's own copy."""
+"""Models and tokenizers through transformers: fetching and checking them, and the run's own copy."""
 
 import shutil
 import sys

@@ -1,0 +1,1 @@
+"""What one does with a run: define, create, drive, watch, fork and verify it, and load its models."""

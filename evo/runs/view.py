@@ -1,0 +1,75 @@
+"""A run from outside its driver: how far it is, what is new, and stopping it. None of this loads torch."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ecology import Ecology, InputError
+from evo.engine.state import LoopState
+from evo.errors import RunFailed
+from evo.storage import individuals, lease
+from evo.storage.run import DRIVER_LOG, StoredRun
+from evo.storage.status import status
+
+_STOP_SECONDS = 120
+
+
+def is_run(path: Path) -> bool:
+    return StoredRun.exists(path)
+
+
+def check_outside_runs(out: Path) -> None:
+    """Raise InputError if writing the file `out` would change a run."""
+    for folder in out.resolve().parents:
+        if is_run(folder) and StoredRun(folder).holds(out):
+            raise InputError(f"{out} is part of the run {folder}: choose another --out")
+
+
+class RunView:
+    def __init__(self, path: Path) -> None:
+        self._run, self._as_typed = StoredRun(path), path
+        self.path, self.name = self._run.path, self._run.name
+        self.id, self.config = self._run.record.id, self._run.config
+        self.driver_log = self.path / DRIVER_LOG
+
+    def last_generation(self) -> int | None:
+        """The last committed one, or None before the founders."""
+        return individuals.last_generation(self._run)
+
+    def generations(self, start: int = 0) -> Iterator[pa.Table]:
+        """The rows of each committed generation from `start` on."""
+        for block in individuals.blocks(self._run, start):
+            yield from individuals.generations(block)
+
+    def loop_state(self) -> LoopState:
+        return LoopState.read(self._run)
+
+    def notices(self, offset: int = 0) -> tuple[list[str], int]:
+        """Those from this offset in the log on, and the offset after them."""
+        return self._run.notices(offset)
+
+    def ecology(self) -> Ecology:
+        return self._run.ecology()
+
+    def tau(self) -> float | None:
+        return self._run.tau()
+
+    def lease_status(self) -> lease.LeaseStatus:
+        return lease.lease_status(self._run)
+
+    def await_free_lease(self) -> int:
+        """The last epoch, once nobody writes the run. Raises InputError if somebody goes on doing so."""
+        return lease.await_free_lease(self._run)
+
+    def stop(self) -> dict[str, Any]:
+        """Ask the run's driver to stop, wherever it is, and return the run's status once it has."""
+        deadline = time.monotonic() + _STOP_SECONDS
+        while (now := lease.confirmed_status(self._run)).state == "running":
+            if time.monotonic() > deadline:
+                raise RunFailed(f"{now.holder} has not stopped {self._as_typed} in {_STOP_SECONDS} s")
+            lease.request_stop(self._run)
+            time.sleep(0.1)
+        return status(self._run)
