@@ -1,7 +1,9 @@
 """The driver of a run on Ray: it checks the cluster, and keeps a selection actor at work."""
 
+import time
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ray
 
@@ -12,8 +14,12 @@ from actors.selection_actor import SelectionActor
 from actors.watch import Lost, Monitor
 from ecology import InputError
 from evo.errors import RunFailed
+from evo.runs.observing import Observers, OnGeneration
 from evo.storage import individuals
-from evo.storage.lease import Lease, State
+from evo.storage.lease import State
+
+if TYPE_CHECKING:
+    from evo.runs.driver import Start
 
 
 def evolve(
@@ -23,6 +29,10 @@ def evolve(
     address: str | None = None,
     generations: int | None = None,
     redis: str | None = None,
+    progress: bool = False,
+    on_generation: OnGeneration | None = None,
+    track: str | None = None,
+    report: bool = False,
 ) -> State:
     """Start or continue a run on Ray, as `evo.evolve` does in one process and with the same result.
 
@@ -36,27 +46,35 @@ def evolve(
     if workers is not None and workers < 1:
         raise InputError("Ray needs at least 1 worker; evo.evolve runs without Ray")
     engine = partial(_on_ray, workers=workers, address=address)
+    observers = Observers(progress, on_generation, track, report)
     local = is_private(address) and not (ray.is_initialized() and len(live_nodes()) > 1)
-    return drive(Path(run), engine, generations=generations, redis=redis, private_redis=local)
+    return drive(
+        Path(run), engine, generations=generations, redis=redis, private_redis=local, observers=observers
+    )
 
 
-def _on_ray(lease: Lease, workers: int | None, address: str | None) -> None:
+def _on_ray(start: "Start", workers: int | None, address: str | None) -> bool:
     from evo.runs.driver import note_device
 
+    def meanwhile() -> None:
+        lease.raise_if_stop_requested()
+        start.catch_up()
+
+    lease = start.lease
     config = lease.run.config
     resources = config.resources
     cpus = workers and min(workers, config.population.size) * resources.threads
     with cluster(address, cpus=cpus, gpus=0 if resources.device == "cpu" else None):
         demand, node_checks = Demand.of(config, workers, live_nodes()), check_nodes(lease.writer)
         note_device(lease, "cuda" if demand.resource == "GPU" and resources.device != "cpu" else "cpu")
-        losses, reached = 0, None
+        # The selection actor is beside the driver, so they share a clock.
+        losses, reached, deadline = 0, None, time.time() + start.deadline - time.monotonic()
         while True:
             actor = SelectionActor.options(scheduling_strategy=beside_caller()).remote()  # type: ignore[attr-defined]
             selection = Monitor(actor, resources)
             try:
-                selection.ask("evolve", lease.run.path, lease.writer.epoch, demand, node_checks)
-                selection.wait(lease.raise_if_stop_requested)
-                return
+                selection.ask("evolve", lease.run.path, lease.writer.epoch, demand, node_checks, deadline)
+                return bool(selection.wait(meanwhile))
             except Lost as reason:
                 before, reached = reached, individuals.last_generation(lease.run)
                 losses = losses + 1 if reached == before else 1

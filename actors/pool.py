@@ -14,7 +14,10 @@ from evo.storage.writer import Writer
 
 
 class WorkerPool:
-    def __init__(self, writer: Writer, demand: Demand, node_checks: NodeChecks) -> None:
+    def __init__(
+        self, writer: Writer, demand: Demand, node_checks: NodeChecks, heartbeat: Callable[[], None]
+    ) -> None:
+        self._heartbeat = heartbeat
         self._writer, self._demand, self._node_checks = writer, demand, node_checks
         self._resources = writer.run.config.resources
         self.ready: dict[Monitor, WorkerSpec] = {}
@@ -28,11 +31,11 @@ class WorkerPool:
         self._polled = 0.0
         self._seconds_without_workers = 0.0
 
-    def assemble(self, heartbeat: Callable[[], None]) -> None:
+    def assemble(self) -> None:
         """Give actors that start together a moment, so that the first does not get every birth."""
         deadline = math.inf
         while (self._starting or not self.ready) and time.monotonic() < deadline:
-            heartbeat()
+            self._heartbeat()
             self.poll()
             time.sleep(0.02)
             if self.ready:
@@ -83,7 +86,7 @@ class WorkerPool:
         selector = {"ray.io/node-id": f"!in({','.join(faulty)})"} if faulty else None
         for _ in range(self._wanted - len(self.ready) - len(self._starting)):
             actor = LineageActor.options(**self._demand.options, label_selector=selector).remote()  # type: ignore[attr-defined]
-            self._starting.append(worker := Monitor(actor, self._resources))
+            self._starting.append(worker := Monitor(actor, self._resources, self._heartbeat))
             worker.ask("open", self._writer.run.path, self._writer.epoch)
 
     def _start(self, worker: Monitor) -> None:

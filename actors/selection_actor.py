@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from pathlib import Path
 
 from actors.nodes import NodeChecks
@@ -14,8 +15,14 @@ from evo.engine.loop import Loop
 
 @remote(num_cpus=0, max_concurrency=2)
 class SelectionActor(Monitored):
-    def evolve(self, path: Path, epoch: int, demand: Demand, node_checks: NodeChecks) -> None:
-        """All its state is the run folder, so a replacement goes on where it left off."""
+    def evolve(
+        self, path: Path, epoch: int, demand: Demand, node_checks: NodeChecks, deadline: float
+    ) -> bool:
+        """All its state is the run folder, so a replacement goes on where it left off.
+
+        `deadline` is a Unix time. Returns whether the run is complete.
+        """
         writer = self._join_epoch(path, epoch)
         writer.notice(f"Selection actor: process {os.getpid()} on {socket.gethostname()}.")
-        Loop(writer, RayWorkers(writer, WorkerPool(writer, demand, node_checks), self.beat)).run()
+        loop = Loop(writer, RayWorkers(writer, WorkerPool(writer, demand, node_checks, self.beat), self.beat))
+        return loop.run(time.monotonic() + deadline - time.time())

@@ -5,13 +5,16 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from actors.deaths import Traces
 from actors.private_ray import restore_home
 from ecology import InputError
 from evo.config import Resources
@@ -27,6 +30,7 @@ remote: Any = partial(ray.remote, enable_task_events=False)
 PULSE_SECONDS = 0.5
 # A process that is loading its libraries answers late.
 _START_SECONDS = 60.0
+_CAUSE_SECONDS = 15.0
 
 
 class Lost(Exception):
@@ -43,6 +47,9 @@ class Monitored:
 
     def pulse(self) -> int:
         return self._beats
+
+    def traces(self) -> Traces:
+        return Traces.of_this_process(ray.get_runtime_context().get_node_id())
 
     def _join_epoch(self, path: Path, epoch: int) -> Writer:
         """Work for this epoch, and no longer: Ray can leave an actor running long after its driver."""
@@ -61,8 +68,12 @@ class Monitored:
 class Monitor:
     """The caller's side: a Monitored actor with at most one call in flight."""
 
-    def __init__(self, actor: Any, resources: Resources) -> None:
-        self._actor = actor
+    def __init__(
+        self, actor: Any, resources: Resources, heartbeat: Callable[[], None] = lambda: None
+    ) -> None:
+        """`heartbeat` is the caller's own, for while this asks why the actor died."""
+        self._actor, self._heartbeat = actor, heartbeat
+        self._traces = actor.traces.remote()
         self._resources = resources
         self.call: Reference | None = None
         self.placed = False
@@ -79,7 +90,7 @@ class Monitor:
     def answer(self) -> Any:
         """The result of the call, once it is there."""
         call, self.call = self.call, None
-        return result(call)
+        return self._result(call)
 
     def wait(self, meanwhile: Callable[[], None]) -> Any:
         """The result of the call, watching the actor until it is there."""
@@ -99,7 +110,7 @@ class Monitor:
         if self.placed and self.call is not None:
             self._stalled += passed
         if is_ready(self._pulse):
-            beats = result(self._pulse)
+            beats = self._result(self._pulse)
             if beats != self._beats:
                 self._beats, self._stalled = beats, 0
             self._pulse, self._silent, self.placed = self._actor.pulse.remote(), 0, True
@@ -113,6 +124,32 @@ class Monitor:
 
     def kill(self) -> None:
         ray.kill(self._actor)
+
+    def _result(self, reference: Reference) -> Any:
+        try:
+            return result(reference)
+        except Lost as lost:
+            # For any other loss, Ray's own words name the cause.
+            if "unexpectedly exits" in str(lost.__cause__):
+                raise Lost(self._cause_of_death()) from lost.__cause__
+            raise
+
+    def _cause_of_death(self) -> str:
+        with suppress(Lost, RunFailed):
+            traces: Traces = result(self._traces)
+            if traces.node == ray.get_runtime_context().get_node_id():
+                return traces.cause()
+            there = NodeAffinitySchedulingStrategy(traces.node, soft=False)
+            answer = remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_cause).remote(traces)
+            for _ in range(round(_CAUSE_SECONDS / PULSE_SECONDS)):
+                self._heartbeat()
+                if is_ready(answer, PULSE_SECONDS):
+                    return str(result(answer))
+        return "its process or its node died"
+
+
+def _cause(traces: Traces) -> str:
+    return traces.cause()
 
 
 def is_ready(reference: Reference, seconds: float = 0) -> bool:
@@ -132,4 +169,5 @@ def result(reference: Reference) -> Any:
     except ray.exceptions.OutOfMemoryError as error:
         raise Lost("its node ran out of memory") from error
     except RayError as error:
-        raise Lost("its process or its node died, as happens too when memory runs out") from error
+        said = str(error).strip().rpartition("\n")[2].partition(". Some common causes")[0]
+        raise Lost(f"its process or its node died ({said[:300].rstrip('.')})") from error

@@ -45,7 +45,7 @@ class RayWorkers:
         """Who made each slot of the last generation, and so may still have it in memory."""
         self._last_pace = 0.0
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
-        pool.assemble(heartbeat)
+        pool.assemble()
 
     def develop(self, births: Sequence[Birth]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}

@@ -7,14 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ecology import InputError
-from evo.errors import RunFailed
+from evo.errors import InputWarning, RunFailed
 
 if TYPE_CHECKING:
     from evo.corpora.empirical import corpus_ecology
     from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
     from evo.organisms.interface import Life, Organism
+    from evo.runs.amending import amend
     from evo.runs.creation import create
     from evo.runs.driver import evolve
+    from evo.runs.evaluating import evaluate
     from evo.runs.forking import fork
     from evo.runs.models import load_model
     from evo.settings import Settings
@@ -27,6 +29,8 @@ _HOMES = {
     "Life": "organisms.interface",
     "Organism": "organisms.interface",
     "Settings": "settings",
+    "amend": "runs.amending",
+    "evaluate": "runs.evaluating",
     "compare": "studies.comparison",
     "corpus_ecology": "corpora.empirical",
     "create": "runs.creation",
@@ -43,15 +47,18 @@ _HOMES = {
 __all__ = [
     "Genealogy",
     "InputError",
+    "InputWarning",
     "Life",
     "Organism",
     "RunFailed",
     "Settings",
+    "amend",
     "compare",
     "corpus_ecology",
     "create",
     "create_specialists",
     "create_study",
+    "evaluate",
     "evolve",
     "fork",
     "list_runs",

@@ -4,12 +4,12 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from ecology import InputError
 from evo.population.selection import Selection
-from evo.population.traits import Trait, Traits, Value
-from evo.settings import Settings
+from evo.population.traits import Trait, Traits, Value, flattened_traits
+from evo.settings import Settings, flattened
 
 MAX_POPULATION = 100_000
 MAX_STEPS = 100_000_000
@@ -17,7 +17,7 @@ MAX_STEPS = 100_000_000
 Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 Rate = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Schedule = Literal["constant", "linear"]
+Schedule = Literal["constant", "linear", "cosine"]
 
 
 class Population(Settings):
@@ -31,8 +31,10 @@ class Development(Settings):
     steps: Steps = 100
     lr: Rate = 0.001
     schedule: Schedule = "constant"
+    schedule_over: Literal["birth", "run"] = "birth"
     warmup: Steps = 0
     lr_decay: float = Field(1.0, gt=0, le=1)
+    on_error: Literal["fail", "record"] = "fail"
 
 
 class EarlyStage(Settings):
@@ -46,10 +48,21 @@ class EarlyStage(Settings):
 
 class Founders(EarlyStage):
     one_world: bool = False
+    checkpoints: tuple[str, ...] = ()
+
+    @field_validator("checkpoints", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given or ()
 
 
 class Base(EarlyStage):
     traits: dict[str, Value] = Field(default_factory=dict)
+
+    @field_validator("traits", mode="before")
+    @classmethod
+    def _dotted(cls, given: object) -> object:
+        return flattened(given) if isinstance(given, dict) else given
 
 
 class Optimizer(Settings):
@@ -80,6 +93,8 @@ class Behaviour(Settings):
 class Stopping(Settings):
     patience: int | None = Field(None, ge=1)
     min_delta: float = Field(0.0, ge=0)
+    target: float | None = None
+    hours: float | None = Field(None, gt=0)
 
 
 class Checkpoint(Settings):
@@ -117,6 +132,11 @@ class Config(Settings):
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()
 
+    @field_validator("traits", mode="before")
+    @classmethod
+    def _dotted(cls, given: object) -> object:
+        return flattened_traits(given) if isinstance(given, dict) else given
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.selection.elites > self.population.size:
@@ -136,18 +156,53 @@ class Config(Settings):
         """Raise InputError if the run has this trait and it can leave the range that its reader needs."""
         if trait := self.traits.get(name):
             values = trait.choices or trait.bounds
-            if not all(not isinstance(value, str) and low <= value <= high for value in values):
+            if not all(not isinstance(value, str | list) and low <= value <= high for value in values):
                 raise InputError(f"traits.{name} must be a number within [{low:g}, {high:g}]")
 
     def learning_rates(
         self, stage: EarlyStage | None, generation: int, traits: Traits
     ) -> NDArray[np.float64]:
         """The rate of each training step in an early stage, or (with None) in a child's development."""
-        course = self.development.model_copy(update=stage.model_dump(exclude_none=True) if stage else {})
-        step = np.arange(course.steps)
+        course = self.course(stage)
+        first, span = self.schedule_span(stage, generation)
+        step = first + np.arange(course.steps)
         rates = np.full(course.steps, float(traits.get("lr", course.lr)) * course.lr_decay**generation)
         if course.warmup:
             rates *= np.minimum((step + 1) / course.warmup, 1)
         if course.schedule == "linear":
-            rates *= 1 - step / course.steps
+            rates *= 1 - step / span
+        elif course.schedule == "cosine":
+            rates *= (1 + np.cos(np.pi * step / span)) / 2
         return rates
+
+    @property
+    def total_shapes_rates(self) -> bool:
+        """Whether the learning rates depend on `generations`."""
+        return self.development.schedule_over == "run" and self.development.schedule != "constant"
+
+    def course(self, stage: EarlyStage | None) -> Development:
+        """`development`, with what an early stage sets in its place."""
+        own = {key: getattr(stage, key, None) for key in EarlyStage.model_fields}
+        return self.development.model_copy(update={k: v for k, v in own.items() if v is not None})
+
+    def schedule_span(self, stage: EarlyStage | None, generation: int) -> tuple[int, int]:
+        """How many steps of its schedule lie before a birth, and how many the schedule has in all."""
+        own_schedule = isinstance(stage, Base) or (stage is not None and stage.schedule is not None)
+        if self.development.schedule_over == "birth" or own_schedule:
+            return 0, self.course(stage).steps
+        founders, each = self.course(self.founders).steps, self.development.steps
+        return (0 if stage else founders + (generation - 1) * each), founders + self.generations * each
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:
+    """The dotted keys on which two configs differ, with both values."""
+    before, after = (flattened(config.model_dump(mode="json")) for config in (old, new))
+    return {
+        key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
+    }
+
+
+def changed_keys(old: Config, new: Config) -> dict[str, tuple[object, object]]:
+    """As `differences`, but a new total of generations counts only if a schedule is stretched over it."""
+    found = differences(old, new)
+    return found if new.total_shapes_rates else {k: v for k, v in found.items() if k != "generations"}

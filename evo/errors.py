@@ -1,8 +1,28 @@
 """The ways in which a run ends before its last generation. Bad input is `ecology.InputError`."""
 
+import warnings
+
+
+class InputWarning(UserWarning):
+    """The run goes on, but a setting, a file or the organism does not do what its author probably meant."""
+
+
+def warn(message: str) -> None:
+    """Python would show a second run's warning only if its words differed, so this one has no registry."""
+    warnings.warn_explicit(message, InputWarning, "evo", 0)
+
 
 class RunFailed(RuntimeError):
     """The run cannot go on. What it has committed is intact, and the message names the cause."""
+
+
+class OrganismFailed(RunFailed):
+    """The organism's own code raised an error in a birth. Any other worker would meet it too."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+        """The error and its line, in words that do not depend on where the run lies."""
 
 
 class WorkerFault(RunFailed):

@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,7 @@ import typer
 
 import evo
 from ecology import InputError
+from evo.errors import warn
 from evoctl.interruption import stopping_on_signals
 from evoctl.options import Redis, declare_parameters
 from evoctl.output import say
@@ -23,6 +25,13 @@ from evoctl.output import say
 if TYPE_CHECKING:
     from evo.runs.view import RunView
     from evo.studies.running import RunResult
+
+
+class Tracker(StrEnum):
+    mlflow = "mlflow"
+    wandb = "wandb"
+    tensorboard = "tensorboard"
+
 
 Workers = Annotated[
     int | None,
@@ -41,6 +50,9 @@ Detach = Annotated[bool, typer.Option("--detach", help="Return at once, and let 
 Jobs = Annotated[
     int, typer.Option(min=1, help="Runs at once, each with 1 worker unless --workers says otherwise.")
 ]
+Track = Annotated[
+    Tracker | None, typer.Option(help="Also send the config, each generation's scalars and the winner there.")
+]
 Command = Callable[..., None]
 
 
@@ -52,11 +64,16 @@ class Launch:
     workers: Workers = None
     address: Address = None
     redis: Redis = None
+    track: Track = None
     detach: Detach = False
 
     def __post_init__(self) -> None:
         if self.workers == 0 and self.address:
             raise InputError("--workers 0 runs without Ray, so it cannot have an --address")
+        if self.track:
+            from evo.runs.tracking.process import check_installed
+
+            check_installed(self.track)
 
     def start(self, out: Path, create: Callable[[], Path]) -> None:
         """Make a run in `out` and evolve it. Its folder is removed if its start is refused."""
@@ -70,20 +87,19 @@ class Launch:
     def resume(self, path: Path, generations: int | None = None) -> None:
         """Evolve one run with a progress display and a closing summary, or hand it to a detached driver."""
         from evo.runs.view import RunView
-        from evoctl.progress import following
         from evoctl.summary import closing_summary
 
         run = RunView(path)
         if self.detach:
             self._detach(run, path, generations)
             return
+        logged = run.notices()[1]
         try:
-            with following(run, run.config.generations if generations is None else generations):
-                state = self._driver()(path, generations=generations)
+            state = self._driver()(path, generations=generations, progress=True)
         except KeyboardInterrupt:
-            say(closing_summary(path, "stopped", None))
+            say(closing_summary(path, "stopped", None, logged))
             raise
-        say(closing_summary(path, state, _report(path) if state == "finished" else None))
+        say(closing_summary(path, state, _report(path) if state == "finished" else None, logged))
 
     def finish_all(
         self, runs: Sequence[Path], report: "Callable[[RunResult], None]" = lambda result: None
@@ -113,21 +129,26 @@ class Launch:
             first = left[0]
             raise evo.RunFailed(
                 f"{len(left)} of {len(runs)} runs did not finish, and the same command goes on with them; "
-                f"{first.run} {first.state}: {first.error or 'somebody asked it to'}"
+                f"{first.run} {first.state}: {first.error or 'somebody asked it to, or stopping.hours did'}"
             )
 
     def _driver(self) -> Callable[..., Any]:
         """`evo.evolve` or `actors.evolve`, with these options."""
         if self.workers == 0:
-            return partial(evo.evolve, redis=self.redis)
+            return partial(evo.evolve, redis=self.redis, track=self.track)
         import actors
 
-        return partial(actors.evolve, workers=self.workers, address=self.address, redis=self.redis)
+        return partial(
+            actors.evolve, workers=self.workers, address=self.address, redis=self.redis, track=self.track
+        )
 
     def _detach(self, run: "RunView", as_typed: Path, generations: int | None) -> None:
+        from evo.runs.advice import config_warnings
         from evoctl.detaching import detach
 
-        options = {"--workers": self.workers, "--generations": generations}
+        for message in config_warnings(run.config):  # The driver's own go to its log.
+            warn(message)
+        options = {"--workers": self.workers, "--generations": generations, "--track": self.track}
         given = [f"{flag}={value}" for flag, value in options.items() if value is not None]
         driver = detach(run, ["resume", str(run.path), *given], self.address, self.redis, self.workers != 0)
         quoted = shlex.quote(str(as_typed))

@@ -23,7 +23,7 @@ from evoctl.commands import (
     stats,
     study,
 )
-from evoctl.output import say
+from evoctl.output import printing_warnings, say
 
 app = typer.Typer(
     help="Evolve populations of language models, and ask where each model came from.",
@@ -44,6 +44,11 @@ app.add_typer(corpus.app, name="corpus")
 app.add_typer(lineage.app, name="lineage")
 app.add_typer(ecology.app, name="ecology")
 app.add_typer(canonicaliser.app, name="canonicaliser")
+
+
+@app.callback()
+def _plain_warnings(context: typer.Context) -> None:
+    context.with_resource(printing_warnings())
 
 
 def main() -> None:

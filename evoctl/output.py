@@ -1,12 +1,15 @@
 """How answers reach a terminal or a program."""
 
 import json
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 from rich.cells import cell_len
 
+from evo.errors import InputWarning
 from evo.strict_json import strict
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
@@ -21,6 +24,25 @@ def print_json(value: object) -> None:
 def say(message: str) -> None:
     """Progress and notices go to stderr, so that stdout holds the answer alone."""
     typer.echo(message, err=True)
+
+
+@contextmanager
+def printing_warnings() -> Iterator[None]:
+    """Within the block each distinct InputWarning is one line on stderr, whatever Python's filters say."""
+    said: set[str] = set()
+    with warnings.catch_warnings():
+        usual = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+            if not issubclass(category, InputWarning):
+                usual(message, category, *place, **more)
+            elif str(message) not in said:
+                said.add(str(message))
+                say(f"Warning: {message}")
+
+        warnings.simplefilter("always", InputWarning)
+        warnings.showwarning = show
+        yield
 
 
 def shown(value: object) -> str:

@@ -3,11 +3,12 @@
 import shlex
 from pathlib import Path
 
+from evo.runs.progress import finite_risks, trait_means
 from evo.runs.view import RunView
-from evoctl.progress import finite_risks, trait_means
 
 
-def closing_summary(path: Path, state: str, report: Path | None) -> str:
+def closing_summary(path: Path, state: str, report: Path | None, logged: int) -> str:
+    """`logged` is the offset in the run's log at which this start began."""
     run, typed = RunView(path), shlex.quote(str(path))
     reached, total = run.loop_state(), run.config.generations
     if reached.last is None or reached.best is None:
@@ -15,7 +16,8 @@ def closing_summary(path: Path, state: str, report: Path | None) -> str:
     if state != "finished":
         lines = [f"{path} stopped at generation {reached.generation} of {total}."]
     elif reached.generation < total:
-        lines = [f"{path} finished at generation {reached.generation} of {total}, on a plateau."]
+        why = "at its target" if reached.at_target else "on a plateau"
+        lines = [f"{path} finished at generation {reached.generation} of {total}, {why}."]
     else:
         lines = [f"{path} finished at generation {total}."]
     founders, last, best = next(run.generations()), reached.last, reached.best
@@ -27,6 +29,12 @@ def closing_summary(path: Path, state: str, report: Path | None) -> str:
     lines.append(
         f"  best: individual {best['id']} of generation {best['generation']}, risk {best['risk']:.4f}"
     )
+    if "error" in last.column_names and (failed := len(last) - last["error"].null_count):
+        lines.append(
+            f"  failed: {failed} of the last generation; `evoctl lineage show` gives an individual's error"
+        )
+    if warned := len(run.warnings(logged)[0]):
+        lines.append(f"  warnings: {warned}, above and in {path / 'events.log'}")
     if report:
         lines.append(f"  report: {report}")
     steps = {
@@ -35,10 +43,10 @@ def closing_summary(path: Path, state: str, report: Path | None) -> str:
     }
     if state != "finished":
         steps = {f"evoctl resume {typed}": "go on"} | steps
-    elif reached.on_plateau:
-        fork = f"evoctl fork {typed} --at {reached.generation} --out {shlex.quote(f'{path}-further')}"
-        steps[f"{fork} --set stopping.patience=null"] = "go past the plateau"
     else:
-        steps[f"evoctl resume {typed} --generations {max(2 * total, 1)}"] = "evolve further"
+        further = [] if reached.early_end else [f"--generations {max(2 * total, 1)}"]
+        rules = {"stopping.target": reached.at_target, "stopping.patience": reached.on_plateau}
+        further += [f"--set {key}=null" for key, holds in rules.items() if holds]
+        steps[f"evoctl resume {typed} {' '.join(further)}"] = "evolve further"
     width = max(map(len, steps))
     return "\n".join([*lines, "Next:", *(f"  {step:{width}}  # {why}" for step, why in steps.items())])

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 import redis
 
+from evo.errors import InputWarning
 from evo.settings import flattened
 
 ROOT = Path(__file__).parent.parent
@@ -73,6 +75,14 @@ def tiny(**overrides):
         "mutation": {"weight_sigma": 0.01},
     }
     return overridden(config, overrides)
+
+
+def warnings_of(action, *arguments, **options):
+    """The messages of the InputWarnings that a call raises."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", InputWarning)
+        action(*arguments, **options)
+    return [str(warning.message) for warning in caught if warning.category is InputWarning]
 
 
 def write_config(path, config):

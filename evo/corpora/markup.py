@@ -1,6 +1,7 @@
 """Removing what publishers put around and into a text."""
 
 import re
+from pathlib import Path
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
 # A start marker may wrap over lines. Etexts of the 1990s have none, and begin after their small print.
@@ -11,6 +12,36 @@ _IVTFF_COMMENT = re.compile(r"^#.*$", re.MULTILINE)
 _IVTFF_GAP = re.compile(r"<[-~]>|[.,]")
 _IVTFF_ALTERNATIVES = re.compile(r"\[([^:\]]*)[^\]]*\]")
 _IVTFF_TAG = re.compile(r"<[^>\n]*>|@\d+;")
+_MARKED_UP = re.compile(
+    r"\s*(\{\\rtf|<!doctype|<html|<\?xml|%PDF-|%!PS|\\documentclass|MIME-Version:|WEBVTT)", re.IGNORECASE
+)
+_NOT_PROSE = [
+    "rtf",
+    "htm",
+    "html",
+    "xhtml",
+    "mht",
+    "mhtml",
+    "xml",
+    "tei",
+    "fb2",
+    "tex",
+    "pdf",
+    "ps",
+    "eml",
+    "srt",
+    "vtt",
+    "json",
+    "jsonl",
+    "ipynb",
+    "csv",
+    "tsv",
+]
+
+
+def is_plain(file: Path, text: str) -> bool:
+    """False for a format whose markup would be taken for words, judged by the file's name and its start."""
+    return file.suffix.lower().lstrip(".") not in _NOT_PROSE and not _MARKED_UP.match(text)
 
 
 def body(text: str) -> str:

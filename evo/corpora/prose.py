@@ -15,6 +15,7 @@ from ecology import InputError
 from evo.corpora import markup
 from evo.corpora.files import read_text, world_files
 from evo.corpora.splitting import split
+from evo.errors import warn
 from evo.randomness import stream
 
 LETTERS = string.ascii_lowercase
@@ -35,10 +36,15 @@ class World:
 
 def world_texts(folders: Sequence[Path], only: Sequence[str] | None, encoding: str | None) -> dict[str, str]:
     """Each world's natural text, without publishers' markup."""
-    return {
-        name: "\n".join(markup.body(read_text(file, encoding)) for file in files)
-        for name, files in world_files(folders, only).items()
-    }
+    texts, marked_up = {}, []
+    for name, files in world_files(folders, only).items():
+        read = {file: read_text(file, encoding) for file in files}
+        marked_up += [file for file, text in read.items() if not markup.is_plain(file, text)]
+        texts[name] = "\n".join(map(markup.body, read.values()))
+    if marked_up:
+        others = f", nor are {len(marked_up) - 1} more of the corpus's files" if marked_up[1:] else ""
+        warn(f"{marked_up[0]} is not plain text{others}: its markup is read as words, so save it as .txt")
+    return texts
 
 
 def read_worlds(

@@ -18,10 +18,11 @@ class Parent:
 class Birth:
     """It names all its inputs, so any worker can do it, and do it again, with the same result.
 
-    `base` trains the shared base model and `calibration` the model that sets tau; neither is an individual.
+    Three roles make no individual: `inspection` looks at a new model for what would go wrong, `base` trains
+    the shared base model, and `calibration` the model that sets tau.
     """
 
-    role: Literal["base", "calibration", "founder", "child", "survivor", "elite"]
+    role: Literal["inspection", "base", "calibration", "founder", "child", "survivor", "elite"]
     traits: Mapping[str, Value]
     id: int = -1
     generation: int = 0
@@ -33,7 +34,7 @@ class Birth:
 
     @property
     def is_individual(self) -> bool:
-        return self.role not in ("base", "calibration")
+        return self.role not in ("inspection", "base", "calibration")
 
     def __str__(self) -> str:
         if not self.is_individual:
@@ -50,11 +51,15 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Outcome:
-    sha256: str
+    sha256: str | None
     measurement: Measurement
     before_mutation: Measurement | None
     train_seconds: float
     evaluate_seconds: float
+    nan_weights: bool = False
+    error: str | None = None
+    """Set, with no weights and no metrics, where the organism's error is recorded."""
+    warnings: Sequence[str] = ()
 
 
 class Workers(Protocol):

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from evo.engine.births import Birth
-from evo.storage.run import BASE_WEIGHTS, weights_name
+from evo.storage.run import weights_name
 from evo.storage.weights import Checkpoint
 from evo.storage.writer import Writer
 
@@ -30,10 +30,12 @@ class Checkpoints:
     def of_parent(self, birth: Birth) -> Checkpoint:
         assert birth.parent is not None
         parent = birth.parent
-        return self._read(weights_name(parent.generation, parent.slot, parent.sha256), parent.sha256)
+        return self.named(weights_name(parent.generation, parent.slot, parent.sha256), parent.sha256)
 
-    def of_base(self) -> Checkpoint:
-        return self._read(BASE_WEIGHTS, None)
+    def named(self, name: str, sha256: str | None = None) -> Checkpoint:
+        if name not in self._cache:
+            self._remember(name, Checkpoint.read(self._writer.run.store.local(name), sha256))
+        return self._cache[name]
 
     @contextmanager
     def saving(self, count: int, *, cache: bool) -> Iterator[Save]:
@@ -45,7 +47,7 @@ class Checkpoints:
 
         def save(birth: Birth, checkpoint: Checkpoint) -> None:
             own = weights_name(birth.generation, birth.slot, checkpoint.sha256)
-            name = BASE_WEIGHTS if birth.role == "base" else own
+            name = self._writer.run.record.base if birth.role == "base" else own
             if count == 1:  # There is nothing to overlap with, so no thread is started.
                 self._writer.store.create(name, checkpoint.write)
             else:
@@ -57,11 +59,6 @@ class Checkpoints:
             yield save
         for write in writes:
             write.result()
-
-    def _read(self, name: str, sha256: str | None) -> Checkpoint:
-        if name not in self._cache:
-            self._remember(name, Checkpoint.read(self._writer.run.store.local(name), sha256))
-        return self._cache[name]
 
     def _remember(self, name: str, checkpoint: Checkpoint) -> None:
         if name not in self._cache:

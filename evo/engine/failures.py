@@ -1,38 +1,95 @@
-"""Saying what went wrong in an organism's code, and where."""
+"""An error in a birth: whose fault it is, and whether the run goes on."""
 
+import errno
+import gc
+import re
+import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
-from evo.engine.births import Birth
-from evo.errors import RunFailed, WorkerFault
+from ecology import InputError
+from evo.engine.births import Birth, Measurement, Outcome
+from evo.errors import OrganismFailed, RunFailed, WorkerFault
+from evo.organisms.blame import described, is_out_of_memory
 from evo.storage.writer import Writer
+
+Develop = Callable[[Sequence[Birth]], list[Outcome]]
+
+_LONGEST_ERROR = 1000
+# torch raises these as plain RuntimeError. Those that say NOT_SUPPORTED, BAD_PARAM or ALLOC_FAILED are the
+# model's own.
+_GPU_FAULT = re.compile(
+    r"CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR|NOT_INITIALIZED)"
+    r"|NCCL error|uncorrectable ECC"
+)
+_MOUNT_FAULTS = (errno.ESTALE, errno.EIO)
+_MACHINE_LIMITS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EROFS, errno.ENETUNREACH)
+
+
+class Unsuitable(InputError):
+    """No individual of this organism could be stored, so its run is refused."""
 
 
 @contextmanager
 def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
-    """Turns an error in the block into a failure that names the births and the line, and logs it."""
+    """Turns an error or an exit in the block into a failure that names the births and the line. Logs it."""
     try:
         yield
-    except RunFailed:
+    except (RunFailed, Unsuitable):
         raise
-    except Exception as error:
-        who = " or ".join(map(str, births))
+    except (Exception, SystemExit) as error:
+        who, code = " or ".join(map(str, births)), writer.run.code
         writer.notice(f"{who} failed; events.log has the details.\n{traceback.format_exc().rstrip()}")
-        kind = WorkerFault if isinstance(error, torch.AcceleratorError) else RunFailed
-        raise kind(f"{who} failed: {described(error, writer.run.code)}") from error
+        message = f"{who} failed: {described(error, code)}"
+        if kind := _machines_failure(error):
+            raise kind(message) from error
+        raise OrganismFailed(message, described(error, code, relative=True)) from error
 
 
-def described(error: BaseException, code: Path) -> str:
-    """An error in one line, with the last place that it passed in the code under `code`."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if Path(frame.filename).is_relative_to(code)]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    line = f"{type(error).__name__}: {error}{place}"
-    # The words are torch's for it on a CPU.
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        return f"out of memory: {line}"
-    return line
+def _machines_failure(error: BaseException | None) -> type[RunFailed] | None:
+    """What to raise for an error that is not the individual's doing, and so must never select."""
+    while error is not None:
+        number = error.errno if isinstance(error, OSError) else None
+        on_gpu = isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error)
+        if on_gpu or number in _MOUNT_FAULTS or _GPU_FAULT.search(str(error)):
+            return WorkerFault
+        if number in _MACHINE_LIMITS or isinstance(error, ConnectionError):
+            return RunFailed
+        error = error.__cause__
+    return None
+
+
+def failing(develop: Develop, births: Sequence[Birth]) -> list[Outcome]:
+    """An organism's error fails the run, with a message that names the ways on."""
+    try:
+        return develop(births)
+    except OrganismFailed as failure:
+        ways = "`resume --update-code` takes mended code"
+        if births[0].is_individual:
+            ways += "; with `--set development.on_error=record` such an individual gets the risk NaN"
+        raise RunFailed(f"{failure}. {ways}") from failure.__cause__
+
+
+def recording(develop: Develop, births: Sequence[Birth]) -> list[Outcome]:
+    """An organism's error is the outcome of the individual that caused it."""
+    if not births[0].is_individual:
+        return failing(develop, births)
+    started = time.perf_counter()
+    try:
+        return develop(births)
+    except OrganismFailed as failure:
+        cause = failure.cause
+    if cause.startswith("out of memory"):
+        gc.collect()  # The traceback's frames hold the tensors that the next birth needs room for.
+    if len(births) > 1:  # Each alone, so that a result does not depend on its stack.
+        return [outcome for birth in births for outcome in recording(develop, [birth])]
+    if len(cause) > _LONGEST_ERROR:  # Its end names the line.
+        cause = f"{cause[: _LONGEST_ERROR // 2]} … {cause[-_LONGEST_ERROR // 2 :]}"
+    error = cause.encode(errors="backslashreplace").decode()
+    return [Outcome(None, Measurement({}), None, time.perf_counter() - started, 0, error=error)]
+
+
+ON_ERROR = {"fail": failing, "record": recording}

@@ -2,26 +2,37 @@
 
 import json
 import math
+import time
+from collections.abc import Callable
 
+import numpy as np
 import pyarrow as pa
 
 from evo.config import Config
 from evo.engine.births import Birth, Parent, Workers
-from evo.engine.rows import Rows
+from evo.engine.rows import Rows, fitness_under
 from evo.engine.state import LoopState
+from evo.engine.symptoms import Symptoms
 from evo.errors import RunFailed
 from evo.population.plan import Breeding, Candidates, Planned, plan_generation
-from evo.population.traits import founder_traits
+from evo.population.traits import founder_traits, traits_in
 from evo.storage import individuals, retention
 from evo.storage.record import GenerationSettings
-from evo.storage.run import BASE_WEIGHTS, CALIBRATION, WEIGHTS, generation_weights
+from evo.storage.run import CALIBRATION, WEIGHTS, generation_weights
 from evo.storage.writer import Writer
 
 
 def recover(writer: Writer) -> LoopState:
-    """Read the past, and finish what a crash left undone: remove uncommitted and unpruned weights."""
-    state = LoopState.read(writer.run)
-    retention.prune(writer, retention.stored_generations(writer.run), state.generation, state.best)
+    """Read the past, and finish what a crash left undone, in the weights and after a change of settings."""
+    run = writer.run
+    if run.config.development.on_error == "record":
+        individuals.add_error_column(writer)
+    state = LoopState.read(run)
+    retention.prune(writer, retention.stored_generations(run), state.generation, state.best)
+    if state.last is not None:
+        fitness = fitness_under(run, run.config, state.last)
+        if not np.allclose(fitness, state.last["fitness"], rtol=1e-9, atol=0):  # CPUs differ in the last bit.
+            individuals.replace_last_fitness(writer, fitness)
     return state
 
 
@@ -33,20 +44,38 @@ class Loop:
         self._state = recover(writer)
         self._appender = individuals.Appender(writer)
 
-    def run(self) -> None:
+    def run(self, deadline: float = math.inf, on_progress: Callable[[], None] = lambda: None) -> bool:
+        """True once the run is complete; False if another generation would end after the deadline.
+
+        That is on this process's monotonic clock. At least one generation is made, whatever it takes.
+        """
         while not self._state.complete:
             settings = self._next_settings()
-            self._train_shared_models(settings.config)
+            self._inspect(settings.config)
+            on_progress()
+            self._train_shared_models(settings)
             rows = Rows(self._run, settings.config, self._workers)
+            symptoms = Symptoms(rows.selection)
             while not self._state.complete and self._next_settings() == settings:
-                self._next_generation(settings, rows)
+                started = time.monotonic()
+                self._next_generation(settings, rows, symptoms)
+                on_progress()
+                if 2 * time.monotonic() - started > deadline:
+                    return self._state.complete
+        return True
 
     def _next_settings(self) -> GenerationSettings:
         return self._run.record.settings_at(self._state.generation + 1)
 
-    def _train_shared_models(self, config: Config) -> None:
+    def _inspect(self, config: Config) -> None:
+        birth = Birth("inspection", founder_traits(config.traits, config.seed, slot=0))
+        for message in self._workers.develop([birth])[0].warnings:
+            self._writer.warn(message)
+
+    def _train_shared_models(self, settings: GenerationSettings) -> None:
+        config = settings.config
         traits = founder_traits(config.traits, config.seed, slot=0)
-        if config.population.inherit == "base" and not self._run.store.exists(BASE_WEIGHTS):
+        if config.population.inherit == "base" and not self._run.store.exists(settings.base):
             self._writer.notice("Training the base model.")
             self._workers.develop([Birth("base", traits | config.base.traits)])
             self._writer.store.flush(WEIGHTS)
@@ -57,15 +86,20 @@ class Loop:
             self._writer.store.replace(CALIBRATION, json.dumps({"tau": tau}).encode())
             self._writer.notice(f"Calibrated tau = {tau:.3g}.")
 
-    def _next_generation(self, settings: GenerationSettings, rows: Rows) -> None:
+    def _next_generation(self, settings: GenerationSettings, rows: Rows, symptoms: Symptoms) -> None:
         state, config = self._state, settings.config
         generation = state.generation + 1
-        breeding = Breeding(config.seed, config.population.size, config.traits, rows.selection)
+        breeding = Breeding(
+            config.seed, config.population.size, config.traits, rows.selection, settings.rules
+        )
         plan = plan_generation(breeding, generation, _candidates(config, state.last))
         births = _births(config, generation, plan, state.last)
-        table = rows.table(births, self._workers.develop(births), state.last)
+        outcomes = self._workers.develop(births)
+        table = rows.table(births, outcomes, state.last)
         self._writer.store.flush(generation_weights(generation))
         self._appender.commit(generation, table)
+        for message in symptoms.new(table, outcomes):
+            self._writer.warn(message)
         former_best = state.best["generation"] if state.best else generation
         state.add(table)
         expired = {generation - config.checkpoint.keep_last, former_best}
@@ -75,8 +109,8 @@ class Loop:
 def _candidates(config: Config, last: pa.Table | None) -> Candidates | None:
     if last is None:
         return None
-    traits = {name: last[f"trait_{name}"].to_pylist() for name in config.traits}
-    return Candidates(last["risk"].to_numpy(), traits)
+    rows = last.select(["id", *(f"trait_{name}" for name in config.traits)]).to_pylist()
+    return Candidates(last["risk"].to_numpy(), [traits_in(row, config.traits) for row in rows])
 
 
 def _births(config: Config, generation: int, plan: list[Planned], last: pa.Table | None) -> list[Birth]:

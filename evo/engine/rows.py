@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 import ecology
+from ecology import InputError
 from evo.config import Config
 from evo.engine import behaviour
 from evo.engine.births import Birth, Measurement, Outcome, Workers
@@ -28,6 +30,15 @@ def resolved_selection(run: StoredRun, config: Config) -> Selection:
     return chosen.model_copy(update={"ceiling": 2 * ecology.excess(worlds, [worlds.worlds]).excess})
 
 
+def fitness_under(run: StoredRun, config: Config, generation: pa.Table) -> NDArray[np.float64]:
+    """A generation's fitness is a claim about the next, so it follows the config that governs that one."""
+    risks = generation["risk"].to_numpy()
+    try:
+        return selection.fitness(resolved_selection(run, config), risks, config.population.size)
+    except RunFailed as error:
+        raise InputError(f"in generation {generation['generation'][0].as_py()}, {error}") from error
+
+
 class Rows:
     """Makes the rows of the generations that one config governs."""
 
@@ -38,19 +49,29 @@ class Rows:
 
     def table(self, births: Sequence[Birth], outcomes: Sequence[Outcome], last: pa.Table | None) -> pa.Table:
         """A row for each birth. `last` is the generation before, whose columns it must have."""
-        scored = self._scored([outcome.measurement for outcome in outcomes])
+        sound = [slot for slot, outcome in enumerate(outcomes) if outcome.error is None]
+        if not sound:
+            raise RunFailed(
+                f"every individual of generation {births[0].generation} failed, so none can be a parent; "
+                f"{births[0]}: {outcomes[0].error}. `resume --update-code` takes mended code"
+            )
+        measured = self._scored([outcomes[slot].measurement for slot in sound])
         if before := [outcome.before_mutation for outcome in outcomes if outcome.before_mutation]:
-            for row, earlier in zip(scored, self._scored(before), strict=True):
+            for row, earlier in zip(measured, self._scored(before), strict=True):
                 row["metric_risk_before_mutation"] = earlier["risk"]
+        schema = self._schema([births[slot] for slot in sound], measured, last)
+        unmeasured = {name: math.nan for name in schema.names if name.startswith(("risk", "metric_"))}
+        by_slot = dict(zip(sound, measured, strict=True))
+        scored = [by_slot.get(slot) or unmeasured | {"error": o.error} for slot, o in enumerate(outcomes)]
         try:
             fitness = selection.fitness(
                 self.selection, np.array([row["risk"] for row in scored]), len(births)
             )
         except RunFailed as error:
             raise RunFailed(f"in generation {births[0].generation}, {error}") from None
-        schema, now = self._schema(births, scored, last), time.time()
+        now, traits = time.time(), self._config.traits
         for row, birth, outcome in zip(scored, births, outcomes, strict=True):
-            row |= {f"trait_{name}": value for name, value in birth.traits.items()}
+            row |= {f"trait_{name}": traits[name].to_cell(value) for name, value in birth.traits.items()}
             row |= {
                 "id": birth.id,
                 "generation": birth.generation,

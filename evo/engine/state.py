@@ -48,5 +48,19 @@ class LoopState:
         return patience is not None and bool(self.generation - self._record_generation >= patience)
 
     @property
+    def at_target(self) -> bool:
+        target = self.config.stopping.target
+        if target is None or self.best is None:
+            return False
+        return bool(self.best["risk"] <= (-target if self.config.selection.maximize else target))
+
+    @property
+    def early_end(self) -> str | None:
+        """The key of the stopping rule that ends the run before its total, if one does."""
+        if self.generation >= self.config.generations:
+            return None
+        return "stopping.target" if self.at_target else "stopping.patience" if self.on_plateau else None
+
+    @property
     def complete(self) -> bool:
-        return self.generation >= self.config.generations or self.on_plateau
+        return self.generation >= self.config.generations or self.early_end is not None

@@ -5,14 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from evo.engine.births import Birth, Measurement
 from evo.engine.checkpoints import Checkpoints
 from evo.engine.devices import seed_globals
+from evo.engine.inspection import inspect_organism
 from evo.engine.measuring import calibrated_tau, measure
-from evo.organisms.interface import Life, Organism
+from evo.organisms.interface import Life, Organism, in_train_mode
+from evo.population.traits import TraitValues
 from evo.randomness import stream
 from evo.storage.record import GenerationSettings
+from evo.storage.run import starting_weights
 from evo.storage.weights import Checkpoint
 
 
@@ -22,12 +26,15 @@ class Work:
 
     birth: Birth
     organism: Organism
+    settings: GenerationSettings
     checkpoints: Checkpoints
     life: Life = field(init=False)
+    """Made by `build`."""
     measurement: Measurement = field(default_factory=lambda: Measurement({}))
     before_mutation: Measurement | None = None
     checkpoint: Checkpoint | None = None
     """What is handed over to be stored."""
+    warnings: list[str] = field(default_factory=list)
 
     def stream(self, purpose: str) -> np.random.Generator:
         """The birth's own random numbers for a purpose."""
@@ -46,13 +53,18 @@ class Steps:
 
     before_training: Sequence[Step]
     after_training: Sequence[Step]
+    trains: bool = True
 
 
 def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
     config = settings.config
+    if birth.role == "inspection":
+        return Steps([inspect], [], trains=False)
     before: list[Step] = [build]
     if birth.parent:
         before.append(inherit_from_parent)
+    elif birth.role == "founder" and config.founders.checkpoints:
+        before.append(start_from_checkpoint)
     elif config.population.inherit == "base" and birth.role != "base":
         before.append(inherit_from_base)
     before.append(move_to_device)
@@ -72,6 +84,11 @@ def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
     return Steps(before, [*after, take_checkpoint])
 
 
+def inspect(work: Work) -> None:
+    seed_globals(work.stream("build"), work.organism.device)
+    work.warnings += inspect_organism(work.organism, work.birth.traits, work.settings.rules)
+
+
 def build(work: Work) -> None:
     """Makes the life: a new model, and the learning rates of the birth's role. An elite has none."""
     birth, config = work.birth, work.organism.config
@@ -80,7 +97,7 @@ def build(work: Work) -> None:
     rates = config.learning_rates(stage.get(birth.role), birth.generation, birth.traits)
     work.life = Life(
         model=work.organism.build(),
-        traits=dict(birth.traits),
+        traits=TraitValues(birth.traits),
         rng=work.stream("train"),
         learning_rates=rates[:0] if birth.role == "elite" else rates,
         optimizer_state={},
@@ -89,17 +106,21 @@ def build(work: Work) -> None:
 
 def inherit_from_parent(work: Work) -> None:
     parent = work.checkpoints.of_parent(work.birth)
-    parent.load_into(work.life.model)
+    parent.load_into(work.life.model, work.settings.rules)
     if work.organism.config.optimizer.inherit:
         work.life.optimizer_state = {name: tensor.clone() for name, tensor in parent.optimizer.items()}
 
 
 def inherit_from_base(work: Work) -> None:
-    work.checkpoints.of_base().load_into(work.life.model)
+    work.checkpoints.named(work.settings.base).load_into(work.life.model, work.settings.rules)
+
+
+def start_from_checkpoint(work: Work) -> None:
+    work.checkpoints.named(starting_weights(work.settings.config, work.birth.slot)).load_into(work.life.model)
 
 
 def move_to_device(work: Work) -> None:
-    work.life.model = work.life.model.to(work.organism.device).train()
+    work.life.model = in_train_mode(work.life.model.to(work.organism.device), work.settings.rules)
 
 
 def confine_to_first_world(work: Work) -> None:
@@ -116,13 +137,13 @@ def confine_to_dealt_world(work: Work) -> None:
 
 def _confine(work: Work, chosen: str) -> None:
     shares = {f"share_{world}": float(world == chosen) for world in work.organism.worlds}
-    work.life.traits = {**work.life.traits, **shares}
+    work.life.traits = TraitValues({**work.life.traits, **shares})
 
 
 def train(stack: Sequence[Work]) -> None:
     """Trains the lives in one call of their organism. All have the same number of steps."""
     first = stack[0]
-    if len(first.life.learning_rates):
+    if steps_of(first.birth, first.settings).trains and len(first.life.learning_rates):
         seed_globals(first.stream("dropout"), first.organism.device)
         first.organism.train([work.life for work in stack])
         if first.organism.device.type == "cuda":
@@ -134,13 +155,13 @@ def add_noise(work: Work) -> None:
     sigma, rng = work.organism.config.mutation.weight_sigma, work.stream("noise")
     with torch.no_grad():
         for parameter in work.life.model.parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and not is_lazy(parameter):
                 noise = torch.from_numpy(rng.standard_normal(tuple(parameter.shape), dtype=np.float32))
                 parameter.add_(noise.to(parameter), alpha=sigma)
 
 
 def evaluate(work: Work) -> None:
-    work.measurement = measure(work.organism, work.life.model, work.birth.traits)
+    work.measurement = measure(work.organism, work.life.model, TraitValues(work.birth.traits))
 
 
 def keep_as_before_mutation(work: Work) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from ecology import Ecology, InputError
 from evo import settings
 from evo.config import Config
+from evo.organisms import optimizers
 from evo.population.traits import Traits
+from evo.rules import LATEST, RULES, Rules
 from evo.storage.arrays import read_arrays
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -45,10 +47,13 @@ class Organism:
     """Validates the config's `[task]` table."""
 
     training_settings: ClassVar[frozenset[str]] = frozenset()
-    """The keys of `[task]` that change neither the data, the model nor the metrics: a fork may alter them."""
+    """The keys of `[task]` that change neither the data, the model nor the metrics: a run may alter them."""
 
     stack_size: int = 1
     """The most lives that one call of `train` gets. Above 1, training may use no global generator."""
+
+    # Prefixed, as all plain names are the subclass's to choose. A stored run sets its own.
+    _evo_rules: Rules = RULES[LATEST]
 
     def __init__(self, config: Config, folder: Path, device: torch.device) -> None:
         self.config = config
@@ -60,7 +65,10 @@ class Organism:
         """Call this during long work of your own, so that the worker is not taken for stuck."""
 
     def prepare(self, rng: np.random.Generator) -> Arrays:
-        """Read or make the data, once, when the run is created. Raise InputError if it is unusable."""
+        """Read or make the data, once, when the run is created. Raise InputError if it is unusable.
+
+        Attributes that it sets on `self` are kept with the data.
+        """
         return {}
 
     @cached_property
@@ -88,35 +96,29 @@ class Organism:
         """The names that `evaluate` returns, if known, so that a misspelt risk is refused before training."""
         return None
 
-    def optimizer(self, model: Any, traits: Traits) -> torch.optim.Optimizer:
-        """AdamW as `[optimizer]` sets it. `train` sets the learning rate before each step."""
+    def optimizer(self, model: Any, traits: Traits) -> Any:
+        """An optimiser, or one and its scheduler. By default AdamW, as `[optimizer]` sets it.
+
+        `train` scales the groups' rates so that the fastest has the run's, and their weight decay likewise.
+        """
         adam = self.config.optimizer
         decay = traits.get("weight_decay", adam.weight_decay)
+        fused = not any(parameter.is_complex() for parameter in model.parameters())
         return torch.optim.AdamW(
-            model.parameters(), betas=adam.betas, eps=adam.eps, weight_decay=decay, fused=True
+            model.parameters(), betas=adam.betas, eps=adam.eps, weight_decay=decay, fused=fused
         )
 
     def train(self, lives: Sequence[Life]) -> None:
         """Train each model in place. All the lives of a call have the same number of steps."""
-        clip_norm = self.config.optimizer.clip_norm
         for life in lives:
-            optimizer = self.optimizer(life.model, life.traits)
-            _restore(optimizer, life.optimizer_state)
+            optimizer = optimizers.managed(
+                self.optimizer, life.model, life.traits, self.config, self._evo_rules
+            )
+            optimizer.restore(life.optimizer_state)
             for rate in life.learning_rates:
-                for group in optimizer.param_groups:
-                    group["lr"] = float(rate)
-                self.loss(life.model, life.traits, life.rng).backward()
-                if clip_norm:
-                    torch.nn.utils.clip_grad_norm_(life.model.parameters(), clip_norm)
-                optimizer.step()
-                optimizer.zero_grad()
+                optimizer.step(float(rate), partial(_backward, self, life))
                 self.heartbeat()
-            life.optimizer_state = {
-                f"{type(optimizer).__name__}.{index}.{name}": torch.as_tensor(value)
-                for index, state in optimizer.state_dict()["state"].items()
-                for name, value in state.items()
-                if value is not None and self.config.optimizer.inherit
-            }
+            life.optimizer_state = optimizer.state() if self.config.optimizer.inherit else {}
 
     @property
     def worlds(self) -> Sequence[str]:
@@ -148,14 +150,23 @@ class Organism:
         return False
 
 
-def _restore(optimizer: torch.optim.Optimizer, saved: Mapping[str, torch.Tensor]) -> None:
-    """Take over the parent's moments, but not its hyperparameters: those come from the child's traits.
+def _backward(organism: Organism, life: Life) -> None:
+    organism.loss(life.model, life.traits, life.rng).backward()
+    if clip_norm := organism.config.optimizer.clip_norm:
+        torch.nn.utils.clip_grad_norm_(life.model.parameters(), clip_norm)
 
-    If a trait has changed the kind of optimiser, the parent's state means nothing to it.
-    """
-    state: dict[int, dict[str, torch.Tensor]] = {}
-    for key, tensor in saved.items():
-        kind, index, name = key.split(".", 2)
-        if kind == type(optimizer).__name__:
-            state.setdefault(int(index), {})[name] = tensor
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+def parts_kept_in_eval_mode(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Of a model as `build` returns it. One whose root is in eval mode is so as a whole, and has none."""
+    if not model.training:
+        return {}
+    return {name: module for name, module in model.named_modules() if not module.training}
+
+
+def in_train_mode(model: torch.nn.Module, rules: Rules) -> torch.nn.Module:
+    """A model that comes from `build`, ready to train."""
+    kept = parts_kept_in_eval_mode(model) if rules.keeps_eval_mode else {}
+    model.train()
+    for module in kept.values():
+        module.training = False
+    return model

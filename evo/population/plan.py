@@ -9,8 +9,9 @@ from typing import Literal
 
 from evo.population import selection
 from evo.population.selection import Floats, Selection
-from evo.population.traits import Trait, Value, founder_traits, mutated_traits
+from evo.population.traits import Trait, Value, founder_traits, inherited_traits, mutated_traits
 from evo.randomness import stream
+from evo.rules import Rules
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Breeding:
     size: int
     traits: Mapping[str, Trait]
     selection: Selection
+    rules: Rules
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Candidates:
     """The last generation, by slot."""
 
     risks: Floats
-    traits: Mapping[str, Sequence[Value]]
+    traits: Sequence[Mapping[str, Value]]
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ def plan_generation(breeding: Breeding, generation: int, last: Candidates | None
     drawn = selection.draw(breeding.selection, last.risks, breeding.size, stream(seed, "parents", generation))
     plan = []
     for slot, offspring in enumerate(drawn):
-        traits = {name: last.traits[name][offspring.parent_slot] for name in breeding.traits}
+        traits = inherited_traits(breeding.traits, last.traits[offspring.parent_slot], seed, generation, slot)
         if offspring.role == "child":
-            traits = mutated_traits(breeding.traits, traits, seed, generation, slot)
+            traits = mutated_traits(breeding.traits, traits, seed, generation, slot, breeding.rules)
         plan.append(Planned(offspring.role, offspring.parent_slot, traits))
     return plan

@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 class Selection(Settings):
     risk: str | dict[str, float] = "loss"
     maximize: bool = False
-    scheme: Literal["wright-fisher", "rank", "tournament", "truncation"] = "wright-fisher"
+    scheme: Literal["wright-fisher", "rank", "tournament", "truncation", "none"] = "wright-fisher"
     form: Literal["exponential", "linear"] = "exponential"
     strength: float = Field(1.0, ge=0)
     ceiling: float | None = None
@@ -32,6 +32,8 @@ class Selection(Settings):
         if self.strength == 0 and self.scheme != "wright-fisher":
             # It would be ignored, and a run meant as a neutral control would select.
             raise ValueError('strength = 0 is pure drift only with scheme = "wright-fisher"')
+        if self.scheme == "none" and self.elites:
+            raise ValueError('scheme = "none" keeps every line, so it has no elites')
         if self.form == "linear" and self.scheme != "wright-fisher":
             raise ValueError('form = "linear" belongs to the wright-fisher scheme')
         if self.form == "linear" and self.ceiling is None and self.metric_weights != {"excess": 1}:
@@ -47,7 +49,7 @@ class Selection(Settings):
     @property
     def independent(self) -> bool:
         """Whether all parents are independent draws, as the exact variance of selection assumes."""
-        return self.scheme != "truncation" and self.elites == 0
+        return self.scheme not in ("truncation", "none") and self.elites == 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ def draw(selection: Selection, risks: Floats, children: int, rng: np.random.Gene
     order = _ranking(risks, rng.permutation(len(risks)))
     kept, chances = _parent_odds(selection, risks[order], children)
     drawn = order[rng.choice(len(order), size=children - kept, p=chances)]
+    if selection.scheme == "none":
+        # A copy that stands in for a diverged model is not mutated either. Lines keep their order.
+        return [Offspring(int(slot), "survivor") for slot in sorted((*order[:kept], *drawn))]
     return [
         *(Offspring(int(order[r]), "elite" if r < selection.elites else "survivor") for r in range(kept)),
         *(Offspring(int(parent), "child") for parent in drawn),
@@ -120,6 +125,8 @@ def _parent_odds(selection: Selection, risks: Floats, children: int) -> tuple[in
             replaced = min(int(np.ceil(round(children * selection.fraction, 9))), children // 2)
             kept = max(kept, children - replaced)
             weights = (np.arange(count) < max(replaced, 1)).astype(np.float64)
+        case "none":
+            kept, weights = count, np.ones(count)
     return min(kept, count, children), weights / weights.sum()
 
 

@@ -1,20 +1,27 @@
 """Heritable values: how founders get them and how they mutate."""
 
+import copy
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, JsonValue, PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from evo.randomness import stream
+from evo.rules import LATEST, RULES, Rules
 from evo.settings import Settings
 
-Value = bool | int | float | str
+Cell = bool | int | float | str
+"""A value as the table holds it. A list is JSON text there."""
+Value = Cell | list[JsonValue]
 # An organism knows the kinds of its own traits, and should not have to narrow each one's type.
 Traits = Mapping[str, Any]
 
 _LARGEST_EXACT_INTEGER = 2**53
+# With this sd a step rounds to a change in 32% of children, and in 16% at a bound.
+_LEAST_INTEGER_SIGMA = 0.5
 
 
 class Trait(Settings):
@@ -27,6 +34,17 @@ class Trait(Settings):
     sigma: float | None = Field(None, ge=0)
     factors: tuple[PositiveFloat, ...] | None = Field(None, min_length=1)
     resample: float | None = Field(None, ge=0, le=1)
+
+    @field_validator("initial")
+    @classmethod
+    def _list_is_a_range(cls, initial: Any, info: ValidationInfo) -> Any:
+        if not isinstance(initial, list) or info.data.get("kind") == "choice":
+            return initial
+        try:
+            lowest, highest = map(float, initial)
+        except (TypeError, ValueError):
+            raise ValueError("it must be one value, or [lowest, highest]") from None
+        return lowest, highest
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -51,7 +69,7 @@ class Trait(Settings):
             raise ValueError("a choice trait has no range, sigma or factors; it mutates by resample")
         types = {type(choice) for choice in self.choices}
         if len(types) > 1 and types != {int, float}:
-            raise ValueError("choices must be all numbers, all text or all true and false")
+            raise ValueError("choices must be all numbers, all text, all lists or all true and false")
         if any(isinstance(choice, int) and abs(choice) > _LARGEST_EXACT_INTEGER for choice in self.choices):
             raise ValueError("whole numbers among the choices can be up to 2^53")
 
@@ -84,7 +102,7 @@ class Trait(Settings):
         return f"a {number} from {self.low:g} to {self.high:g}"
 
     @property
-    def type(self) -> type[Value]:
+    def type(self) -> type[Any]:
         if not self.choices:
             return int if self.kind == "integer" else float
         types = {type(choice) for choice in self.choices}
@@ -94,9 +112,30 @@ class Trait(Settings):
         if self.choices:
             return value in self.choices
         low, high = self.bounds
-        return not isinstance(value, str) and low <= value <= high and self.type(value) == value
+        return not isinstance(value, str | list) and low <= value <= high and self.type(value) == value
 
-    def first(self, slot: int, rng: np.random.Generator) -> Value:
+    def to_cell(self, value: Value) -> Cell:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+
+    def from_cell(self, cell: Any) -> Any:
+        return json.loads(cell) if self.type is list else cell
+
+    def middle(self) -> Any:
+        """The middle of the founders' range on the trait's scale, or their first choice."""
+        if self.initial is not None and not isinstance(self.initial, tuple):
+            return self.type(self.initial)
+        if listed := self.grid or self.choices:
+            return self.type(listed[0])
+        low, high = self.initial or self.bounds
+        return self._unscaled(self._scaled(low) / 2 + self._scaled(high) / 2)
+
+    def admitted(self, value: Any, rng: np.random.Generator) -> Any:
+        """An inherited value, after the trait was narrowed: the nearest bound, or a choice drawn anew."""
+        if self.choices:
+            return value if value in self.choices else self._drawn(rng)
+        return value if self.allows(value) else self._clipped(value)
+
+    def first(self, slot: int, rng: np.random.Generator) -> Any:
         """The value of the founder in a slot."""
         if self.grid:
             return self.type(self.grid[slot % len(self.grid)])
@@ -104,7 +143,7 @@ class Trait(Settings):
             return self._drawn(rng, self.initial)
         return self.type(self.initial)
 
-    def mutated(self, value: Value, rng: np.random.Generator) -> Value:
+    def mutated(self, value: Any, rng: np.random.Generator, rules: Rules = RULES[LATEST]) -> Any:
         default = 0.1 if self.kind == "choice" else 0
         resample = default if self.resample is None else self.resample
         if rng.random() < resample:
@@ -112,20 +151,28 @@ class Trait(Settings):
         if self.choices:
             return value
         if self.factors:
-            return self._multiplied(float(value), self.factors[rng.integers(len(self.factors))])
-        low, high = map(self._scaled, self.bounds)
-        step = rng.normal() * ((high - low) / 10 if self.sigma is None else self.sigma)
+            return self._multiplied(float(value), self.factors[rng.integers(len(self.factors))], rules)
+        step = rng.normal() * self._sigma(rules)
         if step == 0:  # A trip through the logarithm would change the last bit.
             return self._clipped(float(value))
         return self._unscaled(self._scaled(float(value)) + step)
 
-    def _multiplied(self, value: float, factor: float) -> Value:
+    def _sigma(self, rules: Rules) -> float:
+        if self.sigma is not None:
+            return self.sigma
+        low, high = map(self._scaled, self.bounds)
+        least = _LEAST_INTEGER_SIGMA if self.kind == "integer" and rules.small_integers_mutate else 0
+        return max((high - low) / 10, least)
+
+    def _multiplied(self, value: float, factor: float, rules: Rules) -> Value:
         step = value * factor - value
+        if self.kind == "integer" and value == 0 and factor != 1 and rules.small_integers_mutate:
+            return self._clipped(1 if factor > 1 else -1)
         if self.kind == "integer" and 0 < abs(step) < 1:  # Rounding would hold 2 * 1.2 and 2 * 0.8 at 2.
             return self._clipped(value + math.copysign(1, step))
         return self._clipped(value * factor)
 
-    def _drawn(self, rng: np.random.Generator, within: tuple[float, float] | None = None) -> Value:
+    def _drawn(self, rng: np.random.Generator, within: tuple[float, float] | None = None) -> Any:
         if self.choices:
             return self.type(self.choices[rng.integers(len(self.choices))])
         low, high = within or self.bounds
@@ -152,10 +199,70 @@ def founder_traits(traits: Mapping[str, Trait], seed: int, slot: int) -> dict[st
     return {name: trait.first(slot, stream(seed, f"trait {name}", 0, slot)) for name, trait in traits.items()}
 
 
-def mutated_traits(
+def inherited_traits(
     traits: Mapping[str, Trait], parent: Traits, seed: int, generation: int, slot: int
 ) -> dict[str, Value]:
+    """The parent's values, but for those that the traits no longer allow."""
+    values = dict(parent)
+    for name, trait in traits.items():
+        if not trait.allows(parent[name]):
+            values[name] = trait.admitted(parent[name], stream(seed, f"narrowed {name}", generation, slot))
+    return values
+
+
+def mutated_traits(
+    traits: Mapping[str, Trait],
+    parent: Traits,
+    seed: int,
+    generation: int,
+    slot: int,
+    rules: Rules = RULES[LATEST],
+) -> dict[str, Value]:
     return {
-        name: trait.mutated(parent[name], stream(seed, f"trait {name}", generation, slot))
+        name: trait.mutated(parent[name], stream(seed, f"trait {name}", generation, slot), rules)
         for name, trait in traits.items()
     }
+
+
+def traits_in(row: Mapping[str, Any], traits: Mapping[str, Trait]) -> dict[str, Value]:
+    """An individual's values, from its row of the table."""
+    return {name: trait.from_cell(row[f"trait_{name}"]) for name, trait in traits.items()}
+
+
+def flattened_traits(tables: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    """Traits by dotted name. A table that holds nothing but tables is a group of traits."""
+    flat: dict[str, object] = {}
+    for name, table in tables.items():
+        found: dict[str, object] = {prefix + name: table}
+        if isinstance(table, dict) and table and all(isinstance(inner, dict) for inner in table.values()):
+            found = flattened_traits(table, f"{prefix}{name}.")
+        if twice := flat.keys() & found.keys():
+            raise ValueError(f"{min(twice)} is given twice")
+        flat |= found
+    return flat
+
+
+class TraitValues(dict[str, Any]):
+    """What an organism gets: a copy of the values by dotted name, which notes those that are read.
+
+    `traits["optimizer"]` gives the group of all that are named `optimizer.*`, as a dict.
+    """
+
+    def __init__(self, values: Traits) -> None:
+        super().__init__({k: copy.deepcopy(v) if isinstance(v, list) else v for k, v in values.items()})
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def __missing__(self, name: str) -> "TraitValues":
+        if not (members := [key for key in self if key.startswith(f"{name}.")]):
+            raise KeyError(name)
+        return TraitValues({key.removeprefix(f"{name}."): self[key] for key in members})
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default

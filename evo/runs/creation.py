@@ -1,6 +1,8 @@
 """Making a run folder that stands alone: config, code, data and ecology."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,22 +10,23 @@ import torch
 
 import ecology
 from ecology import InputError
-from evo.population import selection
-from evo.config import Config
+from evo.config import Config, differences
 from evo.corpora.files import digest
 from evo.corpora.mixing import CorpusSettings
 from evo.engine.devices import reproducible, seed_globals
-from evo.errors import RunFailed
-from evo.engine.failures import described
+from evo.errors import RunFailed, warn
 from evo.organisms import loading
+from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
-from evo.runs.definition import Definition, Source, differences, load_definition
+from evo.organisms.preparing import prepare
+from evo.population import selection
 from evo.randomness import stream
+from evo.runs import identity
+from evo.runs.definition import Definition, Source, load_definition
+from evo.runs.starting import copy_starting_weights
+from evo.storage.drafts import new_run, write_files
 from evo.storage.record import Record
-from evo.storage.run import ECOLOGY, StoredRun
-from evo.storage.drafts import new_run
-from evo.storage.arrays import write_arrays
-from evo.storage.drafts import write_files
+from evo.storage.run import DATA, ECOLOGY, StoredRun
 
 
 def create(
@@ -37,25 +40,44 @@ def create(
     """Make a run in `out`, ready to evolve, and return its path.
 
     `config` is a preset's name, a TOML file or a dict; `overrides` has dotted keys. With `exist_ok`, a run
-    that is already there is accepted if its config is the same.
+    that is already there is accepted if it was made from the same config, and from the same class if one is
+    given.
     """
     definition, out = load_definition(config, overrides, organism), Path(out)
     if exist_ok and StoredRun.exists(out):
-        if changed := differences(StoredRun(out).config, definition.config):
-            listed = "; ".join(
-                f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items()
-            )
-            raise InputError(f"{out} holds a run with another config: {listed}")
-        return out
-    with new_run(out, Record(config=definition.config)) as draft:
-        try:
-            _fill(draft, definition)
-        except InputError:
-            raise
-        except Exception as error:
-            cause = described(error, definition.code_root or draft.code)
-            raise InputError(f"the organism {definition.config.organism} could not be prepared: {cause}") from error
+        check_same(StoredRun(out), definition, out)
+    else:
+        make_run(definition, out)
     return out
+
+
+def check_same(run: StoredRun, definition: Definition, as_typed: Path) -> None:
+    """Raise InputError unless the run has this definition, or had it before it was mended."""
+    stretches = [run.record, *run.record.changes]
+    if all(differences(stretch.config, definition.config) for stretch in stretches):
+        changed = differences(run.config, definition.config).items()
+        listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed)
+        raise InputError(f"{as_typed} holds a run with another config: {listed}")
+    packed = definition.packed()
+    if all(edited := [identity.other_code(run, stretch, packed) for stretch in stretches]):
+        cause = f"{as_typed} was made with other code for {run.config.organism} ({', '.join(edited[0])})"
+        if definition.from_memory:
+            raise InputError(
+                f"{cause}. Choose another folder, or mend the run with evo.amend(run, organism=...)"
+            )
+        # A scheduler's retry must go on, though the user has since edited the file for the next experiment.
+        warn(f"{cause}. It goes on with its own copy, unless `resume --update-code` replaces that")
+
+
+def make_run(definition: Definition, out: Path, fields: Mapping[str, object] | None = None) -> None:
+    """`fields` replace those of the new run's record, for a run that is to be another's replicate."""
+    config = definition.config
+    with (
+        new_run(out, Record(config=config)) as draft,
+        blaming(f"the organism {config.organism} could not be prepared", definition.code_root or draft.code),
+    ):
+        _fill(draft, definition)
+        draft.record = draft.record.model_copy(update=fields)
 
 
 def prepared(kind: type[Organism], config: Config, data: Path) -> Organism:
@@ -63,17 +85,40 @@ def prepared(kind: type[Organism], config: Config, data: Path) -> Organism:
     organism = kind(config, data, cpu := torch.device("cpu"))
     with reproducible(cpu, config.resources.threads):
         seed_globals(stream(config.seed, "prepare globals"), cpu)
-        write_arrays(data, organism.prepare(stream(config.seed, "prepare")))
+        prepare(organism, stream(config.seed, "prepare"))
     return organism
 
 
+@contextmanager
+def prepared_anew(kind: type[Organism], config: Config) -> Iterator[Organism]:
+    """As `prepared`, in a folder that lasts as long as the block."""
+    with tempfile.TemporaryDirectory(prefix="evo-data-") as scratch:
+        (data := Path(scratch, DATA)).mkdir()
+        with blaming(f"the organism {config.organism} could not be prepared", None):
+            organism = prepared(kind, config, data)
+        yield organism
+
+
 def _fill(draft: StoredRun, definition: Definition) -> None:
-    config = definition.config
-    write_files(draft.code, loading.code_files(definition.organism, config.organism, definition.code_root))
+    config, packed = definition.config, definition.packed()
+    write_files(draft.code, packed.files)
     organism = prepared(definition.organism, config, draft.data)
     organism.check()
-    if isinstance(task := organism.settings, CorpusSettings) and task.corpus:
-        draft.record = draft.record.model_copy(update={"corpus_sha256": digest(task.corpus, task.worlds)})
+    with reproducible(organism.device, config.resources.threads):
+        seed_globals(stream(config.seed, "starting weights"), organism.device)
+        inputs = copy_starting_weights(draft, organism)
+    task = organism.settings
+    if config.organism not in loading.BUILT_IN:
+        inputs += identity.files_sha256(identity.named_files(task))
+    has_corpus = isinstance(task, CorpusSettings) and task.corpus
+    draft.record = draft.record.model_copy(
+        update={
+            "code_sha256": packed.class_sha256,
+            "source": packed.source and str(packed.source),
+            "inputs_sha256": identity.joined_sha256(inputs),
+            "corpus_sha256": digest(task.corpus, task.worlds) if has_corpus else None,
+        }
+    )
     if (known := organism.metrics) is not None:
         measured = ["classes", "excess"] if config.ecology.measure else []
         try:

@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ecology import InputError
 from evo import presets
 from evo.config import Config
 from evo.corpora.files import read_text
 from evo.organisms import loading
 from evo.organisms.interface import Organism
-from evo.settings import flattened, validated
+from evo.organisms.packing import Packed, pack
+from evo.organisms.sources import root_of
+from evo.settings import validated
 
 Source = str | Path | Mapping[str, Any]
 
@@ -26,6 +30,11 @@ class Definition:
     organism: type[Organism]
     code_root: Path | None
     """The folder of the organism's source, unless it is installed."""
+    from_memory: bool = False
+    """Whether the caller gave the class, and not its name."""
+
+    def packed(self) -> Packed:
+        return pack(self.organism, self.config.organism, self.code_root, from_memory=self.from_memory)
 
 
 def load_definition(
@@ -33,19 +42,24 @@ def load_definition(
 ) -> Definition:
     """`overrides` has dotted keys. `organism` replaces the config's."""
     tables, folder = _read(source)
-    overrides = dict(overrides or {})
+    overrides, from_memory = dict(overrides or {}), organism is not None
     if organism is not None:
         overrides["organism"] = loading.reference(loading.checked(organism))
     config = validated(Config, overridden(tables, overrides))
     if organism is None:
         organism, code_root = loading.find(config.organism, [folder, Path.cwd()])
     else:
-        code_root = loading.source_root(organism)
+        code_root = root_of(organism.__module__)
     task = {
         key: _beside(folder, value) if _is_path(organism, key) and f"task.{key}" not in overrides else value
         for key, value in config.task.items()
     }
-    return Definition(with_task(config, organism, task), organism, code_root)
+    home = Path.cwd() if "founders.checkpoints" in overrides else folder
+    checkpoints = tuple(_located(home, given) for given in config.founders.checkpoints)
+    config = config.model_copy(
+        update={"founders": config.founders.model_copy(update={"checkpoints": checkpoints})}
+    )
+    return Definition(with_task(config, organism, task), organism, code_root, from_memory)
 
 
 def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any]) -> Config:
@@ -58,7 +72,7 @@ def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any])
 def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     result = copy.deepcopy(dict(tables))
     for key, value in overrides.items():
-        *parents, leaf = key.split(".")
+        *parents, leaf = _path_of(key, result)
         table = result
         for name in parents:
             if not isinstance(table.get(name), dict):
@@ -69,12 +83,13 @@ def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     return plain
 
 
-def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:
-    """The dotted keys on which two configs differ, with both values."""
-    before, after = (flattened(config.model_dump(mode="json")) for config in (old, new))
-    return {
-        key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
-    }
+def _path_of(key: str, tables: object) -> list[str]:
+    """A dotted key's parts. A name with dots in it, as a nested trait has once it is stored, is one part."""
+    if not isinstance(tables, dict):
+        return key.split(".")
+    known = (name for name in tables if f"{key}.".startswith(f"{name}."))
+    first = max(known, key=len, default=key.partition(".")[0])
+    return [first] if first == key else [first, *_path_of(key[len(first) + 1 :], tables.get(first))]
 
 
 def _read(source: Source) -> tuple[Mapping[str, Any], Path]:
@@ -97,10 +112,12 @@ def _read(source: Source) -> tuple[Mapping[str, Any], Path]:
 
 
 def _plain(value: Any) -> Any:
-    """Python callers give paths and tuples, which `[task]` stores as JSON does."""
+    """Python callers give paths, tuples and NumPy's values, which a config stores as JSON does."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value
 
@@ -115,6 +132,19 @@ def _beside(folder: Path, value: Any) -> Any:
     if isinstance(value, list):
         return [_beside(folder, item) for item in value]
     return str(folder / value) if isinstance(value, str) and value and (folder / value).exists() else value
+
+
+def split_checkpoint(given: str) -> tuple[str, str | None]:
+    """An entry of `founders.checkpoints` as a path, and the ID if it has the form RUN:ID."""
+    path, colon, individual = given.rpartition(":")
+    is_id = individual == "best" or individual.isdigit()
+    return (path, individual) if colon and is_id and not Path(given).exists() else (given, None)
+
+
+def _located(folder: Path, given: str) -> str:
+    path, individual = split_checkpoint(given)
+    path = str(_absolute(Path(_beside(folder, path))))
+    return f"{path}:{individual}" if individual else path
 
 
 def _absolute(value: Any) -> Any:

@@ -1,74 +1,109 @@
 """What every driver does around the loop: hold the lease, mirror to Redis, record how the run ended."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import ecology
-from ecology import InputError
 from evo.engine.births import Birth, Outcome
-from evo.config import Config
 from evo.engine.devices import choose_device
-from evo.errors import RunFailed, StopRequested
+from evo.engine.loop import Loop, recover
 from evo.engine.state import LoopState
 from evo.engine.worker import Worker
-from evo.engine.loop import Loop, recover
+from evo.errors import RunFailed, StopRequested
 from evo.organisms import loading
-from evo.settings import validated
-from evo.storage.run import StoredRun
-from evo.storage.record import library_versions
-from evo.storage.lease import Lease, State
-from evo.storage.redis.private_server import private_server
+from evo.runs.advice import config_warnings
+from evo.runs.amending import set_total, with_total
+from evo.runs.observing import Observers, OnGeneration
+from evo.runs.tracking.process import check_installed, tracking
 from evo.runs.verification import check_resumable, lost_rows
+from evo.storage.lease import Lease, State
+from evo.storage.record import library_versions
+from evo.storage.redis.private_server import private_server
+from evo.storage.run import StoredRun
 
 
-def evolve(run: str | Path, *, generations: int | None = None, redis: str | None = None) -> State:
+@dataclass(frozen=True)
+class Start:
+    """What an engine gets from its driver."""
+
+    lease: Lease
+    deadline: float
+    """Of `stopping.hours`, on this process's monotonic clock."""
+    catch_up: Callable[[], None]
+    """To call between births, or while waiting for them."""
+
+
+Engine = Callable[[Start], bool]
+"""Runs the loop, and returns whether the run is complete."""
+
+
+def evolve(
+    run: str | Path,
+    *,
+    generations: int | None = None,
+    redis: str | None = None,
+    progress: bool = False,
+    on_generation: OnGeneration | None = None,
+    track: str | None = None,
+    report: bool = False,
+) -> State:
     """Start or continue a run in this process, without Ray. `generations` is a new total.
 
-    Returns "finished", or "stopped" after `evoctl stop`. Raises RunFailed or InputError.
+    `progress` shows each generation on stderr, and `on_generation` gets its rows as an Arrow table once it is
+    committed. `track` names a tracker. With `report`, a finished run gets RUN/report/report.html.
+    Returns "finished", or "stopped" after `evoctl stop` or `stopping.hours`. Raises RunFailed or InputError.
     """
-    return drive(Path(run), in_process, generations=generations, redis=redis)
+    observers = Observers(progress, on_generation, track, report)
+    return drive(Path(run), in_process, generations=generations, redis=redis, observers=observers)
 
 
 def drive(
     path: Path,
-    engine: Callable[[Lease], None],
+    engine: Engine,
     *,
     generations: int | None,
     redis: str | None,
     private_redis: bool = True,
+    observers: Observers = Observers(),  # noqa: B008
 ) -> State:
     """Have `engine` run the loop to its end, under the run's lease."""
-    run = StoredRun(path)
+    began, run = time.monotonic(), StoredRun(path)
     if redis:  # Redis's client is imported only where it is used.
         from evo.storage.redis.connection import connect
 
         connect(redis).close()
+    if observers.track:
+        check_installed(observers.track)
     loading.stored(run.config.organism, run.code)
     if generations is not None:
-        _extended(run, generations)  # A refusal should leave the run's state as it is.
+        with_total(run, generations)  # A refusal should leave the run's state as it is.
     if lost := lost_rows(run):  # Going on would prune their weights.
         raise RunFailed(lost)
-    lease = Lease(run)
     state: State = "failed"
     cause = None
-    with ExitStack() as services:
+    with observers.watching(path, generations) as catch_up, ExitStack() as services:
+        lease = Lease(run)
         try:
             run.record = run.read_record()  # The last writer may have changed it while we waited.
             if generations is not None:
-                lease.writer.amend(config=_extended(run, generations))
-            complete = recover(lease.writer).complete
-            if not redis and private_redis and not complete:
+                set_total(lease.writer, generations)
+            reached = recover(lease.writer)
+            if not redis and private_redis and not reached.complete:
                 redis = services.enter_context(private_server(lambda text: lease.writer.notice(text)))
             if redis:
                 from evo.storage.redis.mirror import mirroring
 
                 services.enter_context(mirroring(lease, redis))
-            if not complete:
-                check_resumable(run)
-                _note_changed_libraries(lease)
-                engine(lease)
-            state = "finished"
+            if observers.track:
+                services.enter_context(tracking(lease, observers.track))
+            if reached.early_end:
+                lease.writer.warn(_why_nothing_trains(reached))
+            start = Start(lease, began + 3600 * (run.config.stopping.hours or math.inf), catch_up)
+            state = "finished" if reached.complete or _go_on(start, engine) else "stopped"
         except StopRequested:
             state = "stopped"
         except KeyboardInterrupt:
@@ -79,23 +114,34 @@ def drive(
             raise
         finally:
             lease.release(state, cause)
+    if state == "finished":
+        observers.finished(path)
     return state
 
 
-def _extended(run: StoredRun, generations: int) -> Config:
-    config = validated(Config, run.config.model_dump() | {"generations": generations})
-    if generations < (reached := LoopState.read(run).generation):
-        raise InputError(f"{run.name} has reached generation {reached}, so its total cannot be {generations}")
-    return config
+def _go_on(start: Start, engine: Engine) -> bool:
+    lease, config = start.lease, start.lease.run.config
+    check_resumable(lease.run)
+    _note_changed_libraries(lease)
+    for message in config_warnings(config):
+        lease.writer.warn(message)
+    start.catch_up()
+    if not (complete := engine(start)):
+        lease.writer.notice(
+            f"Stopping, as another generation would pass stopping.hours = {config.stopping.hours:g}."
+        )
+    return complete
 
 
-def extend(path: Path, generations: int) -> None:
-    """Raise a run's total, without evolving it."""
-    lease = Lease(StoredRun(path))
-    try:
-        lease.writer.amend(config=_extended(lease.run, generations))
-    finally:
-        lease.release("stopped")
+def _why_nothing_trains(state: LoopState) -> str:
+    stopping, key = state.config.stopping, state.early_end
+    reason = f"its best risk has not improved for {stopping.patience} generations, which is a plateau"
+    if state.at_target:
+        reason = f"it has reached its target of {stopping.target:g}"
+    return (
+        f"nothing trains, though the run is at generation {state.generation} of {state.config.generations}: "
+        f"{reason}. `resume --set {key}=null` goes on"
+    )
 
 
 def note_device(lease: Lease, kind: str) -> None:
@@ -134,6 +180,6 @@ class _InProcessWorkers:
         return [ecology.excess(self._ecology, partition).excess for partition in partitions]
 
 
-def in_process(lease: Lease) -> None:
+def in_process(start: Start) -> bool:
     """The engine that needs no Ray."""
-    Loop(lease.writer, _InProcessWorkers(lease)).run()
+    return Loop(start.lease.writer, _InProcessWorkers(start.lease)).run(start.deadline, start.catch_up)

@@ -8,15 +8,17 @@ from pathlib import Path
 import torch
 
 from ecology import InputError
-from evo.genealogy.queries import Individual, open_genealogy
 from evo.engine.state import LoopState
-from evo.organisms.loading import open_organism
+from evo.errors import RunFailed
+from evo.genealogy.queries import Individual, open_genealogy
+from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
+from evo.organisms.loading import open_organism
 from evo.storage import retention
-from evo.storage.record import Record
-from evo.storage.run import StoredRun
 from evo.storage.drafts import new_folder
 from evo.storage.individuals import Row
+from evo.storage.record import Record
+from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
 from evo.strict_json import strict
 
@@ -31,6 +33,13 @@ def load_model(run: str | Path, individual: Individual = "best") -> torch.nn.Mod
 
 def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple[Organism, torch.nn.Module]:
     """The run's organism and the row's model, in eval mode, on the organism's device (by default the CPU)."""
+    return built(run, kept_checkpoint(run, row), organism)
+
+
+def kept_checkpoint(run: StoredRun, row: Row) -> Checkpoint:
+    """Raises InputError, with what the run does have, if the individual's weights are not there."""
+    if row["weights_sha256"] is None:
+        raise InputError(f"individual {row['id']} has no weights, as it failed: {row['error']}")
     if not retention.has_weights(run, row):
         kept = ", ".join(map(str, retention.whole_generations(run))) or "none"
         # A fork lacks its best individual's if the original had pruned them.
@@ -39,14 +48,14 @@ def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple
             f"the weights of individual {row['id']} were not kept; "
             f"the run has those of {best}these generations: {kept}"
         )
-    return _built(run, Checkpoint.of_row(run, row), organism)
+    return Checkpoint.of_row(run, row)
 
 
 def sample(run: Path, individual: Individual, prompt: str, tokens: int, temperature: float, seed: int) -> str:
     if not 0 <= temperature < math.inf:
         raise InputError(f"the temperature must be a number from 0 up, not {temperature}")
     organism, model = _loaded(run, individual)
-    with torch.no_grad(), torch.random.fork_rng([]):
+    with torch.no_grad(), torch.random.fork_rng([]), blaming("sampling failed", None, RunFailed):
         torch.manual_seed(seed)
         return organism.sample(model, prompt, tokens, temperature)
 
@@ -56,7 +65,8 @@ def export(run: Path, individual: Individual, out: Path) -> Row:
     folder, row = StoredRun(run), open_genealogy(run).individual(individual)
     with new_folder(out, _DESCRIPTION) as draft:
         organism, model = restore(folder, row)
-        own_format = organism.export(model, draft)
+        with blaming("the export failed", folder.code, RunFailed):
+            own_format = organism.export(model, draft)
         if not own_format:
             Checkpoint.of(model, {}).write(draft / _WEIGHTS)
             for needed in (folder.data, folder.code):  # `build` may read the data, as for a vocabulary.
@@ -71,9 +81,11 @@ def export(run: Path, individual: Individual, out: Path) -> Row:
     return row
 
 
-def _loaded(path: Path, individual: Individual) -> tuple[Organism, torch.nn.Module]:
+def find_model(path: Path, individual: Individual) -> tuple[StoredRun, Row, Checkpoint]:
+    """In a run, or in a folder from `export`."""
     if not (path / _DESCRIPTION).exists():
-        return restore(StoredRun(path), open_genealogy(path).individual(individual))
+        run, row = StoredRun(path), open_genealogy(path).individual(individual)
+        return run, row, kept_checkpoint(run, row)
     try:
         fields = json.loads((path / _DESCRIPTION).read_bytes())
         record, row, own_format = (
@@ -90,14 +102,19 @@ def _loaded(path: Path, individual: Individual) -> tuple[Organism, torch.nn.Modu
         )
     if str(individual) not in ("best", exported):
         raise InputError(f"{path} holds individual {exported} alone")
-    return _built(StoredRun(path, record), Checkpoint.read(path / _WEIGHTS, sha256), None)
+    return StoredRun(path, record), row, Checkpoint.read(path / _WEIGHTS, sha256)
 
 
-def _built(
+def _loaded(path: Path, individual: Individual) -> tuple[Organism, torch.nn.Module]:
+    run, _, checkpoint = find_model(path, individual)
+    return built(run, checkpoint, None)
+
+
+def built(
     run: StoredRun, checkpoint: Checkpoint, organism: Organism | None
 ) -> tuple[Organism, torch.nn.Module]:
     organism = organism or open_organism(run, torch.device("cpu"))
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]), blaming("the model cannot be loaded", run.code):
         model = organism.build()
-    checkpoint.load_into(model)
+        checkpoint.load_into(model)
     return organism, model.to(organism.device).eval()

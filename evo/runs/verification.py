@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from ecology import InputError
-from evo.errors import RunFailed
 from evo.engine.state import LoopState
+from evo.errors import RunFailed
 from evo.storage import individuals, retention
-from evo.storage.run import BASE_WEIGHTS, StoredRun
 from evo.storage.arrays import read_arrays
 from evo.storage.individuals import Row
 from evo.storage.lease import lease_status
+from evo.storage.run import StoredRun, starting_weights
 from evo.storage.weights import Checkpoint, DamagedCheckpoint
 
 
@@ -48,7 +48,10 @@ def verify(path: Path, redis_url: str | None = None, rebuild_redis: bool = False
 def lost_rows(run: StoredRun) -> str | None:
     """What shows that the table's end is missing, as after a partial copy, and never after a crash."""
     # In this order, a live run's table is at least as new as the rest.
-    newest, finished = max(retention.stored_generations(run), default=0), lease_status(run).state == "finished"
+    newest, finished = (
+        max(retention.stored_generations(run), default=0),
+        lease_status(run).state == "finished",
+    )
     last = individuals.last_generation(run)
     following = 0 if last is None else last + 1
     cut_short = finished and following <= run.config.generations and not LoopState.read(run).complete
@@ -76,7 +79,7 @@ def check_resumable(run: StoredRun) -> None:
 
 
 def generation_damage(run: StoredRun, generation: int) -> list[str]:
-    return _damage(run, individuals.read_generation(run, generation).to_pylist())
+    return _damage(run, retention.weighted_rows(run, generation))
 
 
 def _damage(run: StoredRun, rows: list[Row]) -> list[str]:
@@ -99,13 +102,13 @@ def _advice(run: StoredRun) -> str:
 
 
 def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str]]:
-    """By generation; the base model's are under -1."""
+    """By generation; those of the base model and the starting weights are under -1."""
     # What a fork's original had pruned is not owed.
     first_owed = run.record.origins[-1].generation if run.record.origins else 0
 
     def owed(row: Row, past: LoopState) -> bool:
-        kept = retention.keeps(run.config.checkpoint, row["generation"], past.generation)
-        return row["generation"] >= first_owed and (kept or row["id"] == (past.best or row)["id"])
+        kept = retention.always_kept(run.record, row["generation"], past.generation)
+        return kept or (row["generation"] >= first_owed and row["id"] == (past.best or row)["id"])
 
     damage: dict[int, list[str]] = {}
     stored = set(retention.stored_generations(run))
@@ -116,17 +119,22 @@ def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str
             or is_best
             or retention.keeps(run.config.checkpoint, generation, state.generation)
         ):
-            rows = individuals.read_generation(run, generation).to_pylist()
+            rows = retention.weighted_rows(run, generation)
             if _damage(run, [row for row in rows if owed(row, state) or retention.has_weights(run, row)]):
                 now = LoopState.read(run)  # A live run may have pruned them since.
                 damage[generation] = _damage(
                     run, [r for r in rows if owed(r, now) or retention.has_weights(run, r)]
                 )
-    if run.store.exists(BASE_WEIGHTS):
+    if run.store.exists(run.record.base):
         try:
-            Checkpoint.read(run.store.local(BASE_WEIGHTS))
+            Checkpoint.read(run.store.local(run.record.base))
         except DamagedCheckpoint as error:
             damage[-1] = [f"the base model: {error} (delete it, and `resume` trains it again)"]
+    for slot in range(len(run.config.founders.checkpoints)):
+        try:
+            Checkpoint.read(run.store.local(starting_weights(run.config, slot)))
+        except DamagedCheckpoint as error:
+            damage.setdefault(-1, []).append(f"the copy of {run.config.founders.checkpoints[slot]}: {error}")
     return damage
 
 
@@ -134,8 +142,10 @@ def _table_problems(run: StoredRun) -> Iterator[str]:
     schema, previous, generation = None, None, 0
     for name in individuals.block_names(run):
         block = individuals.read_block(run, name)
-        schema = schema or block.schema
-        if block.schema != schema:
+        # A crash while a run begins to record errors leaves only some files with that column.
+        columns = [field for field in block.schema if field != individuals.ERROR]
+        schema = schema or columns
+        if columns != schema:
             yield f"{run.path / name} has other columns than the first file"
             return
         for table in individuals.generations(block):
@@ -160,6 +170,9 @@ def _generation_problems(table: pa.Table, previous: pa.Table | None, size: int) 
         yield "fitness is negative somewhere or does not have mean 1"
     if fitness[~finite].any():
         yield "an individual without a finite risk has fitness"
+    has_weights = table["weights_sha256"].is_valid().to_numpy(zero_copy_only=False)
+    if (finite & ~has_weights).any():
+        yield "an individual with a finite risk has no weights"
     parents = individuals.parent_ids(table)
     possible = [individuals.NO_PARENT]
     if previous is not None:

@@ -1,7 +1,9 @@
 """A run from outside its driver: how far it is, what is new, and stopping it. None of this loads torch."""
 
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from ecology import Ecology, InputError
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.storage import individuals, lease
-from evo.storage.run import DRIVER_LOG, StoredRun
+from evo.storage.run import DRIVER_LOG, WARNING, StoredRun
 from evo.storage.status import status
 
 _STOP_SECONDS = 120
@@ -26,6 +28,17 @@ def check_outside_runs(out: Path) -> None:
     for folder in out.resolve().parents:
         if is_run(folder) and StoredRun(folder).holds(out):
             raise InputError(f"{out} is part of the run {folder}: choose another --out")
+
+
+def described_change(change: Mapping[str, Any]) -> str:
+    """An entry of a status's `changes`, in words."""
+    text = partial(json.dumps, ensure_ascii=False)
+    parts = [
+        f"{key} = {text(value['to'])} (was {text(value['from'])})" for key, value in change["set"].items()
+    ]
+    if change["new_code"]:
+        parts.append("updated code, on the data that was prepared at the start")
+    return f"From generation {change['generation']}: {', '.join(parts)}"
 
 
 class RunView:
@@ -50,6 +63,11 @@ class RunView:
     def notices(self, offset: int = 0) -> tuple[list[str], int]:
         """Those from this offset in the log on, and the offset after them."""
         return self._run.notices(offset)
+
+    def warnings(self, offset: int = 0) -> tuple[list[str], int]:
+        """The distinct warnings among those notices."""
+        notices, offset = self.notices(offset)
+        return list(dict.fromkeys(n.removeprefix(WARNING) for n in notices if n.startswith(WARNING))), offset
 
     def ecology(self) -> Ecology:
         return self._run.ecology()

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 
 from ecology import InputError
 
-_ARRAYS = "arrays.npz"
+ARRAYS = "arrays.npz"
 
 
 def write_arrays(folder: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    np.savez(folder / _ARRAYS, allow_pickle=False, **arrays)
+    np.savez(folder / ARRAYS, allow_pickle=False, **arrays)
 
 
 def read_arrays(folder: Path) -> dict[str, NDArray[Any]]:
     try:
-        with np.load(folder / _ARRAYS) as arrays:
+        with np.load(folder / ARRAYS) as arrays:
             return dict(arrays)
     except (OSError, ValueError, EOFError, BadZipFile) as error:
-        raise InputError(f"{folder / _ARRAYS} is damaged: {error}") from error
+        raise InputError(f"{folder / ARRAYS} is damaged: {error}") from error

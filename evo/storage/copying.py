@@ -3,17 +3,15 @@
 import shutil
 
 import numpy as np
-import pyarrow as pa
 
 from evo.storage import individuals, retention
 from evo.storage.individuals import Row
-from evo.storage.run import BASE_WEIGHTS, CALIBRATION, CODE, DATA, ECOLOGY, StoredRun, weights_of
+from evo.storage.run import CALIBRATION, DATA, ECOLOGY, FOUNDERS, StoredRun, weights_of
 
 
 def copy_inputs(source: StoredRun, draft: StoredRun) -> None:
-    names = [DATA, CODE, ECOLOGY, CALIBRATION]
-    if source.config.base == draft.config.base:  # Otherwise the fork trains a base of its own.
-        names.append(BASE_WEIGHTS)
+    bases = {stretch.base for stretch in draft.record.past}
+    names = {DATA, ECOLOGY, CALIBRATION, FOUNDERS, *source.code_names(), *bases}
     for name in filter(source.store.exists, names):
         _copy(source, draft, name)
 
@@ -24,10 +22,9 @@ def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray
     for name in individuals.block_names(source):
         if name < last:
             _copy(source, draft, name)
-    block, branch = individuals.read_block(source, last), individuals.read_generation(source, at)
-    before = block.slice(0, branch["id"][0].as_py() - block["id"][0].as_py())
-    branch = branch.set_column(branch.column_names.index("fitness"), "fitness", pa.array(fitness))
-    (draft.path / last).write_bytes(individuals.encoded(pa.concat_tables([before, branch])))
+    block = individuals.read_block(source, last)
+    block = block.slice(0, block["generation"].to_numpy().searchsorted(at + 1))
+    (draft.path / last).write_bytes(individuals.encoded(individuals.with_last_fitness(block, fitness)))
 
 
 def copy_weights(source: StoredRun, draft: StoredRun, at: int, best: Row | None) -> None:
@@ -35,7 +32,7 @@ def copy_weights(source: StoredRun, draft: StoredRun, at: int, best: Row | None)
     kept = [
         g for g in retention.stored_generations(source) if retention.keeps(draft.config.checkpoint, g, at)
     ]
-    rows = [row for g in kept for row in individuals.read_generation(source, g).to_pylist()]
+    rows = [row for g in kept for row in retention.weighted_rows(source, g)]
     for row in [*rows, best] if best and best["generation"] not in kept else rows:
         if retention.has_weights(source, row) or row["generation"] == at:
             _copy(source, draft, weights_of(row))

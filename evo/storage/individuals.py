@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ TIMES = ("time_train", "time_evaluate", "time_committed")
 NO_PARENT = -1
 Row = dict[str, Any]
 
-_TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+ERROR = pa.field("error", pa.string())
+_TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: pa.string()}
 
 
 def schema(config: Config, metrics: Sequence[str]) -> pa.Schema:
@@ -35,6 +36,7 @@ def schema(config: Config, metrics: Sequence[str]) -> pa.Schema:
             *((f"metric_{name}", pa.float64()) for name in metrics),
             *(behaviour if config.ecology.measure else ()),
             *((name, pa.float64()) for name in TIMES),
+            *([ERROR] if config.development.on_error == "record" else ()),
         ]
     )
 
@@ -98,6 +100,35 @@ def best_row(table: pa.Table, so_far: Row | None = None) -> Row | None:
         return so_far
     row: Row = table.slice(np.flatnonzero(risks == lowest)[-1], 1).to_pylist()[0]
     return row
+
+
+def joined(tables: Iterable[pa.Table]) -> pa.Table:
+    """Parts of one table. Those read before the run began to record errors lack that column."""
+    return pa.concat_tables(tables, promote_options="default")
+
+
+def with_last_fitness(table: pa.Table, fitness: NDArray[np.float64]) -> pa.Table:
+    """The table with this fitness in its last rows."""
+    column = np.concatenate([table["fitness"].to_numpy()[: -len(fitness)], fitness])
+    return table.set_column(table.column_names.index("fitness"), "fitness", pa.array(column))
+
+
+def replace_last_fitness(writer: Writer, fitness: NDArray[np.float64]) -> None:
+    name = block_names(writer.run)[-1]
+    writer.store.replace(name, encoded(with_last_fitness(read_block(writer.run, name), fitness)))
+
+
+def add_error_column(writer: Writer) -> None:
+    """To every block that lacks it. Other tools take their columns from the first, so that one goes last."""
+    run = writer.run
+    names = block_names(run)
+    if names and ERROR.name not in read_block(run, names[0]).column_names:
+        for name in reversed(names):
+            block = read_block(run, name)
+            if ERROR.name not in block.column_names:
+                writer.store.replace(
+                    name, encoded(block.append_column(ERROR, pa.nulls(len(block), ERROR.type)))
+                )
 
 
 def encoded(table: pa.Table) -> bytes:

@@ -1,7 +1,7 @@
 """Reading a growing table for the genealogy's queries: what they need, and the reader of a stored run.
 
-A run only grows, and by whole generations. So what was read once stays true, and a query that takes several
-reads needs no snapshot.
+A run only grows, and by whole generations, so a query that takes several reads needs no snapshot. What was
+read once stays true until the run's settings are changed, which gives its last generation a new fitness.
 """
 
 import threading
@@ -34,6 +34,7 @@ class TableReader(ABC):
     def __init__(self) -> None:
         self._read: list[pa.Table] = []
         self._count = 0
+        self._changes = 0
         self._reading = threading.Lock()
 
     @abstractmethod
@@ -53,6 +54,8 @@ class TableReader(ABC):
     def table(self) -> pa.Table:
         """Everyone so far. Only what is new since the last call is read."""
         with self._reading:
+            if (changes := len(self.record().changes)) != self._changes:
+                self._read, self._count, self._changes = [], 0, changes
             generation = self._read[-1]["generation"][-1].as_py() + 1 if self._read else 0
             for part in self._newer(self._count, generation):
                 if part["id"][0].as_py() != self._count:
@@ -60,10 +63,10 @@ class TableReader(ABC):
                 self._count += len(part)
                 # Following a run would otherwise leave a chunk for every generation.
                 if self._read and len(part) + len(self._read[-1]) <= 1_000:
-                    part = pa.concat_tables([self._read.pop(), part]).combine_chunks()
+                    part = individuals.joined([self._read.pop(), part]).combine_chunks()
                 self._read.append(part)
             if self._read:
-                return pa.concat_tables(self._read)
+                return individuals.joined(self._read)
         return individuals.schema(self.record().config, []).empty_table()
 
     def parents(self) -> Ids:
@@ -95,7 +98,6 @@ class RunReader(TableReader):
         time.sleep(_POLL_SECONDS)
 
     def _newer(self, count: int, generation: int) -> Iterator[pa.Table]:
-        self.record()
         with ThreadPoolExecutor(pa.cpu_count()) as threads:
             names = individuals.block_names(self._run, generation)
             for block in threads.map(partial(individuals.read_block, self._run), names):

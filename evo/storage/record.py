@@ -6,13 +6,15 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from evo.config import Config
+from evo.config import Config, changed_keys
+from evo.rules import LATEST, RULES, Rules
 from evo.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 
 
 def library_versions() -> dict[str, str]:
@@ -29,44 +31,107 @@ class GenerationSettings:
     """All that governs how a generation's parents are drawn and its individuals made."""
 
     config: Config
-    rules: int
-    """The version of the engine's rules. A run keeps the one that it was made with."""
+    rules: Rules
+    code: str
+    """The name of the organism's source in the store, and `base` that of the base model."""
+    base: str
 
 
-class Origin(Settings):
-    """Where a fork branched. The settings in `config` governed the generations before it."""
+class Stretch(Settings):
+    """The settings of some generations."""
+
+    config: Config
+    code: str = "code"
+    code_sha256: str | None = None
+    """Of a class that is stored as a pickle. A run of format 1 has none."""
+    base: str = "weights/base.safetensors"
+
+    def stretch_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Stretch.model_fields}
+
+
+class Change(Stretch):
+    """Settings that were replaced in place. They governed the generations up to `generation`."""
+
+    generation: int
+
+    def cut_at(self, generation: int) -> Self:
+        """As a fork at this generation remembers it."""
+        return self.model_copy(update={"generation": min(self.generation, generation)})
+
+
+class Origin(Change):
+    """Where a fork branched, with the settings that its original had by then."""
 
     id: str
     name: str
-    generation: int
-    config: Config
+    changes: tuple[Change, ...] = ()
+    """The original's own, oldest first."""
+
+    def cut_at(self, generation: int) -> Self:
+        changes = tuple(change.cut_at(generation) for change in self.changes)
+        return super().cut_at(generation).model_copy(update={"changes": changes})
 
 
-class Record(Settings):
-    """The contents of run.json."""
+class Record(Stretch):
+    """The contents of run.json. Its own settings are those of the generations still to come."""
 
     format: int = FORMAT
     id: str = Field(default_factory=lambda: uuid.uuid4().hex[:16])
     created: float = Field(default_factory=time.time)
     versions: dict[str, str] = Field(default_factory=library_versions)
+    rules: int = Field(LATEST, ge=1, le=LATEST)
     device: str | None = None
     """The kind that it last trained on: "cpu" or "cuda"."""
     corpus_sha256: str | None = None
     """Of the corpus's files, so that runs on different texts are not taken for replicates."""
+    inputs_sha256: str | None = None
+    """The same, of the other files that the config names."""
+    source: str | None = None
+    """The folder that the organism's module came from."""
     origins: tuple[Origin, ...] = ()
     """For a fork: the runs that it descends from, oldest first."""
-    config: Config
+    changes: tuple[Change, ...] = ()
+    """Oldest first."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:
+        """All else that format 2 added has a default that means what format 1 did."""
+        if isinstance(fields, dict) and fields.get("format") == 1:
+            return fields | {"format": FORMAT, "rules": 1}
+        return fields
+
+    @property
+    def past(self) -> list[Change]:
+        """All former settings, oldest first."""
+        return [*(one for origin in self.origins for one in (*origin.changes, origin)), *self.changes]
 
     @property
     def settings(self) -> GenerationSettings:
         """Those of the generations still to come."""
-        return GenerationSettings(self.config, rules=1)
+        return self._settings_of(self)
 
     def settings_at(self, generation: int) -> GenerationSettings:
-        for origin in self.origins:
-            if generation <= origin.generation:
-                return GenerationSettings(origin.config, rules=1)
-        return self.settings
+        return self._settings_of(next((one for one in self.past if generation <= one.generation), self))
+
+    def changes_made(self) -> list[dict[str, Any]]:
+        """Each change in place: the first `generation` under it, the keys that it `set`, and `new_code`."""
+        past = self.past
+        return [
+            {
+                "generation": old.generation + 1,
+                "set": {
+                    key: {"from": a, "to": b} for key, (a, b) in changed_keys(old.config, new.config).items()
+                },
+                "new_code": old.code != new.code,
+            }
+            for old, new in zip(past, [*past[1:], self], strict=False)
+            if not isinstance(old, Origin)
+        ]
 
     def encoded(self) -> bytes:
         return self.model_dump_json(indent=2).encode()
+
+    def _settings_of(self, stretch: Stretch) -> GenerationSettings:
+        return GenerationSettings(stretch.config, RULES[self.rules], stretch.code, stretch.base)

@@ -18,13 +18,14 @@ from evo.storage.store import Store
 RECORD = "run.json"
 TABLE = "individuals"
 WEIGHTS = "weights"
-BASE_WEIGHTS = f"{WEIGHTS}/base.safetensors"
+FOUNDERS = "founders"
 DATA = "data"
-CODE = "code"
 ECOLOGY = "ecology.json"
 CALIBRATION = "calibration.json"
 LOG = "events.log"
 DRIVER_LOG = "driver.log"
+WARNING = "Warning: "
+"""How a notice begins that is a warning."""
 
 
 def generation_weights(generation: int) -> str:
@@ -34,6 +35,11 @@ def generation_weights(generation: int) -> str:
 def weights_name(generation: int, slot: int, sha256: str) -> str:
     # With the hash in the name, a repeated birth that came out differently cannot replace this one.
     return f"{generation_weights(generation)}/{slot:05d}-{sha256[:16]}.safetensors"
+
+
+def starting_weights(config: Config, slot: int) -> str:
+    """The one of `founders.checkpoints` that a founder is dealt."""
+    return f"{FOUNDERS}/{slot % len(config.founders.checkpoints):05d}.safetensors"
 
 
 def weights_of(row: Mapping[str, Any]) -> str:
@@ -64,11 +70,15 @@ class StoredRun:
     @property
     def code(self) -> Path:
         """A local folder with the organism's source. A built-in organism has none."""
-        return self.store.local(CODE)
+        return self.store.local(self.record.code)
+
+    def code_names(self) -> set[str]:
+        """Of each version of the organism's source."""
+        return {stretch.code for stretch in (self.record, *self.record.past)}
 
     def holds(self, path: Path) -> bool:
         """Whether the run depends on this local file."""
-        parts = RECORD, ECOLOGY, CALIBRATION, TABLE, WEIGHTS, DATA, CODE, WRITERS
+        parts = RECORD, ECOLOGY, CALIBRATION, TABLE, WEIGHTS, FOUNDERS, DATA, WRITERS, *self.code_names()
         return any(path.resolve().is_relative_to(self.path / part) for part in parts)
 
     def read_record(self, as_typed: Path | None = None) -> Record:

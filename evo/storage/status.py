@@ -11,7 +11,8 @@ def status(run: StoredRun) -> dict[str, Any]:
     # In this order, a run that is seen finished is seen with its last generation.
     standing = lease.confirmed_status(run)
     generation = individuals.last_generation(run)
-    config = run.read_record().config  # A resume may have raised `generations`.
+    record = run.read_record()  # A resume may have changed it.
+    config = record.config
     return {
         "state": standing.state,
         "generation": generation,
@@ -22,4 +23,5 @@ def status(run: StoredRun) -> dict[str, Any]:
         "population": config.population.size,
         "writer": str(standing.holder) if standing.state == "running" else None,
         "error": standing.ending.error if standing.ending else None,
+        "changes": record.changes_made(),
     }

@@ -1,5 +1,6 @@
 """Checkpoints: a model's tensors, and perhaps its optimiser's, in one safetensors file."""
 
+import cmath
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,9 +12,12 @@ import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
 from evo.errors import RunFailed
+from evo.rules import LATEST, RULES, Rules
+from evo.storage import model_state
 from evo.storage.run import StoredRun, weights_of
 
 _OPTIMIZER = "optimizer/"
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64)
 
 
 class DamagedCheckpoint(RunFailed):
@@ -31,8 +35,8 @@ class Checkpoint:
     def of(cls, model: torch.nn.Module, optimizer: Mapping[str, torch.Tensor]) -> Self:
         """It shares memory with a model on the CPU, which must not be trained afterwards."""
         return cls(
-            {name: tensor.cpu().contiguous() for name, tensor in _distinct_tensors(model).items()},
-            {name: tensor.detach().cpu().contiguous() for name, tensor in optimizer.items()},
+            {name: _plain(tensor) for name, tensor in model_state.tensors_of(model).items()},
+            {name: _plain(tensor) for name, tensor in optimizer.items()},
         )
 
     @classmethod
@@ -63,22 +67,21 @@ class Checkpoint:
         tensors = {name: t.cpu().contiguous() for name, t in {**self.weights, **optimizer}.items()}
         # The call behind safetensors.torch.save_file, whose checks take longer than a small model's write.
         specs = {
-            name: TensorSpec(dtype=_dtype(t), shape=t.shape, data_ptr=t.data_ptr(), data_len=t.nbytes)
+            name: TensorSpec(
+                dtype=model_state.dtype_name(t), shape=t.shape, data_ptr=t.data_ptr(), data_len=t.nbytes
+            )
             for name, t in tensors.items()
         }
         serialize_file(specs, path, self._digests())
         path.chmod(path.parent.stat().st_mode & 0o666)  # It ignores the umask, and lets only its owner read.
 
-    def load_into(self, model: torch.nn.Module) -> None:
-        targets = _distinct_tensors(model)
-        for name in sorted(targets.keys() | self.weights.keys()):
-            built, saved = targets.get(name), self.weights.get(name)
-            if built is None or saved is None or (built.shape, built.dtype) != (saved.shape, saved.dtype):
-                raise ValueError(
-                    f"the saved weights do not fit the model that build() makes: {name} is "
-                    f"{_described(saved)} in the checkpoint and {_described(built)} in the model"
-                )
-            built.copy_(saved)
+    def load_into(self, model: torch.nn.Module, rules: Rules = RULES[LATEST]) -> None:
+        model_state.load(model, self.weights, extra_state=rules.inherits_extra_state)
+
+    def has_nan(self) -> bool:
+        # A sum is quicker than a test of each element, but infinities of both signs also make it NaN.
+        floats = (tensor for tensor in self.weights.values() if tensor.dtype in _FLOATS)
+        return any(cmath.isnan(tensor.sum().item()) and bool(tensor.isnan().any()) for tensor in floats)
 
     @cached_property
     def sha256(self) -> str:
@@ -92,26 +95,16 @@ class Checkpoint:
         return {"weights_sha256": self.sha256, "optimizer_sha256": _digest(self.optimizer)}
 
 
-def _distinct_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and buffers. A tied tensor appears once, under its first name; build() ties it again."""
-    first: dict[tuple[object, ...], tuple[str, torch.Tensor]] = {}
-    for name, tensor in model.state_dict().items():
-        memory = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else (name,)
-        first.setdefault(memory, (name, tensor))
-    return dict(first.values())
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, with its elements in order. It is the same memory where that holds already."""
+    tensor = tensor.detach().cpu().resolve_conj().contiguous()
+    # torch calls one element contiguous whatever its stride, and then cannot view it as bytes.
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.numel() < 2 else tensor
 
 
 def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {_described(tensor)}\n".encode())
+        digest.update(f"{name} {model_state.described(tensor)}\n".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _described(tensor: torch.Tensor | None) -> str:
-    return "absent" if tensor is None else f"{_dtype(tensor)}{list(tensor.shape)}"
-
-
-def _dtype(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

@@ -2,7 +2,7 @@
 
 import time
 
-from evo.storage.run import LOG, RECORD, StoredRun
+from evo.storage.run import LOG, RECORD, WARNING, StoredRun
 
 
 class Writer:
@@ -20,3 +20,7 @@ class Writer:
         """Add a line to the run's log, which whoever follows the run sees. It never raises."""
         line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n"
         self.store.append(LOG, line.encode(errors="backslashreplace"))
+
+    def warn(self, message: str) -> None:
+        """A notice, of one line, that the run's driver raises as an InputWarning."""
+        self.notice(WARNING + " ".join(message.splitlines()))

@@ -24,6 +24,7 @@ def compare(runs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
     summaries = []
     for condition in found:
         control = next((other.label for other in found if other.controls(condition)), None)
+        baseline = next((other.label for other in found if other.is_baseline_of(condition)), None)
         own = curves[condition.label]
         reached = min(run.generation for run in own.values())
         names = [
@@ -34,12 +35,16 @@ def compare(runs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
                 "label": condition.label,
                 "neutral": condition.neutral,
                 "control": control,
+                "baseline": baseline,
+                "selected_on": _selected_on(condition),
                 "runs": [str(run.path) for run in condition.runs.values()],
                 "seeds": list(own),
                 "generation": reached,
                 "generations": condition.generations,
                 "quantities": {
-                    name: _quantity(name, own, curves[control] if control else {}, reached) for name in names
+                    name: _quantity(name, own, curves[control] if control else {}, reached)
+                    | _best(name, own, curves[baseline] if baseline else {})
+                    for name in names
                 },
                 "sweep": _sweep(condition, [run.founders for run in own.values()], names),
             }
@@ -51,9 +56,10 @@ class _Curves:
     """One run's population means, and its Price terms, by generation."""
 
     def __init__(self, run: StoredRun) -> None:
-        table = pa.concat_tables(individuals.blocks(run))
+        table = individuals.joined(individuals.blocks(run))
         generations = table["generation"].to_numpy()
         self.generation = int(generations[-1])
+        self._table = table
         self.founders = table.slice(0, generations.searchsorted(1))
         metrics = [name for name in table.column_names if name.startswith("metric_")]
         self.means = {
@@ -67,6 +73,33 @@ class _Curves:
         self.price = {
             name: np.where(selects, statistics.floats(rows, "price"), 0) for name, rows in steps.items()
         }
+
+    def best(self, name: str, generation: int) -> float:
+        """A quantity of the best individual up to a generation."""
+        end = self._table["generation"].to_numpy().searchsorted(generation + 1)
+        row = individuals.best_row(self._table.slice(0, end))
+        assert row is not None  # No generation is committed without a finite risk.
+        return float(row[name])
+
+
+def _selected_on(condition: Condition) -> str:
+    """The quantity in which best models are compared: the selected metric with its own sign, or the risk."""
+    risk = condition.config.selection.risk
+    return f"metric_{risk}" if isinstance(risk, str) else "risk"
+
+
+def _best(name: str, own: dict[int, _Curves], baseline: dict[int, _Curves]) -> dict[str, Any]:
+    """Each run's best individual, and its lead over the best that its seed's baseline found in as long."""
+    pairs = [
+        (run.best(name, run.generation), baseline[seed].best(name, run.generation))
+        for seed, run in own.items()
+        if seed in baseline and baseline[seed].generation >= run.generation and name in baseline[seed].means
+    ]
+    return {
+        "best": estimate(run.best(name, run.generation) for run in own.values()),
+        "baseline_best": estimate(theirs for _, theirs in pairs) if pairs else None,
+        "above_baseline": estimate(ours - theirs for ours, theirs in pairs) if pairs else None,
+    }
 
 
 def _quantity(

@@ -1,7 +1,9 @@
 """Sorting runs into conditions: runs whose settings differ in the seed alone are replicates."""
 
+import hashlib
 import json
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,14 +11,16 @@ from ecology import InputError
 from evo.config import Config
 from evo.population.selection import Selection
 from evo.settings import flattened
-from evo.storage import individuals
+from evo.storage import code, individuals
+from evo.storage.record import Origin, Stretch
 from evo.storage.run import StoredRun, runs_under
 
 DRAWING = tuple(f"selection.{name}" for name in Selection.model_fields if name not in ("risk", "maximize"))
 """The settings that say how parents are drawn, which a neutral control does not share."""
-# A run that is extended, or cut short, is the same run as far as it goes.
-_WITHOUT_EFFECT = ("generations", "checkpoint.", "resources.")
-_TEXT = "corpus_sha256"
+# A run that is cut short is the same run as far as it goes.
+_WITHOUT_EFFECT = ("checkpoint.", "resources.", "stopping.hours", "development.on_error")
+_STOPPING = ("stopping.patience", "stopping.min_delta", "stopping.target")
+_TEXT, _CODE, _INPUTS = "corpus_sha256", "code", "inputs_sha256"
 
 
 @dataclass
@@ -40,11 +44,23 @@ class Condition:
         return self.config.selection.strength == 0 and not self.config.selection.elites
 
     @property
-    def apart_from_drawing(self) -> dict[str, object]:
-        return {key: value for key, value in self.settings.items() if key not in DRAWING}
+    def is_baseline(self) -> bool:
+        return self.config.selection.scheme == "none"
+
+    @property
+    def kind(self) -> str:
+        """The last word of a twin's label."""
+        return "neutral" if self.neutral else "baseline" if self.is_baseline else ""
 
     def controls(self, other: "Condition") -> bool:
-        return self.neutral and not other.neutral and self.apart_from_drawing == other.apart_from_drawing
+        return self.neutral and not other.kind and self._apart_from(DRAWING) == other._apart_from(DRAWING)
+
+    def is_baseline_of(self, other: "Condition") -> bool:
+        own = (*DRAWING, *_STOPPING)
+        return self.is_baseline and not other.kind and self._apart_from(own) == other._apart_from(own)
+
+    def _apart_from(self, keys: Collection[str]) -> dict[str, object]:
+        return {key: value for key, value in self.settings.items() if key not in keys}
 
 
 def runs_in(path: Path) -> list[Path]:
@@ -70,7 +86,7 @@ def conditions(paths: Iterable[str | Path]) -> list[Condition]:
                 replicates[run.config.seed] = run
     if not found:
         raise InputError("there is nothing to compare yet: no run has committed its founders")
-    ordered = sorted(found.values(), key=lambda condition: condition.neutral)
+    ordered = sorted(found.values(), key=lambda condition: condition.kind)
     for condition in ordered:
         condition.runs = dict(sorted(condition.runs.items()))
         condition.label = _label(condition, ordered)
@@ -78,30 +94,60 @@ def conditions(paths: Iterable[str | Path]) -> list[Condition]:
 
 
 def _settings(run: StoredRun) -> dict[str, object]:
-    settings = _effective(run.config) | {_TEXT: (run.record.corpus_sha256 or "")[:8]}
-    for index, origin in enumerate(run.record.origins):
-        prefix = f"forked{index + 1 if index else ''}"
-        settings[f"{prefix}.at"] = origin.generation
-        earlier = _effective(origin.config)
-        settings |= {f"{prefix}.from.{k}": v for k, v in earlier.items() if v != settings.get(k)}
+    record, config = run.record, run.config
+    settings = _effective(run, record) | {_TEXT: (record.corpus_sha256 or "")[:8]}
+    settings[_INPUTS] = (record.inputs_sha256 or "")[:8]
+    # The built-in organisms train alike under all rules.
+    if settings[_CODE] or any(trait.kind == "integer" for trait in config.traits.values()):
+        settings["rules"] = record.rules
+    present, counts = dict(settings), Counter[str]()
+    for former in record.past:
+        earlier = {k: v for k, v in _effective(run, former).items() if v != present.get(k)}
+        event = "forked" if isinstance(former, Origin) else "changed"
+        if event == "forked" or (earlier and former.generation >= 0):
+            counts[event] += 1
+            prefix = f"{event}{counts[event] if counts[event] > 1 else ''}"
+            settings[f"{prefix}.at"] = former.generation
+            settings |= {f"{prefix}.from.{key}": value for key, value in earlier.items()}
     return settings
 
 
-def _effective(config: Config) -> dict[str, object]:
-    flat = flattened(config.model_dump(mode="json", exclude={"seed"}))
+def _effective(run: StoredRun, stretch: Stretch) -> dict[str, object]:
+    config = stretch.config
+    left_out = {"seed"} if config.total_shapes_rates else {"seed", "generations"}
+    flat = flattened(config.model_dump(mode="json", exclude=left_out))
+    version = sorted(code.stored_version(run, stretch).items())
+    flat[_CODE] = hashlib.sha256(repr(version).encode()).hexdigest()[:8] if version else ""
     return {key: value for key, value in flat.items() if not key.startswith(_WITHOUT_EFFECT)}
 
 
 def _label(condition: Condition, everyone: list[Condition]) -> str:
     """The settings that tell it from the others."""
-    peers = [other for other in everyone if other.neutral == condition.neutral]
+
+    def rivals(key: str) -> list[Condition]:
+        """Those from which it is this key that must tell it."""
+        if key in DRAWING:
+            return [other for other in everyone if other.kind == condition.kind]
+        if key in _STOPPING:
+            return [other for other in everyone if other.is_baseline == condition.is_baseline]
+        # A digest goes without saying where the organism's name, or the task, is another.
+        named = {
+            _CODE: ("organism",),
+            "rules": ("organism",),
+            _INPUTS: ("organism", "task.", "founders.checkpoints"),
+        }
+        said = [k for k in condition.settings if k.startswith(named.get(key, ()))]
+        return [
+            other for other in everyone if all(other.settings.get(k) == condition.settings[k] for k in said)
+        ]
+
     parts = [
         f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
         for key, value in condition.settings.items()
-        if any(other.settings.get(key) != value for other in (peers if key in DRAWING else everyone))
+        if any(other.settings.get(key) != value for other in rivals(key))
     ]
     if any(part.startswith(("task.corpus=", "task.worlds=")) for part in parts):
         parts = [part for part in parts if not part.startswith(_TEXT)]
-    if condition.neutral:
-        return " ".join([*parts, "neutral"])
+    if condition.kind:
+        return " ".join([*parts, condition.kind])
     return " ".join(parts) or ("selection" if condition.generations else "founders")

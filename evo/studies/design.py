@@ -5,23 +5,32 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ecology import InputError
 from evo.config import Config
+from evo.errors import warn
+from evo.organisms.interface import Organism
 from evo.population.selection import Selection
-from evo.runs.creation import create
-from evo.runs.definition import Source, load_definition
-from evo.runs.driver import extend
-from evo.storage.drafts import check_vacant, discard
+from evo.runs.amending import amend
+from evo.runs.creation import check_same
+from evo.runs.definition import Definition, Source, load_definition
+from evo.storage.drafts import check_vacant
 from evo.storage.run import StoredRun
 from evo.studies.conditions import DRAWING, runs_in
+from evo.studies.replicates import Replicates
 
 MAX_RUNS = 1000
 _NAME_LENGTH = 80
-_NEUTRAL = {key: getattr(Selection(strength=0), key.removeprefix("selection.")) for key in DRAWING}
+_TWINS = {
+    name: {key: getattr(chosen, key.removeprefix("selection.")) for key in DRAWING}
+    for name, chosen in (("neutral", Selection(strength=0)), ("baseline", Selection(scheme="none")))
+}
+# A baseline is compared at the generation that its twin reached, so it must not end earlier.
+_TWINS["baseline"] |= {"stopping.patience": None, "stopping.min_delta": 0.0, "stopping.target": None}
 
 Overrides = dict[str, Any]
 
@@ -36,24 +45,34 @@ def create_study(
     sweep: tuple[str, Sequence[Any]] | None = None,
     overrides: Mapping[str, Any] | None = None,
     announce: Callable[[Path], None] = lambda run: None,
+    baseline: bool = False,
+    organism: type[Organism] | None = None,
 ) -> list[Path]:
     """Make a run for each seed and each combination in `grid`, and return them, ready to evolve.
 
-    A number of `seeds` counts up from the config's. `control` adds twins without selection. `sweep` is a
-    trait and its values: each run is then one founder per value. Runs that are there already are kept,
-    and get a higher total of generations if one is asked for.
+    A number of `seeds` counts up from the config's. `control` adds twins whose parents are drawn by chance,
+    and `baseline` twins whose founders each train on with fixed traits. `sweep` is a trait and its values:
+    each run is then one founder per value. Runs that are there already are kept, and get a higher total of
+    generations if one is asked for.
     """
     out, grid, fixed = Path(out), grid or {}, dict(overrides or {})
-    _check_design(seeds, grid, fixed, control)
+    twins = {name: _TWINS[name] for name, wanted in (("neutral", control), ("baseline", baseline)) if wanted}
+    _check_design(seeds, grid, fixed, 1 + len(twins))
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    first = load_definition(config, fixed | points[0]).config
+    define = partial(load_definition, config, organism=organism)
+    first = define(fixed | points[0]).config
+    if StoredRun.exists(out) or not runs_in(out):
+        _check_unused(out)
+    siblings = [StoredRun(path) for path in runs_in(out)]
+    held: Overrides = {}
     if sweep:
-        if control:
-            raise InputError("a sweep has no selection, so it needs no neutral control")
+        if twins:
+            raise InputError("a sweep has no selection, so it needs no neutral control and no baseline")
         fixed |= _swept(first, *sweep, [*fixed, *grid])
+        held = _held_equal(first, sweep[0], grid, siblings)
     if isinstance(seeds, int):
         seeds = range(first.seed, first.seed + seeds)
-    conditions = dict(_conditions(config, fixed, points, control))
+    conditions = dict(_conditions(define, fixed | held, points, twins))
     # Seed by seed, so that a study that is cut short has every condition.
     members = {
         out / f"{name}seed-{seed}": settings | {"seed": seed}
@@ -61,34 +80,22 @@ def create_study(
         for name, settings in conditions.items()
     }
     for seed in seeds:
-        load_definition(config, fixed | points[0] | {"seed": seed})
-    if StoredRun.exists(out) or not runs_in(out):
-        _check_unused(out)
+        total = define(fixed | points[0] | {"seed": seed}).config.generations
     # The runs that exist come first: if one has another config, nothing is added beside it.
     present = {path: StoredRun(path) for path in members if StoredRun.exists(path)}
     for path, run in present.items():
-        create(config, path, overrides=members[path] | {"generations": run.config.generations}, exist_ok=True)
-    siblings = [StoredRun(path) for path in runs_in(out)]
+        check_same(run, define(members[path] | {"generations": run.config.generations}), path)
+    replicates = Replicates(siblings)
     for path in (path for path in members if path not in present):
         announce(path)
-        _check_same_text(StoredRun(create(config, path, overrides=members[path])), siblings)
-    total = load_definition(config, fixed | points[0]).config.generations
+        replicates.add(define(members[path]), path)
     for path in (path for path, run in present.items() if run.config.generations < total):
-        extend(path, total)
+        amend(path, overrides={"generations": total})
     return list(members)
 
 
-def _check_same_text(new: StoredRun, siblings: Sequence[StoredRun]) -> None:
-    for old in siblings:
-        same_source = all(old.config.task.get(k) == new.config.task.get(k) for k in ("corpus", "worlds"))
-        if same_source and old.record.corpus_sha256 != new.record.corpus_sha256:
-            discard(new)
-            new.path.rmdir()
-            raise InputError(f"the corpus has changed since {old.path} was made: give the study a new folder")
-
-
 def _check_design(
-    seeds: int | Sequence[int], grid: Mapping[str, Sequence[Any]], fixed: Overrides, control: bool
+    seeds: int | Sequence[int], grid: Mapping[str, Sequence[Any]], fixed: Overrides, kinds: int
 ) -> None:
     count = seeds if isinstance(seeds, int) else len(seeds)
     if count < 1:
@@ -102,7 +109,7 @@ def _check_design(
             raise InputError(f"{key} is both set and varied in the grid")
         if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
             raise InputError(f"the grid needs a list of values for {key}")
-    total = count * math.prod(map(len, grid.values())) * (2 if control else 1)
+    total = count * math.prod(map(len, grid.values())) * kinds
     if total > MAX_RUNS:
         raise InputError(f"this study could have {total:,} runs, above the limit of {MAX_RUNS:,}")
 
@@ -134,18 +141,44 @@ def _swept(config: Config, trait: str, values: Sequence[Any], given: Sequence[st
     return settings
 
 
+def _held_equal(
+    config: Config, swept: str, varied: Iterable[str], siblings: Sequence[StoredRun]
+) -> Overrides:
+    """Settings under which a sweep's founders differ in the swept trait alone."""
+    others = {
+        name: trait
+        for name, trait in config.traits.items()
+        if name != swept and not any(f"{key}.".startswith(f"traits.{name}.") for key in varied)
+    }
+    drawn = {name: trait for name, trait in others.items() if trait.initial != trait.middle()}
+    if drawn and any(run.record.rules == 1 for run in siblings):
+        warn(f"this sweep began under older rules, which draw {', '.join(drawn)} anew for each value")
+        return {}
+    held: Overrides = {}
+    for name, trait in drawn.items():
+        held |= {f"traits.{name}.initial": trait.middle(), f"traits.{name}.grid": None}
+        warn(f"the sweep holds {name} at {trait.middle()}: traits.{name}.initial chooses another value")
+    if config.founders.checkpoints[1:]:
+        held["founders.checkpoints"] = config.founders.checkpoints[:1]
+        warn("the sweep starts every founder from the first of founders.checkpoints")
+    return held
+
+
 def _conditions(
-    config: Source, fixed: Overrides, points: Sequence[Overrides], control: bool
+    define: Callable[[Overrides], Definition],
+    fixed: Overrides,
+    points: Sequence[Overrides],
+    twins: Mapping[str, Overrides],
 ) -> Iterator[tuple[str, Overrides]]:
     """The start of each distinct condition's folder names, and its settings."""
     candidates = [(_named(point), fixed | point) for point in points]
-    if control:
+    for kind, own in twins.items():
         for point in points:
-            kept = {key: value for key, value in point.items() if key not in DRAWING}
-            candidates.append((f"{_named(kept)}neutral_", fixed | kept | _NEUTRAL))
+            kept = {key: value for key, value in point.items() if key not in own}
+            candidates.append((f"{_named(kept)}{kind}_", fixed | kept | own))
     seen = set()
     for name, settings in candidates:
-        if (resolved := load_definition(config, settings).config.model_dump_json()) not in seen:
+        if (resolved := define(settings).config.model_dump_json()) not in seen:
             seen.add(resolved)
             yield name, settings
 

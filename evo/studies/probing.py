@@ -1,6 +1,5 @@
 """How a run's models fare on worlds that they never trained on, and how far they disagree there."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,8 +21,9 @@ from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.organisms.loading import open_organism
 from evo.population.selection import Selection
+from evo.population.traits import TraitValues, traits_in
 from evo.randomness import stream
-from evo.runs.creation import create, prepared
+from evo.runs.creation import create, prepared_anew
 from evo.runs.definition import with_task
 from evo.runs.models import restore
 from evo.storage import individuals, retention
@@ -102,14 +102,14 @@ def create_specialists(run: str | Path, out: str | Path, corpus: Corpora = ()) -
             fixed = {"grid": None, "sigma": None if trait.choices else 0, "factors": None, "resample": 0}
             traits[name] = trait.model_dump() | fixed
             if state.best:
-                traits[name]["initial"] = state.best[f"trait_{name}"]
+                traits[name]["initial"] = trait.from_cell(state.best[f"trait_{name}"])
     alone = {
-        "generations": state.generation if state.on_plateau else config.generations,
+        "generations": state.generation if state.early_end else config.generations,
         "population.size": 1,
         "traits": traits,
         "base.traits": {name: value for name, value in config.base.traits.items() if name in traits},
         "selection": Selection().model_dump(),
-        "stopping.patience": None,
+        "stopping": {},
         "ecology.measure": False,
     }
     return [
@@ -136,7 +136,7 @@ def probed_models(path: str | Path, generation: int | None = None) -> list[Row]:
         raise InputError(f"{run.name} has no individuals yet")
     if generation is not None and not 0 <= generation <= last:
         raise InputError(f"{run.name} has no generation {generation}: its last is {last}")
-    rows = individuals.read_generation(run, last if generation is None else generation).to_pylist()
+    rows = retention.weighted_rows(run, last if generation is None else generation)
     if not all(retention.has_weights(run, row) for row in rows):
         kept = ", ".join(map(str, retention.whole_generations(run))) or "none"
         raise InputError(f"{run.name} has not kept that generation's weights; it has those of: {kept}")
@@ -185,14 +185,14 @@ def _reader(run: StoredRun, worlds: Sequence[_World] | None) -> Iterator[Organis
         return
     kind = loading.stored(run.config.organism, run.code)
     config = with_task(run.config.model_copy(update={"traits": {}}), kind, _task(run.config, worlds))
-    with tempfile.TemporaryDirectory(prefix="evo-probe-") as data:
-        yield prepared(kind, config, Path(data))
+    with prepared_anew(kind, config) as organism:
+        yield organism
 
 
 def _evaluated(run: StoredRun, row: Row, organism: Organism) -> tuple[torch.nn.Module, dict[str, float]]:
     model = restore(run, row, organism)[1]
     seed_globals(stream(run.config.seed, "evaluate"), _CPU)
-    metrics = organism.evaluate(model, {name: row[f"trait_{name}"] for name in run.config.traits})
+    metrics = organism.evaluate(model, TraitValues(traits_in(row, run.config.traits)))
     if missing := [world for world in organism.worlds if f"loss_{world}" not in metrics]:
         raise InputError(f"a probe needs the metric loss_{missing[0]}, which {run.config.organism} lacks")
     return model, {name: float(value) for name, value in metrics.items()}

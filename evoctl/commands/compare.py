@@ -69,6 +69,8 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
             ),
         )
         typer.echo()
+    if paired := [condition for condition in evolved if condition["baseline"]]:
+        _print_best(paired)
     for condition in (condition for condition in conditions if condition["sweep"]):
         sweep = condition["sweep"]
         shown = {name: sweep["quantities"][name] for name in names if name in sweep["quantities"]}
@@ -79,6 +81,25 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
         )
         typer.echo()
     typer.echo("Population means, averaged over seeds, ± a 95% interval where there are two seeds or more.")
+
+
+def _print_best(conditions: Sequence[Summary]) -> None:
+    typer.echo(
+        "Best against best, paired by seed. The baseline is random search with the same founders and steps."
+    )
+    keys = ("best", "baseline_best", "above_baseline")
+    print_table(
+        ["", "of", "best", "baseline's best", "above baseline"],
+        (
+            [
+                c["label"],
+                quantity_name(c["selected_on"]),
+                *(format_estimate(c["quantities"][c["selected_on"]][key]) for key in keys),
+            ]
+            for c in conditions
+        ),
+    )
+    typer.echo()
 
 
 def _reached(condition: Summary) -> str:

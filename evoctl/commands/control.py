@@ -28,7 +28,7 @@ def status(
     """Say whether a run is running, and how far it has come."""
     genealogy = opened(run, redis)
     if follow:
-        from evoctl.progress import Display
+        from evo.runs.progress import Display
 
         now = genealogy.status()
         with Display(now["generations"]) as display:
@@ -76,6 +76,8 @@ def verify(
 
 
 def _described(status: dict[str, Any]) -> str:
+    from evo.runs.view import described_change
+
     reached = status["generation"]
     place = (
         "before its founders" if reached is None else f"at generation {reached} of {status['generations']}"
@@ -86,4 +88,5 @@ def _described(status: dict[str, Any]) -> str:
         for key in ("id", "organism", "population", "writer", "error")
         if status[key]
     ]
+    lines += [f"  {described_change(change)}" for change in status["changes"]]
     return "\n".join(lines)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import evo
+from ecology import InputError
 from evoctl.interruption import stopping_on_signals
 from evoctl.launch import Launch, for_one_run
 from evoctl.options import ConfigArgument, Out, Overrides, RunArgument, parsed_overrides
@@ -34,9 +35,18 @@ def resume(
     launch: Launch,
     run: RunArgument,
     generations: Annotated[int | None, typer.Option(min=0, help="A new total, to extend the run.")] = None,
+    overrides: Overrides = None,
+    update_code: Annotated[
+        bool, typer.Option("--update-code", help="Take the organism's code anew from where it came from.")
+    ] = False,
 ) -> None:
-    """Go on with a run from its last committed generation."""
+    """Go on with a run from its last committed generation, perhaps with other settings or code."""
+    settings = parsed_overrides(overrides)
     with stopping_on_signals():
+        if settings or update_code:
+            if generations is not None and settings.setdefault("generations", generations) != generations:
+                raise InputError("--generations and --set generations give different totals")
+            evo.amend(run, overrides=settings, update_code=update_code)
         launch.resume(run, generations)
 
 

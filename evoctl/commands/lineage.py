@@ -130,7 +130,11 @@ def _print_row(row: Row | None, as_json: bool, absent: str) -> None:
         typer.echo(absent)
     else:
         values = {key: " ".join(map(shown, v)) if isinstance(v, list) else v for key, v in row.items()}
-        first, *rest = [(key, value) for key, value in values.items() if key != "time_committed"]
+        first, *rest = [
+            (key, value)
+            for key, value in values.items()
+            if key != "time_committed" and (value or key != "error")
+        ]
         print_table([first[0], str(first[1])], rest)
 
 

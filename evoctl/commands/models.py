@@ -1,14 +1,37 @@
-"""`evoctl export` and `evoctl sample`: using an individual's model."""
+"""`evoctl evaluate`, `export` and `sample`: using an individual's model."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from evoctl.options import Individual, RunArgument
-from evoctl.output import JsonFlag, print_json, say
+import evo
+from evoctl.options import Individual, Overrides, RunArgument, parsed_overrides
+from evoctl.output import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
+RunOrExport = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run's folder, or one from `evoctl export`.")
+]
+
+
+@app.command()
+def evaluate(
+    run: RunOrExport,
+    individuals: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Default: best.")] = None,
+    overrides: Overrides = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score kept individuals again, perhaps under other settings. The run is not changed."""
+    with redirect_stdout(sys.stderr):  # What the organism prints is not the answer.
+        scores = evo.evaluate(run, individuals or "best", overrides=parsed_overrides(overrides))
+    if as_json:
+        print_json(scores)
+    else:
+        keys = list(dict.fromkeys(key for score in scores for key in score))
+        print_table(keys, ([score.get(key) for key in keys] for score in scores))
 
 
 @app.command()
@@ -32,7 +55,7 @@ def export(
 
 @app.command()
 def sample(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one from `evoctl export`.")],
+    run: RunOrExport,
     individual: Individual = "best",
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
     tokens: Annotated[int, typer.Option(min=0, max=1_000_000, help="The most new tokens.")] = 200,

@@ -12,6 +12,8 @@ from evoctl.output import JsonFlag, print_json, print_table
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from evo.genealogy.queries import Genealogy
+
 app = typer.Typer()
 
 
@@ -37,9 +39,7 @@ def stats(
     if trait is not None and trait not in summary["traits"]:
         raise InputError(f"{trait} is not among the numeric traits: {', '.join(summary['traits']) or 'none'}")
     if tensorboard:
-        from evoctl.report.scalars import write_scalars
-
-        write_scalars(genealogy, tensorboard)
+        _write_scalars(genealogy, tensorboard)
     chosen = quantities.get("risk" if trait is None else f"trait_{trait}", table)
     if as_json:
         return print_json({"summary": summary, "rows": (table if trait is None else chosen).to_pylist()})
@@ -62,6 +62,20 @@ def runs(redis: Redis = None, as_json: JsonFlag = False) -> None:
         print_json(held)
     else:
         print_table(keys, ([status[key] for key in keys] for status in held))
+
+
+def _write_scalars(genealogy: "Genealogy", folder: Path) -> None:
+    from evo.genealogy import scalars
+    from evo.runs.tracking.process import check_installed
+    from evo.runs.tracking.trackers import TensorBoard
+
+    check_installed("tensorboard")
+    if not len(table := genealogy.table()):
+        raise InputError("the run has no individuals yet")
+    board = TensorBoard(folder, genealogy.record)
+    for step in scalars.steps(table, genealogy.record):
+        board.log(*step)
+    board.finish(genealogy.status()["state"], genealogy.best())
 
 
 def _print_generations(rows: "pa.Table", name: str) -> None:

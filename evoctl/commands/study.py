@@ -37,6 +37,12 @@ def study(
         typer.Option(metavar="KEY=A,B,...", help="Vary a setting. Several give every combination."),
     ] = None,
     control: Annotated[bool, typer.Option("--control", help="Add twins without selection.")] = False,
+    baseline: Annotated[
+        bool,
+        typer.Option(
+            "--baseline", help="Add random search: the same founders, trained on with fixed traits."
+        ),
+    ] = False,
     sweep: Annotated[
         str | None, typer.Option(metavar="TRAIT=A,B,...", help="No evolution: one founder for each value.")
     ] = None,
@@ -61,6 +67,7 @@ def study(
             seeds=seeds,
             grid=dict(varied),
             control=control,
+            baseline=baseline,
             sweep=None if sweep is None else _listed("--sweep", sweep),
             overrides=parsed_overrides(overrides),
             announce=announce,

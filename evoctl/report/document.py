@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from ecology import InputError
 from ecology.writing import write_whole
 from evo.genealogy.queries import open_genealogy
-from evo.runs.view import RunView
+from evo.runs.view import RunView, described_change
 from evo.settings import flattened
 from evoctl.output import shown
 from evoctl.report import selection, style, trees, trends, worlds
@@ -21,6 +21,7 @@ from evoctl.report.data import ReportData
 from evoctl.report.findings import findings
 
 _TABLE_ROWS = 30
+_MOST_WARNINGS = 10
 _SECTIONS = {
     "traits": (
         "Risk and traits",
@@ -60,7 +61,7 @@ def write(run: Path, out: Path | None, trait: str | None) -> Path:
     body = [f"<h1>{escape(view.name)}</h1>"]
     if len(table):
         data = ReportData(table, genealogy.record)
-        body += _overview(data, status)
+        body += _overview(data, status, view.warnings()[0])
         with style.styled():
             for name, figure in _figures(data, view, trait):
                 images = style.rendered(figure)
@@ -97,7 +98,7 @@ def _figures(data: ReportData, view: RunView, trait: str | None) -> Iterator[tup
         yield "metrics", figure
 
 
-def _overview(data: ReportData, status: dict[str, Any]) -> list[str]:
+def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str]) -> list[str]:
     winner, pedigree = data.winner, data.pedigree
     common = pedigree.mrca(pedigree.living.tolist())
     born = None if common is None else data.table["generation"][common].as_py()
@@ -110,6 +111,12 @@ def _overview(data: ReportData, status: dict[str, Any]) -> list[str]:
         ),
     }
     notes = [f"Forked from {o.name} at generation {o.generation}." for o in data.record.origins[-1:]]
+    notes += [f"{described_change(change)}." for change in status["changes"]]
+    if "error" in data.table.column_names and len(errors := data.table["error"].drop_null()):
+        notes.append(
+            f"{len(errors):,} individuals failed and have the risk NaN. The first error: {errors[0]}"
+        )
+    notes += [f"Warning: {message}." for message in warnings[:_MOST_WARNINGS]]
     notes += [f"It failed: {status['error']}"] if status["error"] else []
     return [
         f'<p class="note">{escape(status["organism"])}, run {escape(status["id"])}</p>',

@@ -135,7 +135,8 @@ class _TimedWorkers:
     def develop(self, births: Sequence[Birth]) -> list[Outcome]:
         started = time.time()
         outcomes = self._lineages.develop(births)
-        self._working.append(time.time() - started)
+        if births[0].is_individual:
+            self._working.append(time.time() - started)
         return outcomes
 
     def excesses(self, partitions: Sequence[str]) -> list[float]:
@@ -147,7 +148,7 @@ def _evolve_here(run: Path) -> list[float]:
     working: list[float] = []
     drive(
         run,
-        lambda lease: Loop(lease.writer, _TimedWorkers(lease, working)).run(),
+        lambda start: Loop(start.lease.writer, _TimedWorkers(start.lease, working)).run(),
         generations=None,
         redis=None,
     )

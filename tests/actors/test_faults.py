@@ -89,6 +89,7 @@ def test_a_stuck_worker_is_replaced_but_retries_are_bounded(cluster, subject):
     status = json.loads(support.in_process("status", run.path, "--json"))
     assert status["state"] == "failed"
     assert "lost 2 times" in status["error"]
+    assert "exited with status 1" in status["error"]  # On another node than the selection actor's.
 
     run.switch("die", on=False)
     run.switch("slow", on=False)

@@ -15,7 +15,7 @@ from evo.storage.weights import Checkpoint
 from tests import support
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FORMATS = range(1, FORMAT + 1)
+FORMATS = sorted(int(folder.name.removeprefix("format-")) for folder in FIXTURES.glob("format-*"))
 # What that release answered: the best individual's ancestors, and the floor and excess of north|south,west.
 BEST_LINE = [7, 5, 1]
 ANSWERS = (1.5473045021727292, 0.16398888969433006)

@@ -1,6 +1,5 @@
 """Comparing a run's copy in Redis with its folder."""
 
-import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +8,7 @@ import redis
 from ecology import InputError
 from evo.storage import individuals, lease
 from evo.storage.redis.connection import connect, without_password
-from evo.storage.redis.copy import Keys, RedisCopy
+from evo.storage.redis.copy import Keys, RedisCopy, encoded_rows
 from evo.storage.run import StoredRun
 
 
@@ -40,7 +39,7 @@ def _differences(run: StoredRun, client: redis.Redis) -> Iterator[str]:
         if len(shared):
             held: list[bytes | None] = client.hmget(keys.rows, shared["id"].to_pylist())  # type: ignore[assignment]
             expected = individuals.parent_ids(shared).astype("<i8").view(np.uint8)
-            if held != [json.dumps(row).encode() for row in shared.to_pylist()] or not np.array_equal(
+            if held != encoded_rows(shared) or not np.array_equal(
                 parents[8 * total : 8 * (total + len(shared))], expected
             ):
                 yield f"Redis differs from Parquet in ids {total} to {total + len(shared) - 1}; {mend}"

@@ -1,7 +1,8 @@
 """The copy of a run in Redis: its keys, and bringing it up to date from the run folder.
 
     evo:runs            hash    run id -> name
-    evo:{ID}:run        hash    record, status (JSON); schema (Arrow IPC); count, generation, best, epoch
+    evo:{ID}:run        hash    record, status (JSON); schema (Arrow IPC); count, generation, best, epoch;
+                                changes, the number of changes of settings that the rows allow for
     evo:{ID}:rows       hash    individual's id -> its row (JSON, with NaN and Infinity as Python writes them)
     evo:{ID}:parents    string  each individual's parent id, a little-endian int64; -1 for a founder
     evo:{ID}:events     stream  entry GENERATION-1 per generation, with generation, first_id and size
@@ -39,7 +40,7 @@ if redis.call('HLEN', rows) ~= count or redis.call('STRLEN', parents) ~= 8 * cou
 end
 redis.call('HSET', run, 'epoch', ARGV[1])
 """
-_POSITION = "return {count, redis.call('HMGET', run, 'generation', 'best')}"
+_POSITION = "return {count, redis.call('HMGET', run, 'generation', 'best', 'changes')}"
 _APPEND = """
 if count ~= tonumber(ARGV[2]) then return 0 end
 if count == 0 then redis.call('DEL', events) end
@@ -55,6 +56,14 @@ for _, generation in ipairs(cjson.decode(ARGV[6])) do
 end
 redis.call('APPEND', parents, ARGV[3])
 redis.call('HSET', run, 'count', id, 'schema', ARGV[4], 'best', ARGV[5])
+return 1
+"""
+_REVISE = """
+for place = 4, #ARGV do
+  local id = ARGV[3] + place - 4
+  if id < count then redis.call('HSET', rows, id, ARGV[place]) end
+end
+redis.call('HSET', run, 'changes', ARGV[2])
 return 1
 """
 _DESCRIBE = """
@@ -90,6 +99,7 @@ class RedisCopy:
     def update(self, epoch: int) -> None:
         """Send what Redis lacks. It is safe to repeat, to interrupt, and to run while Redis is emptied."""
         current = status(self._run)
+        self._revise(epoch)
         if current["state"] == "running":
             self._describe(epoch, current)
         while not self._append_missing(epoch, current["generation"]):
@@ -100,6 +110,15 @@ class RedisCopy:
     def erase(self) -> None:
         self._client.delete(*self._keys.all)
 
+    def _revise(self, epoch: int) -> None:
+        """Send again each generation that a change of settings has given a new fitness."""
+        changes = self._run.record.changes
+        known = int(self._call(_POSITION, epoch)[1][2] or 0) if changes else 0
+        for number, change in enumerate(changes[known:], start=known + 1):
+            if change.generation >= 0:
+                table = individuals.read_generation(self._run, change.generation)
+                self._call(_REVISE, epoch, number, table["id"][0].as_py(), *encoded_rows(table))
+
     def _describe(self, epoch: int, current: dict[str, Any]) -> None:
         alive_ms = int(1000 * LAPSE_SECONDS) if current["state"] == "running" else 0
         record = self._run.read_record().encoded()
@@ -108,7 +127,7 @@ class RedisCopy:
 
     def _append_missing(self, epoch: int, last: int | None) -> bool:
         """False if Redis changed under us, so that the position must be read again."""
-        count, (generation, best_id) = self._call(_POSITION, epoch)
+        count, (generation, best_id, _) = self._call(_POSITION, epoch)
         start = int(generation) + 1 if count else 0
         if last is None or start > last:
             return True
@@ -126,7 +145,7 @@ class RedisCopy:
                     batch.schema.serialize().to_pybytes(),
                     best["id"],
                     json.dumps(np.column_stack([numbers, sizes]).tolist()),
-                    *map(json.dumps, batch.to_pylist()),
+                    *encoded_rows(batch),
                 ):
                     if batch["id"][0].as_py() != count and self._call(_POSITION, epoch)[0] == count:
                         raise InputError("Redis holds another history under this run's id")
@@ -139,6 +158,15 @@ class RedisCopy:
         if answer == -1:
             raise Fenced
         return answer
+
+
+def encoded_rows(table: pa.Table) -> list[bytes]:
+    """A row with no error has no such key, so that it is the same before and after the column was added."""
+    rows = table.to_pylist()
+    for row in rows:
+        if row.get(individuals.ERROR.name) is None:
+            row.pop(individuals.ERROR.name, None)
+    return [json.dumps(row).encode() for row in rows]
 
 
 def _batches(block: pa.Table) -> list[pa.Table]:

@@ -51,7 +51,9 @@ class Server:
         for alive, (described, generation) in zip(answers[::2], answers[1::2], strict=True):
             if described:
                 # The description may be ahead of the rows; `generation` is what can be queried.
-                found.append(json.loads(described) | {"generation": generation and int(generation)})
+                found.append(
+                    {"changes": []} | json.loads(described) | {"generation": generation and int(generation)}
+                )
                 if found[-1]["state"] == "running" and not alive:
                     found[-1] |= {"state": "interrupted", "writer": None}
         return sorted(found, key=lambda run: (run["name"], run["id"]))

@@ -79,6 +79,7 @@ async function showIndividual(run, id) {
   const group = (title, names) => (names.length ? [row("th", [title, ""]), ...lines(names)] : []);
   $("details").replaceChildren(
     ...lines(["generation", "parent_id", "risk", "fitness", ...columns("partition")]),
+    ...lines(own.error ? ["error"] : []),
     ...group("Traits", columns("trait_")),
     ...group("Metrics", columns("metric_")),
   );

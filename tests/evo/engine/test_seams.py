@@ -14,6 +14,7 @@ from evo.engine.loop import Loop
 from evo.engine.steps import steps_of
 from evo.engine.worker import Worker
 from evo.population.plan import Breeding, Candidates, plan_generation
+from evo.rules import LATEST, RULES
 from evo.storage import individuals, lease
 from evo.storage.record import Record
 from evo.storage.run import StoredRun
@@ -24,7 +25,7 @@ from tests import support
 def test_the_plan_of_a_generation_follows_from_the_last_table_and_the_seed(evolved):
     run = evolved(**{"selection.scheme": "truncation", "selection.elites": 1})
     config, rows = StoredRun(run).config, support.genealogy(run)
-    breeding, last = Breeding(config.seed, 6, config.traits, config.selection), None
+    breeding, last = Breeding(config.seed, 6, config.traits, config.selection, RULES[LATEST]), None
     for generation in range(6):
         born = rows[6 * generation : 6 * generation + 6]
         plan = plan_generation(breeding, generation, last)
@@ -33,7 +34,7 @@ def test_the_plan_of_a_generation_follows_from_the_last_table_and_the_seed(evolv
             assert [planned.parent_slot for planned in plan] == [row["parent_id"] % 6 for row in born]
             assert [planned.role for planned in plan] == ["elite", *["survivor"] * 3, *["child"] * 2]
         risks = np.array([row["risk"] for row in born])
-        last = Candidates(risks, {"alpha": [row["trait_alpha"] for row in born]})
+        last = Candidates(risks, [{"alpha": row["trait_alpha"]} for row in born])
 
 
 @pytest.mark.parametrize(

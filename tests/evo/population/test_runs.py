@@ -2,13 +2,15 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import evo
 from evo.engine.state import LoopState
 from evo.storage.run import StoredRun
-from tests import support
+from evoctl.report import write_report
+from tests import own, support
 
 
 def evolved(tmp_path, organism=None, **overrides):
@@ -170,3 +172,37 @@ def test_traits_keep_their_bounds_and_types_through_200_generations_of_large_mut
         else:
             assert (min(values), max(values)) == (trait["low"], trait["high"])
             assert set(map(type, values)) == {int if trait.get("kind") == "integer" else float}
+
+
+def test_a_choice_among_lists_and_a_nested_name(tmp_path):
+    members = """
+    def optimizer(self, model, traits): return torch.optim.SGD(model.parameters(), **traits["optimizer"])
+    def evaluate(self, model, traits):
+        total = sum(traits["widths"])
+        traits["widths"].append(1000)
+        assert traits["optimizer.momentum"] == traits.get("optimizer")["momentum"]
+        return {"loss": 0, "total": total, "momentum": traits["optimizer"]["momentum"]}
+    """
+    config = own.write(tmp_path, members, generations=3)
+    with config.open("a") as file:
+        file.write('traits.widths = { kind = "choice", choices = [[64, 32], [128]], initial = [64, 32] }\n')
+        file.write("traits.optimizer.momentum = { low = 0.0, high = 0.9 }\n")
+    evo.evolve(run := evo.create(config, tmp_path / "run", overrides={"traits.widths.resample": 1}))
+    evo.amend(run, overrides={"traits.optimizer.momentum.high": 0.1})
+    evo.evolve(run, generations=5)
+    rows = support.genealogy(run)
+    assert {(row["trait_widths"], row["metric_total"]) for row in rows} == {("[64, 32]", 96), ("[128]", 128)}
+    assert rows[0]["trait_widths"] == rows[1]["trait_widths"] == "[64, 32]"
+    assert all(row["trait_optimizer.momentum"] == row["metric_momentum"] for row in rows)
+    assert rows[-1]["metric_momentum"] <= 0.1
+    assert evo.evaluate(run, 11)[0]["metric_total"] == rows[11]["metric_total"]
+    assert "optimizer.momentum" in evo.open_genealogy(run).summary()["traits"]
+    assert "[128]" in write_report(run, trait="widths").read_text()
+
+
+@pytest.mark.parametrize("choices", [np.array([16, 32]), list(2 ** np.arange(4, 6)), range(16, 33, 16)])
+def test_numpy_integers_stay_integers(tmp_path, choices):
+    members = "def evaluate(self, model, traits): return {'loss': type(traits['batch']) is int}"
+    trait = {"kind": "choice", "choices": choices, "initial": np.int32(32)}
+    rows = support.genealogy(own.evolved(tmp_path, members, **{"traits.batch": trait}))
+    assert {(type(row["trait_batch"]), row["risk"]) for row in rows} == {(int, 1)}

@@ -77,3 +77,14 @@ def test_a_trait_mutates_the_same_whatever_other_traits_there_are():
 def test_an_impossible_trait_is_refused(table, message):
     with pytest.raises(InputError, match=message):
         validated(Trait, table)
+
+
+@pytest.mark.parametrize(("low", "high"), [(1, 3), (0, 1), (-2, 2), (1, 6), (1, 100)])
+def test_at_least_one_child_in_ten_differs_in_an_integer(low, high):
+    trait = Trait(kind="integer", low=low, high=high)
+    for value in (low, (low + high) // 2, high):
+        assert np.mean(np.array(mutants(trait, value)) != value) > 0.1
+
+
+def test_factors_move_an_integer_off_zero():
+    assert set(mutants(Trait(kind="integer", low=0, high=9, factors=(0.8, 1.2)), 0, 50)) == {0, 1}

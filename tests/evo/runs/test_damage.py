@@ -4,17 +4,16 @@ import re
 import shutil
 import struct
 import time
-from pathlib import Path
 
 import pytest
 
 import evo
+from evo.runs.drafts import DraftRuns
 from evo.runs.driver import note_device
+from evo.runs.verification import verify
 from evo.storage import lease
 from evo.storage.run import StoredRun
 from evo.storage.status import status
-from evo.runs.verification import verify
-from evo.runs.drafts import DraftRuns
 from tests import support
 
 

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import evo
-from evo.storage.run import StoredRun, weights_of
-from evo.storage.redis.copy import Keys
 from evo.runs.verification import verify
+from evo.storage.redis.copy import Keys
+from evo.storage.run import StoredRun, weights_of
 from tests import support
 
 KEEP = {"generations": 9, "checkpoint.keep_last": 1, "checkpoint.keep_every": 4}
@@ -51,7 +51,12 @@ def test_a_fork_shares_the_past_and_has_its_own_size_and_fitness(evolved, tmp_pa
         (5, {}, "the generations available are: 0, 4, 8, 9"),
         (4, {"selection.maximize": True}, "cannot change selection.maximize"),
         (4, {"traits.beta": {"low": 0, "high": 1}}, "cannot change traits.beta"),
-        (4, {"traits.alpha.high": 0.001}, "traits.alpha must admit"),
+        (4, {"traits.alpha.kind": "integer"}, "cannot change traits.alpha.kind"),
+        (
+            4,
+            {"task.by_hand": True},
+            "cannot change task.by_hand.*training_settings may change: pause, switches",
+        ),
         (4, {"generations": 3}, "must be at least 4"),
         (4, {"populaton.size": 3}, "nearest known one is population.size"),
     ],

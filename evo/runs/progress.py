@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from ecology import InputError
 from evo.runs.view import RunView
+from evo.storage.run import WARNING
 
 _POLL_SECONDS = 0.25
 _TRAITS_SHOWN = 6
@@ -90,7 +91,8 @@ def following(run: RunView, total: int) -> Iterator[None]:
         nonlocal upcoming, logged
         notices, logged = run.notices(logged)
         for text in notices:
-            display.notice(text)
+            if not text.startswith(WARNING):  # The driver raises those as warnings.
+                display.notice(text)
         for table in run.generations(upcoming):
             display.generation(table)
             upcoming += 1

@@ -1,0 +1,76 @@
+"""A worker's instance of the organism, kept as a new one would be."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from evo.engine.births import Birth
+from evo.errors import RunFailed
+from evo.organisms.interface import Organism
+from evo.organisms.loading import BUILT_IN, open_organism
+from evo.storage.record import GenerationSettings
+from evo.storage.writer import Writer
+
+
+class Instances:
+    def __init__(self, writer: Writer, device: torch.device, heartbeat: Callable[[], None]) -> None:
+        self._writer, self._device, self._heartbeat = writer, device, heartbeat
+        self._warned = False
+        self._open(writer.run.record.settings)
+
+    def under(self, settings: GenerationSettings) -> Organism:
+        if settings != self._settings:
+            self._open(settings)
+        return self._organism
+
+    @contextmanager
+    def guarding_data(self, births: Sequence[Birth]) -> Iterator[None]:
+        """If the block changes `self.data` in place, later births get a new instance. It warns once."""
+        try:
+            yield
+        except RunFailed:
+            self._replace_if_changed()
+            raise
+        if (name := self._replace_if_changed()) and len(births) > 1 and self._settings.rules.isolates_data:
+            raise RunFailed(
+                f'the organism changes self.data["{name}"] in place, so the lives of a stack would depend on '
+                "each other: work on a copy, or set stack_size = 1"
+            )
+
+    def _open(self, settings: GenerationSettings) -> None:
+        self._organism = open_organism(self._writer.run, self._device, settings)
+        self._organism.heartbeat = self._heartbeat
+        self._settings = settings
+        self._checksums = self._data_checksums()
+
+    def _replace_if_changed(self) -> str | None:
+        """The name of an array that has changed."""
+        now = self._data_checksums()
+        name = next((name for name, checksum in self._checksums.items() if now.get(name) != checksum), None)
+        if name is None:
+            return None
+        if self._settings.rules.isolates_data:
+            self._open(self._settings)
+            effect = "it is read anew for each individual, which costs time"
+        else:
+            self._checksums = {}
+            effect = "under this run's older rules, later individuals get the changed data"
+        if not self._warned:
+            self._writer.warn(f'the organism changes self.data["{name}"] in place: {effect}. Work on a copy')
+            self._warned = True
+        return name
+
+    def _data_checksums(self) -> dict[str, tuple[object, ...]]:
+        """A read-only flag would not do: torch writes through it."""
+        organism = self._organism
+        if self._settings.config.organism in BUILT_IN or type(organism).data is not Organism.data:
+            return {}
+        arrays = organism.data.items() if isinstance(organism.data, dict) else ()
+        return {
+            name: (array.shape, array.dtype, zlib.crc32(array.ravel("K").view(np.uint8).data))
+            for name, array in arrays
+            if isinstance(array, np.ndarray) and array.size and not array.dtype.hasobject
+        }

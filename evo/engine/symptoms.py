@@ -1,0 +1,60 @@
+"""Signs in a finished generation that the run is not doing what was meant. Each is reported once a start."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from evo.engine.births import Outcome
+from evo.population import selection
+from evo.population.selection import Selection
+
+# Above this share of the population, the effective size means that drift decides nearly all.
+_NEARLY_NEUTRAL = 0.98
+_GENERATIONS_JUDGED = 5
+
+
+class Symptoms:
+    def __init__(self, chosen: Selection) -> None:
+        self._selection = chosen.model_copy(update={"elites": 0})
+        self._shares: deque[float] = deque(maxlen=_GENERATIONS_JUDGED)
+        self._reported: set[str] = set()
+
+    def new(self, table: pa.Table, outcomes: Sequence[Outcome]) -> list[str]:
+        generation, risks = table["generation"][0].as_py(), table["risk"].to_numpy()
+        finite = np.isfinite(risks)
+        found = dict([*self._weak_selection(risks[finite]), *_nan_weights(generation, outcomes, finite)])
+        fresh = [message for kind, message in found.items() if kind not in self._reported]
+        self._reported |= found.keys()
+        return fresh
+
+    def _weak_selection(self, risks: np.ndarray) -> Iterator[tuple[str, str]]:
+        chosen, count = self._selection, len(risks)
+        if chosen.scheme != "wright-fisher" or not chosen.strength or risks.min() == risks.max():
+            return
+        self._shares.append(1 / np.mean(selection.fitness(chosen, risks, count) ** 2))
+        if min(self._shares) > _NEARLY_NEUTRAL:
+            spread = risks.std()
+            key, remedy = "ceiling", "lower it"
+            if chosen.form == "exponential":
+                key, remedy = "strength", f"try a strength near {1 / spread:.2g}"
+            yield (
+                "weak",
+                f"selection.{key} = {getattr(chosen, key):g} hardly selects among risks with an sd of "
+                f"{spread:.2g}: the effective size is {self._shares[-1] * count:.2f} of {count}, which is "
+                f'nearly pure drift; {remedy}, or selection.scheme = "rank"',
+            )
+
+
+def _nan_weights(
+    generation: int, outcomes: Sequence[Outcome], finite: np.ndarray
+) -> Iterator[tuple[str, str]]:
+    count = sum(outcome.nan_weights for outcome, fertile in zip(outcomes, finite, strict=True) if fertile)
+    if count:
+        yield (
+            "all NaN" if count == finite.sum() else "some NaN",
+            f"in generation {generation}, {count} of {len(outcomes)} individuals have NaN weights but a "
+            "finite risk, so they can be parents and even the best: lower the rate, or select on a metric "
+            "that is NaN for them, such as a loss",
+        )

@@ -1,0 +1,42 @@
+"""An error in an organism's code, in one line."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from ecology import InputError
+from evo.errors import RunFailed
+from evo.organisms.sources import is_users
+
+
+def described(error: BaseException, code: Path | None, *, relative: bool = False) -> str:
+    """With the last place that it passed in the code under `code`, or else in a notebook's cell."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [(f, n) for f, n in frames if code and Path(f.f_code.co_filename).is_relative_to(code)]
+    own = own or [(f, n) for f, n in frames if is_users(f.f_globals.get("__name__"))]
+    line = f"{type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        line = f"SystemExit: its code called exit({'' if error.code is None else repr(error.code)})"
+    if own:
+        file = own[-1][0].f_code.co_filename
+        line += f" ({file.removeprefix(f'{code}/') if relative else file}, line {own[-1][1]})"
+    return f"out of memory: {line}" if is_out_of_memory(error) else line
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The words are torch's for it on a CPU.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def blaming(what: str, code: Path | None, kind: type[Exception] = InputError) -> Iterator[None]:
+    """Turns an error or an exit in the block into `kind`, with a message that begins with `what`."""
+    try:
+        yield
+    except (InputError, RunFailed):
+        raise
+    except (Exception, SystemExit) as error:
+        raise kind(f"{what}: {described(error, code)}") from error

@@ -1,0 +1,150 @@
+"""What a user's class would do, as far as that can be read off it: its code and the values that this reaches.
+
+Two classes with equal fingerprints are taken for the same organism. Comments, line numbers and file names
+play no part. Installed libraries count by name.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from functools import cached_property, partial
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from evo.organisms.sources import is_users
+
+_PLAIN = (bool, int, float, complex, str, bytes, range, type(None), PurePath, Enum, np.generic, torch.dtype)
+_WRAPPERS: dict[type, Callable[[Any], object]] = {
+    staticmethod: lambda wrapper: wrapper.__func__,
+    classmethod: lambda wrapper: wrapper.__func__,
+    MethodType: lambda wrapper: wrapper.__func__,
+    property: lambda wrapper: wrapper.fget,
+    cached_property: lambda wrapper: wrapper.func,
+    partial: lambda wrapper: (wrapper.func, wrapper.args, wrapper.keywords),
+}
+
+
+def fingerprint(organism: type) -> dict[str, str]:
+    """A digest for each global and class attribute that the class can reach, by a name such as `module.K`."""
+    walk = _Walk()
+    walk.start(organism)
+    return walk.found
+
+
+def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    return sorted(name for name in first.keys() | second.keys() if first.get(name) != second.get(name))
+
+
+def digest(value: object) -> str:
+    """Of one value, with all that it reaches."""
+    walk = _Walk()
+    return _sha256(walk.start(value) + repr(sorted(walk.found.items())))
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.found: dict[str, str] = {}
+        self._open: set[int] = set()
+
+    def start(self, value: object) -> str:
+        try:
+            return self.text(value)
+        except RecursionError:  # What was found on the way down still counts.
+            return "too deep"
+
+    def text(self, value: Any) -> str:
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        if id(value) in self._open:
+            return "itself"
+        self._open.add(id(value))
+        try:
+            return self._compound(value)
+        finally:
+            self._open.remove(id(value))
+
+    def _compound(self, value: Any) -> str:
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+            data = value.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1)
+            return f"{value.dtype} {tuple(value.shape)} {self.text(data.view(torch.uint8).numpy())}"
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return f"{value.dtype} {value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
+        if isinstance(value, dict):
+            return _sha256(repr([(self.text(key), self.text(item)) for key, item in value.items()]))
+        if isinstance(value, list | tuple):
+            return _sha256(repr([self.text(item) for item in value]))
+        if isinstance(value, set | frozenset):
+            return _sha256(repr(sorted(map(self.text, value))))
+        if type(value) in _WRAPPERS:
+            return self.text(_WRAPPERS[type(value)](value))
+        if isinstance(value, ModuleType):
+            return value.__name__
+        if isinstance(value, CodeType):
+            return _sha256(f"{value.co_code!r} {value.co_names} {self.text(value.co_consts)}")
+        if isinstance(value, FunctionType):
+            function = inspect.unwrap(value)
+            if isinstance(function, FunctionType) and is_users(function.__module__):
+                return self._function(function)
+        if isinstance(value, type) and is_users(value.__module__):
+            return self._class(value)
+        if inspect.isroutine(value) or isinstance(value, type):
+            return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
+        is_record = is_users(type(value).__module__) or isinstance(value, SimpleNamespace | torch.nn.Module)
+        if is_record or type(value).__name__ == "Namespace":
+            return f"{self.text(type(value))} {self.text(getattr(value, '__dict__', None))}"
+        return type(value).__qualname__
+
+    def _function(self, function: FunctionType) -> str:
+        names, module = set(_names(function.__code__)), function.__module__
+        for name in sorted(names & function.__globals__.keys()):
+            value = function.__globals__[name]
+            self._note(f"{module}.{name}", value)
+            if isinstance(value, ModuleType):
+                self._attributes(value, names, set())
+        cells = [cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell)]
+        return self.text((function.__code__, function.__defaults__, function.__kwdefaults__, cells))
+
+    def _attributes(self, module: ModuleType, names: set[str], seen: set[ModuleType]) -> None:
+        """Those of a module that a function may read, as in `helper.K`."""
+        if module not in seen and is_users(module.__name__):
+            for name in sorted(names & vars(module).keys()):
+                self._note(f"{module.__name__}.{name}", value := vars(module)[name])
+                if isinstance(value, ModuleType):
+                    self._attributes(value, names, seen | {module})
+
+    def _class(self, kind: type) -> str:
+        name = f"{kind.__module__}.{kind.__name__}"
+        members = {key: value for key, value in vars(kind).items() if _is_authors(key, value)}
+        if issubclass(kind, BaseModel):
+            members |= {key: field.default for key, field in kind.model_fields.items()}
+        self._note(f"the bases of {name}", kind.__bases__)
+        for key, value in sorted(members.items()):
+            self._note(f"{name}.{key}", value)
+        return name
+
+    def _note(self, name: str, value: object) -> None:
+        if name not in self.found:
+            self.found[name] = ""  # A cycle ends here.
+            self.found[name] = _sha256(self.text(value))
+
+
+def _is_authors(key: str, value: object) -> bool:
+    """Python and pydantic add members of their own to a class, and some only when it is first used."""
+    return not key.startswith(("__", "_abc_", "model_config")) or isinstance(value, FunctionType)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()

@@ -1,0 +1,135 @@
+"""Which source files are the user's own, and where they lie."""
+
+import ast
+import json
+import site
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from evo.errors import warn
+
+_OUR_PACKAGES = {"ecology", "evo", "actors", "evoctl"}
+_FINDABLE = (
+    "import json, sys; from importlib.util import find_spec; "
+    "print(json.dumps([name for name in sys.argv[1:] if find_spec(name)]))"
+)
+
+
+def is_users(module: str | None) -> bool:
+    """Whether a module is neither installed nor ours. One that is not loaded is a stored copy of a user's."""
+    if not module or top(module) in _OUR_PACKAGES or top(module) in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(module) or sys.modules.get(top(module)), "__file__", None)
+    return module == "__main__" or file is None or not is_installed(file)
+
+
+@cache
+def is_installed(file: str) -> bool:
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    folder = Path(file).absolute().parent.resolve()
+    return any(folder.is_relative_to(Path(library).resolve()) for library in libraries)
+
+
+def travelling_sources(root: Path, modules: Iterable[str]) -> dict[str, Path]:
+    """The files that another process needs for these modules, by their path within a run's code.
+
+    They are those under `root`, and those that only this process finds, as after `sys.path.append`.
+    """
+    packages = sorted({top(module) for module in modules})
+    found: dict[str, Path] = {}
+    for package in packages:  # Grows as it is walked.
+        home = root if package_files(root, package) else _private_home(package)
+        if home is None:
+            continue
+        for path in package_files(home, package):
+            found[path.relative_to(home).as_posix()] = path
+            packages += sorted(_imported_packages(path.read_bytes()).difference(packages))
+    return found
+
+
+def _private_home(package: str) -> Path | None:
+    """The folder of a package that a new process would not find, if it can be copied."""
+    if not package or package == "__main__" or not is_users(package):
+        return None
+    try:
+        spec = find_spec(package)
+    except (ImportError, ValueError):
+        return None
+    place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    if not place or not Path(place).exists() or is_installed(place):
+        return None
+    answer = subprocess.run([sys.executable, "-P", "-c", _FINDABLE, package], capture_output=True, check=True)
+    if json.loads(answer.stdout.splitlines()[-1]):
+        return None
+    path = Path(place).resolve()
+    if any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in (path, *path.rglob("*"))):
+        warn(
+            f"the module {package} in {path.parent} has compiled parts, so the run keeps no copy of it: "
+            "Ray's workers and `resume` need it installed, or on PYTHONPATH"
+        )
+        return None
+    return Path(place).absolute().parent
+
+
+def top(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def root_of(name: str) -> Path | None:
+    """The folder from which a loaded module imports its neighbours, unless it is installed."""
+    if top(name) in _OUR_PACKAGES:
+        return None
+    module = sys.modules.get(name)
+    file = getattr(module, "__file__", None)
+    if file is None:  # A notebook or a prompt.
+        return Path.cwd()
+    path = Path(file).absolute()
+    if is_installed(file):
+        return Path.cwd() if name == "__main__" else None
+    # Under `python -m package.script`, only the spec has the module's real name.
+    depth = getattr(getattr(module, "__spec__", None), "name", name).count(".")
+    return path.parents[depth + 1 if path.name == "__init__.py" else depth]
+
+
+def package_files(root: Path, package: str) -> list[Path]:
+    """The files of a top-level module or package, if Python would take it from `root`."""
+    folder, module = root / package, root / f"{package}.py"
+    if not package or package in _OUR_PACKAGES:
+        return []
+    if not (folder / "__init__.py").is_file():
+        if module.is_file():
+            return [module]
+        # A plain folder, such as wandb/ or datasets/, gives way to a library of its name.
+        if not folder.is_dir() or getattr(PathFinder.find_spec(package), "origin", None):
+            return []
+    files = (file for file in folder.rglob("*.py") if file.is_file())
+    return sorted(file for file in files if not any(p.startswith(".") for p in file.relative_to(root).parts))
+
+
+def imported_sources(root: Path, modules: Iterable[str]) -> list[Path]:
+    """The files under `root` of these modules' packages, and of all that they import."""
+    packages = sorted({top(module) for module in modules})
+    found = []
+    for package in packages:  # Grows as it is walked.
+        for path in package_files(root, package):
+            found.append(path)
+            packages += sorted(_imported_packages(path.read_bytes()).difference(packages))
+    return found
+
+
+@lru_cache(1024)
+def _imported_packages(source: bytes) -> frozenset[str]:
+    """Also inside functions. A file that does not parse is an error only if something imports it."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return frozenset()
+    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    absolute = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return frozenset(map(top, plain + absolute))

@@ -1,0 +1,22 @@
+"""What differs between versions of the engine's rules. A run keeps the version that it was made with.
+
+Each flag is a mend that would change an older run's bits. docs/organisms.md tells users of them.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rules:
+    small_integers_mutate: bool = True
+    keeps_eval_mode: bool = True
+    """In the parts of a model that `build` put in it."""
+    follows_own_optimizer: bool = True
+    """Its groups' ratios, its scheduler and weight decay; and its state is inherited as it was."""
+    inherits_extra_state: bool = True
+    isolates_data: bool = True
+    """A birth does not see what an earlier one did to `self.data`."""
+
+
+RULES = {1: Rules(False, False, False, False, False), 2: Rules()}
+LATEST = max(RULES)

@@ -1,0 +1,113 @@
+"""Settings that are valid, but do nothing or harm. Each gets one warning that names the remedy."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import reduce
+
+from evo.config import Config, EarlyStage
+
+_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|error|perplexity|nll|mse|rmse|mae)($|_)")
+_HIGHER_IS_BETTER = re.compile(r"(^|_)(accuracy|acc|f1|auc|reward|exact_match)($|_)")
+_DEFAULT = Config()
+
+
+def config_warnings(config: Config) -> list[str]:
+    return [*_ignored(config), *_schedules(config), *_selection(config), *_traits(config)]
+
+
+def _ignored(config: Config) -> Iterator[str]:
+    chosen, inherit = config.selection, config.population.inherit
+    is_exponential = chosen.scheme == "wright-fisher" and chosen.form == "exponential"
+    replaced = "as the trait {} replaces it".format
+    # Each row: keys, whether they are without effect, and why.
+    rows = [
+        (
+            ["selection.strength"],
+            not is_exponential and chosen.strength > 0,
+            "outside exponential wright-fisher",
+        ),
+        (["selection.ceiling"], chosen.form != "linear", 'without selection.form = "linear"'),
+        (
+            ["selection.tournament_size"],
+            chosen.scheme != "tournament",
+            'without selection.scheme = "tournament"',
+        ),
+        (["selection.fraction"], chosen.scheme != "truncation", 'without selection.scheme = "truncation"'),
+        (["development.lr", "founders.lr", "base.lr"], "lr" in config.traits, replaced("lr")),
+        (["optimizer.weight_decay"], "weight_decay" in config.traits, replaced("weight_decay")),
+        (
+            [f"base.{key}" for key in type(config.base).model_fields],
+            inherit != "base",
+            'without population.inherit = "base"',
+        ),
+        (["stopping.min_delta"], config.stopping.patience is None, "without stopping.patience"),
+        (["ecology.tau"], not config.ecology.measure, "without ecology.measure"),
+        (
+            ["development.schedule_over"],
+            config.development.schedule == "constant" and not config.development.warmup,
+            "with a constant schedule and no warm-up",
+        ),
+    ]
+    for keys, is_idle, why in rows:
+        for key in keys if is_idle else ():
+            if reduce(getattr, key.split("."), config) != reduce(getattr, key.split("."), _DEFAULT):
+                yield f"{key} has no effect {why}"
+    if starts := len(config.founders.checkpoints):
+        if starts > config.population.size:
+            yield f"founders.checkpoints has {starts} entries, of which population.size takes the first alone"
+        if inherit != "weights" and config.generations:
+            yield f'with population.inherit = "{inherit}", no child gets the weights of founders.checkpoints'
+
+
+def _schedules(config: Config) -> Iterator[str]:
+    stages: dict[str, EarlyStage | None] = {"development": None} if config.generations else {}
+    stages["founders"] = config.founders
+    if config.population.inherit == "base":
+        stages["base"] = config.base
+    said = set()
+    for name, stage in stages.items():
+        course, span = config.course(stage), config.schedule_span(stage, 1)[1]
+        key = f"{name if stage and stage.warmup is not None else 'development'}.warmup"
+        if course.steps and course.warmup > span and key not in said:
+            said.add(key)
+            remedy = "shorten it"
+            if name != "base" and config.development.schedule_over == "birth":
+                remedy += ', or warm up once with development.schedule_over = "run"'
+            yield (
+                f"{key} = {course.warmup} is longer than the {span} steps of its schedule, so the rate "
+                f"never passes {span / course.warmup:.0%} of its value: {remedy}"
+            )
+    if config.total_shapes_rates and config.population.inherit != "weights":
+        yield 'development.schedule_over = "run" lowers the rate of children that start afresh: use "birth"'
+
+
+def _selection(config: Config) -> Iterator[str]:
+    chosen = config.selection
+    if isinstance(chosen.risk, str):
+        lower, higher = (
+            bool(words.search(chosen.risk.lower())) for words in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER)
+        )
+        if chosen.maximize and lower and not higher:
+            yield f"selection.maximize selects the highest {chosen.risk}: name the metric in selection.risk"
+        if not chosen.maximize and higher and not lower:
+            yield f"selection favours the lowest {chosen.risk}: set selection.maximize = true for the highest"
+    if chosen.elites == config.population.size and config.generations:
+        yield "selection.elites is the whole population, so nobody trains after the founders"
+    if chosen.scheme == "tournament" and chosen.tournament_size == 1:
+        yield "selection.tournament_size = 1 is pure drift"
+
+
+def _traits(config: Config) -> Iterator[str]:
+    for name, trait in config.traits.items():
+        if trait.resample:
+            continue
+        if trait.kind == "integer" and trait.sigma:
+            chance = math.erfc(0.5 / trait.sigma / math.sqrt(2))
+            if chance < 0.1:
+                yield (
+                    f"traits.{name}.sigma = {trait.sigma:g} changes a whole number in only {chance:.1%} of "
+                    "children: raise it to 0.5 or more"
+                )
+        if trait.kind == "linear" and trait.factors and 0 in (trait.initial, *(trait.grid or ())):
+            yield f"traits.{name} starts at 0, which its factors never change: give it sigma or resample"

@@ -1,0 +1,156 @@
+"""Mending a run in place: other settings or updated code, from its next generation on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ecology import InputError
+from evo.config import Config, changed_keys
+from evo.engine.loop import recover
+from evo.engine.rows import fitness_under
+from evo.engine.state import LoopState
+from evo.errors import RunFailed, warn
+from evo.organisms import loading
+from evo.organisms.blame import blaming
+from evo.organisms.interface import Organism
+from evo.organisms.packing import Packed, pack
+from evo.organisms.sources import package_files, root_of, top
+from evo.runs.changing import base_name, changed_config, stretched_schedule
+from evo.runs.verification import lost_rows
+from evo.runs.view import described_change
+from evo.settings import validated
+from evo.storage import code, individuals, retention
+from evo.storage.lease import Ending, Lease, lease_status
+from evo.storage.record import Change
+from evo.storage.run import StoredRun
+from evo.storage.weights import Checkpoint
+from evo.storage.writer import Writer
+
+
+def amend(
+    run: str | Path,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    update_code: bool = False,
+    organism: type[Organism] | None = None,
+) -> None:
+    """Change what a fork may change, in a run that is not running. `evolve` then goes on with it.
+
+    `update_code` takes the organism's code anew from where it came from, and `organism` from this class.
+    A change that is refused raises InputError, and leaves the run as it was.
+    """
+    stored = StoredRun(Path(run))
+    if lost := lost_rows(stored):
+        raise RunFailed(lost)
+    ending = lease_status(stored).ending or Ending(state="interrupted")
+    lease, before = Lease(stored), stored.record
+    try:
+        stored.record = before = stored.read_record()  # The last writer may have changed it meanwhile.
+        _amend(lease.writer, overrides or {}, update_code, organism)
+    finally:
+        if stored.record != before:
+            ending = Ending(state="stopped")
+        lease.release(ending.state, ending.error)
+
+
+def with_total(run: StoredRun, generations: int) -> Config:
+    """The run's config with another total of generations. Raises InputError if it has passed that."""
+    config = validated(Config, run.config.model_dump() | {"generations": generations})
+    if generations < (reached := LoopState.read(run).generation):
+        raise InputError(f"{run.name} has reached generation {reached}, so its total cannot be {generations}")
+    return config
+
+
+def set_total(writer: Writer, generations: int) -> None:
+    config, at = with_total(writer.run, generations), individuals.last_generation(writer.run)
+    if at is not None and changed_keys(writer.run.config, config):
+        writer.warn(stretched_schedule(config, at))
+        _record_change(writer, at, {"config": config})
+    else:
+        writer.amend(config=config)
+
+
+def _amend(
+    writer: Writer, overrides: Mapping[str, Any], update_code: bool, given: type[Organism] | None
+) -> None:
+    run, record = writer.run, writer.run.record
+    state = recover(writer)
+    name, packed = record.config.organism, None
+    if given is not None:
+        kind, name = loading.checked(given), loading.reference(given)
+        packed = pack(kind, name, root_of(kind.__module__), from_memory=True)
+    elif update_code:
+        kind, root = _from_source(run)
+        packed = pack(kind, name, root, from_memory=False)
+    else:
+        kind = loading.stored(name, run.code)
+    config = changed_config(run, state.generation, overrides, kind, "a resume")
+    config = config.model_copy(update={"organism": name})
+    fitness = None if state.last is None else fitness_under(run, config, state.last)
+
+    fields: dict[str, Any] = {"config": config, "base": base_name(record, config)}
+    if packed and _is_new(run, packed):
+        _check_fits(run, state, config, packed)
+        fields |= {"code": f"code-{len(record.past) + 1}", "code_sha256": packed.class_sha256}
+        fields["source"] = packed.source and str(packed.source)
+        code.write(writer, fields["code"], packed.files)
+    elif packed:
+        warn(f"the code of {name} is as the run has it, so there is nothing to update")
+    if "code" not in fields and not changed_keys(record.config, config):
+        writer.amend(config=config)
+        return
+    # In this order, a reader that sees the change finds the new fitness. After a crash, `recover` undoes it.
+    if fitness is not None:
+        individuals.replace_last_fitness(writer, fitness)
+    _record_change(writer, state.generation, fields)
+    recover(writer)
+
+
+def _record_change(writer: Writer, at: int, fields: Mapping[str, Any]) -> None:
+    record = writer.run.record
+    writer.amend(changes=(*record.changes, Change(generation=at, **record.stretch_fields())), **fields)
+    writer.notice(f"{described_change(writer.run.record.changes_made()[-1])}.")
+
+
+def _from_source(run: StoredRun) -> tuple[type[Organism], Path | None]:
+    name, files = run.config.organism, code.read(run, run.record)
+    if not files:
+        raise InputError(
+            f"{name} is installed, so the run has no copy to update: each start takes it as it is"
+        )
+    if code.PICKLED_CLASS in files:
+        raise InputError(
+            f"{name} was stored from a notebook or a script, not from a module's file: "
+            "give the new class to evo.amend(run, organism=...)"
+        )
+    # A run of format 1 does not know its source.
+    folders = [*([Path(run.record.source)] if run.record.source else []), Path.cwd()]
+    package = top(name.partition(":")[0])
+    if not any(package_files(folder, package) for folder in folders):
+        looked = " or in ".join(map(str, dict.fromkeys(folders)))
+        raise InputError(f"the module {package} is not in {looked}: resume from the folder that has it")
+    return loading.find(name, folders)
+
+
+def _is_new(run: StoredRun, packed: Packed) -> bool:
+    if packed.class_sha256:  # Equal classes do not give equal pickles.
+        return packed.version != code.stored_version(run, run.record)
+    return packed.files != code.read(run, run.record)
+
+
+def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed) -> None:
+    """The new code must load as a worker would load it, and take the weights that the run has."""
+    with loading.unpacked(config.organism, packed.files) as kind:
+        if state.generation < 0:
+            return
+        checkpoint = Checkpoint.of_row(run, retention.weighted_rows(run, state.generation)[0])
+        with (
+            blaming(f"the new code of {config.organism} cannot go on with this run", None),
+            torch.random.fork_rng([]),
+        ):
+            organism = loading.instance(
+                kind, config, run.data, torch.device("cpu"), run.record.settings.rules
+            )
+            checkpoint.load_into(organism.build())

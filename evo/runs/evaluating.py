@@ -1,0 +1,103 @@
+"""Scoring kept individuals again, perhaps under other settings. The run is only read."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ecology import InputError
+from evo.config import Config, differences
+from evo.engine.devices import choose_device, reproducible
+from evo.engine.measuring import measure
+from evo.errors import RunFailed, warn
+from evo.genealogy.queries import Individual
+from evo.organisms import loading
+from evo.organisms.blame import blaming
+from evo.organisms.interface import Organism
+from evo.population.traits import TraitValues, traits_in
+from evo.runs.creation import prepared_anew
+from evo.runs.definition import overridden, with_task
+from evo.runs.models import built, find_model
+from evo.settings import validated
+from evo.storage.run import StoredRun
+
+_FREE = ("task.", "evaluation.sequences", "resources.device", "resources.threads", "seed")
+
+
+def evaluate(
+    run: str | Path,
+    individuals: Individual | Iterable[Individual] = "best",
+    *,
+    overrides: Mapping[str, Any] | None = None,
+) -> list[dict[str, Any]]:
+    """For each individual, its `id` and each `metric_*` that the organism's `evaluate` gives now.
+
+    `overrides` has dotted keys. If one changes the `[task]`, the data is prepared anew, outside the run.
+    `run` may also be a folder from `evoctl export`.
+    """
+    path = Path(run)
+    wanted = (
+        list(individuals)
+        if isinstance(individuals, Iterable) and not isinstance(individuals, str)
+        else [individuals]
+    )
+    if not wanted:
+        return []
+    # A wrong id should be refused before any long work.
+    found = [find_model(path, individual)[:2] for individual in wanted]
+    stored = found[0][0]
+    kind = loading.stored(stored.config.organism, stored.code)
+    config = _config(stored, kind, overrides or {})
+    device, scores = choose_device(config.resources), []
+    with _data(stored, kind, config) as data, reproducible(device, config.resources.threads):
+        for _, row in found:
+            with blaming(f"individual {row['id']} could not be evaluated", stored.code, RunFailed):
+                # One for each, in case its code changes the data.
+                organism = loading.instance(kind, config, data, device, stored.record.settings.rules)
+                model = built(stored, find_model(path, row["id"])[2], organism)[1]
+                metrics = measure(organism, model, TraitValues(traits_in(row, config.traits))).metrics
+            scores.append({"id": row["id"]} | {f"metric_{name}": metrics[name] for name in sorted(metrics)})
+    return scores
+
+
+def _config(run: StoredRun, kind: type[Organism], overrides: Mapping[str, Any]) -> Config:
+    config = validated(Config, overridden(run.config.model_dump(mode="json"), overrides))
+    if config.task != run.config.task:
+        config = with_task(config, kind, config.task)
+    if idle := [key for key in differences(run.config, config) if not key.startswith(_FREE)]:
+        raise InputError(
+            f"{idle[0]} plays no part in an evaluation, which takes task.*, {', '.join(_FREE[1:])}"
+        )
+    return config.model_copy(update={"ecology": config.ecology.model_copy(update={"measure": False})})
+
+
+@contextmanager
+def _data(run: StoredRun, kind: type[Organism], config: Config) -> Iterator[Path]:
+    """The run's own data folder, unless `prepare` may depend on a setting that has changed."""
+    changed = [key for key in config.task if config.task[key] != run.config.task.get(key)]
+    if not (changed := [key for key in changed if key not in kind.training_settings]):
+        yield run.data
+        return
+    with ExitStack() as stack:
+        try:
+            # With the run's seed, so that what was held out stays held out.
+            own_seed = config.model_copy(update={"seed": run.config.seed})
+            folder = stack.enter_context(prepared_anew(kind, own_seed)).folder
+        except InputError as error:
+            if _can_prepare(run, kind):
+                raise
+            warn(
+                f"the run's own data is used, which is right only if prepare() ignores "
+                f"task.{changed[0]}; {error}"
+            )
+            folder = run.data
+        yield folder
+
+
+def _can_prepare(run: StoredRun, kind: type[Organism]) -> bool:
+    """Under the run's own settings. It cannot where the files that it read are gone."""
+    try:
+        with prepared_anew(kind, run.config):
+            return True
+    except InputError:
+        return False

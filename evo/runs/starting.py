@@ -1,0 +1,92 @@
+"""`founders.checkpoints`: reading models that a user already has, so that a new run keeps them."""
+
+import json
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch.nn.parameter import is_lazy
+
+from ecology import InputError
+from evo.genealogy.queries import open_genealogy
+from evo.organisms.interface import Organism
+from evo.runs.definition import split_checkpoint
+from evo.runs.models import kept_checkpoint
+from evo.storage import model_state, nested
+from evo.storage.run import StoredRun, starting_weights
+from evo.storage.weights import Checkpoint
+
+# Where training scripts put the state dict, and what DataParallel and torch.compile put before its names.
+_WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
+_PREFIXES = ("module.", "_orig_mod.")
+_IN_A_FOLDER = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
+    """Stores each checkpoint as the organism's model holds it, and returns their hashes."""
+    hashes = []
+    for slot, given in enumerate(draft.config.founders.checkpoints):
+        model = organism.build()
+        try:
+            _load(model, _read(given))
+        except InputError as error:
+            raise InputError(f"founders.checkpoints: {error}") from error
+        except (OSError, ValueError, RuntimeError, EOFError, SafetensorError, zipfile.BadZipFile) as error:
+            raise InputError(f"founders.checkpoints: {given} cannot be used: {error}") from error
+        checkpoint, file = Checkpoint.of(model, {}), draft.path / starting_weights(draft.config, slot)
+        file.parent.mkdir(exist_ok=True)
+        checkpoint.write(file)
+        hashes.append(checkpoint.sha256)
+    return hashes
+
+
+def _read(given: str) -> Mapping[str, Any]:
+    name, individual = split_checkpoint(given)
+    path = Path(name)
+    if individual or StoredRun.exists(path):
+        return kept_checkpoint(StoredRun(path), open_genealogy(path).individual(individual or "best")).weights
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if path.is_dir():
+        if not (files := [path / name for name in _IN_A_FOLDER if (path / name).exists()]):
+            raise InputError(f"{path} is neither a run nor an export: it has no {_IN_A_FOLDER[0]}")
+        path = files[0]
+    if path.name.endswith(".index.json"):
+        shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        return {name: tensor for shard in shards for name, tensor in load_file(path.with_name(shard)).items()}
+    if path.suffix.lower() == ".safetensors":
+        return {name: tensor for name, tensor in load_file(path).items() if not name.startswith("optimizer/")}
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, KeyError, IndexError):
+        saved = None
+    if not isinstance(saved, Mapping):
+        raise InputError(
+            f"{path} is not a state dict that loads without running code: "
+            "save one with torch.save(model.state_dict(), FILE)"
+        )
+    return next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), saved)
+
+
+def _load(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
+    """As `load_state_dict` would, but a tied tensor may come under any of its names."""
+    state = model.state_dict()
+    while prefix := next((p for p in _PREFIXES if _all_start(saved, p) and not _all_start(state, p)), None):
+        saved = {name.removeprefix(prefix): value for name, value in saved.items()}
+    firsts = model_state.first_names(state)
+    tensors: dict[str, torch.Tensor] = {}
+    for name, value in saved.items():
+        built = state.get(name)
+        if isinstance(value, torch.Tensor) and isinstance(built, torch.Tensor) and not is_lazy(built):
+            value = value.to(built.dtype)
+        tensors |= nested.packed(firsts.get(name, str(name)), value)
+    model_state.load(model, tensors)
+
+
+def _all_start(names: Mapping[str, Any], prefix: str) -> bool:
+    return bool(names) and all(str(name).startswith(prefix) for name in names)

@@ -1,0 +1,1 @@
+"""Copying a run's config, curves and winner to MLflow, Weights & Biases or TensorBoard."""

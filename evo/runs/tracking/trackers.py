@@ -1,0 +1,175 @@
+"""The three trackers. Each finds its copy of a run by the run's id, so a resume continues it."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol
+
+from ecology.writing import write_whole
+from evo.settings import flattened
+from evo.storage.individuals import Row
+from evo.storage.record import Record
+from evo.strict_json import strict
+
+FOLDER = "tracking"
+"""Within a run, for the trackers' local files. Nothing of the run depends on it."""
+
+
+class Tracker(Protocol):
+    next_step: int
+    """The first generation that it lacks."""
+
+    def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None: ...
+
+    def finish(self, state: str, winner: Row | None) -> None: ...
+
+
+def opened(name: str, run: Path, record: Record) -> Tracker:
+    if name == "tensorboard":
+        return TensorBoard(run / FOLDER / name, record)
+    return MLflow(run, record) if name == "mlflow" else WeightsAndBiases(run, record)
+
+
+def settings(record: Record) -> dict[str, object]:
+    """The config that the run began with, by dotted key, and each change as `from_generation_N.KEY`."""
+    first = record.changes[0].config if record.changes else record.config
+    found = flattened(first.model_dump(mode="json", exclude_none=True))
+    for change in record.changes_made()[len(record.changes_made()) - len(record.changes) :]:
+        prefix = f"from_generation_{change['generation']}"
+        found |= {f"{prefix}.{key}": value["to"] for key, value in change["set"].items()}
+        found |= {f"{prefix}.new_code": True} if change["new_code"] else {}
+    return found
+
+
+def winner_fields(winner: Row | None) -> dict[str, object]:
+    kept = ("id", "generation", "risk", "weights_sha256", "trait_", "metric_")
+    return {f"winner.{key}": strict(value) for key, value in (winner or {}).items() if key.startswith(kept)}
+
+
+class MLflow:
+    """Where MLFLOW_TRACKING_URI says, in the experiment MLFLOW_EXPERIMENT_NAME or else `evo-ecology`."""
+
+    # The last metric of a generation to be sent. Its latest step says how far the copy has come.
+    _MARK = "generation"
+    _STATES = {"finished": "FINISHED", "failed": "FAILED"}  # noqa: RUF012
+    _METRICS_PER_CALL, _PARAMS_PER_CALL, _LONGEST_VALUE = 1000, 100, 500
+
+    def __init__(self, run: Path, record: Record) -> None:
+        import mlflow
+        from mlflow.entities import Param
+
+        self._client = client = mlflow.MlflowClient()
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "evo-ecology")
+        experiment = client.get_experiment_by_name(name)
+        place = experiment.experiment_id if experiment else client.create_experiment(name)
+        found = client.search_runs([place], f"tags.evo_run_id = '{record.id}'")
+        tracked = (
+            found[0] if found else client.create_run(place, tags={"evo_run_id": record.id}, run_name=run.name)
+        )
+        self._id = tracked.info.run_id
+        self.next_step = int(tracked.data.metrics.get(self._MARK, -1)) + 1
+        client.update_run(self._id, "RUNNING")
+        # MLflow refuses a second value for a parameter.
+        values = {
+            self._key(key): str(value)[: self._LONGEST_VALUE] for key, value in settings(record).items()
+        }
+        params = iter([Param(key, value) for key, value in values.items() if key not in tracked.data.params])
+        while batch := list(islice(params, self._PARAMS_PER_CALL)):
+            client.log_batch(self._id, params=batch)
+
+    def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
+        """A metric that is sent again has the same time and value, so MLflow keeps it once."""
+        from mlflow.entities import Metric
+
+        values = {self._key(key): value for key, value in scalars.items()} | {self._MARK: step}
+        metrics = iter([Metric(key, value, int(1000 * time), step) for key, value in values.items()])
+        while batch := list(islice(metrics, self._METRICS_PER_CALL)):
+            self._client.log_batch(self._id, metrics=batch, synchronous=True)
+
+    def finish(self, state: str, winner: Row | None) -> None:
+        for key, value in winner_fields(winner).items():
+            self._client.set_tag(self._id, self._key(key), value)
+        self._client.set_terminated(self._id, self._STATES.get(state, "KILLED"))
+
+    @staticmethod
+    def _key(name: str) -> str:
+        """MLflow takes only some characters, and nothing that looks like a path to elsewhere."""
+        return re.sub(r"[^\w\-. /]|/(?=[/.]|$)", "_", name)[:250]
+
+
+class WeightsAndBiases:
+    """As WANDB_MODE, WANDB_ENTITY and the other variables say; the project is `evo-ecology` by default."""
+
+    def __init__(self, run: Path, record: Record) -> None:
+        import wandb
+
+        folder = run / FOLDER
+        folder.mkdir(exist_ok=True)
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "evo-ecology"),
+            id=record.id,
+            name=run.name,
+            dir=os.environ.get("WANDB_DIR", folder),
+            resume="allow",
+            settings=wandb.Settings(
+                console="off", x_disable_stats=True, x_disable_meta=True, disable_git=True
+            ),
+        )
+        self._run.config.update(settings(record), allow_val_change=True)
+        # Offline there is no server to ask, and each start writes a folder that `wandb sync` adds to the run.
+        self._sent = folder / "wandb-offline-steps" if self._run.offline else None
+        self.next_step = self._run.step
+        if self._sent and self._sent.exists():
+            self.next_step = int(self._sent.read_text())
+
+    def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
+        if self._sent:
+            write_whole(self._sent, [str(step + 1).encode()])
+        self._run.log(dict(scalars), step=step, commit=True)
+
+    def finish(self, state: str, winner: Row | None) -> None:
+        self._run.summary.update(winner_fields(winner))
+        self._run.finish(exit_code=1 if state == "failed" else 0)
+
+
+class TensorBoard:
+    """One file of events, named for the run. It is written anew at each start, so no point is doubled."""
+
+    next_step = 0
+
+    def __init__(self, folder: Path, record: Record) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event, self._time = Event, record.created
+        file = folder / f"events.out.tfevents.{record.id}"
+        write_whole(file, [])
+        self._records = RecordWriter(file.open("ab"))
+        self._write(Event(wall_time=self._time, file_version="brain.Event:2"))
+        self._write_text("config", settings(record))
+
+    def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
+        event, self._time = self._event(wall_time=time, step=step), time
+        for tag, value in scalars.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        self._write(event)
+
+    def finish(self, state: str, winner: Row | None) -> None:
+        self._write_text("winner", winner_fields(winner))
+        self._records.close()
+
+    def _write_text(self, tag: str, fields: Mapping[str, object]) -> None:
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        # Indented lines are a code block, in which Markdown leaves users' text alone.
+        text = "".join(
+            f"    {line}\n" for line in json.dumps(fields, indent=1, ensure_ascii=False).splitlines()
+        )
+        self._write(self._event(wall_time=self._time, summary=text_pb(tag, text)))
+
+    def _write(self, event: Any) -> None:
+        self._records.write(event.SerializeToString())
+        self._records.flush()

@@ -1,0 +1,49 @@
+"""The organism's source in a run: writing a version of it, and telling versions apart by their text."""
+
+import ast
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import PurePosixPath
+
+from evo.storage.record import Stretch
+from evo.storage.run import StoredRun
+from evo.storage.writer import Writer
+
+PICKLED_CLASS = "organism.pickle"
+THE_CLASS = "the class"
+
+
+def read(run: StoredRun, stretch: Stretch) -> dict[str, bytes]:
+    """Contents by relative path."""
+    folder = run.store.local(stretch.code)
+    files = [*folder.rglob("*.py"), *folder.glob(PICKLED_CLASS)]
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def write(writer: Writer, name: str, files: Mapping[str, bytes]) -> None:
+    """Durably, under a name that the run's record does not have yet."""
+    if writer.run.store.exists(name):  # What a crash left.
+        writer.store.delete(name)
+    for path, contents in files.items():
+        writer.store.create(f"{name}/{path}", contents)
+    for folder in {PurePosixPath(name, path).parent for path in files}:
+        writer.store.flush(str(folder))
+
+
+def version(files: Mapping[str, bytes], class_sha256: str | None) -> dict[str, str]:
+    """A digest of each module, in which comments and layout play no part, and of a pickled class."""
+    digests = {path: _syntax_sha256(source) for path, source in files.items() if path.endswith(".py")}
+    return digests | {THE_CLASS: class_sha256} if class_sha256 else digests
+
+
+def stored_version(run: StoredRun, stretch: Stretch) -> dict[str, str]:
+    return version(read(run, stretch), stretch.code_sha256)
+
+
+@lru_cache(1024)
+def _syntax_sha256(source: bytes) -> str:
+    with suppress(SyntaxError, ValueError):  # A package may hold a broken file that nothing imports.
+        source = ast.dump(ast.parse(source)).encode()
+    return hashlib.sha256(source).hexdigest()

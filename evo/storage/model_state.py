@@ -1,0 +1,113 @@
+"""Between a module and the named tensors that a checkpoint holds of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from evo.storage import nested
+
+Tensors = Mapping[str, torch.Tensor]
+EXTRA_STATE = "_extra_state"
+"""How torch ends the name of what a module's `get_extra_state` returns."""
+
+
+def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers and extra state. A tied tensor appears once, under its first name.
+
+    A lazy module that has never been called has nothing to store yet.
+    """
+    state = model.state_dict()
+    tensors: dict[str, torch.Tensor] = {}
+    for name, first in first_names(state).items():
+        if name == first and not is_lazy(state[name]):
+            tensors |= nested.packed(name, state[name])
+    return tensors
+
+
+def load(model: torch.nn.Module, saved: Tensors, *, extra_state: bool = True) -> None:
+    """Through the model's `load_state_dict`, with copies. Raises ValueError unless all fits exactly.
+
+    Without `extra_state`, tensors are copied straight into the state dict, past `set_extra_state` and hooks.
+    """
+    state = model.state_dict()  # Its metadata tells modules' hooks that these are today's names.
+    firsts, unused = first_names(state), set(saved)
+    for name, first in firsts.items():
+        built = state[name]
+        if extra_state and name.endswith(EXTRA_STATE) and nested.holds(saved, name):
+            state[name] = nested.unpacked(name, saved)
+            unused -= {key for key in unused if f"{key}/".startswith(f"{name}/")}
+        elif isinstance(built, torch.Tensor) and (first in saved or not is_lazy(built)):
+            tensor = saved.get(first)
+            if tensor is None or not (
+                is_lazy(built) or (built.shape, built.dtype) == (tensor.shape, tensor.dtype)
+            ):
+                raise _misfit(first, tensor, built)
+            unused.discard(first)
+            if not is_lazy(built) and _is_expanded(built):
+                built = _given_own_memory(model, name)
+            if not extra_state and not is_lazy(built):
+                built.copy_(tensor)
+            state[name] = tensor.clone() if name.endswith(EXTRA_STATE) else tensor
+        else:
+            unused -= {key for key in unused if key.startswith(f"{name}/")}
+    if unused:
+        raise _misfit(min(unused), saved[min(unused)], None)
+    if extra_state or any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+        model.load_state_dict(state, strict=False)
+
+
+def first_names(state: Mapping[str, Any]) -> dict[str, str]:
+    """For each name in a state dict, the first that has the same tensor. Raises TypeError for odd tensors."""
+    first: dict[object, str] = {}
+    names = {}
+    for name, value in state.items():
+        memory: object = name
+        if isinstance(value, torch.Tensor) and not is_lazy(value):
+            check_storable(name, value)
+            if value.numel():
+                memory = (value.data_ptr(), value.shape, value.stride())
+        names[name] = first.setdefault(memory, name)
+    return names
+
+
+def check_storable(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(
+            f"{name} is a sparse or nested tensor, which a checkpoint cannot hold: make it dense, "
+            "or if it never changes, a buffer with persistent=False"
+        )
+    if tensor.is_meta:
+        raise TypeError(f"{name} is on the meta device, so it has no values to store")
+    if tensor.is_quantized or tensor.dtype in (torch.complex32, torch.complex128):
+        raise TypeError(f"{name} has the type {tensor.dtype}, which a checkpoint cannot hold")
+
+
+def described(tensor: torch.Tensor | None) -> str:
+    return "absent" if tensor is None else f"{dtype_name(tensor)}{list(tensor.shape)}"
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _misfit(name: str, saved: torch.Tensor | None, built: torch.Tensor | None) -> ValueError:
+    return ValueError(
+        f"the saved weights do not fit the model that build() makes: {name} is "
+        f"{described(saved)} in the checkpoint and {described(built)} in the model"
+    )
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    strides = tensor.stride()
+    return 0 in strides and any(
+        size > 1 and not step for size, step in zip(tensor.shape, strides, strict=True)
+    )
+
+
+def _given_own_memory(model: torch.nn.Module, name: str) -> torch.Tensor:
+    """torch refuses to copy into a tensor whose elements share memory."""
+    tensor: torch.Tensor = model.state_dict(keep_vars=True)[name]
+    tensor.data = tensor.data.contiguous()
+    return tensor.data

@@ -1,0 +1,182 @@
+"""What a user's process knows, and a worker's would not: imports, globals, attributes and data."""
+
+import importlib
+import shutil
+import subprocess
+import sys
+import types
+
+import pytest
+
+import evo
+from tests import own, support
+
+SAYS = 'def evaluate(self, model, traits): return {{"loss": {}}}'.format
+DATA = 'def prepare(self, rng): return {"x": np.ones(4, "float32")}\n'
+
+
+def losses(run):
+    return [row["metric_loss"] for row in support.genealogy(run)]
+
+
+@pytest.fixture(autouse=True)
+def own_imports(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("mine", "helper", "net"):
+        sys.modules.pop(name, None)
+
+
+def imported(folder, members, above=""):
+    own.write(folder, members, above)
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    sys.modules.pop("mine", None)
+    return importlib.import_module("mine")
+
+
+@pytest.mark.parametrize("in_a_notebook", [True, False])
+def test_a_module_from_a_folder_on_sys_path_reaches_another_process(tmp_path, monkeypatch, in_a_notebook):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "net.py").write_text("import helper\ndef size(): return helper.SIZE")
+    (tmp_path / "lib" / "helper.py").write_text("SIZE = 42")
+    config = own.write(tmp_path / "notes", SAYS("net.size()"), "sys.path.append('../lib')\nimport net\n")
+    monkeypatch.chdir(tmp_path / "notes")
+    if in_a_notebook:
+        monkeypatch.setitem(sys.modules, "__main__", cell := types.ModuleType("__main__"))
+        exec((tmp_path / "notes" / "mine.py").read_text(), vars(cell))
+    run = evo.create(config, tmp_path / "run", organism=cell.Mine if in_a_notebook else None)
+    shutil.rmtree(tmp_path / "lib")
+    command = [sys.executable, "-c", "import evo; evo.evolve('run', generations=0)"]
+    subprocess.run(command, cwd=tmp_path, env=support.environment(), check=True)
+    assert losses(run) == [42, 42]
+
+
+@pytest.mark.parametrize(
+    ("alteration", "expected"),
+    [
+        ("pass", 1111),
+        ("m.K = 2", 1112),
+        ("m.Mine.width = 20", 1121),
+        ("m.helper.H = 200", 1211),
+        ("m.TABLE['a'] = 2000", 2111),
+        ("m.total = lambda: 5", 15),
+        ("file.write_text(file.read_text().replace('K = 1', 'K = 3'))", 1111),
+    ],
+)
+def test_a_class_that_is_passed_runs_as_it_is_in_memory(tmp_path, alteration, expected):
+    (tmp_path / "helper.py").write_text("H = 100")
+    above = "import helper\nK, TABLE = 0, {'a': 1000}\nK = 1\ndef total(): return K + helper.H + TABLE['a']\n"
+    module = imported(tmp_path, "width = 10\n" + SAYS("total() + self.width"), above)
+    exec(alteration, {"m": module, "file": tmp_path / "mine.py"})
+    run = evo.create(own.CONFIG, tmp_path / "run", organism=module.Mine)
+    assert (run / "code" / "organism.pickle").exists() == (alteration != "pass")
+    del sys.modules["mine"], sys.modules["helper"]
+    evo.evolve(run, generations=0)
+    assert losses(run) == [expected] * 2
+
+
+def test_an_altered_module_that_cannot_be_stored_is_named(tmp_path):
+    module = imported(tmp_path, SAYS("K if LOCK else 0"), "import threading\nK, LOCK = 1, threading.Lock()\n")
+    module.K = 2
+    with pytest.raises(evo.InputError, match=r"mine\.K is not what its file gives"):
+        evo.create(own.CONFIG, tmp_path / "run", organism=module.Mine)
+
+
+def test_exist_ok_does_not_keep_an_old_class(tmp_path):
+    def made(value):
+        class Local(evo.Organism):
+            def evaluate(self, model, traits):
+                return {"loss": value}
+
+        return Local
+
+    run = evo.create(own.CONFIG, tmp_path / "run", organism=made(1))
+    assert evo.create(own.CONFIG, run, organism=made(1), exist_ok=True) == run
+    with pytest.raises(evo.InputError, match=r"other code for .*Local \(the class\).*evo\.amend"):
+        evo.create(own.CONFIG, run, organism=made(2), exist_ok=True)
+
+    module = imported(tmp_path / "project", SAYS("K"), "K = 1\n")
+    run = evo.create(own.CONFIG, tmp_path / "other", organism=module.Mine)
+    assert evo.create(own.CONFIG, run, organism=module.Mine, exist_ok=True) == run
+    module.K = 2
+    with pytest.raises(evo.InputError, match="other code"):
+        evo.create(own.CONFIG, run, organism=module.Mine, exist_ok=True)
+
+
+def test_a_retry_goes_on_after_an_edit_and_says_which_code_it_runs(tmp_path):
+    run = evo.create(config := own.write(tmp_path, SAYS(1)), tmp_path / "run")
+    own.write(tmp_path, SAYS(1) + "  # a comment")
+    assert support.warnings_of(evo.create, config, run, exist_ok=True) == []
+    own.write(tmp_path, SAYS(2))
+    (message,) = support.warnings_of(evo.create, config, run, exist_ok=True)
+    assert "mine.py" in message and "--update-code" in message
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        "def prepare(self, rng): self.k = 7\n" + SAYS("self.k"),
+        "k = 1\ndef prepare(self, rng): self.k = 7; return {}\n" + SAYS("self.k"),
+        "def prepare(self, rng): self.box = Box(); self.box.k = torch.tensor(7)\n" + SAYS("self.box.k"),
+        "def prepare(self, rng): self.data = {'k': 7}\n" + SAYS("self.data['k']"),
+        "def __init__(self, *given): super().__init__(*given); self.seen = []\n"
+        "def prepare(self, rng): self.seen.append(7)\n" + SAYS("sum(self.seen)"),
+    ],
+)
+def test_what_prepare_sets_on_self_is_there_in_evaluate(tmp_path, members):
+    assert own.warnings(tmp_path, members, "class Box: pass\n") == []
+    run = tmp_path / "run"
+    assert losses(run) == [7] * 6
+    support.in_process("export", run, "best", "--out", tmp_path / "export")
+    assert evo.evaluate(tmp_path / "export")[0]["metric_loss"] == 7
+
+
+@pytest.mark.parametrize(
+    ("statement", "named"),
+    [
+        ("global K; K = 7", "changes mine.K"),
+        ("Mine.k = 7", "changes mine.Mine.k"),
+        ("self.device = 'cuda'", "changes self.device"),
+        ("self.lock = threading.Lock()", "sets self.lock, which cannot be kept"),
+        ("self.file = self.folder / 'x'", "sets self.file, which cannot be kept"),
+    ],
+)
+def test_what_prepare_sets_and_cannot_be_kept_is_named(tmp_path, statement, named):
+    members = f"def prepare(self, rng): {statement}"
+    (message,) = support.warnings_of(own.create, tmp_path, members, "import threading\nK = 1\n")
+    assert named in message
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "self.data['x'] *= 2",
+        "torch.from_numpy(self.data['x']).mul_(2)",
+        "self.data['x'] = self.data['x'] * 2",
+    ],
+)
+def test_a_change_to_the_data_does_not_reach_later_individuals(tmp_path, change):
+    members = f"{DATA}def loss(self, *given): {change}; return Plain.loss(self, *given)\n"
+    (message,) = own.warnings(tmp_path, members + SAYS("self.data['x'][0]"))
+    assert 'changes self.data["x"] in place' in message
+    assert losses(tmp_path / "run") == [8] * 6
+
+
+def test_data_may_be_changed_once_as_an_instance_is_made(tmp_path):
+    members = f"""{DATA}
+def __init__(self, *given):
+    super().__init__(*given)
+    if any(self.folder.iterdir()):
+        self.data["x"] /= 4
+"""
+    assert own.warnings(tmp_path, members + SAYS("self.data['x'][0]")) == []
+    assert losses(tmp_path / "run") == [0.25] * 6
+
+
+def test_a_stack_that_changes_the_data_is_an_error(tmp_path):
+    members = (
+        f"stack_size = 2\n{DATA}def loss(self, *given): self.data['x'] += 1; return Plain.loss(self, *given)"
+    )
+    with pytest.raises(evo.RunFailed, match=r'changes self\.data\["x"\] in place.*stack_size = 1'):
+        own.evolved(tmp_path, members)
