@@ -49,7 +49,8 @@ def create(folder, members="pass", above="", **overrides):
 
 
 def evolved(folder, members="pass", above="", **overrides):
-    assert evo.evolve(run := create(folder, members, above, **overrides)) == "finished"
+    run = create(folder, members, above, **overrides)
+    assert evo.evolve(run) == "finished"
     return run
 
 

@@ -23,6 +23,7 @@ def first_run(out):
 
 
 def run(page, folder, corpus, first):
+    shutil.copytree(support.ROOT / "examples", folder / "examples")
     shutil.copytree(corpus, folder / "texts")
     shutil.copytree(first, folder / "runs" / "first")
     (folder / "scripts").mkdir()

@@ -21,8 +21,10 @@ def described(error: BaseException, code: Path | None, *, relative: bool = False
     if isinstance(error, SystemExit):
         line = f"SystemExit: its code called exit({'' if error.code is None else repr(error.code)})"
     if own:
-        file = own[-1][0].f_code.co_filename
-        line += f" ({file.removeprefix(f'{code}/') if relative else file}, line {own[-1][1]})"
+        function, number = own[-1][0].f_code, own[-1][1]
+        # A stored cell has no file, but its lines keep their numbers.
+        file = function.co_qualname if function.co_filename.startswith("<") else function.co_filename
+        line += f" ({file.removeprefix(f'{code}/') if relative else file}, line {number})"
     return f"out of memory: {line}" if is_out_of_memory(error) else line
 
 

@@ -32,7 +32,7 @@ BUILT_IN = {
 }
 ATTRIBUTES = "attributes.pickle"
 # The folder that we last put on sys.path, with the packages that its organism may import from it.
-_added_paths: dict[str, set[str]] = {}
+added_paths: dict[str, set[str]] = {}
 
 
 def reference(organism: type[Organism]) -> str:
@@ -140,13 +140,13 @@ def _importing_from(root: Path, sources: Iterable[Path]) -> Iterator[None]:
         sys.modules.update(others)
         if str(root) not in sys.path:  # For imports inside the organism's methods.
             sys.path.append(str(root))
-            _added_paths[str(root)] = packages - {top(name) for name in others}
+            added_paths[str(root)] = packages - {top(name) for name in others}
 
 
 def _forget_last_organism() -> None:
     """Forget the last organism's modules, so that the next one does not get them for its own."""
-    while _added_paths:
-        root, packages = _added_paths.popitem()
+    while added_paths:
+        root, packages = added_paths.popitem()
         for name, module in _unloaded(packages).items():
             if not Path(getattr(module, "__file__", None) or root).is_relative_to(root):
                 sys.modules[name] = module  # The caller has since imported its own.

@@ -71,7 +71,10 @@ def _packed(organism: type[Organism], name: str, root: Path | None, by_value: li
         files[code.PICKLED_CLASS], modules = pickled.getvalue(), pickler.modules - {"__main__"}
         sha256 = fingerprint.digest(organism)
     if root is not None:
-        files |= {path: file.read_bytes() for path, file in travelling_sources(root, modules).items()}
+        files |= {
+            path: file.read_bytes()
+            for path, file in travelling_sources(root, modules, loading.added_paths).items()
+        }
     return Packed(files, sha256, None if sha256 else root)
 
 

@@ -6,7 +6,7 @@ import site
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache, lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from importlib.util import find_spec
@@ -36,16 +36,17 @@ def is_installed(file: str) -> bool:
     return any(folder.is_relative_to(Path(library).resolve()) for library in libraries)
 
 
-def travelling_sources(root: Path, modules: Iterable[str]) -> dict[str, Path]:
+def travelling_sources(root: Path, modules: Iterable[str], foreign: Collection[str]) -> dict[str, Path]:
     """The files that another process needs for these modules, by their path within a run's code.
 
     They are those under `root`, and those that only this process finds, as after `sys.path.append`.
+    Nothing comes from the `foreign` folders, which are on the path for another organism.
     """
     packages = sorted({top(module) for module in modules})
     found: dict[str, Path] = {}
     for package in packages:  # Grows as it is walked.
         home = root if package_files(root, package) else _private_home(package)
-        if home is None:
+        if home is None or (home != root and str(home) in foreign):
             continue
         for path in package_files(home, package):
             found[path.relative_to(home).as_posix()] = path

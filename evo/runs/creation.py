@@ -28,6 +28,8 @@ from evo.storage.drafts import new_run, write_files
 from evo.storage.record import Record
 from evo.storage.run import DATA, ECOLOGY, StoredRun
 
+_CPU = torch.device("cpu")
+
 
 def create(
     config: Source,
@@ -82,9 +84,9 @@ def make_run(definition: Definition, out: Path, fields: Mapping[str, object] | N
 
 def prepared(kind: type[Organism], config: Config, data: Path) -> Organism:
     """An organism on the CPU, with its data written into the folder `data`."""
-    organism = kind(config, data, cpu := torch.device("cpu"))
-    with reproducible(cpu, config.resources.threads):
-        seed_globals(stream(config.seed, "prepare globals"), cpu)
+    organism = kind(config, data, _CPU)
+    with reproducible(_CPU, config.resources.threads):
+        seed_globals(stream(config.seed, "prepare globals"), _CPU)
         prepare(organism, stream(config.seed, "prepare"))
     return organism
 
@@ -104,8 +106,8 @@ def _fill(draft: StoredRun, definition: Definition) -> None:
     write_files(draft.code, packed.files)
     organism = prepared(definition.organism, config, draft.data)
     organism.check()
-    with reproducible(organism.device, config.resources.threads):
-        seed_globals(stream(config.seed, "starting weights"), organism.device)
+    with reproducible(_CPU, config.resources.threads):
+        seed_globals(stream(config.seed, "starting weights"), _CPU)
         inputs = copy_starting_weights(draft, organism)
     task = organism.settings
     if config.organism not in loading.BUILT_IN:

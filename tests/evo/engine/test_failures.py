@@ -38,7 +38,7 @@ def test_an_exit_before_the_run_is_made_names_the_line(tmp_path, method):
 def test_a_notebooks_error_names_the_line_of_its_cell(tmp_path):
     names = {"__name__": "__main__"}
     exec(compile(own.PLAIN.replace("return (model", "return (1 / 0 + model"), "<cell 3>", "exec"), names)
-    with pytest.raises(evo.RunFailed, match=r"ZeroDivisionError.*\(<cell 3>, line 12\)"):
+    with pytest.raises(evo.RunFailed, match=r"ZeroDivisionError.*\(Plain\.loss, line 12\)"):
         evo.evolve(evo.create(own.CONFIG, tmp_path / "run", organism=names["Plain"]))
 
 

@@ -92,6 +92,7 @@ def test_a_run_of_one_equals_a_bare_loop_with_groups_a_frozen_batchnorm_dropout_
         ("CosineAnnealingLR(optimizer, 6)", False),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 def test_a_scheduler_of_their_own_works(tmp_path, scheduler, returned):
     members = f"""
 def optimizer(self, model, traits):
@@ -236,7 +237,7 @@ def test_an_inherited_optimiser_goes_on_exactly(tmp_path, optimizer):
     members = f"""
     def build(self): return nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
     def optimizer(self, model, traits): return {optimizer}
-    def loss(self, model, traits, rng): return model(torch.arange(75.0).view(1, 3, 5, 5).sin()).square().mean()
+    def loss(self, model, *_): return model(torch.arange(75.0).view(1, 3, 5, 5).sin()).square().mean()
     def evaluate(self, model, traits): return {{"loss": self.loss(model, traits, None)}}
     """
     settings = ALONE | {"optimizer.inherit": True}

@@ -134,7 +134,8 @@ def test_check_notes_a_trait_whose_value_changes_nothing(tmp_path, monkeypatch):
     findings = preflight.check(str(own.write(tmp_path, members)), {"traits": traits, "development.lr": 0.001})
     assert findings.problem is None
     assert findings.notes == [
-        f"with batch = 64, the organism fails: AssertionError: too large (mine.py, line {own.FIRST_LINE + 2})",
+        "with batch = 64, the organism fails: AssertionError: too large "
+        f"(mine.py, line {own.FIRST_LINE + 2})",
         "the trait dropout is read, but changes neither weights nor metrics in a few steps",
         "the trait unread was never read, so it may only drift",
     ]

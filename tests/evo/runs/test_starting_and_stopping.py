@@ -102,9 +102,10 @@ def test_a_run_finishes_once_the_selected_metric_reaches_its_target(tmp_path, ma
     members = f"def evaluate(self, *given): return {{'score': {sign} * Plain.evaluate(self, *given)['loss']}}"
     settings = {"generations": 8, "selection.risk": "score", "selection.maximize": maximize}
     rows = support.genealogy(own.evolved(tmp_path / "whole", members, **settings))
-    target = min(row["risk"] for row in rows[:8])
+    best = min(rows[:8], key=lambda row: row["risk"])
+    target = best["risk"]
     run = own.evolved(tmp_path, members, **settings, **{"stopping.target": sign * target})
-    assert support.genealogy(run) == rows[:8]
+    assert support.genealogy(run) == rows[: 2 * best["generation"] + 2] != rows[:2]
     assert "reached its target" in support.warnings_of(evo.evolve, run)[0]
     assert verify(run).problems == []
 

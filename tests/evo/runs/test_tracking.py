@@ -48,7 +48,7 @@ def test_mlflow_has_one_run_with_each_step_once(tmp_path, monkeypatch):
 
 
 def wandb_records(file):
-    """A 7-byte header, then LevelDB's log format: pieces with a 7-byte header of their own, in 32 kB blocks."""
+    """A 7-byte header, then LevelDB's log format: pieces with headers of 7 bytes, in 32 kB blocks."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     data, place, pieces = file.read_bytes(), 7, b""
