@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from evo.runs.evaluating import evaluate
     from evo.runs.forking import fork
     from evo.runs.models import load_model
+    from evo.runs.replaying import replay
     from evo.settings import Settings
     from evo.studies.comparison import compare
     from evo.studies.design import create_study
@@ -42,6 +43,7 @@ _HOMES = {
     "load_model": "runs.models",
     "open_genealogy": "genealogy.queries",
     "probe": "studies.probing",
+    "replay": "runs.replaying",
 }
 
 __all__ = [
@@ -65,6 +67,7 @@ __all__ = [
     "load_model",
     "open_genealogy",
     "probe",
+    "replay",
 ]
 
 

@@ -27,6 +27,9 @@ Redis = Annotated[
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder; with --redis, its name or id.")]
 Individual = Annotated[str, typer.Argument(metavar="ID", help="An individual's id, or `best`.")]
+Replay = Annotated[
+    bool, typer.Option("--replay", help="Make weights that were not kept again, from a stored ancestor.")
+]
 Source = Annotated[
     str | None,
     typer.Option(

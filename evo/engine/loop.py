@@ -6,16 +6,15 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-import pyarrow as pa
 
 from evo.config import Config
-from evo.engine.births import Birth, Parent, Workers
+from evo.engine.births import Birth, Workers
+from evo.engine.planning import births_after
 from evo.engine.rows import Rows, fitness_under
 from evo.engine.state import LoopState
 from evo.engine.symptoms import Symptoms
 from evo.errors import RunFailed
-from evo.population.plan import Breeding, Candidates, Planned, plan_generation
-from evo.population.traits import founder_traits, traits_in
+from evo.population.traits import founder_traits
 from evo.storage import individuals, retention
 from evo.storage.record import GenerationSettings
 from evo.storage.run import CALIBRATION, WEIGHTS, generation_weights
@@ -89,11 +88,7 @@ class Loop:
     def _next_generation(self, settings: GenerationSettings, rows: Rows, symptoms: Symptoms) -> None:
         state, config = self._state, settings.config
         generation = state.generation + 1
-        breeding = Breeding(
-            config.seed, config.population.size, config.traits, rows.selection, settings.rules
-        )
-        plan = plan_generation(breeding, generation, _candidates(config, state.last))
-        births = _births(config, generation, plan, state.last)
+        births = births_after(state.last, settings, rows.selection)
         outcomes = self._workers.develop(births)
         table = rows.table(births, outcomes, state.last)
         self._writer.store.flush(generation_weights(generation))
@@ -104,28 +99,3 @@ class Loop:
         state.add(table)
         expired = {generation - config.checkpoint.keep_last, former_best}
         retention.prune(self._writer, sorted(expired), generation, state.best)
-
-
-def _candidates(config: Config, last: pa.Table | None) -> Candidates | None:
-    if last is None:
-        return None
-    rows = last.select(["id", *(f"trait_{name}" for name in config.traits)]).to_pylist()
-    return Candidates(last["risk"].to_numpy(), [traits_in(row, config.traits) for row in rows])
-
-
-def _births(config: Config, generation: int, plan: list[Planned], last: pa.Table | None) -> list[Birth]:
-    """The plan, with ids and with the checkpoint that each individual starts from."""
-    rows = [] if last is None else last.select(["id", "weights_sha256"]).to_pylist()
-    first_id = rows[-1]["id"] + 1 if rows else 0
-    births = []
-    for slot, planned in enumerate(plan):
-        parent, parent_id = None, None
-        if planned.parent_slot is not None:
-            row = rows[planned.parent_slot]
-            parent_id = row["id"]
-            if config.population.inherit == "weights" or planned.role == "elite":
-                parent = Parent(generation - 1, planned.parent_slot, row["weights_sha256"])
-        births.append(
-            Birth(planned.role, planned.traits, first_id + slot, generation, slot, parent, parent_id)
-        )
-    return births

@@ -1,1 +1,1 @@
-"""What one does with a run: define, create, drive, watch, mend, fork and verify it, and load its models."""
+"""What one does with a run: create, drive, watch, mend, fork, replay and verify it, and load its models."""

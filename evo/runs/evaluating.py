@@ -29,11 +29,12 @@ def evaluate(
     individuals: Individual | Iterable[Individual] = "best",
     *,
     overrides: Mapping[str, Any] | None = None,
+    replay: bool = False,
 ) -> list[dict[str, Any]]:
     """For each individual, its `id` and each `metric_*` that the organism's `evaluate` gives now.
 
     `overrides` has dotted keys. If one changes the `[task]`, the data is prepared anew, outside the run.
-    `run` may also be a folder from `evoctl export`.
+    `run` may also be a folder from `evoctl export`. With `replay`, weights that were not kept are made again.
     """
     path = Path(run)
     wanted = (
@@ -44,17 +45,17 @@ def evaluate(
     if not wanted:
         return []
     # A wrong id should be refused before any long work.
-    found = [find_model(path, individual)[:2] for individual in wanted]
+    found = [find_model(path, individual, replay) for individual in wanted]
     stored = found[0][0]
     kind = loading.stored(stored.config.organism, stored.code)
     config = _config(stored, kind, overrides or {})
     device, scores = choose_device(config.resources), []
     with _data(stored, kind, config) as data, reproducible(device, config.resources.threads):
-        for _, row in found:
+        for _, row, weights in found:
             with blaming(f"individual {row['id']} could not be evaluated", stored.code, RunFailed):
                 # One for each, in case its code changes the data.
                 organism = loading.instance(kind, config, data, device, stored.record.settings.rules)
-                model = built(stored, find_model(path, row["id"])[2], organism)[1]
+                model = built(stored, weights(), organism)[1]
                 metrics = measure(organism, model, TraitValues(traits_in(row, config.traits))).metrics
             scores.append({"id": row["id"]} | {f"metric_{name}": metrics[name] for name in sorted(metrics)})
     return scores

@@ -9,6 +9,7 @@ from evo.engine.rows import fitness_under
 from evo.engine.state import LoopState
 from evo.organisms import loading
 from evo.runs.changing import base_name, changed_config
+from evo.runs.replaying import offer, with_weights
 from evo.runs.verification import generation_damage
 from evo.storage import copying, individuals, retention
 from evo.storage.drafts import new_run
@@ -16,19 +17,29 @@ from evo.storage.record import Origin, Record
 from evo.storage.run import StoredRun
 
 
-def fork(run: str | Path, at: int, out: str | Path, *, overrides: Mapping[str, Any] | None = None) -> Path:
-    """Make a run in `out` whose past is `run`'s up to generation `at`, ready to evolve; return its path."""
+def fork(
+    run: str | Path,
+    at: int,
+    out: str | Path,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    replay: bool = False,
+) -> Path:
+    """Make a run in `out` whose past is `run`'s up to generation `at`, ready to evolve; return its path.
+
+    With `replay`, that generation's weights are made again if they were not kept.
+    """
     source = StoredRun(Path(run))
-    available = retention.whole_generations(source)
-    if at not in available:
+    available, last = retention.whole_generations(source), individuals.last_generation(source)
+    rows = retention.weighted_rows(source, at) if last is not None and 0 <= at <= last else []
+    if at not in available and not (replay and rows):
         listed = ", ".join(map(str, available)) or "none"
-        raise InputError(f"{run} has no weights for generation {at}; the generations available are: {listed}")
+        message = f"{run} has no weights for generation {at}; the generations available are: {listed}"
+        raise InputError(f"{message}. {offer(source, rows)}" if rows else message)
     old = source.record
     config = changed_config(
         source, at, overrides or {}, loading.stored(old.config.organism, source.code), "a fork"
     )
-    if damage := generation_damage(source, at):
-        raise InputError(f"cannot fork at generation {at}: {damage[0]}")
     here = Origin(id=old.id, name=source.name, generation=at, changes=old.changes, **old.stretch_fields())
     record = Record(
         **old.stretch_fields() | {"config": config, "base": base_name(old, config)},
@@ -39,7 +50,9 @@ def fork(run: str | Path, at: int, out: str | Path, *, overrides: Mapping[str, A
         corpus_sha256=old.corpus_sha256,
         inputs_sha256=old.inputs_sha256,
     )
-    with new_run(Path(out), record) as draft:
+    with new_run(Path(out), record) as draft, with_weights(source, rows, replay=replay) as source:
+        if damage := generation_damage(source, at):
+            raise InputError(f"cannot fork at generation {at}: {damage[0]}")
         copying.copy_inputs(source, draft)
         copying.copy_table(
             source, draft, at, fitness_under(draft, config, individuals.read_generation(source, at))

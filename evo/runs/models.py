@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ from evo.genealogy.queries import Individual, open_genealogy
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.loading import open_organism
+from evo.runs.replaying import offer, with_weights
 from evo.storage import retention
 from evo.storage.drafts import new_folder
 from evo.storage.individuals import Row
@@ -26,9 +29,12 @@ _DESCRIPTION = "individual.json"
 _WEIGHTS = "model.safetensors"
 
 
-def load_model(run: str | Path, individual: Individual = "best") -> torch.nn.Module:
-    """An individual's model, in eval mode on the CPU. `run` may also be a folder from `evoctl export`."""
-    return _loaded(Path(run), individual)[1]
+def load_model(run: str | Path, individual: Individual = "best", *, replay: bool = False) -> torch.nn.Module:
+    """An individual's model, in eval mode on the CPU. `run` may also be a folder from `evoctl export`.
+
+    With `replay`, weights that were not kept are made again.
+    """
+    return _loaded(Path(run), individual, replay)[1]
 
 
 def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple[Organism, torch.nn.Module]:
@@ -36,35 +42,49 @@ def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple
     return built(run, kept_checkpoint(run, row), organism)
 
 
-def kept_checkpoint(run: StoredRun, row: Row) -> Checkpoint:
-    """Raises InputError, with what the run does have, if the individual's weights are not there."""
+def kept_checkpoint(run: StoredRun, row: Row, *, replay: bool = False) -> Checkpoint:
+    with with_weights(run, [check_available(run, row, replay=replay)], replay=replay) as holder:
+        return Checkpoint.of_row(holder, row)
+
+
+def check_available(run: StoredRun, row: Row, *, replay: bool) -> Row:
+    """Returns the row. Raises InputError, with what the run does have, if its weights are not to be had."""
     if row["weights_sha256"] is None:
         raise InputError(f"individual {row['id']} has no weights, as it failed: {row['error']}")
-    if not retention.has_weights(run, row):
+    if not (replay or retention.has_weights(run, row)):
         kept = ", ".join(map(str, retention.whole_generations(run))) or "none"
         # A fork lacks its best individual's if the original had pruned them.
         best = "" if row["id"] == (LoopState.read(run).best or row)["id"] else "the best individual and of "
         raise InputError(
             f"the weights of individual {row['id']} were not kept; "
-            f"the run has those of {best}these generations: {kept}"
+            f"the run has those of {best}these generations: {kept}. {offer(run, [row])}"
         )
-    return Checkpoint.of_row(run, row)
+    return row
 
 
-def sample(run: Path, individual: Individual, prompt: str, tokens: int, temperature: float, seed: int) -> str:
+def sample(
+    run: Path,
+    individual: Individual,
+    prompt: str,
+    tokens: int,
+    temperature: float,
+    seed: int,
+    *,
+    replay: bool = False,
+) -> str:
     if not 0 <= temperature < math.inf:
         raise InputError(f"the temperature must be a number from 0 up, not {temperature}")
-    organism, model = _loaded(run, individual)
+    organism, model = _loaded(run, individual, replay)
     with torch.no_grad(), torch.random.fork_rng([]), blaming("sampling failed", None, RunFailed):
         torch.manual_seed(seed)
         return organism.sample(model, prompt, tokens, temperature)
 
 
-def export(run: Path, individual: Individual, out: Path) -> Row:
+def export(run: Path, individual: Individual, out: Path, *, replay: bool = False) -> Row:
     """Make `out` a folder from which the individual's model loads without the run."""
     folder, row = StoredRun(run), open_genealogy(run).individual(individual)
     with new_folder(out, _DESCRIPTION) as draft:
-        organism, model = restore(folder, row)
+        organism, model = built(folder, kept_checkpoint(folder, row, replay=replay), None)
         with blaming("the export failed", folder.code, RunFailed):
             own_format = organism.export(model, draft)
         if not own_format:
@@ -81,11 +101,17 @@ def export(run: Path, individual: Individual, out: Path) -> Row:
     return row
 
 
-def find_model(path: Path, individual: Individual) -> tuple[StoredRun, Row, Checkpoint]:
-    """In a run, or in a folder from `export`."""
+def find_model(
+    path: Path, individual: Individual, replay: bool
+) -> tuple[StoredRun, Row, Callable[[], Checkpoint]]:
+    """In a run, or in a folder from `export`. The function reads its weights, or makes them again."""
     if not (path / _DESCRIPTION).exists():
         run, row = StoredRun(path), open_genealogy(path).individual(individual)
-        return run, row, kept_checkpoint(run, row)
+        return (
+            run,
+            check_available(run, row, replay=replay),
+            partial(kept_checkpoint, run, row, replay=replay),
+        )
     try:
         fields = json.loads((path / _DESCRIPTION).read_bytes())
         record, row, own_format = (
@@ -102,12 +128,12 @@ def find_model(path: Path, individual: Individual) -> tuple[StoredRun, Row, Chec
         )
     if str(individual) not in ("best", exported):
         raise InputError(f"{path} holds individual {exported} alone")
-    return StoredRun(path, record), row, Checkpoint.read(path / _WEIGHTS, sha256)
+    return StoredRun(path, record), row, partial(Checkpoint.read, path / _WEIGHTS, sha256)
 
 
-def _loaded(path: Path, individual: Individual) -> tuple[Organism, torch.nn.Module]:
-    run, _, checkpoint = find_model(path, individual)
-    return built(run, checkpoint, None)
+def _loaded(path: Path, individual: Individual, replay: bool) -> tuple[Organism, torch.nn.Module]:
+    run, _, weights = find_model(path, individual, replay)
+    return built(run, weights(), None)
 
 
 def built(

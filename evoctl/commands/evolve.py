@@ -8,7 +8,7 @@ import evo
 from ecology import InputError
 from evoctl.interruption import stopping_on_signals
 from evoctl.launch import Launch, for_one_run
-from evoctl.options import ConfigArgument, Out, Overrides, RunArgument, parsed_overrides
+from evoctl.options import ConfigArgument, Out, Overrides, Replay, RunArgument, parsed_overrides
 
 app = typer.Typer()
 
@@ -58,7 +58,8 @@ def fork(
     at: Annotated[int, typer.Option(min=0, metavar="GENERATION", help="The last generation in common.")],
     out: Out,
     overrides: Overrides = None,
+    replay: Replay = False,
 ) -> None:
     """Start a new run from a generation of another, perhaps with other settings."""
     settings = parsed_overrides(overrides)
-    launch.start(out, lambda: evo.fork(run, at, out, overrides=settings))
+    launch.start(out, lambda: evo.fork(run, at, out, overrides=settings, replay=replay))

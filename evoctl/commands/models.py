@@ -1,4 +1,4 @@
-"""`evoctl evaluate`, `export` and `sample`: using an individual's model."""
+"""`evoctl evaluate`, `export`, `sample` and `replay`: using an individual's model."""
 
 import sys
 from contextlib import redirect_stdout
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import evo
-from evoctl.options import Individual, Overrides, RunArgument, parsed_overrides
+from evoctl.options import Individual, Overrides, Replay, RunArgument, parsed_overrides
 from evoctl.output import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
@@ -22,11 +22,14 @@ def evaluate(
     run: RunOrExport,
     individuals: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Default: best.")] = None,
     overrides: Overrides = None,
+    replay: Replay = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Score kept individuals again, perhaps under other settings. The run is not changed."""
     with redirect_stdout(sys.stderr):  # What the organism prints is not the answer.
-        scores = evo.evaluate(run, individuals or "best", overrides=parsed_overrides(overrides))
+        scores = evo.evaluate(
+            run, individuals or "best", overrides=parsed_overrides(overrides), replay=replay
+        )
     if as_json:
         print_json(scores)
     else:
@@ -41,6 +44,7 @@ def export(
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="A new or empty folder. Default: NAME-ID.")
     ] = None,
+    replay: Replay = False,
 ) -> None:
     """Write an individual's weights, with what is needed to load them."""
     from evo.genealogy.queries import open_genealogy
@@ -49,7 +53,7 @@ def export(
     out = out or Path(f"{run.resolve().name}-{found}")
     from evo.runs import models
 
-    models.export(run, found, out)
+    models.export(run, found, out, replay=replay)
     say(f"Individual {found} is in {out}.")
 
 
@@ -61,13 +65,32 @@ def sample(
     tokens: Annotated[int, typer.Option(min=0, max=1_000_000, help="The most new tokens.")] = 200,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
+    replay: Replay = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text with an individual's model."""
     from evo.runs import models
 
-    text = models.sample(run, individual, prompt, tokens, temperature, seed)
+    with redirect_stdout(sys.stderr):
+        text = models.sample(run, individual, prompt, tokens, temperature, seed, replay=replay)
     if as_json:
         print_json({"text": text})
     else:
         typer.echo(text)
+
+
+@app.command("replay")
+def replay_individual(run: RunArgument, individual: Individual, as_json: JsonFlag = False) -> None:
+    """Make an individual again from its nearest stored ancestor. Exits 1 if its weights differ."""
+    from evo.runs.replaying import likely_cause
+
+    with redirect_stdout(sys.stderr):
+        found = evo.replay(run, individual)
+    if as_json:
+        print_json(found)
+    else:
+        verdict = "the recorded weights" if found["equal"] else f"other weights: {likely_cause(run)}"
+        births = f"{found['births']} {'birth' if found['births'] == 1 else 'births'}"
+        typer.echo(f"Made again in {births}, individual {found['id']} has {verdict}.")
+    if not found["equal"]:
+        raise typer.Exit(1)

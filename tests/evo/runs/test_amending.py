@@ -8,8 +8,6 @@ import pytest
 import torch
 
 import evo
-from evo.engine.births import Birth, Parent
-from evo.engine.worker import Worker
 from evo.runs.verification import verify
 from evo.storage import individuals, lease
 from evo.storage.run import StoredRun
@@ -113,7 +111,7 @@ def test_a_change_in_place_equals_the_fork_that_makes_it(evolved, tmp_path, redi
     assert readers[0].table() == readers[1].table() == evo.open_genealogy(run).table()
 
 
-def test_every_birth_can_be_done_again_under_the_settings_and_code_of_its_time(tmp_path):
+def test_replay_does_each_birth_under_the_settings_and_code_of_its_time(tmp_path):
     run = own.evolved(tmp_path, generations=1)
     evo.amend(run, overrides={"development.steps": 5})
     evo.evolve(run, generations=2)
@@ -123,19 +121,10 @@ def test_every_birth_can_be_done_again_under_the_settings_and_code_of_its_time(t
     evo.evolve(fork := evo.fork(run, 3, tmp_path / "fork", overrides={"generations": 4, "seed": 1}))
     shutil.rmtree(run)
 
-    rows, held = support.genealogy(fork), lease.Lease(StoredRun(fork))
-    try:
-        worker = Worker(held.writer, torch.device("cpu"), lambda: None)
-        for row in rows[2:]:
-            parent = Parent(
-                *(rows[row["parent_id"]][key] for key in ("generation", "slot", "weights_sha256"))
-            )
-            (outcome,) = worker.develop(
-                [Birth("child", {}, row["id"], row["generation"], row["slot"], parent)]
-            )
-            assert outcome.sha256 == row["weights_sha256"]
-    finally:
-        held.release("finished")
+    for generation in range(4):
+        shutil.rmtree(fork / "weights" / f"{generation:07d}")
+    replayed = evo.replay(fork, 9)
+    assert (replayed["equal"], replayed["births"]) == (True, 5)
     assert [change["generation"] for change in evo.open_genealogy(fork).status()["changes"]] == [2, 3]
 
 

@@ -1,0 +1,114 @@
+"""Making individuals again from their nearest stored ancestors. The run is only read."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evo.engine.births import Birth
+from evo.engine.devices import choose_device
+from evo.engine.planning import births_after
+from evo.engine.rows import resolved_selection
+from evo.engine.worker import Worker
+from evo.errors import RunFailed
+from evo.genealogy.queries import Individual, open_genealogy
+from evo.storage import individuals, retention
+from evo.storage.individuals import Row
+from evo.storage.overlay import scratch_writer
+from evo.storage.record import library_versions
+from evo.storage.run import StoredRun, generation_weights, weights_name
+
+
+@dataclass(frozen=True)
+class Replayed:
+    run: StoredRun
+    """The run, as if it had kept these individuals' weights."""
+    hashes: dict[int, str | None]
+    """By id. None where the organism's error was recorded."""
+    births: int
+
+
+def replay(run: str | Path, individual: Individual = "best") -> dict[str, Any]:
+    """Make an individual again, whether or not its weights were kept.
+
+    Returns its `id`, the `weights_sha256` that came out, whether that is `equal` to the recorded one, and the
+    number of `births` that it took.
+    """
+    row = open_genealogy(run).individual(individual)
+    with _replaying(StoredRun(Path(run)), [row]) as replayed:
+        sha256 = replayed.hashes[row["id"]]
+    equal = sha256 == row["weights_sha256"]
+    return {"id": row["id"], "weights_sha256": sha256, "equal": equal, "births": replayed.births}
+
+
+@contextmanager
+def with_weights(run: StoredRun, rows: Sequence[Row], *, replay: bool) -> Iterator[StoredRun]:
+    """The run; with `replay`, as if it had kept these rows of one generation. Each must come out equal."""
+    missing = [row for row in rows if not retention.has_weights(run, row)]
+    if not (replay and missing):
+        yield run
+        return
+    with _replaying(run, missing) as replayed:
+        for row in missing:
+            if replayed.hashes[row["id"]] != row["weights_sha256"]:
+                raise RunFailed(
+                    f"individual {row['id']} came out with other weights: {likely_cause(run.path)}"
+                )
+        yield replayed.run
+
+
+def offer(run: StoredRun, rows: Sequence[Row]) -> str:
+    """The end of a message about these rows of one generation, whose weights were not kept."""
+    missing = [row for row in rows if not retention.has_weights(run, row)]
+    count = sum(map(len, _needed_births(run, missing)))
+    return f"--replay makes them again in {count} {'birth' if count == 1 else 'births'}"
+
+
+def likely_cause(run: Path) -> str:
+    """Why a replay may differ from the run."""
+    now, then = library_versions(), StoredRun(run).record.versions
+    if changed := [
+        name for name in then if name != "evo-ecology" and now.get(name, then[name]) != then[name]
+    ]:
+        return f"the run began with {changed[0]} {then[changed[0]]}, and this is {now[changed[0]]}"
+    return "bits are equal only on the same kind of processor, and for an organism that passes `evoctl check`"
+
+
+@contextmanager
+def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
+    generations = _needed_births(run, rows)
+    hashes: dict[int, str | None] = {}
+    with scratch_writer(run) as writer:
+        worker = Worker(writer, choose_device(run.config.resources), lambda: None)
+        for index, births in enumerate(generations):
+            outcomes = worker.develop([_from_replayed_parent(birth, hashes) for birth in births])
+            hashes |= {birth.id: outcome.sha256 for birth, outcome in zip(births, outcomes, strict=True)}
+            if index:  # A long line must not fill the disk.
+                writer.store.delete(generation_weights(births[0].generation - 1))
+        yield Replayed(writer.run, hashes, len(hashes))
+
+
+def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
+    """Those of these rows of one generation, and of their ancestors back to stored ones. Oldest first."""
+    generation, slots, needed = rows[0]["generation"], {row["slot"] for row in rows}, []
+    while slots:
+        settings = run.record.settings_at(generation)
+        last = individuals.read_generation(run, generation - 1) if generation else None
+        planned = births_after(last, settings, resolved_selection(run, settings.config))
+        needed.append([planned[slot] for slot in sorted(slots)])
+        parents = {birth.parent for birth in needed[-1] if birth.parent}
+        slots = {
+            p.slot for p in parents if not run.store.exists(weights_name(p.generation, p.slot, p.sha256))
+        }
+        generation -= 1
+    return needed[::-1]
+
+
+def _from_replayed_parent(birth: Birth, hashes: dict[int, str | None]) -> Birth:
+    """A parent that came out differently is still the one to go on from, so that the end can be compared."""
+    if birth.parent is None or birth.parent_id not in hashes:
+        return birth
+    if (sha256 := hashes[birth.parent_id]) is None:
+        raise RunFailed(f"individual {birth.parent_id} fails when it is made again, as it did not in the run")
+    return replace(birth, parent=replace(birth.parent, sha256=sha256))
