@@ -34,7 +34,7 @@ Row = tuple[int, Sequence[Any]]
 
 def read_csv(data: bytes, max_entries: int = MAX_ENTRIES) -> Ecology:
     try:
-        text = decoded(data, "the table")
+        text = decoded(data, "the table", default="utf-8")  # Tokens may be control characters.
     except InputError:
         raise InputError("This is not text. Save the table as CSV in UTF-8.") from None
     lines = io.StringIO(text, newline="")

@@ -7,12 +7,15 @@ class NotText(InputError):
     """The bytes fit no text encoding."""
 
 
-def decoded(raw: bytes, name: str, encoding: str | None = None) -> str:
-    """The text without a byte order mark. The encoding is detected unless given. Messages say `name`."""
+def decoded(raw: bytes, name: str, encoding: str | None = None, *, default: str | None = None) -> str:
+    """The text without a byte order mark. Messages say `name`.
+
+    The encoding is detected unless given. Bytes that look like no text are in the `default`, if there is one.
+    """
     import chardet  # Here, so that a JSON ecology does not wait for it.
 
     if raw and not encoding:
-        encoding = chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
+        encoding = chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"] or default
         if encoding is None:
             raise NotText(f"{name} is not a text file")
     try:

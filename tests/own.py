@@ -2,6 +2,8 @@
 
 import textwrap
 
+import torch
+
 import evo
 from evo.runs.definition import overridden
 from tests import support
@@ -61,3 +63,16 @@ def warnings(folder, members="pass", above="", **overrides):
 
 def tensors(run, individual):
     return evo.load_model(run, individual).state_dict()
+
+
+def local(value):
+    """A class with no module to import, as a notebook's has none. Its loss is this value."""
+
+    class Local(evo.Organism):
+        def build(self):
+            return torch.nn.Linear(1, 1)
+
+        def evaluate(self, model, traits):
+            return {"loss": value}
+
+    return Local

@@ -46,6 +46,8 @@ def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
         message = f"{who} failed: {described(error, code)}"
         if kind := _machines_failure(error):
             raise kind(message) from error
+        if code.exists():  # A built-in organism has none.
+            message += ". `resume --update-code` takes mended code"
         raise OrganismFailed(message, described(error, code, relative=True)) from error
 
 
@@ -67,10 +69,10 @@ def failing(develop: Develop, births: Sequence[Birth]) -> list[Outcome]:
     try:
         return develop(births)
     except OrganismFailed as failure:
-        ways = "`resume --update-code` takes mended code"
-        if births[0].is_individual:
-            ways += "; with `--set development.on_error=record` such an individual gets the risk NaN"
-        raise RunFailed(f"{failure}. {ways}") from failure.__cause__
+        if not births[0].is_individual:
+            raise
+        way = "`resume --set development.on_error=record` gives such an individual the risk NaN"
+        raise RunFailed(f"{failure}. {way}") from failure.__cause__
 
 
 def recording(develop: Develop, births: Sequence[Birth]) -> list[Outcome]:

@@ -53,7 +53,7 @@ class Rows:
         if not sound:
             raise RunFailed(
                 f"every individual of generation {births[0].generation} failed, so none can be a parent; "
-                f"{births[0]}: {outcomes[0].error}. `resume --update-code` takes mended code"
+                f"{births[0]}: {outcomes[0].error}"
             )
         measured = self._scored([outcomes[slot].measurement for slot in sound])
         if before := [outcome.before_mutation for outcome in outcomes if outcome.before_mutation]:

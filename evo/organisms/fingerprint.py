@@ -50,7 +50,8 @@ def digest(value: object) -> str:
 class _Walk:
     def __init__(self) -> None:
         self.found: dict[str, str] = {}
-        self._open: set[int] = set()
+        self._seen: dict[int, tuple[object, str]] = {}
+        """By id. Each value is held, so that no other gets its id."""
 
     def start(self, value: object) -> str:
         try:
@@ -61,13 +62,10 @@ class _Walk:
     def text(self, value: Any) -> str:
         if isinstance(value, _PLAIN):
             return repr(value)
-        if id(value) in self._open:
-            return "itself"
-        self._open.add(id(value))
-        try:
-            return self._compound(value)
-        finally:
-            self._open.remove(id(value))
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, "itself"  # A cycle ends here.
+            self._seen[id(value)] = value, self._compound(value)
+        return self._seen[id(value)][1]
 
     def _compound(self, value: Any) -> str:
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
@@ -130,7 +128,7 @@ class _Walk:
 
     def _note(self, name: str, value: object) -> None:
         if name not in self.found:
-            self.found[name] = ""  # A cycle ends here.
+            self.found[name] = ""
             self.found[name] = _sha256(self.text(value))
 
 

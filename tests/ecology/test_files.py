@@ -204,3 +204,10 @@ def test_a_bad_partition_is_refused_by_name(partition, cause):
 def test_bad_arguments_are_refused_by_name(name, arguments, cause):
     with pytest.raises(InputError, match=cause):
         query(plain(0, 3), name, **arguments)
+
+
+def test_a_table_whose_tokens_are_control_characters_is_text(tmp_path):
+    tokens = ("\x01", "\x02", "\x1b[31m")
+    rows = "".join(f"{world},c,{token},1\n" for world in "ab" for token in tokens)
+    (tmp_path / "bytes.csv").write_text(f"world,context,token,count\n{rows}")
+    assert load(tmp_path / "bytes.csv").tokens == tokens

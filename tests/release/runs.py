@@ -83,7 +83,7 @@ def presets():
 def go_on():
     for run in sorted(path.parent for path in Path().glob("*/run.json")):
         reached = evo.open_genealogy(run).status()["generation"]
-        changed = {"generations": reached + 2, "mutation.weight_sigma": 0.02}
+        changed = {"generations": reached + 2, "mutation.weight_sigma": 0.02, "base.steps": 3}
         evo.evolve(evo.fork(run, reached, f"{run}-fork", overrides=changed))
         evo.evolve(run, generations=reached + (1 if run.name in PRESETS else 12))
 

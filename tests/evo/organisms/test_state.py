@@ -84,17 +84,10 @@ def test_an_altered_module_that_cannot_be_stored_is_named(tmp_path):
 
 
 def test_exist_ok_does_not_keep_an_old_class(tmp_path):
-    def made(value):
-        class Local(evo.Organism):
-            def evaluate(self, model, traits):
-                return {"loss": value}
-
-        return Local
-
-    run = evo.create(own.CONFIG, tmp_path / "run", organism=made(1))
-    assert evo.create(own.CONFIG, run, organism=made(1), exist_ok=True) == run
+    run = evo.create(own.CONFIG, tmp_path / "run", organism=own.local(1))
+    assert evo.create(own.CONFIG, run, organism=own.local(1), exist_ok=True) == run
     with pytest.raises(evo.InputError, match=r"other code for .*Local \(the class\).*evo\.amend"):
-        evo.create(own.CONFIG, run, organism=made(2), exist_ok=True)
+        evo.create(own.CONFIG, run, organism=own.local(2), exist_ok=True)
 
     module = imported(tmp_path / "project", SAYS("K"), "K = 1\n")
     run = evo.create(own.CONFIG, tmp_path / "other", organism=module.Mine)
@@ -180,3 +173,15 @@ def test_a_stack_that_changes_the_data_is_an_error(tmp_path):
     )
     with pytest.raises(evo.RunFailed, match=r'changes self\.data\["x"\] in place.*stack_size = 1'):
         own.evolved(tmp_path, members)
+
+
+def test_a_densely_linked_attribute_is_kept(tmp_path):
+    members = """
+def prepare(self, rng):
+    self.nodes = [Node() for _ in range(40)]
+    for node in self.nodes: node.others = list(self.nodes)
+"""
+    assert (
+        losses(own.evolved(tmp_path, members + SAYS("len(self.nodes[3].others)"), "class Node: pass\n"))
+        == [40] * 6
+    )

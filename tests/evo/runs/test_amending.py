@@ -198,21 +198,11 @@ def test_new_code_may_bring_a_setting_and_a_retry_of_the_first_command_goes_on(t
 
 
 def test_a_notebooks_class_is_updated_from_python(tmp_path):
-    def made(value):
-        class Local(evo.Organism):
-            def build(self):
-                return torch.nn.Linear(1, 1)
-
-            def evaluate(self, model, traits):
-                return {"loss": value}
-
-        return Local
-
-    run = evo.create(own.CONFIG, tmp_path / "run", organism=made(1), overrides={"development.steps": 0})
+    run = evo.create(own.CONFIG, tmp_path / "run", organism=own.local(1), overrides={"development.steps": 0})
     evo.evolve(run, generations=0)
     with pytest.raises(evo.InputError, match=r"evo\.amend\(run, organism="):
         evo.amend(run, update_code=True)
-    evo.amend(run, organism=made(2))
+    evo.amend(run, organism=own.local(2))
     evo.evolve(run, generations=1)
     assert [row["risk"] for row in support.genealogy(run)] == [1, 1, 2, 2]
 

@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 
 import evo
 from evo.storage.run import StoredRun
@@ -20,17 +19,6 @@ def evolved(runs):
     for run in runs:
         evo.evolve(run)
     return runs
-
-
-def local(value):
-    class Local(evo.Organism):
-        def build(self):
-            return torch.nn.Linear(1, 1)
-
-        def evaluate(self, model, traits):
-            return {"loss": value}
-
-    return Local
 
 
 def test_a_study_takes_no_new_seed_of_edited_code(tmp_path):
@@ -71,7 +59,7 @@ def test_runs_that_read_a_file_that_has_changed_are_not_pooled(tmp_path, kind):
 
 def test_two_organisms_of_one_name_are_two_rows(tmp_path):
     config = own.write(tmp_path, **FOUNDERS)
-    classes = [evo.create_study(config, tmp_path / f"c{n}", seeds=2, organism=local(n)) for n in (1, 2)]
+    classes = [evo.create_study(config, tmp_path / f"c{n}", seeds=2, organism=own.local(n)) for n in (1, 2)]
     files = [
         evo.create_study(own.write(tmp_path / f"p{n}", SAYS(n), **FOUNDERS), tmp_path / f"f{n}", seeds=2)
         for n in (1, 2)
@@ -80,9 +68,9 @@ def test_two_organisms_of_one_name_are_two_rows(tmp_path):
         found = evo.compare(evolved(first + second))
         assert [c["quantities"]["risk"]["last"]["values"] for c in found] == [[1, 1], [2, 2]]
         assert len({c["label"] for c in found}) == 2
-    assert len(evo.create_study(config, tmp_path / "c1", seeds=3, organism=local(1))) == 3
+    assert len(evo.create_study(config, tmp_path / "c1", seeds=3, organism=own.local(1))) == 3
     with pytest.raises(evo.InputError, match="other code"):
-        evo.create_study(config, tmp_path / "c1", seeds=4, organism=local(3))
+        evo.create_study(config, tmp_path / "c1", seeds=4, organism=own.local(3))
 
 
 def test_new_seeds_of_a_released_study_take_its_rules(tmp_path):
