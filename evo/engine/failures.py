@@ -69,9 +69,10 @@ def failing(develop: Develop, births: Sequence[Birth]) -> list[Outcome]:
     try:
         return develop(births)
     except OrganismFailed as failure:
-        if not births[0].is_individual:
-            raise
         way = "`resume --set development.on_error=record` gives such an individual the risk NaN"
+        if not births[0].is_individual:
+            way = "It has the first founder's traits"
+            way += ", unless base.traits gives others" if births[0].role == "base" else ""
         raise RunFailed(f"{failure}. {way}") from failure.__cause__
 
 

@@ -73,8 +73,15 @@ def _lost_state(model: torch.nn.Module, rules: Rules) -> Iterator[str]:
             yield f"{_OLDER} the extra state of {part} is not inherited"
         elif kind.set_extra_state is torch.nn.Module.set_extra_state:
             yield f"{part} has get_extra_state but no set_extra_state, so that state is not inherited"
-    if not rules.keeps_eval_mode and (parts := parts_kept_in_eval_mode(model)):
-        yield f"{_OLDER} the part {next(iter(parts))}, which build() puts in eval mode, trains in train mode"
+    parts = [name for name in parts_kept_in_eval_mode(model) if name]
+    if parts and not rules.keeps_eval_mode:
+        yield f"{_OLDER} the part {parts[0]}, which build() puts in eval mode, trains in train mode"
+    elif parts and not model.training:  # As a pretrained model is, once it has been given a new head.
+        training = next(name for name, module in model.named_modules() if module.training)
+        yield (
+            f"build() returns a model in eval mode but for {training}, so the rest trains in eval mode, "
+            "without dropout: if it should not, end build() with .train()"
+        )
 
 
 def _unused_settings(organism: Organism, own: optimizers.UniformOptimizer, traits: Traits) -> Iterator[str]:
@@ -96,7 +103,7 @@ def _rates(
     organism: Organism, own: optimizers.UniformOptimizer, traits: Traits, rules: Rules
 ) -> Iterator[str]:
     config, groups = organism.config, own.groups
-    peak = optimizers.peak_rate(groups)
+    peak = optimizers.peak_rate(groups, own.scheduler)
     default = inspect.signature(type(own.optimizer).__init__).parameters.get("lr")
     is_chosen = peak not in (0, default and default.default, config.development.lr)
     # Rates that differ may be there for their ratio alone, once the run's own has been chosen.

@@ -14,6 +14,9 @@ from evo.organisms.loading import BUILT_IN, open_organism
 from evo.storage.record import GenerationSettings
 from evo.storage.writer import Writer
 
+_MOST_ENTRIES = 10_000
+"""A longer list or dict, such as a vocabulary, is not searched for arrays after each birth."""
+
 
 class Instances:
     def __init__(self, writer: Writer, device: torch.device, heartbeat: Callable[[], None]) -> None:
@@ -28,7 +31,7 @@ class Instances:
 
     @contextmanager
     def guarding_data(self, births: Sequence[Birth]) -> Iterator[None]:
-        """If the block changes `self.data` in place, later births get a new instance. It warns once."""
+        """If the block changes what was prepared, later births get a new instance. It warns once."""
         try:
             yield
         except RunFailed:
@@ -36,7 +39,7 @@ class Instances:
             raise
         if (name := self._replace_if_changed()) and len(births) > 1 and self._settings.rules.isolates_data:
             raise RunFailed(
-                f'the organism changes self.data["{name}"] in place, so the lives of a stack would depend on '
+                f"the organism changes {name} in place, so the lives of a stack would depend on "
                 "each other: work on a copy, or set stack_size = 1"
             )
 
@@ -59,18 +62,34 @@ class Instances:
             self._checksums = {}
             effect = "under this run's older rules, later individuals get the changed data"
         if not self._warned:
-            self._writer.warn(f'the organism changes self.data["{name}"] in place: {effect}. Work on a copy')
+            self._writer.warn(f"the organism changes {name} in place: {effect}. Work on a copy")
             self._warned = True
         return name
 
     def _data_checksums(self) -> dict[str, tuple[object, ...]]:
-        """A read-only flag would not do: torch writes through it."""
+        """By their names in the organism's code. A read-only flag would not do: torch writes through it."""
         organism = self._organism
-        if self._settings.config.organism in BUILT_IN or type(organism).data is not Organism.data:
+        if self._settings.config.organism in BUILT_IN:
             return {}
-        arrays = organism.data.items() if isinstance(organism.data, dict) else ()
-        return {
-            name: (array.shape, array.dtype, zlib.crc32(array.ravel("K").view(np.uint8).data))
-            for name, array in arrays
-            if isinstance(array, np.ndarray) and array.size and not array.dtype.hasobject
-        }
+        names = {*organism._evo_prepared, *(["data"] if type(organism).data is Organism.data else [])}
+        arrays = (
+            pair for name in sorted(names) for pair in _arrays(f"self.{name}", getattr(organism, name, None))
+        )
+        return {name: _checksum(array) for name, array in arrays}
+
+
+def _arrays(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, np.ndarray | torch.Tensor]]:
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        yield name, value
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_ENTRIES:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _arrays(
+                f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key}]", item, depth - 1
+            )
+
+
+def _checksum(array: np.ndarray | torch.Tensor) -> tuple[object, ...]:
+    if isinstance(array, torch.Tensor):
+        return id(array), array._version  # torch counts a tensor's changes in place.
+    contents = zlib.crc32(array.ravel("K").view(np.uint8).data) if array.nbytes else 0
+    return array.shape, array.dtype, contents

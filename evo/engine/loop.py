@@ -54,7 +54,7 @@ class Loop:
             on_progress()
             self._train_shared_models(settings)
             rows = Rows(self._run, settings.config, self._workers)
-            symptoms = Symptoms(rows.selection)
+            symptoms = Symptoms(rows.selection, settings.config.generations)
             while not self._state.complete and self._next_settings() == settings:
                 started = time.monotonic()
                 self._next_generation(settings, rows, symptoms)

@@ -146,6 +146,8 @@ def train(stack: Sequence[Work]) -> None:
     if steps_of(first.birth, first.settings).trains and len(first.life.learning_rates):
         seed_globals(first.stream("dropout"), first.organism.device)
         first.organism.train([work.life for work in stack])
+        for work in stack:
+            work.warnings += work.life.warnings
         if first.organism.device.type == "cuda":
             torch.cuda.synchronize()
 

@@ -1,5 +1,6 @@
 """Signs in a finished generation that the run is not doing what was meant. Each is reported once a start."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +17,8 @@ _GENERATIONS_JUDGED = 5
 
 
 class Symptoms:
-    def __init__(self, chosen: Selection) -> None:
+    def __init__(self, chosen: Selection, generations: int) -> None:
+        self._last_generation = generations
         self._selection = chosen.model_copy(update={"elites": 0})
         self._shares: deque[float] = deque(maxlen=_GENERATIONS_JUDGED)
         self._reported: set[str] = set()
@@ -24,7 +26,11 @@ class Symptoms:
     def new(self, table: pa.Table, outcomes: Sequence[Outcome]) -> list[str]:
         generation, risks = table["generation"][0].as_py(), table["risk"].to_numpy()
         finite = np.isfinite(risks)
-        found = dict([*self._weak_selection(risks[finite]), *_nan_weights(generation, outcomes, finite)])
+        found = dict(_nan_weights(generation, outcomes, finite))
+        if generation < self._last_generation:  # Nobody is selected from the last.
+            found |= self._weak_selection(risks[finite])
+        # Messages that differ in their numbers alone are one.
+        found |= {re.sub(r"[-+.\de]*\d", "", text): text for outcome in outcomes for text in outcome.warnings}
         fresh = [message for kind, message in found.items() if kind not in self._reported]
         self._reported |= found.keys()
         return fresh

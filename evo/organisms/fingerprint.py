@@ -1,7 +1,7 @@
 """What a user's class would do, as far as that can be read off it: its code and the values that this reaches.
 
 Two classes with equal fingerprints are taken for the same organism. Comments, line numbers and file names
-play no part. Installed libraries count by name.
+play no part. Installed libraries' code counts by name, and their objects by what a pickle would keep.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from evo.organisms.sources import is_users
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, type(None), PurePath, Enum, np.generic, torch.dtype)
-_WRAPPERS: dict[type, Callable[[Any], object]] = {
+_WRAPPERS: dict[type, Callable[[Any], Any]] = {
     staticmethod: lambda wrapper: wrapper.__func__,
     classmethod: lambda wrapper: wrapper.__func__,
     MethodType: lambda wrapper: wrapper.__func__,
@@ -37,6 +37,29 @@ def fingerprint(organism: type) -> dict[str, str]:
     return walk.found
 
 
+def definitions(organism: type) -> dict[str, object]:
+    """The user's classes and functions that the class can reach, by module and qualified name."""
+    walk = _Walk()
+    walk.start(organism)
+    return walk.definitions
+
+
+def mentioned(organism: type, method: str) -> set[str]:
+    """The names and texts in a method of the user's, and in the methods and functions that those name."""
+    words: set[str] = set()
+    pending, seen = [inspect.getattr_static(organism, method)], set()
+    while pending:
+        value = pending.pop()
+        function = inspect.unwrap(_WRAPPERS[type(value)](value) if type(value) in _WRAPPERS else value)
+        if isinstance(function, FunctionType) and is_users(function.__module__) and function not in seen:
+            seen.add(function)
+            words |= (names := set(_names(function.__code__)))
+            words |= {text for text in function.__code__.co_consts if isinstance(text, str)}
+            homes = [function.__globals__, *map(vars, organism.__mro__)]
+            pending += [home[name] for home in homes for name in names if name in home]
+    return words
+
+
 def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
     return sorted(name for name in first.keys() | second.keys() if first.get(name) != second.get(name))
 
@@ -50,6 +73,7 @@ def digest(value: object) -> str:
 class _Walk:
     def __init__(self) -> None:
         self.found: dict[str, str] = {}
+        self.definitions: dict[str, object] = {}
         self._seen: dict[int, tuple[object, str]] = {}
         """By id. Each value is held, so that no other gets its id."""
 
@@ -85,18 +109,23 @@ class _Walk:
             return value.__name__
         if isinstance(value, CodeType):
             return _sha256(f"{value.co_code!r} {value.co_names} {self.text(value.co_consts)}")
-        if isinstance(value, FunctionType):
-            function = inspect.unwrap(value)
-            if isinstance(function, FunctionType) and is_users(function.__module__):
-                return self._function(function)
+        if isinstance(value, type | FunctionType) and is_users(value.__module__):
+            self.definitions.setdefault(f"{value.__module__}:{value.__qualname__}", value)
         if isinstance(value, type) and is_users(value.__module__):
             return self._class(value)
         if inspect.isroutine(value) or isinstance(value, type):
-            return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
-        is_record = is_users(type(value).__module__) or isinstance(value, SimpleNamespace | torch.nn.Module)
-        if is_record or type(value).__name__ == "Namespace":
-            return f"{self.text(type(value))} {self.text(getattr(value, '__dict__', None))}"
-        return type(value).__qualname__
+            function = inspect.unwrap(value)
+            if isinstance(function, FunctionType) and is_users(function.__module__):
+                return self._function(function)
+            return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception:  # A lock or a file, say: each library has its own error for it.
+            own = getattr(value, "__dict__", None) if is_users(type(value).__module__) else None
+            return f"{self.text(type(value))} {self.text(own)}"
+        if isinstance(reduced, str):
+            return reduced
+        return self.text([list(part) if isinstance(part, Iterator) else part for part in reduced])
 
     def _function(self, function: FunctionType) -> str:
         names, module = set(_names(function.__code__)), function.__module__

@@ -1,7 +1,7 @@
 """The little that the generation loop knows about a model and its task."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -32,6 +32,8 @@ class Life:
     """One per step."""
     optimizer_state: dict[str, torch.Tensor]
     """The parent's under `optimizer.inherit`, else empty. Training leaves the child's here."""
+    warnings: list[str] = field(default_factory=list)
+    """Training may add to these. The run's user sees each distinct one once."""
 
 
 class Organism:
@@ -54,6 +56,8 @@ class Organism:
 
     # Prefixed, as all plain names are the subclass's to choose. A stored run sets its own.
     _evo_rules: Rules = RULES[LATEST]
+    _evo_prepared: tuple[str, ...] = ()
+    """The attributes that come from `prepare`."""
 
     def __init__(self, config: Config, folder: Path, device: torch.device) -> None:
         self.config = config
@@ -118,6 +122,7 @@ class Organism:
             for rate in life.learning_rates:
                 optimizer.step(float(rate), partial(_backward, self, life))
                 self.heartbeat()
+            life.warnings += optimizer.warnings()
             life.optimizer_state = optimizer.state() if self.config.optimizer.inherit else {}
 
     @property
@@ -157,8 +162,8 @@ def _backward(organism: Organism, life: Life) -> None:
 
 
 def parts_kept_in_eval_mode(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Of a model as `build` returns it. One whose root is in eval mode is so as a whole, and has none."""
-    if not model.training:
+    """Of a model as `build` returns it. One that is in eval mode as a whole has none."""
+    if not any(module.training for module in model.modules()):
         return {}
     return {name: module for name, module in model.named_modules() if not module.training}
 

@@ -1,6 +1,7 @@
 """Finding an organism's class, by its name or in a run's copy of its code, and making an instance of it."""
 
 import importlib
+import pkgutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,13 +9,13 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import cloudpickle
 import torch
 
 from ecology import InputError
 from evo.config import Config
+from evo.organisms import attributes
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.sources import imported_sources, package_files, root_of, top
@@ -30,7 +31,6 @@ BUILT_IN = {
     "huggingface": "evo.organisms.huggingface.organism:HuggingFaceOrganism",
     "canonicaliser": "evo.organisms.canonicaliser.organism:Canonicaliser",
 }
-ATTRIBUTES = "attributes.pickle"
 # The folder that we last put on sys.path, with the packages that its organism may import from it.
 added_paths: dict[str, set[str]] = {}
 
@@ -76,6 +76,18 @@ def stored(name: str, code: Path) -> type[Organism]:
         return checked(_unpickled((code / PICKLED_CLASS).read_bytes()))
 
 
+def imported_anew(name: str, root: Path, files: Mapping[str, bytes]) -> type[Organism]:
+    """The class that these files give when their originals are imported afresh, where they lie."""
+    sources = [root / path for path in files if path.endswith(".py")]
+    try:
+        with _explaining(name, root), _importing_from(root, sources):
+            if PICKLED_CLASS in files:
+                return checked(_unpickled(files[PICKLED_CLASS]))
+            return checked(pkgutil.resolve_name(name))
+    finally:
+        _forget_last_organism()
+
+
 @contextmanager
 def unpacked(name: str, files: Mapping[str, bytes]) -> Iterator[type[Organism]]:
     """The class that a worker would get from these files."""
@@ -106,12 +118,11 @@ def instance(
     """With the attributes that its `prepare` set, if it has filled the folder `data`."""
     organism = kind(config, data, device)
     organism._evo_rules = rules
-    if (data / ATTRIBUTES).exists():
-        vars(organism).update(_unpickled((data / ATTRIBUTES).read_bytes()))
+    attributes.restore(organism)
     return organism
 
 
-def _unpickled(pickled: bytes) -> Any:
+def _unpickled(pickled: bytes) -> object:
     """A class of its own. cloudpickle would overwrite the original's methods, and freeze their globals."""
     originals = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
     hidden = dict(originals)
@@ -124,7 +135,7 @@ def _unpickled(pickled: bytes) -> Any:
 
 @contextmanager
 def _importing_from(root: Path, sources: Iterable[Path]) -> Iterator[None]:
-    """Take these files from `root`, even if this process holds other versions, which it gets back after."""
+    """Take these files' packages from `root`. A process that holds other versions gets them back after."""
     packages = {path.relative_to(root).parts[0].removesuffix(".py") for path in sources}
     _forget_last_organism()
     others, no_bytecode = _unloaded(packages), sys.dont_write_bytecode

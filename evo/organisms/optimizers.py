@@ -1,11 +1,11 @@
 """An organism's optimiser during one life: its rates, its weight decay and its inherited state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, ReduceLROnPlateau
 
 from evo.config import Config
 from evo.population.traits import Traits, TraitValues
@@ -15,6 +15,8 @@ from evo.storage import nested
 State = Mapping[str, torch.Tensor]
 MakeOptimizer = Callable[[Any, Traits], Any]
 """`Organism.optimizer`"""
+_LEAST_SHARE = 0.1
+"""A schedule that stays below this share of the optimiser's rate probably gives absolute rates."""
 
 
 def managed(
@@ -43,6 +45,10 @@ class UniformOptimizer:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def warnings(self) -> Iterator[str]:
+        """Of the steps so far."""
+        yield from ()
+
     def state(self) -> dict[str, torch.Tensor]:
         return {
             f"{self._kind}.{index}.{name}": torch.as_tensor(value)
@@ -69,26 +75,30 @@ class AuthorsOptimizer(UniformOptimizer):
 
     def __init__(self, make: MakeOptimizer, model: torch.nn.Module, traits: Traits, config: Config) -> None:
         super().__init__(make, model, traits, config)
-        self._peak = peak_rate(self.groups)
+        self._traits, self._decays = traits, False
+        self._peak = peak_rate(self.groups, self.scheduler)
+        self._highest = 0.0
+        """Of the rates that the author's code gave a group at any step."""
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._parameters = {
             names.get(id(parameter), f"#{index}"): parameter
             for index, parameter in enumerate(p for group in self.groups for p in group["params"])
         }
-        if (decay := run_decay(traits, config)) is not None and "weight_decay" not in self.traits_read:
+        if (decay := run_decay(dict(traits), config)) is not None and "weight_decay" not in self.traits_read:
             for group, share in zip(self.groups, decay_shares(self.optimizer), strict=True):
                 if share:
-                    group["weight_decay"] = decay * share
+                    group["weight_decay"], self._decays = decay * share, True
 
     def step(self, rate: float, backward: Callable[[], None]) -> None:
         backward()
         # The run's rate is there only during the step, so a scheduler goes on from the rates that it set.
         groups = self.optimizer.param_groups
         authors = [group.get("lr") for group in groups]
+        self._highest = max(self._highest, *(float(own or 0) for own in authors))
         for group, own in zip(groups, authors, strict=True):
-            if own is None or not self._peak or own == self._peak:
+            if own is None or not self._highest + self._peak or own == self._peak > 0:
                 group["lr"] = rate
-            else:
+            elif self._peak:  # Without one there is nothing to scale by, and rates set by hand stand.
                 group["lr"] = float(own) * (rate / self._peak)
         self.optimizer.step()
         for group, own in zip(groups, authors, strict=True):
@@ -96,6 +106,28 @@ class AuthorsOptimizer(UniformOptimizer):
         self.optimizer.zero_grad()
         if self.scheduler:
             self.scheduler.step()
+
+    def warnings(self) -> Iterator[str]:
+        if self._peak and not _LEAST_SHARE <= self._highest / self._peak <= 1.001:
+            yield (
+                f"the organism's own schedule takes the rate to {self._highest / self._peak:.2g} times the "
+                "run's at most, as the run's stands for the rate that the optimiser is made with: "
+                "make that the schedule's peak"
+            )
+        if (
+            "lr" in self.traits_read
+            and "lr" in self._traits
+            and self._peak not in (0, dict(self._traits)["lr"])
+        ):
+            yield (
+                "the fastest group of optimizer() does not have the trait lr, so all groups are scaled "
+                "until it does: let lr be the fastest rate, and give the others as shares of it"
+            )
+        if self._decays and "weight_decay" in getattr(self._traits, "read", ()):
+            yield (
+                "the organism reads the trait weight_decay in training, and its optimiser gets it too: "
+                "if that is a penalty of your own, give the trait another name"
+            )
 
     def state(self) -> dict[str, torch.Tensor]:
         """By the parameters' names, as a trait may change which of them a child's optimiser has."""
@@ -126,8 +158,10 @@ class AuthorsOptimizer(UniformOptimizer):
                     loaded[name] = value.to(loaded[name].device)
 
 
-def peak_rate(groups: list[dict[str, Any]]) -> float:
-    """The fastest group's rate, before a scheduler changed it. 0 if no group has one."""
+def peak_rate(groups: list[dict[str, Any]], scheduler: LRScheduler | None) -> float:
+    """The fastest group's rate before a scheduler changed it, or the top of a cycle. 0 if there is none."""
+    if isinstance(scheduler, CyclicLR):
+        return float(max(scheduler.max_lrs))
     return max(float(g.get("max_lr", g.get("initial_lr", g.get("lr"))) or 0) for g in groups)
 
 
@@ -155,10 +189,15 @@ def _is_exempt(group: dict[str, Any], optimizer: Optimizer) -> bool:
 
 
 def _optimizer_and_scheduler(made: Any) -> tuple[Optimizer, LRScheduler | None]:
+    optimizer: Any
     optimizer, scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
+    # Lightning's way is a list of each.
+    optimizer, scheduler = (
+        p[0] if isinstance(p, list) and len(p) == 1 else p for p in (optimizer, scheduler)
+    )
     if not hasattr(optimizer, "param_groups") or isinstance(scheduler, Optimizer):
         raise TypeError(
-            f"optimizer() must return an optimiser, or one and its scheduler, not {made!r:.100}; "
+            f"optimizer() must return an optimiser, or one and its scheduler, not a {type(made).__name__}; "
             "for several optimisers, write train()"
         )
     if isinstance(scheduler, ReduceLROnPlateau):

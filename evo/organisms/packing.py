@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 
@@ -32,27 +33,50 @@ class Packed:
         return code.version(self.files, self.class_sha256)
 
 
+_AFTER_PREPARE: WeakKeyDictionary[type, tuple[str, Packed]] = WeakKeyDictionary()
+
+
+def note_prepared(organism: type[Organism], packed: Packed) -> None:
+    """What `prepare` did to the caller's module, such as filling a cache, makes no other organism of it."""
+    _AFTER_PREPARE[organism] = fingerprint.digest(organism), packed
+
+
 def pack(organism: type[Organism], name: str, root: Path | None, *, from_memory: bool) -> Packed:
     """`root` is the folder of the class's source.
 
     A class that comes `from_memory` may differ from its files, as after `module.K = 2` or an edit. It is then
     stored as it is in memory.
     """
+    if from_memory and organism in _AFTER_PREPARE:
+        digest, earlier = _AFTER_PREPARE[organism]
+        if digest == fingerprint.digest(organism):
+            return earlier
     packed = _packed(organism, name, root, [])
     packages = {Path(path).parts[0].removesuffix(".py") for path in packed.files if path.endswith(".py")}
-    if not (from_memory and packages):
+    if not (from_memory and packages and root):
         return packed
-    with loading.unpacked(name, packed.files) as copy:
-        altered = fingerprint.differing(fingerprint.fingerprint(organism), fingerprint.fingerprint(copy))
+    fresh = fingerprint.fingerprint(loading.imported_anew(name, root, packed.files))
+    if altered := fingerprint.differing(fingerprint.fingerprint(organism), fresh):
+        # What comes out differently at each import, as a time does, was not altered by anybody.
+        again = fingerprint.fingerprint(loading.imported_anew(name, root, packed.files))
+        altered = [key for key in altered if fresh.get(key) == again.get(key)]
     if not altered:
         return packed
     try:
-        return _packed(organism, name, root, [m for key, m in sys.modules.items() if top(key) in packages])
+        packed = _packed(organism, name, root, [m for key, m in sys.modules.items() if top(key) in packages])
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{altered[0]} is not what its file gives, and the class cannot be stored as it is in memory "
-            f"({error}): put that value into the file, or into [task]"
-        ) from error
+        raise _cannot_store(altered[0], str(error)) from error
+    stored = fingerprint.fingerprint(loading.imported_anew(name, root, packed.files))
+    if lost := [key for key in altered if stored.get(key) == fresh.get(key)]:
+        raise _cannot_store(lost[0], "a wrapper, such as lru_cache, is stored by its name alone")
+    return packed
+
+
+def _cannot_store(name: str, cause: str) -> InputError:
+    return InputError(
+        f"{name} is not what its file gives, and the class cannot be stored as it is in memory ({cause}): "
+        "put that value into the file, or into [task]"
+    )
 
 
 def _packed(organism: type[Organism], name: str, root: Path | None, by_value: list[ModuleType]) -> Packed:

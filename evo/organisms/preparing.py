@@ -4,13 +4,11 @@ import pickle
 from collections.abc import Mapping
 from functools import cached_property
 
-import cloudpickle
 import numpy as np
 
 from evo.errors import warn
-from evo.organisms import fingerprint
+from evo.organisms import attributes, fingerprint
 from evo.organisms.interface import Organism
-from evo.organisms.loading import ATTRIBUTES
 from evo.storage.arrays import write_arrays
 
 # Each instance gets these anew, from its run and its worker.
@@ -32,7 +30,7 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
     kept = {name: vars(organism)[name] for name in sorted(changed - cached - _GIVEN)}
     kept = {name: value for name, value in kept.items() if _can_be_kept(name, value, organism)}
     if kept:
-        (organism.folder / ATTRIBUTES).write_bytes(cloudpickle.dumps(kept))
+        (organism.folder / attributes.FILE).write_bytes(attributes.encoded(organism, kept))
     lost = [f"self.{name}" for name in sorted(changed & _GIVEN)]
     if lost := lost + fingerprint.differing(class_before, fingerprint.fingerprint(kind)):
         warn(
@@ -42,12 +40,13 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
 
 
 def _attribute_digests(organism: Organism) -> dict[str, tuple[int, str]]:
-    return {name: (id(value), fingerprint.digest(value)) for name, value in vars(organism).items()}
+    own = vars(organism).items()
+    return {name: (id(value), "" if name in _GIVEN else fingerprint.digest(value)) for name, value in own}
 
 
 def _can_be_kept(name: str, value: object, organism: Organism) -> bool:
     try:
-        pickled = cloudpickle.dumps(value)
+        pickled = attributes.encoded(organism, {name: value})
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
         cause = str(error)
     else:

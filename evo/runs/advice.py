@@ -84,14 +84,12 @@ def _schedules(config: Config) -> Iterator[str]:
 
 def _selection(config: Config) -> Iterator[str]:
     chosen = config.selection
-    if isinstance(chosen.risk, str):
-        lower, higher = (
-            bool(words.search(chosen.risk.lower())) for words in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER)
-        )
-        if chosen.maximize and lower and not higher:
-            yield f"selection.maximize selects the highest {chosen.risk}: name the metric in selection.risk"
-        if not chosen.maximize and higher and not lower:
-            yield f"selection favours the lowest {chosen.risk}: set selection.maximize = true for the highest"
+    for name, weight in chosen.metric_weights.items() if len(chosen.metric_weights) == 1 else ():
+        lower, higher = (bool(words.search(name.lower())) for words in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
+        if chosen.maximize and weight < 0 and lower and not higher:
+            yield f"selection.maximize selects the highest {name}: name the metric in selection.risk"
+        if not chosen.maximize and weight > 0 and higher and not lower:
+            yield f"selection favours the lowest {name}: set selection.maximize = true for the highest"
     if chosen.elites == config.population.size and config.generations:
         yield "selection.elites is the whole population, so nobody trains after the founders"
     if chosen.scheme == "tournament" and chosen.tournament_size == 1:

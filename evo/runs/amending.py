@@ -143,7 +143,7 @@ def _is_new(run: StoredRun, packed: Packed) -> bool:
 def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed) -> None:
     """The new code must load as a worker would load it, and take the weights that the run has."""
     with loading.unpacked(config.organism, packed.files) as kind:
-        if state.generation < 0:
+        if state.last is None:
             return
         checkpoint = Checkpoint.of_row(run, retention.weighted_rows(run, state.generation)[0])
         with (
@@ -154,3 +154,8 @@ def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed
                 kind, config, run.data, torch.device("cpu"), run.record.settings.rules
             )
             checkpoint.load_into(organism.build())
+            named = {f"metric_{name}" for name in organism.metrics or ()}
+        if new := sorted(named - set(state.last.column_names)):
+            raise InputError(
+                f"the new code reports {new[0].removeprefix('metric_')}, for which the run has no column"
+            )

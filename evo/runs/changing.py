@@ -8,7 +8,7 @@ import torch
 from ecology import InputError
 from evo.config import Config, changed_keys, differences
 from evo.errors import warn
-from evo.organisms import loading
+from evo.organisms import fingerprint, loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.population.traits import Trait, traits_in
@@ -42,6 +42,9 @@ def changed_config(
         raise InputError(f"generations ({new.generations}) is a total, so it must be at least {at}")
     with blaming(f"the organism {new.organism} could not check its settings", run.code):
         loading.instance(kind, new, run.data, torch.device("cpu"), run.record.settings.rules).check()
+    for key in sorted(fingerprint.mentioned(kind, "prepare") & old.task.keys() & new.task.keys()):
+        if old.task[key] != new.task[key]:
+            warn(f"prepare() reads task.{key} and is not run again, so what it made keeps the old value")
     if at >= 0:
         for message in _consequences(run, at, new):
             warn(message)

@@ -102,9 +102,10 @@ def prepared_anew(kind: type[Organism], config: Config) -> Iterator[Organism]:
 
 
 def _fill(draft: StoredRun, definition: Definition) -> None:
-    config, packed = definition.config, definition.packed()
-    write_files(draft.code, packed.files)
-    organism = prepared(definition.organism, config, draft.data)
+    config = definition.config
+    with definition.preparing() as packed:
+        write_files(draft.code, packed.files)
+        organism = prepared(definition.organism, config, draft.data)
     organism.check()
     with reproducible(_CPU, config.resources.threads):
         seed_globals(stream(config.seed, "starting weights"), _CPU)

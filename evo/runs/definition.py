@@ -4,7 +4,8 @@ import copy
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from evo.config import Config
 from evo.corpora.files import read_text
 from evo.organisms import loading
 from evo.organisms.interface import Organism
-from evo.organisms.packing import Packed, pack
+from evo.organisms.packing import Packed, note_prepared, pack
 from evo.organisms.sources import root_of
 from evo.settings import validated
 
@@ -35,6 +36,16 @@ class Definition:
 
     def packed(self) -> Packed:
         return pack(self.organism, self.config.organism, self.code_root, from_memory=self.from_memory)
+
+    @contextmanager
+    def preparing(self) -> Iterator[Packed]:
+        """The code as it is before a block that runs the class's `prepare`."""
+        packed = self.packed()
+        try:
+            yield packed
+        finally:
+            if self.from_memory:
+                note_prepared(self.organism, packed)
 
 
 def load_definition(

@@ -11,7 +11,7 @@ from evo.engine.devices import choose_device, reproducible
 from evo.engine.measuring import measure
 from evo.errors import RunFailed, warn
 from evo.genealogy.queries import Individual
-from evo.organisms import loading
+from evo.organisms import fingerprint, loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.population.traits import TraitValues, traits_in
@@ -85,7 +85,7 @@ def _data(run: StoredRun, kind: type[Organism], config: Config) -> Iterator[Path
             own_seed = config.model_copy(update={"seed": run.config.seed})
             folder = stack.enter_context(prepared_anew(kind, own_seed)).folder
         except InputError as error:
-            if _can_prepare(run, kind):
+            if fingerprint.mentioned(kind, "prepare") & set(changed) or _can_prepare(run, kind):
                 raise
             warn(
                 f"the run's own data is used, which is right only if prepare() ignores "

@@ -47,7 +47,7 @@ def check(config: str, overrides: Mapping[str, Any]) -> Findings:
         try:
             evolve(run.path)
             findings.passed.append(
-                "two founders and their children train, and report the metrics of the risk"
+                "a few founders and their children train, and report the metrics of the risk"
             )
             with reproducible(device, whole.resources.threads):
                 Trials(run, device, findings).run()
@@ -78,7 +78,10 @@ def _shrunk(config: Config) -> dict[str, object]:
         # Within a long warm-up, a few steps would move nothing.
         **{f"{name}.warmup": 0 for name in stages},
         "generations": 1,
-        "population.size": 2,
+        # Where errors are expected, there must be some founders without.
+        "population.size": 2
+        if config.development.on_error == "fail"
+        else max(min(config.population.size, 8), 2),
         "evaluation.sequences": min(config.evaluation.sequences or _SEQUENCES, _SEQUENCES),
         "ecology.prefixes": _SEQUENCES,
         "selection.elites": 0,

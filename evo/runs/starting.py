@@ -1,12 +1,15 @@
 """`founders.checkpoints`: reading models that a user already has, so that a new run keeps them."""
 
+import argparse
 import json
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -21,9 +24,19 @@ from evo.storage import model_state, nested
 from evo.storage.run import StoredRun, starting_weights
 from evo.storage.weights import Checkpoint
 
-# Where training scripts put the state dict, and what DataParallel and torch.compile put before its names.
+# Where training scripts put the state dict, and what DataParallel, torch.compile and Lightning put before
+# its names.
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
-_PREFIXES = ("module.", "_orig_mod.")
+_PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
+# Plain data that scripts save beside it, and torch does not know to be harmless.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.ndarray,
+    np.dtype,
+    np.float64(0).__reduce__()[0],
+    np.zeros(0).__reduce__()[0],
+]
+_HARMLESS += [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
 _IN_A_FOLDER = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
@@ -61,13 +74,16 @@ def _read(given: str) -> Mapping[str, Any]:
         return {name: tensor for shard in shards for name, tensor in load_file(path.with_name(shard)).items()}
     if path.suffix.lower() == ".safetensors":
         return {name: tensor for name, tensor in load_file(path).items() if not name.startswith("optimizer/")}
+    saved, odd = None, None
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, KeyError, IndexError):
-        saved = None
+        with torch.serialization.safe_globals(_HARMLESS):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, KeyError, IndexError) as error:
+        odd = re.search(r"GLOBAL (\S+)", str(error))
     if not isinstance(saved, Mapping):
+        held = f" (it holds a {odd[1]})" if odd else ""
         raise InputError(
-            f"{path} is not a state dict that loads without running code: "
+            f"{path} is not a state dict that loads without running code{held}: "
             "save one with torch.save(model.state_dict(), FILE)"
         )
     return next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), saved)
@@ -85,6 +101,10 @@ def _load(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
         if isinstance(value, torch.Tensor) and isinstance(built, torch.Tensor) and not is_lazy(built):
             value = value.to(built.dtype)
         tensors |= nested.packed(firsts.get(name, str(name)), value)
+    if saved and state and not saved.keys() & state.keys():
+        raise ValueError(
+            f"it has names such as {next(iter(saved))}, and the model such as {next(iter(state))}"
+        )
     model_state.load(model, tensors)
 
 

@@ -61,7 +61,7 @@ def test_a_module_from_a_folder_on_sys_path_reaches_another_process(tmp_path, mo
         ("m.helper.H = 200", 1211),
         ("m.TABLE['a'] = 2000", 2111),
         ("m.total = lambda: 5", 15),
-        ("file.write_text(file.read_text().replace('K = 1', 'K = 3'))", 1111),
+        ("file.write_text(file.read_text().replace('K = 1', 'K = 33'))", 1111),
     ],
 )
 def test_a_class_that_is_passed_runs_as_it_is_in_memory(tmp_path, alteration, expected):
@@ -76,8 +76,15 @@ def test_a_class_that_is_passed_runs_as_it_is_in_memory(tmp_path, alteration, ex
     assert losses(run) == [expected] * 2
 
 
-def test_an_altered_module_that_cannot_be_stored_is_named(tmp_path):
-    module = imported(tmp_path, SAYS("K if LOCK else 0"), "import threading\nK, LOCK = 1, threading.Lock()\n")
+@pytest.mark.parametrize(
+    "above",
+    [
+        "import threading\nK, LOCK = 1, threading.Lock()\ndef k(): return LOCK and K\n",
+        "import functools\nK = 1\n@functools.lru_cache\ndef k(): return K\n",
+    ],
+)
+def test_an_altered_module_that_cannot_be_stored_is_named(tmp_path, above):
+    module = imported(tmp_path, SAYS("k()"), above)
     module.K = 2
     with pytest.raises(evo.InputError, match=r"mine\.K is not what its file gives"):
         evo.create(own.CONFIG, tmp_path / "run", organism=module.Mine)
@@ -185,3 +192,91 @@ def prepare(self, rng):
         losses(own.evolved(tmp_path, members + SAYS("len(self.nodes[3].others)"), "class Node: pass\n"))
         == [40] * 6
     )
+
+
+MODES = """
+import enum
+K = 1
+class Mode(enum.Enum): A = 1
+class Box:
+    def k(self): return K
+"""
+KEEPS = """
+def prepare(self, rng): self.mode, self.box, self.twice = Mode.A, Box(), lambda: 2 * self.box.k()
+def evaluate(self, *_): return {"loss": self.twice() if self.mode is Mode.A and type(self.box) is Box else -1}
+"""
+
+
+@pytest.mark.parametrize("in_a_notebook", [False, True])
+def test_a_kept_object_runs_the_runs_own_code(tmp_path, monkeypatch, in_a_notebook):
+    def version(k):
+        module = imported(tmp_path / str(k), KEEPS, MODES.replace("K = 1", f"K = {k}"))
+        if in_a_notebook:
+            monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
+            exec((tmp_path / str(k) / "mine.py").read_text(), vars(module))
+        return module
+
+    monkeypatch.chdir(tmp_path)
+    module = version(1)
+    run = evo.create(own.CONFIG, tmp_path / "run", organism=module.Mine)
+    module.K = 5
+    evo.evolve(run, generations=0)
+    evo.amend(run, organism=version(3).Mine)
+    evo.evolve(run, generations=1)
+    assert losses(run) == [2, 2, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("above", "value", "alteration"),
+    [
+        (
+            "from torch.utils.data import TensorDataset as T\nD = T(torch.ones(1))",
+            "len(D)",
+            "m.D = m.T(torch.ones(2))",
+        ),
+        ("D = torch.distributions.Normal(1.0, 1.0)", "D.mean", "m.D = torch.distributions.Normal(2.0, 1.0)"),
+        ("import pandas\nD = pandas.DataFrame({'a': [1]})", "D.a[0]", "m.D.loc[0, 'a'] = 2"),
+    ],
+)
+def test_a_change_in_a_librarys_object_counts(tmp_path, above, value, alteration):
+    module = imported(tmp_path, SAYS(value), above + "\n")
+    first = evo.create(own.CONFIG, tmp_path / "first", organism=module.Mine)
+    assert not (first / "code" / "organism.pickle").exists()
+    exec(alteration, {"m": module, "torch": module.torch})
+    with pytest.raises(evo.InputError, match="other code"):
+        evo.create(own.CONFIG, first, organism=module.Mine, exist_ok=True)
+    evo.evolve(run := evo.create(own.CONFIG, tmp_path / "run", organism=module.Mine), generations=0)
+    assert losses(run) == [2, 2]
+
+
+def test_a_modules_place_its_time_its_logger_and_its_cache_are_no_alteration(tmp_path):
+    above = """
+    import logging, threading, time
+    HERE, START, CACHE = Path(__file__).parent, time.time(), {}
+    LOCK, LOG = threading.Lock(), logging.getLogger("x")
+    """
+    members = "def prepare(self, rng): CACHE[self.config.seed] = HERE, START\n" + SAYS("bool(LOCK and LOG)")
+    module = imported(tmp_path / "project", members, above)
+    design = {"organism": module.Mine, "overrides": {"generations": 0}}
+    for seeds in (2, 3):
+        runs = evo.create_study(own.CONFIG, tmp_path / "study", seeds=seeds, **design)
+    assert not list(tmp_path.glob("study/*/code/organism.pickle"))
+    for run in runs:
+        evo.evolve(run)
+    assert [condition["seeds"] for condition in evo.compare(runs)] == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("kept", "name"),
+    [
+        ("self.x = torch.ones(3)", "self.x"),
+        ("self.data = {'x': torch.ones(3)}", 'self.data["x"]'),
+        ("self.x = [np.ones(3)]", "self.x[0]"),
+    ],
+)
+def test_a_change_to_a_kept_attribute_does_not_reach_later_individuals(tmp_path, kept, name):
+    members = f"def prepare(self, rng): {kept}\n"
+    members += f"def loss(self, *given): {name} *= 2; return Plain.loss(self, *given)\n"
+    (message,) = own.warnings(tmp_path, members + SAYS(f"{name}[0]"))
+    assert f"changes {name} in place" in message
+    assert losses(tmp_path / "run") == [8] * 6

@@ -89,6 +89,7 @@ def test_a_run_of_one_equals_a_bare_loop_with_groups_a_frozen_batchnorm_dropout_
         ("StepLR(optimizer, 2, 0.5)", True),
         ("OneCycleLR(optimizer, 0.05, total_steps=7)", True),
         ("LambdaLR(optimizer, lambda step: step / 6)", True),
+        ("CyclicLR(optimizer, 1e-4, 0.05, 3)", True),
         ("CosineAnnealingLR(optimizer, 6)", False),
     ],
 )
@@ -117,6 +118,44 @@ def loss(self, model, traits, rng):
         if returned:
             mine.scheduler.step()
     assert equal(own.tensors(tmp_path / "run", 0), model.state_dict())
+
+
+def test_rates_set_by_hand_on_an_optimiser_without_any_stand():
+    model, optimizer = managed(lambda w, b, t: torch.optim.SGD([b], lr=0), {})
+    nn.init.zeros_(model.bias)
+    for rate in (0.25, 0, 1):
+        optimizer.groups[0]["lr"] = rate
+        optimizer.step(9.0, lambda: model.bias.sum().backward())
+    assert model.bias.item() == -1.25
+
+
+@pytest.mark.parametrize(
+    ("made", "in_loss", "words"),
+    [
+        (
+            "o = SGD(ps, lr=1.0); return [o], [LambdaLR(o, lambda step: 0.01)]",
+            "pass",
+            "to 0.01 times the run's",
+        ),
+        ("self.o = SGD(ps); return self.o", "self.o.param_groups[0]['lr'] = 0.01", "to 10 times the run's"),
+        (
+            "return SGD([{'params': ps[:1]}, {'params': ps[1:], 'lr': 1}], lr=traits['lr'])",
+            "pass",
+            "are scaled",
+        ),
+        ("return SGD(ps)", "traits['weight_decay']", "its optimiser gets it too"),
+        ("return SGD(ps, lr=traits['lr'], weight_decay=traits['weight_decay'])", "pass", None),
+    ],
+)
+def test_rates_or_decay_that_the_author_cannot_have_meant_are_reported_once(tmp_path, made, in_loss, words):
+    members = f"""
+    def optimizer(self, model, traits): ps = list(model.parameters()); {made}
+    def loss(self, model, traits, rng): {in_loss}; return Plain.loss(self, model, traits, rng)
+    """
+    above = "from torch.optim import SGD\nfrom torch.optim.lr_scheduler import LambdaLR\n"
+    traits = {name: {"low": 0.001, "high": 0.002} for name in ("lr", "weight_decay")}
+    said = own.warnings(tmp_path, members, above, traits=traits, **{"development.lr": 0.001})
+    assert [words in message for message in said] == ([True] if words else [])
 
 
 def test_a_scheduler_that_needs_a_metric_is_refused_with_the_way(tmp_path):
@@ -191,7 +230,12 @@ def test_the_trait_weight_decay_shrinks_weights_under_plain_sgd(tmp_path):
 
 @pytest.mark.parametrize(
     ("built", "batches"),
-    [("frozen.eval(); return model", [0, 9]), ("return model.eval()", [9, 9]), ("return model", [9, 9])],
+    [
+        ("frozen.eval(); return model", [0, 9]),
+        ("return model.eval()", [9, 9]),
+        ("return model", [9, 9]),
+        ("model.eval()[2].train(); return model", [0, 9]),
+    ],
 )
 def test_a_part_in_eval_mode_stays_so_but_a_whole_model_trains(tmp_path, built, batches):
     members = f"""

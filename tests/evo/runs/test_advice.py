@@ -30,6 +30,7 @@ def test_a_preset_gets_no_warning(name):
         ({"founders.warmup": 200}, "founders.warmup = 200"),
         ({"selection.maximize": True}, "selects the highest loss"),
         ({"selection.risk": "val_accuracy"}, "favours the lowest val_accuracy"),
+        ({"selection.risk": {"acc": 2}}, "favours the lowest acc"),
         ({"selection.scheme": "rank", "selection.strength": 30}, "selection.strength has no effect"),
         ({"selection.fraction": 0.5}, "selection.fraction has no effect"),
         ({"selection.tournament_size": 3}, "selection.tournament_size has no effect"),
@@ -139,3 +140,13 @@ def test_check_notes_a_trait_whose_value_changes_nothing(tmp_path, monkeypatch):
         "the trait dropout is read, but changes neither weights nor metrics in a few steps",
         "the trait unread was never read, so it may only drift",
     ]
+
+
+def test_check_passes_a_config_whose_first_founders_errors_are_recorded(tmp_path, monkeypatch):
+    members = (
+        "def loss(self, model, traits, rng): return Plain.loss(self, model, traits, rng) * (1 // traits['n'])"
+    )
+    settings = {"development.on_error": "record", "population.size": 3}
+    settings["traits.n"] = {"kind": "choice", "choices": [0, 1], "grid": [0, 0, 1], "resample": 0}
+    monkeypatch.setattr(preflight, "_repeat_elsewhere", lambda *_: None)
+    assert preflight.check(str(own.write(tmp_path, members)), settings).problem is None

@@ -170,6 +170,7 @@ def test_a_refused_change_leaves_the_run_as_it_was(evolved, overrides, cause):
     ("members", "cause"),
     [
         ("def build(self): return nn.Linear(4, 1)", "cannot go on with this run.*do not fit"),
+        ("metrics = ['loss', 'f1']", "reports f1, for which the run has no column"),
         ("def (", "SyntaxError"),
         ("def check(self): raise evo.InputError('not so')", "not so"),
     ],
@@ -278,3 +279,16 @@ def test_evaluate_prepares_the_data_anew_for_another_task(tmp_path):
     (tmp_path / "a.txt").unlink()
     with pytest.warns(evo.InputWarning, match="the run's own data is used"):
         assert evo.evaluate(run, overrides={"task.scale": 2})[0]["metric_loss"] == 6
+    with pytest.raises(evo.InputError, match="could not be prepared"):
+        evo.evaluate(run, overrides={"task.file": "nowhere"})
+
+
+def test_a_setting_that_only_prepare_reads_is_not_changed_in_silence(tmp_path):
+    members = """
+    class Settings(evo.Settings): batch: int = 2
+    training_settings = {"batch"}
+    def loader(self): return [0] * self.settings.batch
+    def prepare(self, rng): self.batches = self.loader()
+    """
+    (message,) = support.warnings_of(evo.amend, own.evolved(tmp_path, members), overrides={"task.batch": 8})
+    assert "prepare() reads task.batch and is not run again" in message

@@ -2,7 +2,9 @@
 
 import random
 import shutil
+from argparse import Namespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -44,7 +46,12 @@ def test_founders_are_dealt_files_exports_and_individuals_in_turn(tmp_path):
     torch.save(states[0], project / "a.pt")
     save_file(states[1], project / "b.safetensors")
     torch.save(
-        {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in states[2].items()}}, project / "c.ckpt"
+        {
+            "best": np.float64(3),
+            "args": Namespace(),
+            "state_dict": {f"model.module.{k}": v for k, v in states[2].items()},
+        },
+        project / "c.ckpt",
     )
     torch.save(states[3], project / "d.pth")
     support.in_process("export", earlier, 2, "--out", project / "export")
