@@ -163,15 +163,15 @@ class Config(Settings):
         self, stage: EarlyStage | None, generation: int, traits: Traits
     ) -> NDArray[np.float64]:
         """The rate of each training step in an early stage, or (with None) in a child's development."""
-        course = self.course(stage)
+        training = self.training_in(stage)
         first, span = self.schedule_span(stage, generation)
-        step = first + np.arange(course.steps)
-        rates = np.full(course.steps, float(traits.get("lr", course.lr)) * course.lr_decay**generation)
-        if course.warmup:
-            rates *= np.minimum((step + 1) / course.warmup, 1)
-        if course.schedule == "linear":
+        step = first + np.arange(training.steps)
+        rates = np.full(training.steps, float(traits.get("lr", training.lr)) * training.lr_decay**generation)
+        if training.warmup:
+            rates *= np.minimum((step + 1) / training.warmup, 1)
+        if training.schedule == "linear":
             rates *= 1 - step / span
-        elif course.schedule == "cosine":
+        elif training.schedule == "cosine":
             rates *= (1 + np.cos(np.pi * step / span)) / 2
         return rates
 
@@ -180,7 +180,7 @@ class Config(Settings):
         """Whether the learning rates depend on `generations`."""
         return self.development.schedule_over == "run" and self.development.schedule != "constant"
 
-    def course(self, stage: EarlyStage | None) -> Development:
+    def training_in(self, stage: EarlyStage | None) -> Development:
         """`development`, with what an early stage sets in its place."""
         own = {key: getattr(stage, key, None) for key in EarlyStage.model_fields}
         return self.development.model_copy(update={k: v for k, v in own.items() if v is not None})
@@ -189,8 +189,8 @@ class Config(Settings):
         """How many steps of its schedule lie before a birth, and how many the schedule has in all."""
         own_schedule = isinstance(stage, Base) or (stage is not None and stage.schedule is not None)
         if self.development.schedule_over == "birth" or own_schedule:
-            return 0, self.course(stage).steps
-        founders, each = self.course(self.founders).steps, self.development.steps
+            return 0, self.training_in(stage).steps
+        founders, each = self.training_in(self.founders).steps, self.development.steps
         return (0 if stage else founders + (generation - 1) * each), founders + self.generations * each
 
 

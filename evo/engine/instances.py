@@ -14,6 +14,7 @@ from evo.organisms.loading import BUILT_IN, open_organism
 from evo.storage.record import GenerationSettings
 from evo.storage.writer import Writer
 
+_PAGE, _LARGE = 4096, 2**24
 _MOST_ENTRIES = 10_000
 """A longer list or dict, such as a vocabulary, is not searched for arrays after each birth."""
 
@@ -91,5 +92,8 @@ def _arrays(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, np.
 def _checksum(array: np.ndarray | torch.Tensor) -> tuple[object, ...]:
     if isinstance(array, torch.Tensor):
         return id(array), array._version  # torch counts a tensor's changes in place.
-    contents = zlib.crc32(array.ravel("K").view(np.uint8).data) if array.nbytes else 0
-    return array.shape, array.dtype, contents
+    raw = array.ravel("K").view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+    # Large arrays are summed page by page first, which runs at the speed of memory.
+    summed = len(raw) // _PAGE * _PAGE if len(raw) > _LARGE else 0
+    sums = raw[:summed].view(np.uint64).reshape(-1, _PAGE // 8).sum(1)
+    return array.shape, array.dtype, zlib.crc32(raw[summed:].data, zlib.crc32(sums.data))

@@ -67,16 +67,16 @@ def _schedules(config: Config) -> Iterator[str]:
         stages["base"] = config.base
     said = set()
     for name, stage in stages.items():
-        course, span = config.course(stage), config.schedule_span(stage, 1)[1]
+        training, span = config.training_in(stage), config.schedule_span(stage, 1)[1]
         key = f"{name if stage and stage.warmup is not None else 'development'}.warmup"
-        if course.steps and course.warmup > span and key not in said:
+        if training.steps and training.warmup > span and key not in said:
             said.add(key)
             remedy = "shorten it"
             if name != "base" and config.development.schedule_over == "birth":
                 remedy += ', or warm up once with development.schedule_over = "run"'
             yield (
-                f"{key} = {course.warmup} is longer than the {span} steps of its schedule, so the rate "
-                f"never passes {span / course.warmup:.0%} of its value: {remedy}"
+                f"{key} = {training.warmup} is longer than the {span} steps of its schedule, so the rate "
+                f"never passes {span / training.warmup:.0%} of its value: {remedy}"
             )
     if config.total_shapes_rates and config.population.inherit != "weights":
         yield 'development.schedule_over = "run" lowers the rate of children that start afresh: use "birth"'

@@ -1,14 +1,17 @@
 """The commands that evolve a population: run, resume and fork."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import evo
 from ecology import InputError
+from evo.errors import warn
 from evoctl.interruption import stopping_on_signals
 from evoctl.launch import Launch, for_one_run
 from evoctl.options import ConfigArgument, Out, Overrides, Replay, RunArgument, parsed_overrides
+from evoctl.output import say
 
 app = typer.Typer()
 
@@ -46,7 +49,7 @@ def resume(
         if settings or update_code:
             if generations is not None and settings.setdefault("generations", generations) != generations:
                 raise InputError("--generations and --set generations give different totals")
-            evo.amend(run, overrides=settings, update_code=update_code)
+            _amend(run, settings, update_code)
         launch.resume(run, generations)
 
 
@@ -63,3 +66,15 @@ def fork(
     """Start a new run from a generation of another, perhaps with other settings."""
     settings = parsed_overrides(overrides)
     launch.start(out, lambda: evo.fork(run, at, out, overrides=settings, replay=replay))
+
+
+def _amend(run: Path, settings: dict[str, Any], update_code: bool) -> None:
+    from evo.runs.view import RunView, described_change
+
+    genealogy = evo.open_genealogy(run)
+    before = len(genealogy.record.changes_made())
+    evo.amend(run, overrides=settings, update_code=update_code)
+    for change in genealogy.record.changes_made()[before:]:
+        say(f"{described_change(change)}.")
+        if RunView(run).loop_state().complete:
+            warn("the run has no generation left to make, so the change has no effect until it is extended")

@@ -25,7 +25,7 @@ def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Pat
     with style.styled():
         figure, panels = style.panels(len(names), height=3.4)
         for axes, name in zip(panels, names, strict=True):
-            (draw_sweeps if sweeps else draw_courses)(axes, conditions, name)
+            (draw_sweeps if sweeps else draw_curves)(axes, conditions, name)
         keys = [Line2D([], [], **look) for look in _looks(conditions)]
         labels = [f" {style.short(condition['label'], 70)}" for condition in conditions]
         figure.legend(keys, labels, loc="outside lower center", ncols=2)
@@ -34,7 +34,7 @@ def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Pat
     write_whole(file, [contents])
 
 
-def draw_courses(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
+def draw_curves(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
     style.over_generations(axes, f"mean {style.short(quantity_name(name))}")
     singly = sum(len(condition["seeds"]) for condition in conditions) <= _MOST_SINGLE_RUNS
     for condition, look in zip(conditions, _looks(conditions), strict=True):

@@ -98,7 +98,7 @@ def _means(axes: Axes, data: ReportData, stem: str, quantities: list[Quantity]) 
         for mean, colour in zip(means, style.COLOURS, strict=False)
     ]
     labels = [style.short(q.name.replace(stem, "", 1).strip("_/.") or q.name, 20) for q in quantities]
-    style.legend(axes, lines, labels, fontsize=7, ncols=1 + (len(lines) > 4), columnspacing=0.8)
+    style.legend(axes, lines, labels, fontsize=7, ncols=2 if len(lines) > 4 else 1, columnspacing=0.8)
     style.over_generations(axes, f"{style.short(stem, 24)}: means")
     if style.spans_decades(np.concatenate(means)):
         style.log_scale(axes)

@@ -51,7 +51,7 @@ def behaviour(data: ReportData, worlds: Sequence[str], tau: float) -> Figure:
     matrix.plot(*merged, ".", color=style.WINNER, markersize=min(8, 60 / len(worlds)))
     labels = [style.short(world, 14) for world in worlds] if len(worlds) <= _LABELLED_WORLDS else []
     size = 8 if len(worlds) <= 14 else 5
-    matrix.set_xticks(range(len(labels)), labels, rotation=90 * (len("".join(labels)) > 24), size=size)
+    matrix.set_xticks(range(len(labels)), labels, rotation=90 if len("".join(labels)) > 24 else 0, size=size)
     matrix.set_yticks(range(len(labels)), labels, size=size)
     matrix.set_title("Winner's distances (• ≤ τ)")
     return figure

@@ -59,7 +59,7 @@ class Guard:
         if cookie and request.method == "GET" and "text/html" in request.headers.get("accept", ""):
             # The token leaves the address bar. Two leading slashes would name another host.
             rest = request.url.remove_query_params("token").query
-            target = "/" + quote(scope["path"].lstrip("/")) + (rest and f"?{rest}")
+            target = "/" + quote(scope["path"].lstrip("/")) + (f"?{rest}" if rest else "")
             return await RedirectResponse(target, 303)(scope, replay, reply)
         return await self.app(scope, replay, reply)
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import evo
 from evoctl.output import format_estimate
-from evoctl.report.overlay import draw_courses, draw_sweeps
+from evoctl.report.overlay import draw_curves, draw_sweeps
 from evoctl.report.style import log_scale
 from reproduction.experiment import Experiment, Finding, listed
 
@@ -47,7 +47,7 @@ class _Brackets(Experiment):
         draw_sweeps(static, swept, f"metric_{self.metric}")
         if self.metric == "label_loss" and min(response) > 0:
             log_scale(static)
-        draw_courses(course, conditions, "trait_alpha")
+        draw_curves(course, conditions, "trait_alpha")
         course.set_ylim(0, 1)
         course.legend(loc="lower left")
 

@@ -78,7 +78,9 @@ def test_with_recorded_errors_a_time_limit_warnings_and_a_callback(tmp_path):
     ],
 )
 def test_a_workers_death_is_reported_with_its_cause(tmp_path, death, cause):
-    run = own.create(tmp_path, f"def loss(self, *given): {death}", **{"resources.retries": 0})
+    run = own.create(
+        tmp_path, f"def loss(self, *given): {death}", **{"resources.retries": 0, "population.size": 1}
+    )
     with pytest.raises(evo.RunFailed, match=f"individual 0 .*{cause}") as failure:
         actors.evolve(run, workers=1)
     assert "memory" not in str(failure.value)

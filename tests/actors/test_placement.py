@@ -86,7 +86,8 @@ def test_a_detached_run_on_half_gpus_is_followed_stopped_and_resumed_as_a_job(cl
     subprocess.run([*submit, *entrypoint], check=True, capture_output=True)
     support.until(lambda: StoredRun(run.path).config.generations == total)
     assert f"generation {total}/{total}" in support.evoctl("status", run.path, "--follow").stderr
-    assert "GPU" in run.notices()[-1].partition("node")[2].replace("no GPU", "")
+    started = [text for text in run.notices() if text.startswith("Lineage actor")]
+    assert "GPU" in started[-1].partition("node")[2].replace("no GPU", "")
     assert support.genealogy(run.path) == run.undisturbed()
 
 

@@ -280,3 +280,12 @@ def test_a_change_to_a_kept_attribute_does_not_reach_later_individuals(tmp_path,
     (message,) = own.warnings(tmp_path, members + SAYS(f"{name}[0]"))
     assert f"changes {name} in place" in message
     assert losses(tmp_path / "run") == [8] * 6
+
+
+@pytest.mark.parametrize("change", ["x[1_234_567] += 1", "x[-1] += 1", "x[:] = x[::-1]"])
+def test_a_small_change_to_a_large_array_is_seen(tmp_path, change):
+    members = f"""
+    def prepare(self, rng): return {{"x": np.arange(2_500_001)}}
+    def loss(self, *given): x = self.data["x"]; {change}; return Plain.loss(self, *given)
+    """
+    assert "in place" in own.warnings(tmp_path, members, generations=0)[0]

@@ -292,3 +292,10 @@ def test_a_setting_that_only_prepare_reads_is_not_changed_in_silence(tmp_path):
     """
     (message,) = support.warnings_of(evo.amend, own.evolved(tmp_path, members), overrides={"task.batch": 8})
     assert "prepare() reads task.batch and is not run again" in message
+
+
+@pytest.mark.slow
+def test_the_command_confirms_a_change_and_says_if_no_generation_is_left_for_it(evolved):
+    said = support.evoctl("resume", evolved(), "--workers", 0, "--set", "development.lr=0.5").stderr
+    assert "From generation 6: development.lr = 0.5 (was 0.05)." in said
+    assert "Warning: the run has no generation left" in said
