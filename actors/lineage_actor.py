@@ -2,14 +2,15 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 
-from actors.watch import Monitored, remote
-from evo.engine.births import Birth, Outcome
+from actors.watch import Monitored, Reference, remote
+from evo.engine.births import Birth, Outcome, Stored
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,11 @@ class WorkerSpec:
         )
 
 
-@remote(max_concurrency=2)
+# It answers for its checkpoints while it trains.
+@remote(max_concurrency=2, concurrency_groups={"lending": 1, "storing": 1})
 class LineageActor(Monitored):
+    _lent: tuple[int, Reference] | None = None
+
     def open(self, path: Path, epoch: int) -> WorkerSpec:
         writer = self._join_epoch(path, epoch)
         # The selection actor imports this module too, and should not have to load torch.
@@ -45,5 +49,24 @@ class LineageActor(Monitored):
             ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), gpus, device.type
         )
 
-    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
-        return self._worker.develop(births)
+    def develop(self, births: Sequence[Birth], lenders: Mapping[int, Any]) -> list[Outcome]:
+        """`lenders` are the actors that may hold the parents, by ticket."""
+        from actors.lending import borrow
+
+        self._lent = None
+        return self._worker.develop(births, lambda ticket: borrow(lenders.get(ticket), ticket))
+
+    @ray.method(concurrency_group="storing")
+    def stored(self, tickets: Sequence[int]) -> list[Stored]:
+        stored = self._worker.checkpoints.stored(tickets).result()
+        self.beat()
+        return stored
+
+    @ray.method(concurrency_group="lending")
+    def lend(self, ticket: int) -> object:
+        """What `lending.borrow` unpacks. Siblings get one object, which Ray passes on between their nodes."""
+        from actors.lending import offer
+
+        if (lent := self._lent) is None or lent[0] != ticket:
+            lent = self._lent = ticket, offer(self._worker.checkpoints.lend(ticket))
+        return lent[1]

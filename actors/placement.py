@@ -1,20 +1,18 @@
-"""How many lineage actors a cluster has room for, and which births go to which."""
+"""How many lineage actors a cluster has room for."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ecology import InputError
 from evo.config import Config
-from evo.engine.births import Birth
 
 Node = Mapping[str, Any]
 """An entry of `ray.nodes()`."""
-Worker = TypeVar("Worker", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -70,28 +68,3 @@ def live_nodes() -> list[Node]:
 def beside_caller() -> NodeAffinitySchedulingStrategy:
     """An actor that is of no use without its caller gains nothing from a node that can be lost separately."""
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-
-
-def assign_births(
-    births: Sequence[Birth], workers: Sequence[Worker], holders: Mapping[int, Worker]
-) -> dict[Worker, list[Birth]]:
-    """Even shares, in which a child goes to the worker that holds its parent's slot as far as they allow."""
-    even, spare = divmod(len(births), len(workers))
-    shares: dict[Worker, list[Birth]] = {worker: [] for worker in workers}
-
-    def give(worker: Worker | None, birth: Birth) -> bool:
-        nonlocal spare
-        if worker not in shares or len(shares[worker]) >= (even + 1 if spare else even):
-            return False
-        if len(shares[worker]) == even:
-            spare -= 1
-        shares[worker].append(birth)
-        return True
-
-    # Siblings stay together, so that a parent is read by few workers.
-    ordered = sorted(births, key=lambda birth: birth.parent.slot if birth.parent else -1)
-    left = [birth for birth in ordered if not (birth.parent and give(holders.get(birth.parent.slot), birth))]
-    for worker in workers:
-        while left and give(worker, left[-1]):
-            left.pop()
-    return {worker: share for worker, share in shares.items() if share}

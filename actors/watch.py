@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -66,16 +67,18 @@ class Monitored:
 
 
 class Monitor:
-    """The caller's side: a Monitored actor with at most one call in flight."""
+    """The caller's side: a Monitored actor with at most one call in flight, and perhaps some behind it."""
 
     def __init__(
         self, actor: Any, resources: Resources, heartbeat: Callable[[], None] = lambda: None
     ) -> None:
         """`heartbeat` is the caller's own, for while this asks why the actor died."""
-        self._actor, self._heartbeat = actor, heartbeat
+        self.actor, self._heartbeat = actor, heartbeat
         self._traces = actor.traces.remote()
         self._resources = resources
         self.call: Reference | None = None
+        self.behind: deque[Reference] = deque()
+        """Calls that it answers in this order while it works on others."""
         self.placed = False
         """Whether it has ever answered. Until then it may be waiting for resources."""
         self._pulse: Reference | None = actor.pulse.remote()
@@ -84,8 +87,14 @@ class Monitor:
         self._silent = self._stalled = 0.0
 
     def ask(self, method: str, *arguments: object) -> None:
-        self.call = getattr(self._actor, method).remote(*arguments)
+        self.call = getattr(self.actor, method).remote(*arguments)
         self._stalled = 0
+
+    def ask_behind(self, method: str, *arguments: object) -> None:
+        self.behind.append(getattr(self.actor, method).remote(*arguments))
+
+    def answer_behind(self) -> Any:
+        return self._result(self.behind.popleft())
 
     def answer(self) -> Any:
         """The result of the call, once it is there."""
@@ -107,13 +116,13 @@ class Monitor:
         # Time in which this process was itself held up does not count against the actor.
         passed, self._looked = min(now - self._looked, 4 * PULSE_SECONDS), now
         self._silent += passed
-        if self.placed and self.call is not None:
+        if self.placed and (self.call is not None or self.behind):
             self._stalled += passed
         if is_ready(self._pulse):
             beats = self._result(self._pulse)
             if beats != self._beats:
                 self._beats, self._stalled = beats, 0
-            self._pulse, self._silent, self.placed = self._actor.pulse.remote(), 0, True
+            self._pulse, self._silent, self.placed = self.actor.pulse.remote(), 0, True
         grace = 0 if self._beats else _START_SECONDS
         if self._silent > limits.silent_seconds + grace:
             raise Lost(
@@ -123,7 +132,7 @@ class Monitor:
             raise Lost(f"it has made no progress for {self._stalled:.0f} s (see resources.stall_seconds)")
 
     def kill(self) -> None:
-        ray.kill(self._actor)
+        ray.kill(self.actor)
 
     def _result(self, reference: Reference) -> Any:
         try:

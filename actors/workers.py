@@ -1,86 +1,61 @@
-"""The loop's workers on Ray. A birth is handed out until it is done: a failure never selects."""
+"""The worker seam on Ray."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import ray
 
 from actors.ecology_actor import EcologyActor
-from actors.placement import assign_births, beside_caller
+from actors.placement import beside_caller
 from actors.pool import WorkerPool
-from actors.watch import PULSE_SECONDS, Lost, Monitor
-from evo.engine.births import Birth, Outcome
+from actors.watch import PULSE_SECONDS, Lost, Monitor, Reference
+from ecology import InputError
+from evo.engine.births import Birth, Developed, Event, Failed, Gone, Stored
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
-# A share that takes this many times as long a birth as the slowest finished one, of this generation or the
-# last, is also given to idle workers.
-_STRAGGLING = 3
-
-
-@dataclass
-class _Share:
-    births: list[Birth]
-    started: float
-    doubled: bool = False
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.started
-
-    @property
-    def pace(self) -> float:
-        """Seconds so far for each birth that trains, which an elite does not."""
-        training = sum(birth.role != "elite" for birth in self.births)
-        return self.seconds / training if training else 0
-
 
 class RayWorkers:
+    """Each worker is a Monitor."""
+
     def __init__(self, writer: Writer, pool: WorkerPool, heartbeat: Callable[[], None]) -> None:
         self._writer, self._pool, self._heartbeat = writer, pool, heartbeat
         self._resources = writer.run.config.resources
-        self._holders: dict[int, Monitor] = {}
-        """Who made each slot of the last generation, and so may still have it in memory."""
-        self._last_pace = 0.0
+        self._tickets: dict[Monitor, list[int]] = {}
+        """Of the births that each is doing."""
+        self._writes: dict[Monitor, deque[Future[list[Stored]]]] = defaultdict(deque)
+        """One for each of its calls `behind`."""
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
         pool.assemble()
 
-    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
-        holders: dict[int, Monitor] = {}
-        busy: dict[Monitor, _Share] = {}
-        losses: Counter[int] = Counter()
-        waiting, pace = list(births), 0.0
-        while len(outcomes) < len(births):
-            self._heartbeat()
-            lost = self._pool.poll()
-            idle = [worker for worker in self._pool.ready if worker not in busy]
-            if idle and not waiting and (usual := max(pace, self._last_pace)):
-                waiting = self._straggling(busy, usual)
-            if idle and waiting:
-                for worker, share in assign_births(waiting, idle, self._holders).items():
-                    worker.ask("develop", share)
-                    busy[worker] = _Share(share, time.monotonic())
-                waiting = []
-            for worker in self._answered([worker for worker in busy if worker not in lost]):
-                try:
-                    for birth, outcome in zip(busy[worker].births, worker.answer(), strict=True):
-                        outcomes[birth.slot], holders[birth.slot] = outcome, worker
-                    pace = max(pace, busy.pop(worker).pace)
-                except Lost as reason:
-                    lost[worker] = str(reason)
-                    self._pool.kill(worker, str(reason))
-            for worker in lost.keys() & busy.keys():
-                undone = [birth for birth in busy.pop(worker).births if birth.slot not in outcomes]
-                self._count_loss(undone, losses, lost[worker])
-                waiting += [birth for birth in undone if birth not in waiting]
-        for worker in busy:
-            self._pool.kill(worker, "another worker was faster at the same births")
-        # Founders and the base model train for their own number of steps, which is no measure for others.
-        self._holders, self._last_pace = holders, pace if births[0].generation > 0 else 0
-        return [outcomes[birth.slot] for birth in births]
+    def ready(self) -> Sequence[Monitor]:
+        return list(self._pool.ready)
+
+    def start(self, worker: Any, births: Sequence[Birth], lenders: Mapping[int, Any]) -> None:
+        worker.ask("develop", births, {ticket: lender.actor for ticket, lender in lenders.items()})
+        self._tickets[worker] = [birth.ticket for birth in births]
+
+    def poll(self) -> Sequence[Event]:
+        self._heartbeat()
+        lost, events = self._pool.poll(), list[Event]()
+        for call, worker in self._answered(0 if lost else PULSE_SECONDS).items():
+            try:
+                if worker not in lost:
+                    events += self._developed(worker) if call is worker.call else self._stored(worker)
+            except Lost as reason:
+                lost[worker] = str(reason)
+                self._pool.kill(worker, str(reason))
+        for worker, reason_text in lost.items():
+            self._forget(worker)
+            events.append(Gone(worker, reason_text))
+        return events
+
+    def replace(self, worker: Any, reason: str) -> None:
+        self._pool.kill(worker, reason)
+        self._forget(worker)
 
     def excesses(self, partitions: Sequence[str]) -> list[float]:
         for _ in range(self._resources.retries + 1):
@@ -99,31 +74,39 @@ class RayWorkers:
         options = EcologyActor.options(scheduling_strategy=beside_caller())  # type: ignore[attr-defined]
         return Monitor(options.remote(self._writer.run.ecology()), self._resources)
 
-    def _answered(self, workers: list[Monitor]) -> list[Monitor]:
-        if not workers:
-            time.sleep(0.02)
-            return []
-        calls = {worker.call: worker for worker in workers}
-        done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=PULSE_SECONDS)
-        return [calls[call] for call in done]
+    def _answered(self, seconds: float) -> dict[Reference, Monitor]:
+        """The calls that have ended, once one has."""
+        calls = {worker.behind[0]: worker for worker in self._pool.ready if worker.behind}
+        calls |= {worker.call: worker for worker in self._pool.ready if worker.call is not None}
+        if not calls:
+            time.sleep(min(seconds, 0.02))
+            return {}
+        done, rest = ray.wait(list(calls), timeout=seconds)
+        if done and rest:
+            done += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+        ended = set(done)
+        return {call: worker for call, worker in calls.items() if call in ended}
 
-    def _straggling(self, busy: dict[Monitor, _Share], usual_pace: float) -> list[Birth]:
-        late = [
-            share
-            for share in busy.values()
-            if not share.doubled
-            and share.seconds > self._resources.silent_seconds
-            and share.pace > _STRAGGLING * usual_pace
-        ]
-        for share in late:
-            share.doubled = True
-        return list({birth.slot: birth for share in late for birth in share.births}.values())
+    def _developed(self, worker: Monitor) -> list[Event]:
+        try:
+            outcomes = worker.answer()
+        except (RunFailed, InputError) as error:
+            return [Failed(worker, error)]
+        worker.ask_behind("stored", self._tickets.pop(worker))
+        self._writes[worker].append(Future())
+        return [Developed(worker, outcomes, self._writes[worker][-1])]
 
-    def _count_loss(self, births: list[Birth], losses: Counter[int], reason: str) -> None:
-        losses.update(birth.slot for birth in births)
-        if exhausted := [birth for birth in births if losses[birth.slot] > self._resources.retries]:
-            others = f" and {len(exhausted) - 1} more" if len(exhausted) > 1 else ""
-            raise RunFailed(
-                f"the worker of {exhausted[0]}{others} was lost {losses[exhausted[0].slot]} times "
-                f"(see resources.retries); the last time, {reason}"
-            )
+    def _stored(self, worker: Monitor) -> list[Event]:
+        """Whoever waits for these checkpoints learns of it through their future."""
+        writes = self._writes[worker].popleft()
+        try:
+            stored = worker.answer_behind()
+        except RunFailed as error:
+            writes.set_exception(error)
+        else:
+            writes.set_result(stored)
+        return []
+
+    def _forget(self, worker: Monitor) -> None:
+        self._tickets.pop(worker, None)
+        self._writes.pop(worker, None)

@@ -98,6 +98,7 @@ class Stopping(Settings):
 
 
 class Checkpoint(Settings):
+    keep: Literal["all", "parents"] = "all"
     keep_last: int = Field(2, ge=1)
     keep_every: int = Field(10, ge=0)
 
@@ -106,6 +107,8 @@ class Resources(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int = Field(1, ge=1, le=1024)
     gpus_per_worker: float = Field(1.0, ge=0, le=1)
+    deterministic: bool = True
+    checkpoint_mb: float | None = Field(None, ge=0)
     retries: int = Field(5, ge=0)
     silent_seconds: float = Field(30.0, gt=0)
     stall_seconds: float = Field(1800.0, gt=0)

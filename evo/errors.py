@@ -29,6 +29,10 @@ class WorkerFault(RunFailed):
     """This process's device or mount has failed, so another worker may well succeed."""
 
 
+class ParentUnavailable(RunFailed):
+    """A birth's parent is not stored yet, and the worker that has it does not answer."""
+
+
 class Fenced(RunFailed):
     """This process writes under an epoch that a newer writer has ended."""
 

@@ -16,7 +16,9 @@ class Rules:
     inherits_extra_state: bool = True
     isolates_data: bool = True
     """A birth does not see what an earlier one did to `self.data`."""
+    reuses_builds: bool = True
+    """Frozen tensors are hashed and stored once, and a large model is not built anew for each child."""
 
 
-RULES = {1: Rules(False, False, False, False, False), 2: Rules()}
+RULES = {1: Rules(False, False, False, False, False, False), 2: Rules()}
 LATEST = max(RULES)

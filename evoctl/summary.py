@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from evo.runs.progress import finite_risks, trait_means
-from evo.runs.view import RunView
+from evo.runs.view import RunView, described_times
 
 
 def closing_summary(path: Path, state: str, report: Path | None, logged: int) -> str:
@@ -33,6 +33,8 @@ def closing_summary(path: Path, state: str, report: Path | None, logged: int) ->
         lines.append(
             f"  failed: {failed} of the last generation; `evoctl lineage show` gives an individual's error"
         )
+    if shares := run.time_shares():
+        lines.append(f"  the workers' time: {described_times(shares)}")
     if warned := len(run.warnings(logged)[0]):
         lines.append(f"  warnings: {warned}, above and in {path / 'events.log'}")
     if report:

@@ -1,7 +1,8 @@
 """What the generation loop asks of workers, and what they answer. Weights travel in neither."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from evo.population.traits import Value
@@ -11,7 +12,10 @@ from evo.population.traits import Value
 class Parent:
     generation: int
     slot: int
-    sha256: str
+    sha256: str | None = field(compare=False)
+    """None until its checkpoint is stored."""
+    ticket: int | None = field(default=None, compare=False)
+    """Under which a worker may hold its checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Birth:
     """Set where the individual starts from its parent's weights."""
     parent_id: int | None = None
     """Its line of descent, whatever it starts from."""
+    ticket: int = field(default=0, compare=False)
+    """Tells this attempt from every other, as two may come out differently on a GPU."""
 
     @property
     def is_individual(self) -> bool:
@@ -50,21 +56,80 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Description:
+    """What an inspection learns of the organism."""
+
+    stack_size: int = 1
+    own_bytes: int = 0
+    """Of each individual's checkpoint."""
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Outcome:
-    sha256: str | None
+    """All that selection needs. It is known before the checkpoint is hashed or written."""
+
     measurement: Measurement
-    before_mutation: Measurement | None
-    train_seconds: float
-    evaluate_seconds: float
-    nan_weights: bool = False
+    before_mutation: Measurement | None = None
+    train_seconds: float = 0
+    evaluate_seconds: float = 0
+    storage_seconds: float = 0
     error: str | None = None
     """Set, with no weights and no metrics, where the organism's error is recorded."""
     warnings: Sequence[str] = ()
+    description: Description | None = None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint that is written. A birth that leaves none has no hash."""
+
+    sha256: str | None = None
+    nan_weights: bool = False
+
+
+@dataclass(frozen=True)
+class Developed:
+    """A worker has done its births, and can take others while it stores these."""
+
+    worker: Hashable
+    outcomes: Sequence[Outcome]
+    stored: Future[list[Stored]]
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A worker's births have raised an error."""
+
+    worker: Hashable
+    error: Exception
+
+
+@dataclass(frozen=True)
+class Gone:
+    """A worker is lost, with all that it had not yet stored."""
+
+    worker: Hashable
+    reason: str
+
+
+Event = Developed | Failed | Gone
 
 
 class Workers(Protocol):
-    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
-        """One outcome per birth, in order, with its checkpoint written to the store."""
+    """The worker seam. It only carries messages: `dispatch` decides who does what, and what a loss means."""
+
+    def ready(self) -> Sequence[Hashable]:
+        """All that can take births, or are doing some."""
+
+    def start(self, worker: Hashable, births: Sequence[Birth], lenders: Mapping[int, Hashable]) -> None:
+        """Give an idle worker births of one generation. `lenders` may hold their parents, by ticket."""
+
+    def poll(self) -> Sequence[Event]:
+        """What has happened since the last call. It waits a moment if nothing has."""
+
+    def replace(self, worker: Hashable, reason: str) -> None:
+        """End a worker. No event says so."""
 
     def excesses(self, partitions: Sequence[str]) -> list[float]:
         """The exact excess of each partition on the run's ecology."""

@@ -1,68 +1,134 @@
-"""A worker's checkpoints: finding the one that a birth starts from, and storing the one that it ends with."""
+"""A worker's checkpoints: those that its births start from, and those that it stores behind its training."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 
-from evo.engine.births import Birth
+from evo.engine.births import Birth, Stored
+from evo.engine.futures import after
+from evo.errors import ParentUnavailable
 from evo.storage.run import weights_name
 from evo.storage.weights import Checkpoint
 from evo.storage.writer import Writer
 
-# Recent checkpoints stay in memory up to this size, or one alone if it is larger. So a child born where its
-# parent was needs no read, and a worker's memory does not grow with the lineages that it hosts.
-_CACHE_BYTES = 32 * 2**20
+DEFAULT_BYTES = 10**9
+"""Of checkpoints in memory, or one if that is larger, unless `resources.checkpoint_mb` says otherwise."""
 # A tiny checkpoint's Python objects outweigh its tensors.
-_CACHE_ENTRIES = 256
-# A sync mostly waits. In threads it overlaps the next evaluation, and the disk can merge several.
+_MOST_HELD = 256
+# A sync mostly waits, and the disk can merge several.
 _SAVERS = 4
 
-Save = Callable[[Birth, Checkpoint], None]
+Loan = Checkpoint | str | None
+"""What a worker has of a birth of its own: the checkpoint, else the hash under which it is stored."""
+Borrow = Callable[[int], Loan]
+"""Asks the worker that made this ticket."""
+
+
+@dataclass(frozen=True)
+class _Held:
+    checkpoint: Checkpoint
+    needed_until: float
+    """The last generation that can start from it."""
+    write: Future[Stored] | None = None
+
+    @property
+    def is_written(self) -> bool:
+        return self.write is None or self.write.done()
 
 
 class Checkpoints:
+    """One thread does the births. Others may call `lend` and `stored` meanwhile."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._cache: OrderedDict[str, Checkpoint] = OrderedDict()
-        self._cached_bytes = 0
+        self._held: OrderedDict[int | str, _Held] = OrderedDict()
+        """By ticket or by name. The last used comes last."""
+        self._bytes = self._largest = 0
+        self._writes: dict[int, tuple[int, Future[Stored]]] = {}
+        """By ticket, with the generation."""
+        self._generation = 0
+        self._savers = ThreadPoolExecutor(_SAVERS, "saver")
 
-    def of_parent(self, birth: Birth) -> Checkpoint:
-        assert birth.parent is not None
+    def close(self) -> None:
+        self._savers.shutdown(cancel_futures=True)
+
+    def of_parent(self, birth: Birth, borrow: Borrow) -> Checkpoint:
+        """From this worker's memory, else from the worker that made it, else from the store."""
         parent = birth.parent
-        return self.named(weights_name(parent.generation, parent.slot, parent.sha256), parent.sha256)
+        assert parent is not None
+        sha256 = parent.sha256
+        if parent.ticket is not None:
+            found = self.lend(parent.ticket) or borrow(parent.ticket)
+            if isinstance(found, Checkpoint):
+                return self._hold(parent.ticket, _Held(found, birth.generation))
+            sha256 = sha256 or found
+        if sha256 is None:
+            raise ParentUnavailable(f"the parent of {birth} is not to be had")
+        return self.named(weights_name(parent.generation, parent.slot, sha256), sha256, birth.generation)
 
-    def named(self, name: str, sha256: str | None = None) -> Checkpoint:
-        if name not in self._cache:
-            self._remember(name, Checkpoint.read(self._writer.run.store.local(name), sha256))
-        return self._cache[name]
+    def named(self, name: str, sha256: str | None = None, needed_until: float = math.inf) -> Checkpoint:
+        held = self._held.get(name) or _Held(Checkpoint.stored(self._writer.run, name, sha256), needed_until)
+        return self._hold(name, held)
 
-    @contextmanager
-    def saving(self, count: int, *, cache: bool) -> Iterator[Save]:
-        """A function for up to `count` checkpoints, which are all written by the block's end.
+    def lend(self, ticket: int) -> Loan:
+        if held := self._held.get(ticket):
+            return held.checkpoint
+        _, write = self._writes.get(ticket, (0, None))
+        return write.result().sha256 if write and not write.exception() else None
 
-        With `cache` they stay in memory too, for their children.
-        """
-        writes: list[Future[None]] = []
+    def save(self, birth: Birth, checkpoint: Checkpoint, *, has_heirs: bool) -> None:
+        """Returns at once. With `has_heirs` it stays in memory once it is written, if there is room."""
+        write = self._savers.submit(self._write, birth, checkpoint)
+        self._writes[birth.ticket] = birth.generation, write
+        self._hold(birth.ticket, _Held(checkpoint, birth.generation + 1 if has_heirs else -1, write))
 
-        def save(birth: Birth, checkpoint: Checkpoint) -> None:
-            own = weights_name(birth.generation, birth.slot, checkpoint.sha256)
-            name = self._writer.run.record.base if birth.role == "base" else own
-            if count == 1:  # There is nothing to overlap with, so no thread is started.
-                self._writer.store.create(name, checkpoint.write)
-            else:
-                writes.append(savers.submit(self._writer.store.create, name, checkpoint.write))
-            if cache:
-                self._remember(name, checkpoint)
+    def stored(self, tickets: Sequence[int]) -> Future[list[Stored]]:
+        writes = [self._writes.get(ticket, (0, None))[1] for ticket in tickets]
+        return after(
+            [*filter(None, writes)], lambda: [write.result() if write else Stored() for write in writes]
+        )
 
-        with ThreadPoolExecutor(_SAVERS, "saver") as savers:
-            yield save
-        for write in writes:
-            write.result()
+    def make_room(self, births: Sequence[Birth]) -> None:
+        """Before these births begin: waits for writes, until what is held is within the bound."""
+        if (generation := births[0].generation) != self._generation:
+            self._generation = generation
+            self._writes = {key: made for key, made in self._writes.items() if made[0] >= generation - 2}
+        for key in [
+            k for k, held in self._held.items() if held.needed_until < generation and held.is_written
+        ]:
+            self._drop(key)
+        for key in self._held.keys() & {birth.parent.ticket for birth in births if birth.parent}:
+            self._held.move_to_end(key)
+        while not self._trim():
+            wait([held.write for held in self._held.values() if held.write], return_when="FIRST_COMPLETED")
 
-    def _remember(self, name: str, checkpoint: Checkpoint) -> None:
-        if name not in self._cache:
-            self._cache[name] = checkpoint
-            self._cached_bytes += checkpoint.nbytes
-        while len(self._cache) > (1 if self._cached_bytes > _CACHE_BYTES else _CACHE_ENTRIES):
-            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+    def _write(self, birth: Birth, checkpoint: Checkpoint) -> Stored:
+        own = weights_name(birth.generation, birth.slot, checkpoint.sha256)
+        self._writer.store.create(
+            self._writer.run.record.base if birth.role == "base" else own, checkpoint.write
+        )
+        return Stored(checkpoint.sha256, checkpoint.has_nan())
+
+    def _hold(self, key: int | str, held: _Held) -> Checkpoint:
+        if key not in self._held:
+            self._held[key] = held
+            self._bytes += held.checkpoint.nbytes
+            self._largest = max(self._largest, held.checkpoint.nbytes)
+        self._held.move_to_end(key)
+        self._trim()
+        return held.checkpoint
+
+    def _trim(self) -> bool:
+        """Drops written checkpoints, the longest unused first. Whether the rest are within the bound."""
+        chosen = self._writer.run.config.resources.checkpoint_mb
+        bound = max(DEFAULT_BYTES, self._largest) if chosen is None else chosen * 1e6
+        while self._bytes > bound or len(self._held) > _MOST_HELD:
+            if (key := next((key for key, held in self._held.items() if held.is_written), None)) is None:
+                return False
+            self._drop(key)
+        return True
+
+    def _drop(self, key: int | str) -> None:
+        self._bytes -= self._held.pop(key).checkpoint.nbytes

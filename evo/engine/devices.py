@@ -2,8 +2,11 @@
 
 import os
 import random
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ecology import InputError
 from evo.config import Resources
+
+_NO_KERNEL = r"(.+?) does not have a deterministic implementation"
+_NOT_REPRODUCIBLE = (
+    "{} has no deterministic kernel on this device, so a resume or a replay may not give the same bits: "
+    "use another operation, or set resources.deterministic = false, which also allows faster kernels"
+)
 
 
 def choose_device(resources: Resources, gpu_granted: bool | None = None) -> torch.device:
@@ -37,26 +46,57 @@ def choose_device(resources: Resources, gpu_granted: bool | None = None) -> torc
 
 
 @contextmanager
-def reproducible(device: torch.device, threads: int) -> Iterator[None]:
-    """Fix what the bits of a result depend on, and leave the caller's process as it was."""
+def reproducible(device: torch.device, threads: int, deterministic: bool = True) -> Iterator[None]:
+    """Fix what the bits of a result depend on, and leave the caller's process as it was.
+
+    Without `deterministic`, a GPU may use its fastest kernels.
+    """
     on_gpu = device.type == "cuda"
     before = torch.get_num_threads(), random.getstate(), np.random.get_state()
-    deterministic = torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(threads)
-    if on_gpu and not deterministic:
-        # An operation with no deterministic form warns, as failing would rule out many models.
-        torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        # Under `warn_only`, the fused attention kernels keep a backward pass that is not deterministic.
-        attention = sdpa_kernel(SDPBackend.MATH) if on_gpu else nullcontext()
-        with torch.random.fork_rng([device] if on_gpu else [], device_type=device.type), attention:
+        kernels = deterministic_kernels() if on_gpu and deterministic else nullcontext()
+        with torch.random.fork_rng([device] if on_gpu else [], device_type=device.type), kernels:
             yield
     finally:
         torch.set_num_threads(before[0])
         random.setstate(before[1])
         np.random.set_state(before[2])
-        if on_gpu and not deterministic:
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """An operation that has none warns, as failing would rule out many models."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    if not enabled:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        # Under `warn_only`, the fused attention kernels keep a backward pass that is not deterministic.
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        if not enabled:
             torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def noting_nondeterminism(found: list[str]) -> Iterator[None]:
+    """Adds a message to `found` for each operation in the block that has no deterministic kernel."""
+    if not torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    with warnings.catch_warnings():
+        usual = warnings.showwarning
+
+        def show(message: Warning | str, *place: Any, **more: Any) -> None:
+            if not (named := re.match(_NO_KERNEL, str(message))):
+                usual(message, *place, **more)
+            elif (text := _NOT_REPRODUCIBLE.format(named[1])) not in found:
+                found.append(text)
+
+        warnings.filterwarnings("always", _NO_KERNEL)
+        warnings.showwarning = show
+        yield
 
 
 def seed_globals(rng: np.random.Generator, device: torch.device) -> None:

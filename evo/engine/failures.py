@@ -92,7 +92,7 @@ def recording(develop: Develop, births: Sequence[Birth]) -> list[Outcome]:
     if len(cause) > _LONGEST_ERROR:  # Its end names the line.
         cause = f"{cause[: _LONGEST_ERROR // 2]} … {cause[-_LONGEST_ERROR // 2 :]}"
     error = cause.encode(errors="backslashreplace").decode()
-    return [Outcome(None, Measurement({}), None, time.perf_counter() - started, 0, error=error)]
+    return [Outcome(Measurement({}), train_seconds=time.perf_counter() - started, error=error)]
 
 
 ON_ERROR = {"fail": failing, "record": recording}

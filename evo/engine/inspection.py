@@ -21,13 +21,8 @@ _NOTABLE_SHARE = 0.05
 _OLDER = "this run keeps the older rules that it was made with, under which"
 
 
-def inspect_organism(organism: Organism, traits: Traits, rules: Rules) -> list[str]:
-    """Warnings. Raises Unsuitable if the model cannot be stored. Other errors are left to the first birth."""
-    try:
-        model = organism.build()
-        model.state_dict()
-    except (Exception, SystemExit):
-        return []
+def inspect_organism(organism: Organism, model: torch.nn.Module, traits: Traits, rules: Rules) -> list[str]:
+    """Warnings about a model that is newly built. Raises Unsuitable if it cannot be stored."""
     try:
         model_state.tensors_of(model)
     except TypeError as error:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from evo.engine.births import Birth
+from evo.engine.building import Builder
+from evo.engine.frozen import FrozenTensors
 from evo.errors import RunFailed
 from evo.organisms.interface import Organism
 from evo.organisms.loading import BUILT_IN, open_organism
@@ -23,6 +25,7 @@ class Instances:
     def __init__(self, writer: Writer, device: torch.device, heartbeat: Callable[[], None]) -> None:
         self._writer, self._device, self._heartbeat = writer, device, heartbeat
         self._warned = False
+        self._frozen = FrozenTensors(writer, device)
         self._open(writer.run.record.settings)
 
     def under(self, settings: GenerationSettings) -> Organism:
@@ -47,6 +50,7 @@ class Instances:
     def _open(self, settings: GenerationSettings) -> None:
         self._organism = open_organism(self._writer.run, self._device, settings)
         self._organism.heartbeat = self._heartbeat
+        self.builder = Builder(self._organism, settings.rules, self._frozen)
         self._settings = settings
         self._checksums = self._data_checksums()
 

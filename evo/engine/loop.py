@@ -1,14 +1,18 @@
 """The generation loop. It plans, hands out births and commits; workers compute."""
 
+import copy
 import json
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
-from evo.config import Config
-from evo.engine.births import Birth, Workers
+from evo.engine import disk
+from evo.engine.births import Birth, Outcome, Workers
+from evo.engine.committing import Committer
+from evo.engine.dispatch import CheckpointLost, Dispatcher
 from evo.engine.planning import births_after
 from evo.engine.rows import Rows, fitness_under
 from evo.engine.state import LoopState
@@ -17,7 +21,7 @@ from evo.errors import RunFailed
 from evo.population.traits import founder_traits
 from evo.storage import individuals, retention
 from evo.storage.record import GenerationSettings
-from evo.storage.run import CALIBRATION, WEIGHTS, generation_weights
+from evo.storage.run import CALIBRATION, WEIGHTS
 from evo.storage.writer import Writer
 
 
@@ -36,66 +40,93 @@ def recover(writer: Writer) -> LoopState:
 
 
 class Loop:
-    def __init__(self, writer: Writer, workers: Workers) -> None:
-        self._writer = writer
-        self._workers = workers
+    def __init__(self, writer: Writer, workers: Workers, clock: Callable[[], float] = time.monotonic) -> None:
+        self._writer, self._workers, self._clock = writer, workers, clock
         self._run = writer.run
         self._state = recover(writer)
-        self._appender = individuals.Appender(writer)
+        self._dispatcher = Dispatcher(workers, writer.run.config, clock)
+        self._committer = Committer(writer, self._state, self._dispatcher)
 
     def run(self, deadline: float = math.inf, on_progress: Callable[[], None] = lambda: None) -> bool:
         """True once the run is complete; False if another generation would end after the deadline.
 
-        That is on this process's monotonic clock. At least one generation is made, whatever it takes.
+        That is on the loop's clock. At least one generation is made, whatever it takes.
         """
-        while not self._state.complete:
-            settings = self._next_settings()
-            self._inspect(settings.config)
+        self._committer.on_commit, has_time = on_progress, True
+        while has_time and not self._state.complete:
+            settings = self._settings_after(self._state)
+            self._inspect(settings)
             on_progress()
             self._train_shared_models(settings)
-            rows = Rows(self._run, settings.config, self._workers)
-            symptoms = Symptoms(rows.selection, settings.config.generations)
-            while not self._state.complete and self._next_settings() == settings:
-                started = time.monotonic()
-                self._next_generation(settings, rows, symptoms)
-                on_progress()
-                if 2 * time.monotonic() - started > deadline:
-                    return self._state.complete
-        return True
+            try:
+                has_time = self._evolve(settings, deadline)
+            except BaseException:
+                self._commit_what_is_trained()
+                raise
+            finally:
+                self._committer.write_times()
+        return self._state.complete
 
-    def _next_settings(self) -> GenerationSettings:
-        return self._run.record.settings_at(self._state.generation + 1)
+    def _settings_after(self, state: LoopState) -> GenerationSettings:
+        return self._run.record.settings_at(state.generation + 1)
 
-    def _inspect(self, config: Config) -> None:
-        birth = Birth("inspection", founder_traits(config.traits, config.seed, slot=0))
-        for message in self._workers.develop([birth])[0].warnings:
+    def _evolve(self, settings: GenerationSettings, deadline: float) -> bool:
+        """Makes the generations that these settings govern. Returns whether there is time for more."""
+        rows = Rows(self._run, settings.config, self._workers)
+        symptoms = Symptoms(rows.selection, settings.config.generations)
+        trained, has_time = copy.copy(self._state), True  # It is at most one generation ahead of the commits.
+        while True:
+            try:
+                if not has_time or trained.complete or self._settings_after(trained) != settings:
+                    self._committer.finish()
+                    return has_time
+                started = self._clock()
+                births = births_after(trained.last, settings, rows.selection)
+                made = self._dispatcher.develop(births, self._committer.finish_if_ready)
+                self._committer.finish()
+                table = rows.table(births, [one.outcome for one in made], trained.last)
+                trained.add(table)
+                self._committer.begin(table, made, symptoms)
+                has_time = 2 * self._clock() - started <= deadline
+            except CheckpointLost:
+                self._committer.give_up()
+                trained, has_time = copy.copy(self._state), True
+
+    def _commit_what_is_trained(self) -> None:
+        """An error or a stop in one generation does not cost the one before."""
+        self._committer.on_commit = lambda: None
+        self._dispatcher.drop_unfinished()
+        with suppress(CheckpointLost, RunFailed):
+            self._committer.finish()
+
+    def _alone(self, birth: Birth) -> Outcome:
+        """Of a birth that makes no individual, once its checkpoint is written."""
+        while True:
+            with suppress(CheckpointLost):
+                (made,) = self._dispatcher.develop([birth])
+                self._dispatcher.await_stored([made])
+                made.writes.result()
+                return made.outcome
+
+    def _inspect(self, settings: GenerationSettings) -> None:
+        config = settings.config
+        outcome = self._alone(Birth("inspection", founder_traits(config.traits, config.seed, slot=0)))
+        for message in outcome.warnings:
             self._writer.warn(message)
+        assert outcome.description is not None
+        self._dispatcher.stack_size = outcome.description.stack_size
+        disk.announce(self._writer, outcome.description, self._state.generation)
 
     def _train_shared_models(self, settings: GenerationSettings) -> None:
         config = settings.config
         traits = founder_traits(config.traits, config.seed, slot=0)
         if config.population.inherit == "base" and not self._run.store.exists(settings.base):
             self._writer.notice("Training the base model.")
-            self._workers.develop([Birth("base", traits | config.base.traits)])
+            self._alone(Birth("base", traits | config.base.traits))
             self._writer.store.flush(WEIGHTS)
         if config.ecology.measure and self._run.tau() is None:
-            tau = self._workers.develop([Birth("calibration", traits)])[0].measurement.metrics["tau"]
+            tau = self._alone(Birth("calibration", traits)).measurement.metrics["tau"]
             if not math.isfinite(tau):
                 raise RunFailed("tau cannot be calibrated, as its model predicts NaN: give ecology.tau")
             self._writer.store.replace(CALIBRATION, json.dumps({"tau": tau}).encode())
             self._writer.notice(f"Calibrated tau = {tau:.3g}.")
-
-    def _next_generation(self, settings: GenerationSettings, rows: Rows, symptoms: Symptoms) -> None:
-        state, config = self._state, settings.config
-        generation = state.generation + 1
-        births = births_after(state.last, settings, rows.selection)
-        outcomes = self._workers.develop(births)
-        table = rows.table(births, outcomes, state.last)
-        self._writer.store.flush(generation_weights(generation))
-        self._appender.commit(generation, table)
-        for message in symptoms.new(table, outcomes):
-            self._writer.warn(message)
-        former_best = state.best["generation"] if state.best else generation
-        state.add(table)
-        expired = {generation - config.checkpoint.keep_last, former_best}
-        retention.prune(self._writer, sorted(expired), generation, state.best)

@@ -39,6 +39,14 @@ def fitness_under(run: StoredRun, config: Config, generation: pa.Table) -> NDArr
         raise InputError(f"in generation {generation['generation'][0].as_py()}, {error}") from error
 
 
+def as_committed(table: pa.Table, hashes: Sequence[str | None]) -> pa.Table:
+    """A generation's rows with their checkpoints' hashes, and the present time."""
+    for name, values in {"weights_sha256": hashes, "time_committed": [time.time()] * len(table)}.items():
+        place = table.schema.get_field_index(name)
+        table = table.set_column(place, name, pa.array(values, table.field(place).type))
+    return table
+
+
 class Rows:
     """Makes the rows of the generations that one config governs."""
 
@@ -48,7 +56,7 @@ class Rows:
         self._worlds = run.ecology().worlds if config.ecology.measure else ()
 
     def table(self, births: Sequence[Birth], outcomes: Sequence[Outcome], last: pa.Table | None) -> pa.Table:
-        """A row for each birth. `last` is the generation before, whose columns it must have."""
+        """A row for each birth, but for what `as_committed` adds. It has the columns of `last`."""
         sound = [slot for slot, outcome in enumerate(outcomes) if outcome.error is None]
         if not sound:
             raise RunFailed(
@@ -69,7 +77,7 @@ class Rows:
             )
         except RunFailed as error:
             raise RunFailed(f"in generation {births[0].generation}, {error}") from None
-        now, traits = time.time(), self._config.traits
+        traits = self._config.traits
         for row, birth, outcome in zip(scored, births, outcomes, strict=True):
             row |= {f"trait_{name}": traits[name].to_cell(value) for name, value in birth.traits.items()}
             row |= {
@@ -78,10 +86,8 @@ class Rows:
                 "slot": birth.slot,
                 "parent_id": birth.parent_id,
                 "fitness": fitness[birth.slot],
-                "weights_sha256": outcome.sha256,
                 "time_train": outcome.train_seconds,
                 "time_evaluate": outcome.evaluate_seconds,
-                "time_committed": now,
             }
         return pa.Table.from_pylist(scored, schema)
 

@@ -1,17 +1,22 @@
 """The steps of a birth: inherit, train, mutate, evaluate. `steps_of` says which of them a birth takes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from evo.engine.births import Birth, Measurement
-from evo.engine.checkpoints import Checkpoints
+from evo.config import Config
+from evo.engine.births import Birth, Description, Measurement
+from evo.engine.building import Builder, Model
+from evo.engine.checkpoints import Borrow, Checkpoints
 from evo.engine.devices import seed_globals
 from evo.engine.inspection import inspect_organism
 from evo.engine.measuring import calibrated_tau, measure
+from evo.errors import RunFailed
 from evo.organisms.interface import Life, Organism, in_train_mode
 from evo.population.traits import TraitValues
 from evo.randomness import stream
@@ -27,14 +32,26 @@ class Work:
     birth: Birth
     organism: Organism
     settings: GenerationSettings
+    builder: Builder
     checkpoints: Checkpoints
+    borrow: Borrow
+    model: Model = field(init=False)
     life: Life = field(init=False)
-    """Made by `build`."""
+    """Made by `build`, as the model is."""
     measurement: Measurement = field(default_factory=lambda: Measurement({}))
     before_mutation: Measurement | None = None
     checkpoint: Checkpoint | None = None
     """What is handed over to be stored."""
     warnings: list[str] = field(default_factory=list)
+    description: Description | None = None
+    storage_seconds: float = 0
+
+    @contextmanager
+    def storing(self) -> Iterator[None]:
+        """The block's time counts as storage."""
+        started = time.perf_counter()
+        yield
+        self.storage_seconds += time.perf_counter() - started
 
     def stream(self, purpose: str) -> np.random.Generator:
         """The birth's own random numbers for a purpose."""
@@ -60,18 +77,11 @@ def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
     config = settings.config
     if birth.role == "inspection":
         return Steps([inspect], [], trains=False)
-    before: list[Step] = [build]
-    if birth.parent:
-        before.append(inherit_from_parent)
-    elif birth.role == "founder" and config.founders.checkpoints:
-        before.append(start_from_checkpoint)
-    elif config.population.inherit == "base" and birth.role != "base":
-        before.append(inherit_from_base)
-    before.append(move_to_device)
+    before = [build, *_inheritance(birth, settings.config), move_to_device]
     if birth.role == "calibration":
         return Steps([*before, confine_to_first_world], [calibrate])
     if birth.role == "base":
-        return Steps(before, [take_checkpoint])
+        return Steps(before, [take_checkpoint, share_all_frozen])
     if birth.role == "founder" and config.founders.one_world:
         before.append(confine_to_dealt_world)
 
@@ -84,19 +94,46 @@ def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
     return Steps(before, [*after, take_checkpoint])
 
 
+def _inheritance(birth: Birth, config: Config) -> list[Step]:
+    """The step that gives a birth its whole state, unless it keeps what `build` gives."""
+    if birth.parent:
+        return [inherit_from_parent]
+    if birth.role == "founder" and config.founders.checkpoints:
+        return [start_from_checkpoint]
+    return [inherit_from_base] if config.population.inherit == "base" and birth.role != "base" else []
+
+
 def inspect(work: Work) -> None:
-    seed_globals(work.stream("build"), work.organism.device)
-    work.warnings += inspect_organism(work.organism, work.birth.traits, work.settings.rules)
+    """Errors of the organism's are left to the first birth."""
+    organism, config = work.organism, work.organism.config
+    # Where the founders share what `build` gives, it is stored here, and not by every worker at once.
+    given = bool(config.founders.checkpoints) or config.population.inherit == "base"
+    work.description = Description(organism.stack_size)
+    try:
+        module = work.builder.new(work.stream("build"), share=not given).module
+        module.state_dict()
+    except RunFailed:
+        raise
+    except (Exception, SystemExit):
+        return
+    work.warnings += inspect_organism(organism, module, work.birth.traits, work.settings.rules)
+    own, shared = work.builder.sizes(module, all_shared=given)
+    if config.optimizer.inherit:  # As for Adam.
+        own += 2 * sum(p.nbytes for p in module.parameters() if p.requires_grad and not is_lazy(p))
+    work.description = Description(organism.stack_size, own, shared)
 
 
 def build(work: Work) -> None:
     """Makes the life: a new model, and the learning rates of the birth's role. An elite has none."""
     birth, config = work.birth, work.organism.config
-    seed_globals(work.stream("build"), work.organism.device)
+    if _inheritance(birth, config):
+        work.model = work.builder.blank(work.stream("build"))
+    else:  # What is frozen in the base model is shared once that is trained.
+        work.model = work.builder.new(work.stream("build"), share=birth.is_individual)
     stage = {"base": config.base, "calibration": config.founders, "founder": config.founders}
     rates = config.learning_rates(stage.get(birth.role), birth.generation, birth.traits)
     work.life = Life(
-        model=work.organism.build(),
+        model=work.model.module,
         traits=TraitValues(birth.traits),
         rng=work.stream("train"),
         learning_rates=rates[:0] if birth.role == "elite" else rates,
@@ -105,18 +142,22 @@ def build(work: Work) -> None:
 
 
 def inherit_from_parent(work: Work) -> None:
-    parent = work.checkpoints.of_parent(work.birth)
-    parent.load_into(work.life.model, work.settings.rules)
-    if work.organism.config.optimizer.inherit:
-        work.life.optimizer_state = {name: tensor.clone() for name, tensor in parent.optimizer.items()}
+    with work.storing():
+        parent = work.checkpoints.of_parent(work.birth, work.borrow)
+        work.builder.load(work.model, parent)
+        if work.organism.config.optimizer.inherit:
+            work.life.optimizer_state = {name: tensor.clone() for name, tensor in parent.optimizer.items()}
 
 
 def inherit_from_base(work: Work) -> None:
-    work.checkpoints.named(work.settings.base).load_into(work.life.model, work.settings.rules)
+    with work.storing():
+        work.builder.load(work.model, work.checkpoints.named(work.settings.base))
 
 
 def start_from_checkpoint(work: Work) -> None:
-    work.checkpoints.named(starting_weights(work.settings.config, work.birth.slot)).load_into(work.life.model)
+    with work.storing():
+        name = starting_weights(work.settings.config, work.birth.slot)
+        work.builder.load(work.model, work.checkpoints.named(name, needed_until=0))
 
 
 def move_to_device(work: Work) -> None:
@@ -176,4 +217,11 @@ def calibrate(work: Work) -> None:
 
 def take_checkpoint(work: Work) -> None:
     inherited = work.life.optimizer_state if work.organism.config.optimizer.inherit else {}
-    work.checkpoint = Checkpoint.of(work.life.model, inherited)
+    with work.storing():
+        # The organism's `train` may have given the life another module.
+        work.checkpoint = work.builder.checkpoint(replace(work.model, module=work.life.model), inherited)
+
+
+def share_all_frozen(work: Work) -> None:
+    assert work.checkpoint is not None
+    work.checkpoint = work.builder.sharing_all(work.checkpoint)

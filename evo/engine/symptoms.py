@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from evo.engine.births import Outcome
+from evo.engine.births import Outcome, Stored
 from evo.population import selection
 from evo.population.selection import Selection
 
@@ -23,10 +23,10 @@ class Symptoms:
         self._shares: deque[float] = deque(maxlen=_GENERATIONS_JUDGED)
         self._reported: set[str] = set()
 
-    def new(self, table: pa.Table, outcomes: Sequence[Outcome]) -> list[str]:
+    def new(self, table: pa.Table, outcomes: Sequence[Outcome], stored: Sequence[Stored]) -> list[str]:
         generation, risks = table["generation"][0].as_py(), table["risk"].to_numpy()
         finite = np.isfinite(risks)
-        found = dict(_nan_weights(generation, outcomes, finite))
+        found = dict(_nan_weights(generation, stored, finite))
         if generation < self._last_generation:  # Nobody is selected from the last.
             found |= self._weak_selection(risks[finite])
         # Messages that differ in their numbers alone are one.
@@ -53,14 +53,12 @@ class Symptoms:
             )
 
 
-def _nan_weights(
-    generation: int, outcomes: Sequence[Outcome], finite: np.ndarray
-) -> Iterator[tuple[str, str]]:
-    count = sum(outcome.nan_weights for outcome, fertile in zip(outcomes, finite, strict=True) if fertile)
+def _nan_weights(generation: int, stored: Sequence[Stored], finite: np.ndarray) -> Iterator[tuple[str, str]]:
+    count = sum(one.nan_weights for one, fertile in zip(stored, finite, strict=True) if fertile)
     if count:
         yield (
             "all NaN" if count == finite.sum() else "some NaN",
-            f"in generation {generation}, {count} of {len(outcomes)} individuals have NaN weights but a "
+            f"in generation {generation}, {count} of {len(stored)} individuals have NaN weights but a "
             "finite risk, so they can be parents and even the best: lower the rate, or select on a metric "
             "that is NaN for them, such as a loss",
         )

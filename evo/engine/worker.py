@@ -9,8 +9,8 @@ import torch
 
 from evo.engine import steps
 from evo.engine.births import Birth, Outcome
-from evo.engine.checkpoints import Checkpoints, Save
-from evo.engine.devices import reproducible
+from evo.engine.checkpoints import Borrow, Checkpoints
+from evo.engine.devices import noting_nondeterminism, reproducible
 from evo.engine.failures import ON_ERROR, naming_failures
 from evo.engine.instances import Instances
 from evo.engine.steps import Step, Work
@@ -22,51 +22,66 @@ class Worker:
     def __init__(self, writer: Writer, device: torch.device, heartbeat: Callable[[], None]) -> None:
         """`heartbeat` is called at each sign of progress."""
         self._writer, self._device, self._heartbeat = writer, device, heartbeat
-        self._checkpoints = Checkpoints(writer)
+        self.checkpoints = Checkpoints(writer)
         self._instances = Instances(writer, device, heartbeat)
 
-    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
-        """An outcome for each birth, in order, with its checkpoint written. All are of one generation."""
+    def develop(self, births: Sequence[Birth], borrow: Borrow = lambda ticket: None) -> list[Outcome]:
+        """An outcome for each birth, in order. All are of one generation, and each has a ticket of its own.
+
+        Their checkpoints may still be being written: `checkpoints.stored` says when they are.
+        """
         record, first = self._writer.run.record, births[0]
         settings = record.settings_at(first.generation) if first.is_individual else record.settings
         stack_size = self._instances.under(settings).stack_size
         attempt = partial(
-            ON_ERROR[settings.config.development.on_error], partial(self._develop_stack, settings)
+            ON_ERROR[settings.config.development.on_error], partial(self._develop_stack, settings, borrow)
         )
         outcomes: dict[int, Outcome] = {}
-        with reproducible(self._device, settings.config.resources.threads):
+        resources = settings.config.resources
+        with reproducible(self._device, resources.threads, resources.deterministic):
             for stack in _stacks(births, stack_size):
                 outcomes |= zip((birth.slot for birth in stack), attempt(stack), strict=True)
         return [outcomes[birth.slot] for birth in births]
 
-    def _develop_stack(self, settings: GenerationSettings, births: Sequence[Birth]) -> list[Outcome]:
+    def _develop_stack(
+        self, settings: GenerationSettings, borrow: Borrow, births: Sequence[Birth]
+    ) -> list[Outcome]:
         started, organism = time.perf_counter(), self._instances.under(settings)
-        stack = [Work(birth, organism, settings, self._checkpoints) for birth in births]
+        stack = [
+            Work(b, organism, settings, self._instances.builder, self.checkpoints, borrow) for b in births
+        ]
+        with stack[0].storing():
+            self.checkpoints.make_room(births)
         with self._instances.guarding_data(births):
             for work in stack:
                 self._take(work, steps.steps_of(work.birth, settings).before_training)
             self._heartbeat()
-            with naming_failures(self._writer, births):
+            with naming_failures(self._writer, births), noting_nondeterminism(stack[0].warnings):
                 steps.train(stack)
-            train_seconds = (time.perf_counter() - started) / len(stack)
-            inherited = settings.config.population.inherit == "weights"
-            with self._checkpoints.saving(len(stack), cache=inherited) as save:
-                return [self._evaluate_and_save(work, train_seconds, save) for work in stack]
+            seconds = time.perf_counter() - started - sum(work.storage_seconds for work in stack)
+            outcomes = [self._evaluate(work, seconds / len(stack)) for work in stack]
+        has_heirs = settings.config.population.inherit == "weights"
+        for work in stack:
+            if work.checkpoint:
+                self.checkpoints.save(work.birth, work.checkpoint, has_heirs=has_heirs)
+        return outcomes
 
-    def _evaluate_and_save(self, work: Work, train_seconds: float, save: Save) -> Outcome:
-        started = time.perf_counter()
+    def _evaluate(self, work: Work, train_seconds: float) -> Outcome:
+        started, storage_before = time.perf_counter(), work.storage_seconds
         self._take(work, steps.steps_of(work.birth, work.settings).after_training)
-        seconds = train_seconds, time.perf_counter() - started
-        sha256, nan_weights = None, False
-        if checkpoint := work.checkpoint:
-            save(work.birth, checkpoint)
-            sha256, nan_weights = checkpoint.sha256, checkpoint.has_nan()
-        measured = work.measurement, work.before_mutation
-        return Outcome(sha256, *measured, *seconds, nan_weights=nan_weights, warnings=work.warnings)
+        return Outcome(
+            work.measurement,
+            work.before_mutation,
+            train_seconds,
+            evaluate_seconds=time.perf_counter() - started - (work.storage_seconds - storage_before),
+            storage_seconds=work.storage_seconds,
+            warnings=work.warnings,
+            description=work.description,
+        )
 
     def _take(self, work: Work, chosen: Sequence[Step]) -> None:
         self._heartbeat()
-        with naming_failures(self._writer, [work.birth]):
+        with naming_failures(self._writer, [work.birth]), noting_nondeterminism(work.warnings):
             for step in chosen:
                 step(work)
 

@@ -2,14 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import ecology
-from evo.engine.births import Birth, Outcome
 from evo.engine.devices import choose_device
+from evo.engine.local import LocalWorkers
 from evo.engine.loop import Loop, recover
 from evo.engine.state import LoopState
 from evo.engine.worker import Worker
@@ -164,22 +163,11 @@ def _note_changed_libraries(lease: Lease) -> None:
             )
 
 
-class _InProcessWorkers:
-    def __init__(self, lease: Lease) -> None:
-        run = lease.run
-        device = choose_device(run.config.resources)
-        note_device(lease, device.type)
-        self._worker = Worker(lease.writer, device, lease.raise_if_stop_requested)
-        self._ecology = run.ecology() if run.config.ecology.measure else None
-
-    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
-        return self._worker.develop(births)
-
-    def excesses(self, partitions: Sequence[str]) -> list[float]:
-        assert self._ecology is not None
-        return [ecology.excess(self._ecology, partition).excess for partition in partitions]
-
-
 def in_process(start: Start) -> bool:
     """The engine that needs no Ray."""
-    return Loop(start.lease.writer, _InProcessWorkers(start.lease)).run(start.deadline, start.catch_up)
+    lease = start.lease
+    device = choose_device(lease.run.config.resources)
+    note_device(lease, device.type)
+    worker = Worker(lease.writer, device, lease.raise_if_stop_requested)
+    with closing(worker.checkpoints):
+        return Loop(lease.writer, LocalWorkers(lease.run, worker)).run(start.deadline, start.catch_up)

@@ -50,7 +50,10 @@ def evaluate(
     kind = loading.stored(stored.config.organism, stored.code)
     config = _config(stored, kind, overrides or {})
     device, scores = choose_device(config.resources), []
-    with _data(stored, kind, config) as data, reproducible(device, config.resources.threads):
+    with (
+        _data(stored, kind, config) as data,
+        reproducible(device, config.resources.threads, config.resources.deterministic),
+    ):
         for _, row, weights in found:
             with blaming(f"individual {row['id']} could not be evaluated", stored.code, RunFailed):
                 # One for each, in case its code changes the data.

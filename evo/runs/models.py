@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -84,11 +85,12 @@ def export(run: Path, individual: Individual, out: Path, *, replay: bool = False
     """Make `out` a folder from which the individual's model loads without the run."""
     folder, row = StoredRun(run), open_genealogy(run).individual(individual)
     with new_folder(out, _DESCRIPTION) as draft:
-        organism, model = built(folder, kept_checkpoint(folder, row, replay=replay), None)
+        checkpoint = kept_checkpoint(folder, row, replay=replay)
+        organism, model = built(folder, checkpoint, None)
         with blaming("the export failed", folder.code, RunFailed):
             own_format = organism.export(model, draft)
         if not own_format:
-            Checkpoint.of(model, {}).write(draft / _WEIGHTS)
+            replace(checkpoint, optimizer={}).write(draft / _WEIGHTS)
             for needed in (folder.data, folder.code):  # `build` may read the data, as for a vocabulary.
                 if needed.exists():
                     shutil.copytree(needed, draft / needed.name)

@@ -49,7 +49,7 @@ def check(config: str, overrides: Mapping[str, Any]) -> Findings:
             findings.passed.append(
                 "a few founders and their children train, and report the metrics of the risk"
             )
-            with reproducible(device, whole.resources.threads):
+            with reproducible(device, whole.resources.threads, whole.resources.deterministic):
                 Trials(run, device, findings).run()
             _repeat_elsewhere(run, config, overrides)
             findings.passed.append("another process makes the same data and the same individuals")

@@ -1,7 +1,7 @@
 """Making individuals again from their nearest stored ancestors. The run is only read."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,8 @@ def likely_cause(run: Path) -> str:
         name for name in then if name != "evo-ecology" and now.get(name, then[name]) != then[name]
     ]:
         return f"the run began with {changed[0]} {then[changed[0]]}, and this is {now[changed[0]]}"
+    if not StoredRun(run).config.resources.deterministic:
+        return "the run has resources.deterministic = false"
     return "bits are equal only on the same kind of processor, and for an organism that passes `evoctl check`"
 
 
@@ -81,11 +83,13 @@ def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
     hashes: dict[int, str | None] = {}
     with scratch_writer(run) as writer:
         worker = Worker(writer, choose_device(run.config.resources), lambda: None)
-        for index, births in enumerate(generations):
-            outcomes = worker.develop([_from_replayed_parent(birth, hashes) for birth in births])
-            hashes |= {birth.id: outcome.sha256 for birth, outcome in zip(births, outcomes, strict=True)}
-            if index:  # A long line must not fill the disk.
-                writer.store.delete(generation_weights(births[0].generation - 1))
+        with closing(worker.checkpoints):
+            for index, births in enumerate(generations):
+                worker.develop([replace(_from_replayed_parent(b, hashes), ticket=b.id) for b in births])
+                stored = worker.checkpoints.stored([birth.id for birth in births]).result()
+                hashes |= {birth.id: one.sha256 for birth, one in zip(births, stored, strict=True)}
+                if index:  # A long line must not fill the disk.
+                    writer.store.delete(generation_weights(births[0].generation - 1))
         yield Replayed(writer.run, hashes, len(hashes))
 
 
@@ -99,7 +103,9 @@ def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
         needed.append([planned[slot] for slot in sorted(slots)])
         parents = {birth.parent for birth in needed[-1] if birth.parent}
         slots = {
-            p.slot for p in parents if not run.store.exists(weights_name(p.generation, p.slot, p.sha256))
+            p.slot
+            for p in parents
+            if not run.store.exists(weights_name(p.generation, p.slot, p.sha256 or ""))
         }
         generation -= 1
     return needed[::-1]
@@ -111,4 +117,4 @@ def _from_replayed_parent(birth: Birth, hashes: dict[int, str | None]) -> Birth:
         return birth
     if (sha256 := hashes[birth.parent_id]) is None:
         raise RunFailed(f"individual {birth.parent_id} fails when it is made again, as it did not in the run")
-    return replace(birth, parent=replace(birth.parent, sha256=sha256))
+    return replace(birth, parent=replace(birth.parent, sha256=sha256, ticket=birth.parent_id))

@@ -16,12 +16,13 @@ from safetensors.torch import load_file
 from torch.nn.parameter import is_lazy
 
 from ecology import InputError
+from evo.engine.frozen import frozen_names
 from evo.genealogy.queries import open_genealogy
 from evo.organisms.interface import Organism
 from evo.runs.definition import split_checkpoint
 from evo.runs.models import kept_checkpoint
 from evo.storage import model_state, nested
-from evo.storage.run import StoredRun, starting_weights
+from evo.storage.run import StoredRun, shared_name, starting_weights
 from evo.storage.weights import Checkpoint
 
 # Where training scripts put the state dict, and what DataParallel, torch.compile and Lightning put before
@@ -51,9 +52,11 @@ def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
             raise InputError(f"founders.checkpoints: {error}") from error
         except (OSError, ValueError, RuntimeError, EOFError, SafetensorError, zipfile.BadZipFile) as error:
             raise InputError(f"founders.checkpoints: {given} cannot be used: {error}") from error
-        checkpoint, file = Checkpoint.of(model, {}), draft.path / starting_weights(draft.config, slot)
-        file.parent.mkdir(exist_ok=True)
-        checkpoint.write(file)
+        checkpoint, common = Checkpoint.of(model, {}, frozen_names(model)).split()
+        files = {starting_weights(draft.config, slot): checkpoint}
+        for name, part in (files | {shared_name(common.sha256): common} if common else files).items():
+            (draft.path / name).parent.mkdir(exist_ok=True)
+            part.write(draft.path / name)
         hashes.append(checkpoint.sha256)
     return hashes
 

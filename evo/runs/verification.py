@@ -15,7 +15,7 @@ from evo.storage import individuals, retention
 from evo.storage.arrays import read_arrays
 from evo.storage.individuals import Row
 from evo.storage.lease import lease_status
-from evo.storage.run import StoredRun, starting_weights
+from evo.storage.run import StoredRun, shared_name, starting_weights, weights_of
 from evo.storage.weights import Checkpoint, DamagedCheckpoint
 
 
@@ -55,7 +55,7 @@ def lost_rows(run: StoredRun) -> str | None:
     last = individuals.last_generation(run)
     following = 0 if last is None else last + 1
     cut_short = finished and following <= run.config.generations and not LoopState.read(run).complete
-    if newest > following or cut_short:
+    if newest > following + 1 or cut_short:  # Training runs one generation ahead of the storing.
         file = run.path / individuals.block_name(following)
         return f"the run reached generation {following}, but {file} lacks it: restore that. {_advice(run)}"
     return None
@@ -79,17 +79,30 @@ def check_resumable(run: StoredRun) -> None:
 
 
 def generation_damage(run: StoredRun, generation: int) -> list[str]:
-    return _damage(run, retention.weighted_rows(run, generation))
+    return _Files(run).damage(retention.weighted_rows(run, generation))
 
 
-def _damage(run: StoredRun, rows: list[Row]) -> list[str]:
-    problems = []
-    for row in rows:
-        try:
-            Checkpoint.of_row(run, row)
-        except DamagedCheckpoint as error:
-            problems.append(f"individual {row['id']} (generation {row['generation']}): {error}")
-    return problems
+class _Files:
+    """Checks checkpoints. A shared file is read, and named if it is damaged, only once."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self._run = run
+        self._seen: set[str] = set()
+
+    def check(self, name: str, sha256: str | None = None) -> None:
+        shared = Checkpoint.stored(self._run, name, sha256).shared
+        if shared and shared.sha256 not in self._seen:
+            self._seen.add(shared.sha256)
+            Checkpoint.stored(self._run, shared_name(shared.sha256), shared.sha256)
+
+    def damage(self, rows: list[Row]) -> list[str]:
+        problems = []
+        for row in rows:
+            try:
+                self.check(weights_of(row), row["weights_sha256"])
+            except DamagedCheckpoint as error:
+                problems.append(f"individual {row['id']} (generation {row['generation']}): {error}")
+        return problems
 
 
 def _advice(run: StoredRun) -> str:
@@ -106,33 +119,30 @@ def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str
     # What a fork's original had pruned is not owed.
     first_owed = run.record.origins[-1].generation if run.record.origins else 0
 
-    def owed(row: Row, past: LoopState) -> bool:
-        kept = retention.always_kept(run.record, row["generation"], past.generation)
-        return kept or (row["generation"] >= first_owed and row["id"] == (past.best or row)["id"])
+    def expected(generation: int, past: LoopState) -> list[Row]:
+        owed = retention.owed_ids(run, generation, past.generation)
+        if past.best and generation >= first_owed:
+            owed.add(past.best["id"])
+        rows = retention.weighted_rows(run, generation)
+        return [row for row in rows if row["id"] in owed or retention.has_weights(run, row)]
 
+    files = _Files(run)
     damage: dict[int, list[str]] = {}
     stored = set(retention.stored_generations(run))
     for generation in range(state.generation + 1):
         is_best = state.best is not None and generation == state.best["generation"]
-        if (
-            generation in stored
-            or is_best
-            or retention.keeps(run.config.checkpoint, generation, state.generation)
-        ):
-            rows = retention.weighted_rows(run, generation)
-            if _damage(run, [row for row in rows if owed(row, state) or retention.has_weights(run, row)]):
-                now = LoopState.read(run)  # A live run may have pruned them since.
-                damage[generation] = _damage(
-                    run, [r for r in rows if owed(r, now) or retention.has_weights(run, r)]
-                )
+        is_kept = retention.keeps(run.config.checkpoint, generation, state.generation)
+        if (generation in stored or is_best or is_kept) and files.damage(expected(generation, state)):
+            # A live run may have pruned them since.
+            damage[generation] = _Files(run).damage(expected(generation, LoopState.read(run)))
     if run.store.exists(run.record.base):
         try:
-            Checkpoint.read(run.store.local(run.record.base))
+            files.check(run.record.base)
         except DamagedCheckpoint as error:
             damage[-1] = [f"the base model: {error} (delete it, and `resume` trains it again)"]
     for slot in range(len(run.config.founders.checkpoints)):
         try:
-            Checkpoint.read(run.store.local(starting_weights(run.config, slot)))
+            files.check(starting_weights(run.config, slot))
         except DamagedCheckpoint as error:
             damage.setdefault(-1, []).append(f"the copy of {run.config.founders.checkpoints[slot]}: {error}")
     return damage

@@ -12,7 +12,7 @@ import pyarrow as pa
 from ecology import Ecology, InputError
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
-from evo.storage import individuals, lease
+from evo.storage import individuals, lease, times
 from evo.storage.run import DRIVER_LOG, WARNING, StoredRun
 from evo.storage.status import status
 
@@ -39,6 +39,11 @@ def described_change(change: Mapping[str, Any]) -> str:
     if change["new_code"]:
         parts.append("updated code, on the data that was prepared at the start")
     return f"From generation {change['generation']}: {', '.join(parts)}"
+
+
+def described_times(shares: Mapping[str, float]) -> str:
+    """A status's `time_shares`, in words."""
+    return ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
 
 
 class RunView:
@@ -68,6 +73,9 @@ class RunView:
         """The distinct warnings among those notices."""
         notices, offset = self.notices(offset)
         return list(dict.fromkeys(n.removeprefix(WARNING) for n in notices if n.startswith(WARNING))), offset
+
+    def time_shares(self) -> dict[str, float] | None:
+        return times.read(self._run).shares()
 
     def ecology(self) -> Ecology:
         return self._run.ecology()

@@ -6,12 +6,12 @@ import numpy as np
 
 from evo.storage import individuals, retention
 from evo.storage.individuals import Row
-from evo.storage.run import CALIBRATION, DATA, ECOLOGY, FOUNDERS, StoredRun, weights_of
+from evo.storage.run import CALIBRATION, DATA, ECOLOGY, FOUNDERS, SHARED, StoredRun, weights_of
 
 
 def copy_inputs(source: StoredRun, draft: StoredRun) -> None:
     bases = {stretch.base for stretch in draft.record.past}
-    names = {DATA, ECOLOGY, CALIBRATION, FOUNDERS, *source.code_names(), *bases}
+    names = {DATA, ECOLOGY, CALIBRATION, FOUNDERS, SHARED, *source.code_names(), *bases}
     for name in filter(source.store.exists, names):
         _copy(source, draft, name)
 

@@ -40,6 +40,9 @@ class FolderStore:
     def local(self, name: str) -> Path:
         return self._root / name
 
+    def free_bytes(self) -> float:
+        return shutil.disk_usage(self._root).free
+
     def writer(self, epoch: int) -> "FolderWriter":
         return FolderWriter(self._root, epoch)
 

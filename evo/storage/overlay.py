@@ -30,6 +30,9 @@ class Overlay:
     def local(self, name: str) -> Path:
         return self._holder(name).local(name)
 
+    def free_bytes(self) -> float:
+        return self._scratch.free_bytes()
+
     def writer(self, epoch: int) -> StoreWriter:
         return self._scratch.writer(epoch)
 

@@ -1,11 +1,13 @@
-"""Which weights stay: the last generations', every Nth generation's, and the best individual's."""
+"""Which weights stay: the last generations', every Nth generation's, and the best individual's.
+
+With `checkpoint.keep = "parents"`, a generation before the last keeps only those who have children.
+"""
 
 from collections.abc import Iterable
 
 from evo.config import Checkpoint
 from evo.storage import individuals
 from evo.storage.individuals import Row
-from evo.storage.record import Record
 from evo.storage.run import WEIGHTS, StoredRun, generation_weights, weights_of
 from evo.storage.writer import Writer
 
@@ -15,28 +17,45 @@ def keeps(policy: Checkpoint, generation: int, last: int) -> bool:
     return generation <= last and (generation > last - policy.keep_last or periodic)
 
 
-def always_kept(record: Record, generation: int, last: int) -> bool:
-    """Whether the present policy keeps a generation, and no former one can have removed it."""
+def owed_ids(run: StoredRun, generation: int, last: int) -> set[int]:
+    """Those of a generation whom the present policy keeps, and no former one can have removed."""
+    record = run.record
     if record.origins and generation < record.origins[-1].generation:
-        return False  # The original may have.
-    former = [change for change in record.changes if change.generation >= generation]
-    return keeps(record.config.checkpoint, generation, last) and all(
-        keeps(change.config.checkpoint, generation, change.generation) for change in former
-    )
+        return set()  # The original may have.
+    former = [(c.config.checkpoint, c.generation) for c in record.changes if c.generation >= generation]
+    policies = [(record.config.checkpoint, last), *former]
+    if not all(keeps(policy, generation, then) for policy, then in policies):
+        return set()
+    whole = all(keeps_whole(policy, generation, then) for policy, then in policies)
+    return {row["id"] for row in (weighted_rows if whole else _parents)(run, generation)}
+
+
+def keeps_whole(policy: Checkpoint, generation: int, last: int) -> bool:
+    return keeps(policy, generation, last) and (policy.keep == "all" or generation == last)
 
 
 def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | None) -> None:
     """Remove what these generations need not keep, now that `last` is committed."""
-    run = writer.run
+    run, policy = writer.run, writer.run.config.checkpoint
     for generation in generations:
         prefix = generation_weights(generation)
-        if keeps(run.config.checkpoint, generation, last) or not run.store.exists(prefix):
+        if keeps_whole(policy, generation, last) or not run.store.exists(prefix):
             continue
+        kept = _parents(run, generation) if keeps(policy, generation, last) else []
         if best and best["generation"] == generation:
-            for name in {f"{prefix}/{file}" for file in run.store.list(prefix)} - {weights_of(best)}:
+            kept.append(best)
+        if kept:
+            for name in sorted(
+                {f"{prefix}/{file}" for file in run.store.list(prefix)} - {*map(weights_of, kept)}
+            ):
                 writer.store.delete(name)
         else:
             writer.store.delete(prefix)
+
+
+def _parents(run: StoredRun, generation: int) -> list[Row]:
+    ids = set(individuals.parent_ids(individuals.read_generation(run, generation + 1)).tolist())
+    return [row for row in weighted_rows(run, generation) if row["id"] in ids]
 
 
 def has_weights(run: StoredRun, row: Row) -> bool:

@@ -18,11 +18,13 @@ from evo.storage.store import Store
 RECORD = "run.json"
 TABLE = "individuals"
 WEIGHTS = "weights"
+SHARED = f"{WEIGHTS}/shared"
 FOUNDERS = "founders"
 DATA = "data"
 ECOLOGY = "ecology.json"
 CALIBRATION = "calibration.json"
 LOG = "events.log"
+TIMES = "times.json"
 DRIVER_LOG = "driver.log"
 WARNING = "Warning: "
 """How a notice begins that is a warning."""
@@ -35,6 +37,10 @@ def generation_weights(generation: int) -> str:
 def weights_name(generation: int, slot: int, sha256: str) -> str:
     # With the hash in the name, a repeated birth that came out differently cannot replace this one.
     return f"{generation_weights(generation)}/{slot:05d}-{sha256[:16]}.safetensors"
+
+
+def shared_name(sha256: str) -> str:
+    return f"{SHARED}/{sha256[:16]}.safetensors"
 
 
 def starting_weights(config: Config, slot: int) -> str:

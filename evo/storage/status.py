@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evo.storage import individuals, lease
+from evo.storage import individuals, lease, times
 from evo.storage.run import StoredRun
 
 
@@ -24,4 +24,5 @@ def status(run: StoredRun) -> dict[str, Any]:
         "writer": str(standing.holder) if standing.state == "running" else None,
         "error": standing.ending.error if standing.ending else None,
         "changes": record.changes_made(),
+        "time_shares": times.read(run).shares(),
     }

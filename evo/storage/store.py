@@ -26,6 +26,9 @@ class Store(Protocol):
     def local(self, name: str) -> Path:
         """A local file or folder with these contents, for libraries that need a path. It is read-only."""
 
+    def free_bytes(self) -> float:
+        """How much more it can hold."""
+
     def writer(self, epoch: int) -> "StoreWriter":
         """For a process that works for the holder of this epoch of the lease."""
 

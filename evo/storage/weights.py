@@ -1,9 +1,13 @@
-"""Checkpoints: a model's tensors, and perhaps its optimiser's, in one safetensors file."""
+"""Checkpoints: a model's tensors, and perhaps its optimiser's, in one safetensors file.
+
+Frozen tensors that many individuals have alike lie in one shared file, which their own files name.
+"""
 
 import cmath
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +18,8 @@ from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 from evo.errors import RunFailed
 from evo.rules import LATEST, RULES, Rules
 from evo.storage import model_state
-from evo.storage.run import StoredRun, weights_of
+from evo.storage.model_state import Tensors
+from evo.storage.run import StoredRun, shared_name, weights_of
 
 _OPTIMIZER = "optimizer/"
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64)
@@ -25,19 +30,47 @@ class DamagedCheckpoint(RunFailed):
 
 
 @dataclass(frozen=True)
+class Shared:
+    """The tensors that a checkpoint takes from a shared file."""
+
+    sha256: str
+    """Of that file, which may hold more."""
+    digests: Mapping[str, str]
+    """By name: each tensor's type, shape and hash."""
+
+    def only(self, names: Collection[str]) -> "Shared | None":
+        kept = {name: digest for name, digest in self.digests.items() if name in names}
+        return replace(self, digests=kept) if kept else None
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """Contiguous tensors on the CPU. Nobody changes them: a child gets copies."""
 
-    weights: Mapping[str, torch.Tensor]
-    optimizer: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    weights: Tensors
+    optimizer: Tensors = field(default_factory=dict)
+    frozen: frozenset[str] = frozenset()
+    """Those of `weights` that enter the hash by their own digests, as shared ones do.
+
+    So the hash does not depend on which are shared.
+    """
+    shared: Shared | None = None
 
     @classmethod
-    def of(cls, model: torch.nn.Module, optimizer: Mapping[str, torch.Tensor]) -> Self:
-        """It shares memory with a model on the CPU, which must not be trained afterwards."""
-        return cls(
-            {name: _plain(tensor) for name, tensor in model_state.tensors_of(model).items()},
-            {name: _plain(tensor) for name, tensor in optimizer.items()},
-        )
+    def of(
+        cls,
+        model: torch.nn.Module,
+        optimizer: Tensors,
+        frozen: Collection[str] = (),
+        shared: Shared | None = None,
+        *,
+        copy: bool = False,
+    ) -> Self:
+        """Without `copy` it shares memory with a model on the CPU, which must not be trained afterwards."""
+        elsewhere = shared.digests if shared else {}
+        weights = {n: plain(t, copy) for n, t in model_state.tensors_of(model).items() if n not in elsewhere}
+        moments = {name: plain(tensor, copy) for name, tensor in optimizer.items()}
+        return cls(weights, moments, frozenset(weights.keys() & frozen), shared)
 
     @classmethod
     def read(cls, path: Path, sha256: str | None = None) -> Self:
@@ -46,21 +79,43 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 recorded = file.metadata() or {}
+            checkpoint = cls(
+                {name: tensor for name, tensor in tensors.items() if not name.startswith(_OPTIMIZER)},
+                {n.removeprefix(_OPTIMIZER): t for n, t in tensors.items() if n.startswith(_OPTIMIZER)},
+                frozenset(json.loads(recorded.get("frozen", "[]"))),
+                Shared(**json.loads(recorded["shared"])) if "shared" in recorded else None,
+            )
+            sound = recorded == checkpoint._metadata() and sha256 in (None, checkpoint.sha256)
         except FileNotFoundError as error:
             raise DamagedCheckpoint(f"{path} is missing") from error
-        except (OSError, SafetensorError) as error:
+        except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
             raise DamagedCheckpoint(f"{path} is damaged: {error}") from error
-        checkpoint = cls(
-            {name: tensor for name, tensor in tensors.items() if not name.startswith(_OPTIMIZER)},
-            {name.removeprefix(_OPTIMIZER): t for name, t in tensors.items() if name.startswith(_OPTIMIZER)},
-        )
-        if recorded != checkpoint._digests() or sha256 not in (None, checkpoint.sha256):
+        if not sound:
             raise DamagedCheckpoint(f"{path} is damaged: its tensors do not have the recorded hash")
         return checkpoint
 
     @classmethod
+    def stored(cls, run: StoredRun, name: str, sha256: str | None = None) -> Self:
+        """One file of a run, without what it takes from a shared one."""
+        return cls.read(run.store.local(name), sha256)
+
+    @classmethod
     def of_row(cls, run: StoredRun, row: Mapping[str, Any]) -> Self:
-        return cls.read(run.store.local(weights_of(row)), row["weights_sha256"])
+        """An individual's whole model."""
+        own = cls.stored(run, weights_of(row), row["weights_sha256"])
+        if own.shared is None:
+            return own
+        common = cls.stored(run, shared_name(own.shared.sha256), own.shared.sha256).weights
+        taken = {name: common[name] for name in own.shared.digests}
+        return cls({**own.weights, **taken}, own.optimizer, own.frozen | taken.keys())
+
+    def split(self) -> tuple["Checkpoint", "Checkpoint | None"]:
+        """Of a whole model: itself without its frozen tensors, and the shared file that holds them."""
+        if not self.frozen:
+            return self, None
+        common = Checkpoint({name: self.weights[name] for name in self.frozen}, frozen=self.frozen)
+        rest = {name: tensor for name, tensor in self.weights.items() if name not in self.frozen}
+        return Checkpoint(rest, self.optimizer, shared=Shared(common.sha256, common.digests)), common
 
     def write(self, path: Path) -> None:
         optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
@@ -72,7 +127,7 @@ class Checkpoint:
             )
             for name, t in tensors.items()
         }
-        serialize_file(specs, path, self._digests())
+        serialize_file(specs, path, self._metadata())
         path.chmod(path.parent.stat().st_mode & 0o666)  # It ignores the umask, and lets only its owner read.
 
     def load_into(self, model: torch.nn.Module, rules: Rules = RULES[LATEST]) -> None:
@@ -84,27 +139,51 @@ class Checkpoint:
         return any(cmath.isnan(tensor.sum().item()) and bool(tensor.isnan().any()) for tensor in floats)
 
     @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the frozen tensors, wherever they lie."""
+        own = {name: digest_of(self.weights[name]) for name in sorted(self.frozen)}
+        return {**(self.shared.digests if self.shared else {}), **own}
+
+    @cached_property
     def sha256(self) -> str:
-        return _digest(self.weights)
+        return _sha256(self.weights, self.digests)
 
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.weights.values(), *self.optimizer.values()))
 
-    def _digests(self) -> dict[str, str]:
-        return {"weights_sha256": self.sha256, "optimizer_sha256": _digest(self.optimizer)}
+    def _metadata(self) -> dict[str, str]:
+        fields = {"weights_sha256": self.sha256, "optimizer_sha256": _sha256(self.optimizer, {})}
+        if self.frozen:
+            fields["frozen"] = json.dumps(sorted(self.frozen))
+        if self.shared:
+            fields["shared"] = json.dumps(asdict(self.shared), sort_keys=True)
+        return fields
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """On the CPU, with its elements in order. It is the same memory where that holds already."""
-    tensor = tensor.detach().cpu().resolve_conj().contiguous()
+def plain(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
+    """On the CPU, with its elements in order. Without `copy`, the same memory where that holds already."""
     # torch calls one element contiguous whatever its stride, and then cannot view it as bytes.
-    return tensor.clone(memory_format=torch.contiguous_format) if tensor.numel() < 2 else tensor
+    if copy or tensor.numel() < 2:
+        return tensor.detach().resolve_conj().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return tensor.detach().cpu().resolve_conj().contiguous()
 
 
-def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {model_state.described(tensor)}\n".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor."""
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def digest_of(tensor: torch.Tensor) -> str:
+    return f"{model_state.described(tensor)} {hashlib.sha256(raw_bytes(tensor).numpy().data).hexdigest()}"
+
+
+def _sha256(tensors: Tensors, digests: Mapping[str, str]) -> str:
+    whole = hashlib.sha256()
+    for name in sorted({*tensors, *digests}):
+        if name in digests:
+            whole.update(f"{name} {digests[name]}\n".encode())
+        else:
+            whole.update(f"{name} {model_state.described(tensors[name])}\n".encode())
+            whole.update(raw_bytes(tensors[name]).numpy().data)
+    return whole.hexdigest()

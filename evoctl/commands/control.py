@@ -76,7 +76,7 @@ def verify(
 
 
 def _described(status: dict[str, Any]) -> str:
-    from evo.runs.view import described_change
+    from evo.runs.view import described_change, described_times
 
     reached = status["generation"]
     place = (
@@ -88,5 +88,7 @@ def _described(status: dict[str, Any]) -> str:
         for key in ("id", "organism", "population", "writer", "error")
         if status[key]
     ]
+    if shares := status.get("time_shares"):  # A copy that version 0.1 put into Redis has none.
+        lines.append(f"  the workers' time: {described_times(shares)}")
     lines += [f"  {described_change(change)}" for change in status["changes"]]
     return "\n".join(lines)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from ecology import InputError
 from ecology.writing import write_whole
 from evo.genealogy.queries import open_genealogy
-from evo.runs.view import RunView, described_change
+from evo.runs.view import RunView, described_change, described_times
 from evo.settings import flattened
 from evoctl.output import shown
 from evoctl.report import selection, style, trees, trends, worlds
@@ -116,6 +116,8 @@ def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str])
         notes.append(
             f"{len(errors):,} individuals failed and have the risk NaN. The first error: {errors[0]}"
         )
+    if shares := status["time_shares"]:
+        notes.append(f"The workers' time: {described_times(shares)}.")
     notes += [f"Warning: {message}." for message in warnings[:_MOST_WARNINGS]]
     notes += [f"It failed: {status['error']}"] if status["error"] else []
     return [

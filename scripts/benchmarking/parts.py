@@ -3,7 +3,7 @@
 import math
 import multiprocessing
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ import ray
 import torch
 
 import actors
+import evo
 from benchmarking import pbt, plain
 from benchmarking.work import (
     CORES,
@@ -32,16 +33,13 @@ from benchmarking.work import (
 )
 from evo.config import Optimizer
 from evo.engine.births import Birth, Measurement, Outcome, Parent
-from evo.engine.loop import Loop
-from evo.engine.worker import Worker
 from evo.organisms.interface import Life
 from evo.organisms.microgpt import native
 from evo.organisms.microgpt.kernel import Kernel
 from evo.organisms.microgpt.model import MicroGPT
 from evo.organisms.microgpt.stack import TorchKernel
-from evo.runs.driver import drive
+from evo.runs.driver import drive, in_process
 from evo.storage.folder import sync
-from evo.storage.lease import Lease
 from evo.storage.weights import Checkpoint
 
 CPU = torch.device("cpu")
@@ -128,41 +126,19 @@ def workers(bench: Bench) -> Iterator[str]:
     yield ratio(f"1 worker ÷ {CORES} workers", seconds[1] / seconds[CORES], at_least=1.7)
 
 
-class _TimedWorkers:
-    def __init__(self, lease: Lease, working: list[float]) -> None:
-        self._lineages, self._working = Worker(lease.writer, CPU, lambda: None), working
-
-    def develop(self, births: Sequence[Birth]) -> list[Outcome]:
-        started = time.time()
-        outcomes = self._lineages.develop(births)
-        if births[0].is_individual:
-            self._working.append(time.time() - started)
-        return outcomes
-
-    def excesses(self, partitions: Sequence[str]) -> list[float]:
-        raise AssertionError("the benchmark measures no ecology")
+def _evolve_here(run: Path) -> None:
+    drive(run, in_process, generations=None, redis=None, private_redis=False)
 
 
-def _evolve_here(run: Path) -> list[float]:
-    """The seconds that each generation's births took."""
-    working: list[float] = []
-    drive(
-        run,
-        lambda start: Loop(start.lease.writer, _TimedWorkers(start.lease, working)).run(),
-        generations=None,
-        redis=None,
-    )
-    return working
-
-
-def _evolve_apart(run: Path) -> tuple[list[float], int]:
-    """In a fresh process, whose peak of resident memory is returned too."""
+def _evolve_apart(run: Path) -> int:
+    """In a fresh process. Returns its peak of resident memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         future, peak = pool.submit(_evolve_here, run), 0
         process = psutil.Process(multiprocessing.active_children()[0].pid)
         while not wait([future], 0.1).done:
             peak = max(peak, process.memory_info().rss)
-        return future.result(), peak
+        future.result()
+        return peak
 
 
 def population(bench: Bench) -> Iterator[str]:
@@ -170,13 +146,13 @@ def population(bench: Bench) -> Iterator[str]:
     warm_up, each = 2, {}
     for size, timed in ((bench.scaled(100), bench.scaled(20)), (bench.scaled(1000), bench.scaled(2))):
         run = bench.new_run(warm_up + timed, {"population.size": size, "checkpoint.keep_every": 0})
-        working, peak = _evolve_apart(run)
+        peak = _evolve_apart(run)
         seconds = per_generation(commit_times(run), warm_up)
         each[size] = seconds / size
         yield row(f"Individual at K = {size:,}, in-process", duration(each[size]))
         yield row("… the process's peak memory", f"{peak / 1e6:.0f} MB")
-        central = seconds - float(np.mean(working[warm_up + 1 :]))
-        yield row("… selection, commit and pruning, per generation", duration(central))
+        waiting = evo.open_genealogy(run).status()["time_shares"]["waiting"]
+        yield row("… the worker's wait for selection, per generation", duration(waiting * seconds))
     small, large = each
     yield ratio(f"K = {large:,} ÷ K = {small:,}", each[large] / each[small], at_most=1.2)
 
@@ -184,7 +160,7 @@ def population(bench: Bench) -> Iterator[str]:
 @ray.remote
 class _Idle:
     def develop(self, births: list[Birth]) -> list[Outcome]:
-        return [Outcome("0" * 64, Measurement({"loss": 0.0}), None, 0, 0) for _ in births]
+        return [Outcome(Measurement({"loss": 0.0})) for _ in births]
 
 
 def limits(bench: Bench) -> Iterator[str]:

@@ -4,12 +4,14 @@ import io
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import evo
 from evo.config import Config
 from evo.engine.births import Birth, Parent
+from evo.engine.local import LocalWorkers
 from evo.engine.loop import Loop
 from evo.engine.steps import steps_of
 from evo.engine.worker import Worker
@@ -17,7 +19,7 @@ from evo.population.plan import Breeding, Candidates, plan_generation
 from evo.rules import LATEST, RULES
 from evo.storage import individuals, lease
 from evo.storage.record import Record
-from evo.storage.run import StoredRun
+from evo.storage.run import StoredRun, weights_of
 from evo.storage.writer import Writer
 from tests import support
 
@@ -63,10 +65,11 @@ def test_a_worker_does_a_birth_under_the_settings_of_its_generation(evolved, tmp
     held = lease.Lease(fork)
     try:
         worker = Worker(held.writer, torch.device("cpu"), lambda: None)
-        (outcome,) = worker.develop([Birth("child", {"alpha": row["trait_alpha"]}, 18, 3, 0, parent)])
+        worker.develop([Birth("child", {"alpha": row["trait_alpha"]}, 18, 3, 0, parent)])
+        (stored,) = worker.checkpoints.stored([0]).result()
     finally:
         held.release("stopped")
-    assert outcome.sha256 == row["weights_sha256"]
+    assert stored.sha256 == row["weights_sha256"]
 
 
 class MemoryStore:
@@ -80,10 +83,12 @@ class MemoryStore:
         return name in self.files or bool(self.list(name))
 
     def list(self, prefix):
-        under = [name.removeprefix(f"{prefix}/") for name in self.files if name.startswith(f"{prefix}/")]
+        under = [name.removeprefix(f"{prefix}/") for name in [*self.files] if name.startswith(f"{prefix}/")]
         return sorted({name.partition("/")[0] for name in under})
 
     def open(self, name):
+        if name not in self.files:
+            raise FileNotFoundError(name)
         return pa.PythonFile(io.BytesIO(self.files[name]), mode="r")
 
     def local(self, name):
@@ -92,23 +97,30 @@ class MemoryStore:
         (copy := self.scratch / name.replace("/", "-")).write_bytes(self.files[name])
         return copy
 
+    def free_bytes(self):
+        return 10**12
+
     def writer(self, epoch):
         return self
 
     def create(self, name, contents):
         contents(file := self.scratch / name.replace("/", "-"))
-        self.files[name] = file.read_bytes()
         self.unflushed.add(name)
+        self.files[name] = file.read_bytes()
 
     def flush(self, prefix):
-        self.unflushed = {name for name in self.unflushed if not name.startswith(f"{prefix}/")}
+        self.unflushed -= {name for name in [*self.unflushed] if name.startswith(f"{prefix}/")}
 
     def replace(self, name, contents):
-        assert not self.unflushed, "a commit came before its weights were durable"
+        if name.endswith(".parquet"):
+            named = set(map(weights_of, pq.read_table(io.BytesIO(contents)).to_pylist()[-6:]))
+            assert named <= set(self.files) - self.unflushed, "a commit came before its weights were durable"
         self.files[name] = contents
 
     def delete(self, name):
-        self.files = {key: value for key, value in self.files.items() if not f"{key}/".startswith(f"{name}/")}
+        for key in [*self.files]:
+            if f"{key}/".startswith(f"{name}/"):
+                del self.files[key]
 
     def append(self, name, contents):
         self.files[name] = self.files.get(name, b"") + contents
@@ -121,7 +133,7 @@ def test_the_loop_and_the_worker_touch_a_run_through_its_store_alone(evolved, tm
     before = set(run.path.rglob("*"))
     run.store = store = MemoryStore(run.path, tmp_path)
     writer = Writer(run, epoch=1)
-    Loop(writer, Worker(writer, torch.device("cpu"), lambda: None)).run()
+    Loop(writer, LocalWorkers(run, Worker(writer, torch.device("cpu"), lambda: None))).run()
 
     table = pa.concat_tables(individuals.blocks(run)).drop_columns(list(individuals.TIMES))
     assert table.to_pylist() == support.genealogy(in_folder)

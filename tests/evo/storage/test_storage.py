@@ -91,8 +91,8 @@ def test_a_run_goes_on_without_redis_and_says_so(evolved, monkeypatch):
     assert "is not updated" in (down.path / "events.log").read_text()
     assert "secret" not in (down.path / "events.log").read_text()
     monkeypatch.setenv("PATH", "")
-    (notice,), _ = StoredRun(evolved("none")).notices()
-    assert "Parquet alone" in notice
+    (notice, disk), _ = StoredRun(evolved("none")).notices()
+    assert "Parquet alone" in notice and disk.startswith("The weights will need")
 
 
 @pytest.mark.slow

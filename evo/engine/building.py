@@ -1,0 +1,159 @@
+"""How a birth gets its model, and gives its checkpoint, doing nothing twice that is the same for all."""
+
+import gc
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from evo.engine.blueprint import Blueprint, NoBlueprint
+from evo.engine.devices import seed_globals
+from evo.engine.frozen import Checksum, FrozenTensors, checksum, frozen_names
+from evo.organisms.interface import Organism
+from evo.randomness import stream
+from evo.rules import Rules
+from evo.storage import model_state
+from evo.storage.model_state import Tensors
+from evo.storage.weights import Checkpoint, Shared, plain
+
+_LARGE_BYTES = 2**24
+"""A smaller model with nothing frozen is built for each birth."""
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """What two builds from different seeds show."""
+
+    frozen: frozenset[str] = frozenset()
+    constant: frozenset[str] = frozenset()
+    """The frozen tensors that are equal in both."""
+    blueprint: Blueprint | None = None
+
+
+@dataclass
+class Model:
+    """A birth's module."""
+
+    module: torch.nn.Module
+    shared: Shared | None = None
+    """The tensors that it had from a shared file before it trained."""
+
+
+class Builder:
+    """For one instance of an organism."""
+
+    def __init__(self, organism: Organism, rules: Rules, tensors: FrozenTensors) -> None:
+        self._organism, self._rules, self._tensors = organism, rules, tensors
+        self._constants: Shared | None = None
+        self._after_build: dict[str, tuple[object, ...]] = {}
+
+    def new(self, rng: np.random.Generator, *, share: bool) -> Model:
+        """What `build` returns. With `share`, its constant tensors are the worker's one copy."""
+        survey = self._survey
+        model = Model(self._build(rng))
+        if share and survey.constant:
+            if self._constants is None:
+                state = model.module.state_dict()
+                common = {name: plain(state[name]) for name in survey.constant if name in state}
+                self._constants = self._tensors.store(Checkpoint(common, frozen=frozenset(common)))
+            if shared := self._tensors.equal_in(model.module, self._constants, survey.constant):
+                self._give(model, shared)
+        return model
+
+    def blank(self, rng: np.random.Generator) -> Model:
+        """A model that is of no use until a checkpoint is loaded into it."""
+        blueprint = self._survey.blueprint
+        # If training has changed the organism, it may be `build` that resets it.
+        if blueprint and _is_same(self._after_build, _attributes(self._organism)):
+            return Model(blueprint.model())
+        return Model(self._build(rng))
+
+    def load(self, model: Model, checkpoint: Checkpoint) -> None:
+        common = self._give(model, checkpoint.shared) if checkpoint.shared else {}
+        replace(checkpoint, weights={**common, **checkpoint.weights}).load_into(model.module, self._rules)
+
+    def checkpoint(self, model: Model, optimizer: Tensors) -> Checkpoint:
+        """Of a model that is done with. It leaves out the shared tensors that are still as they were."""
+        survey = self._survey
+        shared = model.shared and self._tensors.equal_in(model.module, model.shared, survey.frozen)
+        # It is written while the next birth trains. Only a model with a blueprint is known to be its alone.
+        return Checkpoint.of(model.module, optimizer, survey.frozen, shared, copy=survey.blueprint is None)
+
+    def sharing_all(self, checkpoint: Checkpoint) -> Checkpoint:
+        """For a model that all individuals start from: all its frozen tensors go into a shared file."""
+        rest, common = checkpoint.split()
+        if common:
+            self._tensors.store(common)
+        return rest
+
+    def sizes(self, module: torch.nn.Module, *, all_shared: bool) -> tuple[int, int]:
+        """The bytes of an individual's own file, without an optimiser, and of the shared one."""
+        names = self._survey.frozen if all_shared else self._survey.constant
+        sizes = {name: tensor.nbytes for name, tensor in model_state.tensors_of(module).items()}
+        shared = sum(size for name, size in sizes.items() if name in names)
+        return sum(sizes.values()) - shared, shared
+
+    def _give(self, model: Model, shared: Shared) -> Tensors:
+        model.shared = shared
+        # The lives of a stack must not see what the others do to theirs.
+        return self._tensors.give(
+            model.module, shared, self._survey.frozen, copy=self._organism.stack_size > 1
+        )
+
+    def _build(self, rng: np.random.Generator) -> torch.nn.Module:
+        seed_globals(rng, self._organism.device)
+        module = self._organism.build()
+        self._after_build = _attributes(self._organism)
+        return module
+
+    @cached_property
+    def _survey(self) -> _Survey:
+        """Its seeds are the run's, so every worker finds the same."""
+        if not self._rules.reuses_builds or (first := self._sample(0)) is None:
+            return _Survey()
+        gc.collect()
+        before = self._after_build
+        (checksums, blueprint), (others, other) = first, self._sample(1) or ({}, None)
+        alike = blueprint and other and blueprint.is_like(other) and _is_same(before, self._after_build)
+        return _Survey(
+            frozenset(checksums),
+            frozenset(name for name in checksums if checksums[name] == others.get(name)),
+            other if alike and other and not other.outlived_by_its_model() else None,
+        )
+
+    def _sample(self, index: int) -> tuple[dict[str, Checksum], Blueprint | None] | None:
+        """Of a new model's frozen tensors, and its blueprint. None if neither would save any time."""
+        module = self._build(stream(self._organism.config.seed, "survey", 0, index))
+        try:
+            size = sum(tensor.nbytes for tensor in model_state.tensors_of(module).values())
+        except TypeError:  # The inspection refuses such a model.
+            return None
+        names, state = frozen_names(module), module.state_dict()
+        if not names and size < _LARGE_BYTES:
+            return None
+        blueprint = None
+        with suppress(NoBlueprint):
+            blueprint = Blueprint(module, self._organism)
+        return {name: checksum(state[name]) for name in names}, blueprint
+
+
+def _attributes(organism: Organism) -> dict[str, tuple[object, ...]]:
+    """Each value, and what shows the usual changes in place. Cached properties never change."""
+
+    def version(value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            return value._version
+        return len(value) if isinstance(value, list | dict | set) else None
+
+    cached = {
+        name for name in vars(organism) if isinstance(getattr(type(organism), name, None), cached_property)
+    }
+    return {name: (value, version(value)) for name, value in vars(organism).items() if name not in cached}
+
+
+def _is_same(before: dict[str, tuple[object, ...]], now: dict[str, tuple[object, ...]]) -> bool:
+    return before.keys() == now.keys() and all(
+        value is now[name][0] and version == now[name][1] for name, (value, version) in before.items()
+    )

@@ -1,0 +1,272 @@
+"""Handing births to workers until each is done and stored. A failure of the machines never selects."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from evo.config import Config
+from evo.engine.births import Birth, Developed, Failed, Outcome, Stored, Workers
+from evo.engine.lengths import Lengths
+from evo.engine.queue import Queue
+from evo.errors import ParentUnavailable, RunFailed
+from evo.storage.times import WorkerSeconds
+
+# A batch that takes this many times as long a birth as the slowest finished one, of this generation or the
+# last, is also given to idle workers.
+_STRAGGLING = 3
+# Shorter births go several at a time, as a message costs about a millisecond.
+_BATCH_SECONDS = 0.03
+
+
+class CheckpointLost(Exception):
+    """An outcome that was given out no longer holds. Asking for the births again makes what is missing."""
+
+
+@dataclass(frozen=True)
+class Made:
+    """A finished attempt at a birth."""
+
+    outcome: Outcome
+    worker: Hashable
+    ticket: int
+    writes: Future[list[Stored]]
+    """Those of its batch, in which it has the place `index`."""
+    index: int
+
+    @property
+    def stored(self) -> Stored:
+        return self.writes.result()[self.index]
+
+
+@dataclass(eq=False)
+class _Job:
+    birth: Birth
+    made: Made | None = None
+    is_dropped: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.made or self.is_dropped)
+
+
+@dataclass
+class _Batch:
+    jobs: list[_Job]
+    tickets: list[int]
+    started: float
+    is_doubled: bool = False
+
+    def pace(self, now: float) -> float:
+        """Seconds so far for each birth that trains, which an elite does not."""
+        training = sum(job.birth.role != "elite" for job in self.jobs)
+        return (now - self.started) / training if training else 0
+
+
+class Dispatcher:
+    def __init__(self, workers: Workers, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
+        self._workers, self._resources, self._clock = workers, config.resources, clock
+        self.stack_size = 1
+        self._spent = dict.fromkeys(WorkerSeconds.model_fields, 0.0)
+        self._lengths = Lengths(config.traits)
+        self._jobs: dict[int, _Job] = {}
+        """By id, from the generation before the one asked for."""
+        self._wanted: set[_Job] = set()
+        self._queue: Queue[_Job] = Queue()
+        self._returned: list[_Job] = []
+        """They wait until their parents are stored."""
+        self._busy: dict[Hashable, _Batch] = {}
+        self._tickets = itertools.count(1)
+        self._losses: Counter[int] = Counter()
+        self._paces: dict[int, float] = {}
+        """Of the slowest batch, by generation."""
+        self._unwritten: list[Future[list[Stored]]] = []
+
+    def develop(self, births: Sequence[Birth], meanwhile: Callable[[], None] = lambda: None) -> list[Made]:
+        """Births of one generation, whose checkpoints may still be being written. Raises CheckpointLost."""
+        jobs = self._jobs_for(births)
+        running = {job for batch in self._busy.values() for job in batch.jobs}
+        self._wanted, self._returned = {job for job in jobs if job.is_open}, []
+        self._queue = self._queued([job for job in jobs if job.is_open and job not in running])
+        while self._wanted:
+            self._hand_out(births[0].generation, len(births))
+            self._poll("waiting" if births[0].is_individual else None)
+            self._raise_write_failure()
+            meanwhile()
+        return [job.made for job in jobs if job.made]
+
+    def await_stored(self, made: Iterable[Made]) -> None:
+        """Raises CheckpointLost."""
+        for one in made:
+            while not one.writes.done():
+                self._poll("storage" if self._paces else None)
+
+    def drop_unfinished(self) -> None:
+        """They are no longer wanted, and nor are their errors."""
+        self._drop(list(self._wanted))
+
+    def seconds(self) -> WorkerSeconds:
+        return WorkerSeconds(**self._spent)
+
+    def _jobs_for(self, births: Sequence[Birth]) -> list[_Job]:
+        """What was done for an equal birth before a loss still holds."""
+        oldest = births[0].generation - 1
+        self._jobs = {key: j for key, j in self._jobs.items() if j.birth.generation >= oldest and key >= 0}
+        first = min(self._jobs, default=births[0].id)
+        self._losses = Counter({key: n for key, n in self._losses.items() if key >= min(first, births[0].id)})
+        self._paces = {key: pace for key, pace in self._paces.items() if key >= oldest}
+        self._drop([job for birth in births if (job := self._jobs.get(birth.id)) and job.birth != birth])
+        return [self._jobs.setdefault(birth.id, _Job(birth)) for birth in births]
+
+    def _queued(self, jobs: list[_Job]) -> Queue[_Job]:
+        ready = set(self._workers.ready())
+        if len(ready) == 1:  # In the order of their slots.
+            return Queue((job, 1, None) for job in jobs)
+        # Siblings stay together, so that a parent is fetched by few workers.
+        jobs = sorted(jobs, key=lambda job: job.birth.parent_id or 0)
+        all_at_once = len(jobs) <= len(ready)
+        lengths = [1.0] * len(jobs) if all_at_once else self._lengths.relative([job.birth for job in jobs])
+        parents = map(self._parent_of, jobs)
+        holders = [parent.worker if parent and parent.worker in ready else None for parent in parents]
+        return Queue(zip(jobs, lengths, holders, strict=True))
+
+    def _parent_of(self, job: _Job) -> Made | None:
+        """None too for a parent that was committed before this start."""
+        birth = job.birth
+        parent = self._jobs.get(birth.parent_id) if birth.parent and birth.parent_id is not None else None
+        return parent.made if parent else None
+
+    def _hand_out(self, generation: int, births: int) -> None:
+        if all(parent.writes.done() for job in self._returned if (parent := self._parent_of(job))):
+            self._queue.put_first(self._returned)
+            self._returned = []
+        # Founders and the base model train for their own number of steps, which is no measure for others.
+        before = self._paces.get(generation - 1, 0) if generation > 1 else 0
+        usual = max(self._paces.get(generation, 0), before)
+        self._deal_with_stragglers(usual)
+        ready = self._workers.ready()
+        idle = [worker for worker in ready if worker not in self._busy]
+        if not (idle and self._queue):
+            return
+        share = math.ceil(births / len(ready))
+        rounds = math.ceil(share / max(self.stack_size, int(_BATCH_SECONDS / usual) if usual else 1))
+        for worker in sorted(idle, key=lambda worker: not self._queue.suits(worker)):
+            if jobs := [job for job in self._queue.take(worker, math.ceil(share / rounds)) if job.is_open]:
+                self._start(worker, jobs, set(ready))
+
+    def _start(self, worker: Hashable, jobs: list[_Job], ready: set[Hashable]) -> None:
+        births, lenders = [], {}
+        for job in jobs:
+            birth = replace(job.birth, ticket=next(self._tickets))
+            if birth.parent and (parent := self._parent_of(job)):
+                sha256 = parent.stored.sha256 if parent.writes.done() else None
+                birth = replace(birth, parent=replace(birth.parent, sha256=sha256, ticket=parent.ticket))
+                if parent.worker != worker and parent.worker in ready:
+                    lenders[parent.ticket] = parent.worker
+            births.append(birth)
+        is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
+        self._busy[worker] = _Batch(jobs, [birth.ticket for birth in births], self._clock(), is_doubled)
+        self._workers.start(worker, births, lenders)
+
+    def _doubled(self) -> list[_Batch]:
+        return [batch for batch in self._busy.values() if batch.is_doubled]
+
+    def _deal_with_stragglers(self, usual: float) -> None:
+        if not usual or self._queue or len(self._busy) >= len(self._workers.ready()):
+            return
+        now = self._clock()
+        for batch in self._busy.values():
+            is_late = (
+                now - batch.started > self._resources.silent_seconds and batch.pace(now) > _STRAGGLING * usual
+            )
+            if is_late and not batch.is_doubled:
+                batch.is_doubled = True
+                self._queue.put_first(job for job in batch.jobs if job in self._wanted)
+
+    def _poll(self, idle_as: str | None) -> None:
+        """Takes in all that has happened, and only then raises what follows from it."""
+        started, idle = self._clock(), len(self._workers.ready()) - len(self._busy)
+        events = self._workers.poll()
+        if idle_as:
+            self._spent[idle_as] += idle * (self._clock() - started)
+        troubles: list[Exception | None] = []
+        for event in events:
+            if isinstance(event, Developed):
+                self._finish(event)
+            elif isinstance(event, Failed):
+                troubles.append(self._fail(event))
+            else:
+                troubles.append(self._lose(event.worker, event.reason))
+        for worker, batch in list(self._busy.items()):
+            if batch.is_doubled and not any(job.is_open for job in batch.jobs):
+                self._workers.replace(worker, reason := "another worker was faster at the same births")
+                troubles.append(self._lose(worker, reason))
+        if trouble := min(filter(None, troubles), key=lambda t: isinstance(t, CheckpointLost), default=None):
+            raise trouble
+
+    def _finish(self, event: Developed) -> None:
+        batch, now = self._busy.pop(event.worker), self._clock()
+        for index, (job, outcome) in enumerate(zip(batch.jobs, event.outcomes, strict=True)):
+            if job.is_open:
+                job.made = Made(outcome, event.worker, batch.tickets[index], event.stored, index)
+                self._wanted.discard(job)
+                self._lengths.observe(job.birth, outcome.train_seconds + outcome.evaluate_seconds)
+        self._unwritten.append(event.stored)
+        if (birth := batch.jobs[0].birth).is_individual:
+            self._paces[birth.generation] = max(self._paces.get(birth.generation, 0), batch.pace(now))
+            worked = {
+                "training": sum(outcome.train_seconds for outcome in event.outcomes),
+                "evaluation": sum(outcome.evaluate_seconds for outcome in event.outcomes),
+                "storage": sum(outcome.storage_seconds for outcome in event.outcomes),
+            }
+            for name, seconds in (
+                worked | {"waiting": max(now - batch.started - sum(worked.values()), 0)}
+            ).items():
+                self._spent[name] += seconds
+
+    def _fail(self, event: Failed) -> Exception | None:
+        jobs = [job for job in self._busy.pop(event.worker).jobs if job in self._wanted]
+        if isinstance(event.error, ParentUnavailable):
+            self._returned += jobs
+            return None
+        return event.error if jobs else None
+
+    def _lose(self, worker: Hashable, reason: str) -> Exception | None:
+        batch = self._busy.pop(worker, None)
+        undone = [job for job in batch.jobs if job in self._wanted] if batch else []
+        self._queue.put_first(undone)
+        unstored = [
+            j for j in self._jobs.values() if j.made and j.made.worker == worker and not j.made.writes.done()
+        ]
+        # On a GPU, a birth that is done again may come out differently, so what started from it goes too.
+        ids = {job.birth.id for job in unstored}
+        self._drop(
+            [*unstored, *(j for j in self._jobs.values() if j.birth.parent and j.birth.parent_id in ids)]
+        )
+        for job in unstored:
+            assert job.made is not None
+            if job.made.writes in self._unwritten:
+                self._unwritten.remove(job.made.writes)
+        lost = [job.birth for job in (*unstored, *undone)]
+        self._losses.update(birth.id for birth in lost)
+        if exhausted := [birth for birth in lost if self._losses[birth.id] > self._resources.retries]:
+            others = f" and {len(exhausted) - 1} more" if len(exhausted) > 1 else ""
+            return RunFailed(
+                f"the worker of {exhausted[0]}{others} was lost {self._losses[exhausted[0].id]} times "
+                f"(see resources.retries); the last time, {reason}"
+            )
+        return CheckpointLost() if unstored else None
+
+    def _drop(self, jobs: Iterable[_Job]) -> None:
+        for job in jobs:
+            job.is_dropped = True
+            self._wanted.discard(job)
+            self._jobs.pop(job.birth.id, None)
+
+    def _raise_write_failure(self) -> None:
+        for writes in [writes for writes in self._unwritten if writes.done()]:
+            self._unwritten.remove(writes)
+            writes.result()

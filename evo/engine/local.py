@@ -1,0 +1,41 @@
+"""The one worker of a run that needs no Ray. It trains in the caller's thread."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import Future, wait
+
+import ecology
+from evo.engine.births import Birth, Developed, Event, Stored
+from evo.engine.worker import Worker
+from evo.storage.run import StoredRun
+
+
+class LocalWorkers:
+    def __init__(self, run: StoredRun, worker: Worker) -> None:
+        self._worker = worker
+        self._ecology = run.ecology() if run.config.ecology.measure else None
+        self._births: Sequence[Birth] = ()
+        self._writes: list[Future[list[Stored]]] = []
+
+    def ready(self) -> Sequence[Hashable]:
+        return [self._worker]
+
+    def start(self, worker: Hashable, births: Sequence[Birth], lenders: Mapping[int, Hashable]) -> None:
+        self._births = births
+
+    def poll(self) -> Sequence[Event]:
+        """The births' errors, and a request to stop, are raised as they are."""
+        births, self._births = self._births, ()
+        self._writes = [writes for writes in self._writes if not writes.done()]
+        if not births:
+            wait(self._writes, return_when="FIRST_COMPLETED")
+            return []
+        outcomes = self._worker.develop(births)
+        self._writes.append(self._worker.checkpoints.stored([birth.ticket for birth in births]))
+        return [Developed(self._worker, outcomes, self._writes[-1])]
+
+    def replace(self, worker: Hashable, reason: str) -> None:
+        raise AssertionError("a lone worker has no rival")
+
+    def excesses(self, partitions: Sequence[str]) -> list[float]:
+        assert self._ecology is not None
+        return [ecology.excess(self._ecology, partition).excess for partition in partitions]
