@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from actors.watch import Monitored, Reference, remote
-from evo.engine.births import Birth, Outcome, Stored
+from evo.engine.births import Batch, Outcome, Stored
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class LineageActor(Monitored):
 
     def open(self, path: Path, epoch: int) -> WorkerSpec:
         writer = self._join_epoch(path, epoch)
+        # Before torch loads. Huge pages halve the cost of a large model's fresh memory.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         # The selection actor imports this module too, and should not have to load torch.
         from evo.engine.devices import choose_device
         from evo.engine.worker import Worker
@@ -49,12 +51,12 @@ class LineageActor(Monitored):
             ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), gpus, device.type
         )
 
-    def develop(self, births: Sequence[Birth], lenders: Mapping[int, Any]) -> list[Outcome]:
+    def develop(self, batch: Batch, lenders: Mapping[int, Any]) -> list[Outcome]:
         """`lenders` are the actors that may hold the parents, by ticket."""
         from actors.lending import borrow
 
         self._lent = None
-        return self._worker.develop(births, lambda ticket: borrow(lenders.get(ticket), ticket))
+        return self._worker.develop(batch, lambda ticket: borrow(lenders.get(ticket), ticket))
 
     @ray.method(concurrency_group="storing")
     def stored(self, tickets: Sequence[int]) -> list[Stored]:

@@ -13,7 +13,7 @@ from actors.placement import beside_caller
 from actors.pool import WorkerPool
 from actors.watch import PULSE_SECONDS, Lost, Monitor, Reference
 from ecology import InputError
-from evo.engine.births import Birth, Developed, Event, Failed, Gone, Stored
+from evo.engine.births import Batch, Developed, Event, Failed, Gone, Stored
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
@@ -34,9 +34,9 @@ class RayWorkers:
     def ready(self) -> Sequence[Monitor]:
         return list(self._pool.ready)
 
-    def start(self, worker: Any, births: Sequence[Birth], lenders: Mapping[int, Any]) -> None:
-        worker.ask("develop", births, {ticket: lender.actor for ticket, lender in lenders.items()})
-        self._tickets[worker] = [birth.ticket for birth in births]
+    def start(self, worker: Any, batch: Batch, lenders: Mapping[int, Any]) -> None:
+        worker.ask("develop", batch, {ticket: lender.actor for ticket, lender in lenders.items()})
+        self._tickets[worker] = [birth.ticket for birth in batch.births]
 
     def poll(self) -> Sequence[Event]:
         self._heartbeat()

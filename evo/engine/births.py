@@ -49,6 +49,15 @@ class Birth:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """What a worker is given at once: births of one generation, each with a ticket of its own."""
+
+    births: Sequence[Birth]
+    upcoming: Parent | None = None
+    """Which the worker's next birth will probably start from."""
+
+
+@dataclass(frozen=True)
 class Measurement:
     metrics: Mapping[str, float]
     distances: Sequence[float] = ()
@@ -122,8 +131,8 @@ class Workers(Protocol):
     def ready(self) -> Sequence[Hashable]:
         """All that can take births, or are doing some."""
 
-    def start(self, worker: Hashable, births: Sequence[Birth], lenders: Mapping[int, Hashable]) -> None:
-        """Give an idle worker births of one generation. `lenders` may hold their parents, by ticket."""
+    def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
+        """Give an idle worker a batch. `lenders` may hold its parents, by ticket."""
 
     def poll(self) -> Sequence[Event]:
         """What has happened since the last call. It waits a moment if nothing has."""

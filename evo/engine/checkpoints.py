@@ -1,12 +1,14 @@
 """A worker's checkpoints: those that its births start from, and those that it stores behind its training."""
 
 import math
+import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from evo.engine.births import Birth, Stored
+from evo.engine.births import Birth, Parent, Stored
 from evo.engine.futures import after
 from evo.errors import ParentUnavailable
 from evo.storage.run import weights_name
@@ -19,6 +21,7 @@ DEFAULT_BYTES = 10**9
 _MOST_HELD = 256
 # A sync mostly waits, and the disk can merge several.
 _SAVERS = 4
+_LARGE_BYTES = 2**24
 
 Loan = Checkpoint | str | None
 """What a worker has of a birth of its own: the checkpoint, else the hash under which it is stored."""
@@ -50,23 +53,29 @@ class Checkpoints:
         """By ticket, with the generation."""
         self._generation = 0
         self._savers = ThreadPoolExecutor(_SAVERS, "saver")
+        self._large_savers = ThreadPoolExecutor(_SAVERS, "saver", _give_way)
+        self._fetcher = ThreadPoolExecutor(1, "fetcher", _give_way)
+        self._expected: tuple[Parent, Future[tuple[int | str, Checkpoint]]] | None = None
 
     def close(self) -> None:
-        self._savers.shutdown(cancel_futures=True)
+        for threads in (self._savers, self._large_savers, self._fetcher):
+            threads.shutdown(cancel_futures=True)
 
     def of_parent(self, birth: Birth, borrow: Borrow) -> Checkpoint:
         """From this worker's memory, else from the worker that made it, else from the store."""
-        parent = birth.parent
-        assert parent is not None
-        sha256 = parent.sha256
-        if parent.ticket is not None:
-            found = self.lend(parent.ticket) or borrow(parent.ticket)
-            if isinstance(found, Checkpoint):
-                return self._hold(parent.ticket, _Held(found, birth.generation))
-            sha256 = sha256 or found
-        if sha256 is None:
-            raise ParentUnavailable(f"the parent of {birth} is not to be had")
-        return self.named(weights_name(parent.generation, parent.slot, sha256), sha256, birth.generation)
+        assert birth.parent is not None
+        if self._expected and self._expected[0] == birth.parent:
+            self._take_in_expected()
+        key, checkpoint = self._found(birth.parent, borrow)
+        return self._hold(key, _Held(checkpoint, birth.generation))
+
+    def expect(self, parent: Parent, borrow: Borrow) -> None:
+        """Fetch a parent that the next birth will probably need, if that is slow and there is room for it."""
+        is_there = parent.ticket in self._held or (self._expected and not self._expected[1].done())
+        if not is_there and _LARGE_BYTES <= self._largest <= self._bound / 3:
+            self._take_in_expected()
+            self._expected = parent, self._fetcher.submit(self._found, parent, borrow)
+            self._trim()
 
     def named(self, name: str, sha256: str | None = None, needed_until: float = math.inf) -> Checkpoint:
         held = self._held.get(name) or _Held(Checkpoint.stored(self._writer.run, name, sha256), needed_until)
@@ -80,7 +89,8 @@ class Checkpoints:
 
     def save(self, birth: Birth, checkpoint: Checkpoint, *, has_heirs: bool) -> None:
         """Returns at once. With `has_heirs` it stays in memory once it is written, if there is room."""
-        write = self._savers.submit(self._write, birth, checkpoint)
+        savers = self._savers if checkpoint.nbytes < _LARGE_BYTES else self._large_savers
+        write = savers.submit(self._write, birth, checkpoint)
         self._writes[birth.ticket] = birth.generation, write
         self._hold(birth.ticket, _Held(checkpoint, birth.generation + 1 if has_heirs else -1, write))
 
@@ -94,6 +104,7 @@ class Checkpoints:
         """Before these births begin: waits for writes, until what is held is within the bound."""
         if (generation := births[0].generation) != self._generation:
             self._generation = generation
+            self._take_in_expected()
             self._writes = {key: made for key, made in self._writes.items() if made[0] >= generation - 2}
         for key in [
             k for k, held in self._held.items() if held.needed_until < generation and held.is_written
@@ -103,6 +114,35 @@ class Checkpoints:
             self._held.move_to_end(key)
         while not self._trim():
             wait([held.write for held in self._held.values() if held.write], return_when="FIRST_COMPLETED")
+
+    def _found(self, parent: Parent, borrow: Borrow) -> tuple[int | str, Checkpoint]:
+        """With the key to hold it under."""
+        sha256 = parent.sha256
+        if parent.ticket is not None:
+            found = self.lend(parent.ticket) or borrow(parent.ticket)
+            if isinstance(found, Checkpoint):
+                return parent.ticket, found
+            sha256 = sha256 or found
+        if sha256 is None:
+            raise ParentUnavailable(f"slot {parent.slot} of generation {parent.generation} is not to be had")
+        name = weights_name(parent.generation, parent.slot, sha256)
+        held = self._held.get(name)
+        key = name if parent.ticket is None else parent.ticket
+        return key, held.checkpoint if held else Checkpoint.stored(self._writer.run, name, sha256)
+
+    def _take_in_expected(self) -> None:
+        """An error is left to the birth that needs it, which tries again."""
+        if expected := self._expected:
+            parent, fetch = expected
+            failed, self._expected = fetch.exception(), None
+            if not failed:
+                key, checkpoint = fetch.result()
+                self._hold(key, _Held(checkpoint, parent.generation + 1))
+
+    @property
+    def _bound(self) -> float:
+        chosen = self._writer.run.config.resources.checkpoint_mb
+        return max(DEFAULT_BYTES, self._largest) if chosen is None else chosen * 1e6
 
     def _write(self, birth: Birth, checkpoint: Checkpoint) -> Stored:
         own = weights_name(birth.generation, birth.slot, checkpoint.sha256)
@@ -122,8 +162,7 @@ class Checkpoints:
 
     def _trim(self) -> bool:
         """Drops written checkpoints, the longest unused first. Whether the rest are within the bound."""
-        chosen = self._writer.run.config.resources.checkpoint_mb
-        bound = max(DEFAULT_BYTES, self._largest) if chosen is None else chosen * 1e6
+        bound = self._bound - (self._largest if self._expected else 0)
         while self._bytes > bound or len(self._held) > _MOST_HELD:
             if (key := next((key for key, held in self._held.items() if held.is_written), None)) is None:
                 return False
@@ -132,3 +171,12 @@ class Checkpoints:
 
     def _drop(self, key: int | str) -> None:
         self._bytes -= self._held.pop(key).checkpoint.nbytes
+
+
+def _give_way() -> None:
+    """Hashing a large checkpoint should not take the core that the next birth is starting on.
+
+    Small ones are mostly Python, and a thread that gives way while it holds the interpreter stops all others.
+    """
+    if sys.platform == "linux":  # Elsewhere this would apply to the whole process.
+        os.nice(10)

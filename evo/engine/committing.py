@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
 
@@ -23,11 +23,12 @@ _TIMES_EVERY = 5.0
 
 
 class Committer:
-    """At most one generation is pending. Its commit runs in the thread that learns of its last checkpoint."""
+    """At most one generation is pending."""
 
-    def __init__(self, writer: Writer, state: LoopState, dispatcher: Dispatcher) -> None:
+    def __init__(self, writer: Writer, state: LoopState, dispatcher: Dispatcher, executor: Executor) -> None:
         """`state` is kept level with the commits. It may be read while none is pending."""
         self._writer, self._state, self._dispatcher = writer, state, dispatcher
+        self._executor = executor
         self.on_commit: Callable[[], None] = lambda: None
         """Called in the loop's thread, before the generation's weights can be pruned."""
         self._appender = individuals.Appender(writer)
@@ -38,7 +39,7 @@ class Committer:
     def begin(self, table: pa.Table, made: Sequence[Made], symptoms: Symptoms) -> None:
         assert self._pending is None
         commit = partial(self._commit, table, made, symptoms)
-        self._pending = made, after({one.writes for one in made}, commit)
+        self._pending = made, after({one.writes for one in made}, commit, self._executor)
 
     def finish_if_ready(self) -> None:
         if self._pending and self._pending[1].done():

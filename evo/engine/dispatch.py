@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from evo.config import Config
-from evo.engine.births import Birth, Developed, Failed, Outcome, Stored, Workers
+from evo.engine.births import Batch, Birth, Developed, Failed, Outcome, Parent, Stored, Workers
 from evo.engine.lengths import Lengths
 from evo.engine.queue import Queue
 from evo.errors import ParentUnavailable, RunFailed
@@ -54,7 +54,7 @@ class _Job:
 
 
 @dataclass
-class _Batch:
+class _Running:
     jobs: list[_Job]
     tickets: list[int]
     started: float
@@ -78,11 +78,12 @@ class Dispatcher:
         self._queue: Queue[_Job] = Queue()
         self._returned: list[_Job] = []
         """They wait until their parents are stored."""
-        self._busy: dict[Hashable, _Batch] = {}
+        self._busy: dict[Hashable, _Running] = {}
         self._tickets = itertools.count(1)
         self._losses: Counter[int] = Counter()
         self._paces: dict[int, float] = {}
         """Of the slowest batch, by generation."""
+        self._recent_pace = _BATCH_SECONDS
         self._unwritten: list[Future[list[Stored]]] = []
 
     def develop(self, births: Sequence[Birth], meanwhile: Callable[[], None] = lambda: None) -> list[Made]:
@@ -152,26 +153,33 @@ class Dispatcher:
         if not (idle and self._queue):
             return
         share = math.ceil(births / len(ready))
-        rounds = math.ceil(share / max(self.stack_size, int(_BATCH_SECONDS / usual) if usual else 1))
-        for worker in sorted(idle, key=lambda worker: not self._queue.suits(worker)):
-            if jobs := [job for job in self._queue.take(worker, math.ceil(share / rounds)) if job.is_open]:
+        rounds = math.ceil(
+            share / max(self.stack_size, int(_BATCH_SECONDS / self._recent_pace) if usual else 1)
+        )
+        idle.sort(key=lambda worker: not self._queue.suits(worker))
+        taken = {worker: self._queue.take(worker, math.ceil(share / rounds)) for worker in idle}
+        for worker, jobs in taken.items():
+            if jobs := [job for job in jobs if job.is_open]:
                 self._start(worker, jobs, set(ready))
 
     def _start(self, worker: Hashable, jobs: list[_Job], ready: set[Hashable]) -> None:
-        births, lenders = [], {}
-        for job in jobs:
-            birth = replace(job.birth, ticket=next(self._tickets))
-            if birth.parent and (parent := self._parent_of(job)):
-                sha256 = parent.stored.sha256 if parent.writes.done() else None
-                birth = replace(birth, parent=replace(birth.parent, sha256=sha256, ticket=parent.ticket))
-                if parent.worker != worker and parent.worker in ready:
-                    lenders[parent.ticket] = parent.worker
-            births.append(birth)
-        is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
-        self._busy[worker] = _Batch(jobs, [birth.ticket for birth in births], self._clock(), is_doubled)
-        self._workers.start(worker, births, lenders)
+        lenders: dict[int, Hashable] = {}
 
-    def _doubled(self) -> list[_Batch]:
+        def located(job: _Job | None) -> Parent | None:
+            """The job's parent, with where it is to be had by now."""
+            if not (job and job.birth.parent and (made := self._parent_of(job))):
+                return job.birth.parent if job else None
+            if made.worker != worker and made.worker in ready:
+                lenders[made.ticket] = made.worker
+            sha256 = made.stored.sha256 if made.writes.done() else None
+            return replace(job.birth.parent, sha256=sha256, ticket=made.ticket)
+
+        births = [replace(job.birth, parent=located(job), ticket=next(self._tickets)) for job in jobs]
+        is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
+        self._busy[worker] = _Running(jobs, [birth.ticket for birth in births], self._clock(), is_doubled)
+        self._workers.start(worker, Batch(births, located(self._queue.peek(worker))), lenders)
+
+    def _doubled(self) -> list[_Running]:
         return [batch for batch in self._busy.values() if batch.is_doubled]
 
     def _deal_with_stragglers(self, usual: float) -> None:
@@ -217,6 +225,7 @@ class Dispatcher:
         self._unwritten.append(event.stored)
         if (birth := batch.jobs[0].birth).is_individual:
             self._paces[birth.generation] = max(self._paces.get(birth.generation, 0), batch.pace(now))
+            self._recent_pace += (batch.pace(now) - self._recent_pace) / 4 if batch.pace(now) else 0
             worked = {
                 "training": sum(outcome.train_seconds for outcome in event.outcomes),
                 "evaluation": sum(outcome.evaluate_seconds for outcome in event.outcomes),

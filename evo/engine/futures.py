@@ -1,30 +1,40 @@
-"""Waiting for several things without a thread of its own."""
+"""Waiting for several things without a thread that does nothing else."""
 
 import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
 
-def after(futures: Collection[Future[Any]], action: Callable[[], Result]) -> Future[Result]:
-    """The result of `action`, which the thread that ends the last future runs, unless this is cancelled."""
+def after(
+    futures: Collection[Future[Any]], action: Callable[[], Result], executor: Executor | None = None
+) -> Future[Result]:
+    """The result of `action`, once all have ended and unless this is cancelled first.
+
+    Without an executor it runs in the thread that ends the last.
+    """
     result: Future[Result] = Future()
     left, counting = len(futures) + 1, threading.Lock()
+
+    def act() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(action())
+            except BaseException as error:
+                result.set_exception(error)
 
     def count(_: object) -> None:
         nonlocal left
         with counting:
             left -= 1
-            is_last = not left
-        if is_last and result.set_running_or_notify_cancel():
-            try:
-                result.set_result(action())
-            except BaseException as error:
-                result.set_exception(error)
-                if not isinstance(error, Exception):  # Ctrl-C must not wait until somebody looks.
-                    raise
+            if left:
+                return
+        if executor:
+            executor.submit(act)
+        else:
+            act()
 
     for future in futures:
         future.add_done_callback(count)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
 
 import ecology
-from evo.engine.births import Birth, Developed, Event, Stored
+from evo.engine.births import Batch, Developed, Event, Stored
 from evo.engine.worker import Worker
 from evo.storage.run import StoredRun
 
@@ -13,24 +13,24 @@ class LocalWorkers:
     def __init__(self, run: StoredRun, worker: Worker) -> None:
         self._worker = worker
         self._ecology = run.ecology() if run.config.ecology.measure else None
-        self._births: Sequence[Birth] = ()
+        self._batch: Batch | None = None
         self._writes: list[Future[list[Stored]]] = []
 
     def ready(self) -> Sequence[Hashable]:
         return [self._worker]
 
-    def start(self, worker: Hashable, births: Sequence[Birth], lenders: Mapping[int, Hashable]) -> None:
-        self._births = births
+    def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
+        self._batch = batch
 
     def poll(self) -> Sequence[Event]:
         """The births' errors, and a request to stop, are raised as they are."""
-        births, self._births = self._births, ()
+        batch, self._batch = self._batch, None
         self._writes = [writes for writes in self._writes if not writes.done()]
-        if not births:
+        if not batch:
             wait(self._writes, return_when="FIRST_COMPLETED")
             return []
-        outcomes = self._worker.develop(births)
-        self._writes.append(self._worker.checkpoints.stored([birth.ticket for birth in births]))
+        outcomes = self._worker.develop(batch)
+        self._writes.append(self._worker.checkpoints.stored([birth.ticket for birth in batch.births]))
         return [Developed(self._worker, outcomes, self._writes[-1])]
 
     def replace(self, worker: Hashable, reason: str) -> None:

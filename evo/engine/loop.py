@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -40,12 +41,21 @@ def recover(writer: Writer) -> LoopState:
 
 
 class Loop:
-    def __init__(self, writer: Writer, workers: Workers, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        workers: Workers,
+        clock: Callable[[], float] = time.monotonic,
+        commits: Executor | None = None,
+    ) -> None:
+        """`commits` runs each commit: by default, a thread does."""
         self._writer, self._workers, self._clock = writer, workers, clock
         self._run = writer.run
         self._state = recover(writer)
         self._dispatcher = Dispatcher(workers, writer.run.config, clock)
-        self._committer = Committer(writer, self._state, self._dispatcher)
+        self._committer = Committer(
+            writer, self._state, self._dispatcher, commits or ThreadPoolExecutor(1, "committer")
+        )
 
     def run(self, deadline: float = math.inf, on_progress: Callable[[], None] = lambda: None) -> bool:
         """True once the run is complete; False if another generation would end after the deadline.

@@ -30,21 +30,31 @@ class Queue(Generic[Item]):
         return bool(self._ranks) and worker in self._ranks[min(self._ranks)]
 
     def take(self, worker: Hashable, count: int) -> list[Item]:
-        """Up to `count`: its own, then those that nobody holds, then from whoever has the most left."""
         taken: list[Item] = []
         while self._ranks and len(taken) < count:
             lines = self._ranks[rank := min(self._ranks)]
-            if worker in lines or None in lines:
-                holder = worker if worker in lines else None
-                taken.append(lines[holder].popleft())
-            else:
-                _, holder = max(((len(line), key) for key, line in lines.items()), key=lambda pair: pair[0])
-                taken.append(lines[holder].pop())
+            holder, end = _next_for(worker, lines)
+            taken.append(lines[holder].pop() if end else lines[holder].popleft())
             if not lines[holder]:
                 del lines[holder]
             if not lines:
                 del self._ranks[rank]
         return taken
 
+    def peek(self, worker: Hashable) -> Item | None:
+        """What the worker would take next."""
+        if not self._ranks:
+            return None
+        lines = self._ranks[min(self._ranks)]
+        holder, end = _next_for(worker, lines)
+        return lines[holder][end]
+
     def _line(self, rank: int, holder: Hashable) -> deque[Item]:
         return self._ranks.setdefault(rank, {}).setdefault(holder, deque())
+
+
+def _next_for(worker: Hashable, lines: dict[Hashable, deque[Item]]) -> tuple[Hashable, int]:
+    """A line and its end: the worker's own, then nobody's, then the back of the longest."""
+    if worker in lines or None in lines:
+        return worker if worker in lines else None, 0
+    return max(lines, key=lambda holder: len(lines[holder])), -1

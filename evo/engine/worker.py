@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from evo.engine import steps
-from evo.engine.births import Birth, Outcome
+from evo.engine.births import Batch, Birth, Outcome, Parent
 from evo.engine.checkpoints import Borrow, Checkpoints
 from evo.engine.devices import noting_nondeterminism, reproducible
 from evo.engine.failures import ON_ERROR, naming_failures
@@ -25,16 +25,17 @@ class Worker:
         self.checkpoints = Checkpoints(writer)
         self._instances = Instances(writer, device, heartbeat)
 
-    def develop(self, births: Sequence[Birth], borrow: Borrow = lambda ticket: None) -> list[Outcome]:
-        """An outcome for each birth, in order. All are of one generation, and each has a ticket of its own.
+    def develop(self, batch: Batch, borrow: Borrow = lambda ticket: None) -> list[Outcome]:
+        """An outcome for each birth, in order.
 
         Their checkpoints may still be being written: `checkpoints.stored` says when they are.
         """
-        record, first = self._writer.run.record, births[0]
+        record, births, first = self._writer.run.record, batch.births, batch.births[0]
         settings = record.settings_at(first.generation) if first.is_individual else record.settings
         stack_size = self._instances.under(settings).stack_size
         attempt = partial(
-            ON_ERROR[settings.config.development.on_error], partial(self._develop_stack, settings, borrow)
+            ON_ERROR[settings.config.development.on_error],
+            partial(self._develop_stack, settings, borrow, batch.upcoming),
         )
         outcomes: dict[int, Outcome] = {}
         resources = settings.config.resources
@@ -44,7 +45,7 @@ class Worker:
         return [outcomes[birth.slot] for birth in births]
 
     def _develop_stack(
-        self, settings: GenerationSettings, borrow: Borrow, births: Sequence[Birth]
+        self, settings: GenerationSettings, borrow: Borrow, upcoming: Parent | None, births: Sequence[Birth]
     ) -> list[Outcome]:
         started, organism = time.perf_counter(), self._instances.under(settings)
         stack = [
@@ -56,6 +57,8 @@ class Worker:
             for work in stack:
                 self._take(work, steps.steps_of(work.birth, settings).before_training)
             self._heartbeat()
+            if upcoming:
+                self.checkpoints.expect(upcoming, borrow)
             with naming_failures(self._writer, births), noting_nondeterminism(stack[0].warnings):
                 steps.train(stack)
             seconds = time.perf_counter() - started - sum(work.storage_seconds for work in stack)

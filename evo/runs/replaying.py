@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evo.engine.births import Birth
+from evo.engine.births import Batch, Birth
 from evo.engine.devices import choose_device
 from evo.engine.planning import births_after
 from evo.engine.rows import resolved_selection
@@ -85,7 +85,9 @@ def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
         worker = Worker(writer, choose_device(run.config.resources), lambda: None)
         with closing(worker.checkpoints):
             for index, births in enumerate(generations):
-                worker.develop([replace(_from_replayed_parent(b, hashes), ticket=b.id) for b in births])
+                worker.develop(
+                    Batch([replace(_from_replayed_parent(b, hashes), ticket=b.id) for b in births])
+                )
                 stored = worker.checkpoints.stored([birth.id for birth in births]).result()
                 hashes |= {birth.id: one.sha256 for birth, one in zip(births, stored, strict=True)}
                 if index:  # A long line must not fill the disk.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from evo.storage.folder import FolderStore, epoch_folder
-from evo.storage.run import StoredRun
+from evo.storage.run import SHARED, StoredRun
 from evo.storage.store import Store, StoreWriter
 from evo.storage.writer import Writer
 
@@ -45,6 +45,7 @@ def scratch_writer(run: StoredRun) -> Iterator[Writer]:
     """A writer whose run is this one with its own changes on top. They last as long as the block."""
     with tempfile.TemporaryDirectory(prefix="evo-scratch-") as folder:
         epoch_folder(Path(folder), 0).mkdir(parents=True)
+        Path(folder, SHARED).mkdir(parents=True)  # A worker flushes it, wherever its file lies.
         overlaid = copy.copy(run)
         overlaid.store = Overlay(run.store, FolderStore(Path(folder)))
         yield Writer(overlaid, epoch=0)

@@ -221,7 +221,7 @@ class Subject:
     def undisturbed(self):
         """The genealogy of the same run in this process."""
         total = StoredRun(self.path).config.generations
-        overrides = {"task.switches": "", "generations": total}
+        overrides = {"task.switches": "", "task.gated_writes": False, "generations": total}
         reference = evo.create(self.config, self.path.with_name("undisturbed"), overrides=overrides)
         evo.evolve(reference)
         return support.genealogy(reference)

@@ -40,8 +40,7 @@ def status(run):
 
 @pytest.mark.parametrize(("lineages", "each"), [(3, 1), (6, 2)])
 def test_lineages_are_spread_evenly_over_the_gpus(cluster, subject, lineages, each):
-    run = subject(generations=9, **{"population.size": lineages})
-    run.switch("slow", on=False)
+    run = subject(generations=9, **{"population.size": lineages, "task.pause": 0.2})
     run.switch("register")
     run.switch("hold")
 

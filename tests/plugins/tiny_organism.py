@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 import evo
+from evo.storage.weights import Checkpoint
 
 
 class Tiny(evo.Organism):
@@ -15,17 +16,42 @@ class Tiny(evo.Organism):
         """Seconds that each step takes."""
         by_hand: bool = False
         """Train with momentum written out: the first use of torch.optim costs a process seconds."""
+        rich: bool = False
+        """With BatchNorm, and a frozen table."""
+        gated_writes: bool = False
+        """This process's checkpoints wait for the switch hold-writes. Only for a process of the run's own."""
         switches: str = ""
         """A folder. While it holds a file with one of the names used below, the organism misbehaves."""
 
-    training_settings = frozenset({"pause", "switches"})
+    training_settings = frozenset({"pause", "switches", "gated_writes"})
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         if self.switched("unfit-once", consume=True):
             raise evo.InputError("this worker is unfit")
+        if self.settings.gated_writes:
+            write = Checkpoint.write
+
+            def gated(checkpoint, path):
+                while self.switched("hold-writes"):
+                    (Path(self.settings.switches) / f"writing-{os.getpid()}").touch()
+                    time.sleep(0.02)
+                write(checkpoint, path)
+
+            Checkpoint.write = gated
 
     def build(self):
+        if self.settings.rich:
+            table = torch.randn(4096, 4, generator=torch.Generator().manual_seed(0)) / 2
+            first = torch.nn.Linear(4, 4096, bias=False)
+            first.weight = torch.nn.Parameter(table, requires_grad=False)
+            rest = (
+                torch.nn.AvgPool1d(512),
+                torch.nn.BatchNorm1d(8),
+                torch.nn.Dropout(0.1),
+                torch.nn.Linear(8, 1),
+            )
+            return torch.nn.Sequential(first, *rest)
         return torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(4, 1))
 
     def train(self, lives):
@@ -35,6 +61,8 @@ class Tiny(evo.Organism):
             for rate in life.learning_rates:
                 self.loss(life.model, life.traits, life.rng).backward()
                 for name, weight in life.model.named_parameters():
+                    if not weight.requires_grad:
+                        continue
                     life.optimizer_state[name] = 0.5 * life.optimizer_state.get(name, 0) + weight.grad
                     weight.detach().sub_(life.optimizer_state[name], alpha=rate)
                     weight.grad = None

@@ -10,7 +10,7 @@ import torch
 
 import evo
 from evo.config import Config
-from evo.engine.births import Birth, Parent
+from evo.engine.births import Batch, Birth, Parent
 from evo.engine.local import LocalWorkers
 from evo.engine.loop import Loop
 from evo.engine.steps import steps_of
@@ -65,7 +65,7 @@ def test_a_worker_does_a_birth_under_the_settings_of_its_generation(evolved, tmp
     held = lease.Lease(fork)
     try:
         worker = Worker(held.writer, torch.device("cpu"), lambda: None)
-        worker.develop([Birth("child", {"alpha": row["trait_alpha"]}, 18, 3, 0, parent)])
+        worker.develop(Batch([Birth("child", {"alpha": row["trait_alpha"]}, 18, 3, 0, parent)]))
         (stored,) = worker.checkpoints.stored([0]).result()
     finally:
         held.release("stopped")

@@ -37,7 +37,7 @@ def trial(folder, redis, config, expected, step):
         def hook(event, _):
             if (
                 event in CHANGES
-                and threading.current_thread().name.startswith(("MainThread", "saver"))
+                and threading.current_thread().name.startswith(("MainThread", "saver", "committer"))
                 and next(changes) == step
             ):
                 os.kill(os.getpid(), signal.SIGKILL)
