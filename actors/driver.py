@@ -2,30 +2,30 @@
 
 import time
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ray
 
 from actors.launch import cluster, is_private
 from actors.nodes import check_nodes
-from actors.placement import Demand, beside_caller, live_nodes
+from actors.placement import Demand, WorkerCount, beside_caller, live_nodes, private_cpus
 from actors.selection_actor import SelectionActor
 from actors.watch import Lost, Monitor
 from ecology import InputError
 from evo.errors import RunFailed
+from evo.locations import Located, located
 from evo.runs.observing import Observers, OnGeneration
 from evo.storage import individuals
-from evo.storage.lease import State
+from evo.storage.keeper import State
 
 if TYPE_CHECKING:
     from evo.runs.driver import Start
 
 
 def evolve(
-    run: str | Path,
+    run: Located,
     *,
-    workers: int | None = None,
+    workers: WorkerCount = None,
     address: str | None = None,
     generations: int | None = None,
     redis: str | None = None,
@@ -36,24 +36,28 @@ def evolve(
 ) -> State:
     """Start or continue a run on Ray, as `evo.evolve` does in one process and with the same result.
 
-    `workers` is the number of lineage actors: by default one per GPU, or without GPUs per core. `address`
-    is as for `cluster`.
+    `workers` is the number of lineage actors: by default one per GPU, or without GPUs per core. With a
+    pair, the run starts with the first and asks Ray's autoscaler for the second. `address` is as
+    for `cluster`.
     """
     from evo.runs.driver import (
         drive,  # It loads torch, which the actors that import this package do not need.
     )
 
-    if workers is not None and workers < 1:
+    least, most = workers if isinstance(workers, tuple) else (0, workers)
+    if most is not None and most >= 1 and not 0 <= least <= most:
+        raise InputError(f"the least number of workers must be from 0 to the most, not {workers}")
+    if most is not None and most < 1:
         raise InputError("Ray needs at least 1 worker; evo.evolve runs without Ray")
     engine = partial(_on_ray, workers=workers, address=address)
     observers = Observers(progress, on_generation, track, report)
     local = is_private(address) and not (ray.is_initialized() and len(live_nodes()) > 1)
     return drive(
-        Path(run), engine, generations=generations, redis=redis, private_redis=local, observers=observers
+        located(run), engine, generations=generations, redis=redis, private_redis=local, observers=observers
     )
 
 
-def _on_ray(start: "Start", workers: int | None, address: str | None) -> bool:
+def _on_ray(start: "Start", workers: WorkerCount, address: str | None) -> bool:
     from evo.runs.driver import note_device
 
     def meanwhile() -> None:
@@ -63,7 +67,7 @@ def _on_ray(start: "Start", workers: int | None, address: str | None) -> bool:
     lease = start.lease
     config = lease.run.config
     resources = config.resources
-    cpus = workers and min(workers, config.population.size) * resources.threads
+    cpus = private_cpus(config, workers)
     with cluster(address, cpus=cpus, gpus=0 if resources.device == "cpu" else None):
         demand, node_checks = Demand.of(config, workers, live_nodes()), check_nodes(lease.writer)
         note_device(lease, "cuda" if demand.resource == "GPU" and resources.device != "cpu" else "cpu")

@@ -6,7 +6,10 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
 from actors.launch import check_listening
+from actors.private_ray import environment_with
 from ecology import InputError
+
+_ADDRESSES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 
 
 class Job:
@@ -15,7 +18,9 @@ class Job:
         if address != "auto":
             check_listening(address)
         try:
-            self._client = JobSubmissionClient(address)
+            # Ray's client would let these variables overrule the address.
+            with environment_with({} if address == "auto" else dict.fromkeys(_ADDRESSES)):
+                self._client = JobSubmissionClient(address)
             runtime_env = {"env_vars": dict(environment)} if environment else None
             self._id = self._client.submit_job(entrypoint=command, runtime_env=runtime_env)
         except (OSError, RuntimeError, ValueError, AuthenticationError) as error:

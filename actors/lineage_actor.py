@@ -4,13 +4,13 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
 
-from actors.watch import Monitored, Reference, remote
+from actors.watch import Monitored, Reference, blaming_the_mount, remote
 from evo.engine.births import Batch, Outcome, Stored
+from evo.locations import Location
 
 
 @dataclass(frozen=True)
@@ -31,32 +31,37 @@ class WorkerSpec:
 
 
 # It answers for its checkpoints while it trains.
-@remote(max_concurrency=2, concurrency_groups={"lending": 1, "storing": 1})
+@remote(max_concurrency=2, concurrency_groups={"births": 1, "lending": 1, "storing": 1})
 class LineageActor(Monitored):
     _lent: tuple[int, Reference] | None = None
 
-    def open(self, path: Path, epoch: int) -> WorkerSpec:
-        writer = self._join_epoch(path, epoch)
+    def open(self, path: Location, epoch: int) -> WorkerSpec:
+        if gpus := tuple(map(str, ray.get_gpu_ids())):  # Ray does this too, unless it has been told not to.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         # Before torch loads. Huge pages halve the cost of a large model's fresh memory.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        with blaming_the_mount():
+            writer = self._join_epoch(path, epoch)
         # The selection actor imports this module too, and should not have to load torch.
         from evo.engine.devices import choose_device
         from evo.engine.worker import Worker
 
-        gpus = tuple(map(str, ray.get_gpu_ids()))
-        device = choose_device(writer.run.config.resources, gpu_granted=bool(gpus))
-        self._worker = Worker(writer, device, self.beat)
+        with blaming_the_mount():
+            device = choose_device(writer.run.config.resources, gpu_granted=bool(gpus))
+            self._worker = Worker(writer, device, self.beat)
         self.beat()
         return WorkerSpec(
             ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), gpus, device.type
         )
 
+    @ray.method(concurrency_group="births")
     def develop(self, batch: Batch, lenders: Mapping[int, Any]) -> list[Outcome]:
         """`lenders` are the actors that may hold the parents, by ticket."""
         from actors.lending import borrow
 
         self._lent = None
-        return self._worker.develop(batch, lambda ticket: borrow(lenders.get(ticket), ticket))
+        with blaming_the_mount():
+            return self._worker.develop(batch, lambda ticket: borrow(lenders.get(ticket), ticket))
 
     @ray.method(concurrency_group="storing")
     def stored(self, tickets: Sequence[int]) -> list[Stored]:

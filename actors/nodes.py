@@ -1,4 +1,4 @@
-"""Checking that a node can work on a run: it has the driver's code, and it sees the run folder."""
+"""Checking that a node can work on a run: it has the driver's code, and it reaches the run."""
 
 import math
 import time
@@ -12,7 +12,6 @@ from actors.placement import Node, live_nodes
 from actors.watch import PULSE_SECONDS, Lost, Reference, is_ready, remote, result
 from ecology import InputError
 from evo.errors import RunFailed
-from evo.storage.folder import epoch_folder
 from evo.storage.writer import Writer
 
 _ANSWER_SECONDS = 120
@@ -20,12 +19,11 @@ _ANSWER_SECONDS = 120
 _AGAIN_SECONDS = 300
 
 
-def _inspector() -> Callable[[str], tuple[str | None, bool, bool]]:
+def _inspector() -> Callable[[str, int], tuple[str | None, str | None]]:
     """An inner function is sent whole, so it also runs on a node that lacks the product."""
 
-    def inspect(folder: str) -> tuple[str | None, bool, bool]:
+    def inspect(run: str, epoch: int) -> tuple[str | None, str | None]:
         import hashlib
-        import os
         from importlib.metadata import PackageNotFoundError, version
         from importlib.util import find_spec
         from pathlib import Path
@@ -42,7 +40,11 @@ def _inspector() -> Callable[[str], tuple[str | None, bool, bool]]:
                 release = f"{version('evo-ecology')} (code {digest.hexdigest()[:8]}, {libraries})"
         except PackageNotFoundError:
             pass
-        return release, os.access(folder, os.F_OK), os.access(folder, os.W_OK)
+        try:
+            from evo.storage.access import access_fault
+        except ImportError:  # Its release is another, which is the fault that is named.
+            return release, None
+        return release, access_fault(run, epoch)
 
     return inspect
 
@@ -75,7 +77,7 @@ class NodeChecks:
                 continue
             if is_ready(self._asked[key]):
                 try:
-                    fault = self._fault(writer, *result(self._asked.pop(key)))
+                    fault = self._fault(*result(self._asked.pop(key)))
                 except Lost:
                     continue  # It is asked again if it is still alive.
                 except RunFailed as error:
@@ -96,23 +98,21 @@ class NodeChecks:
         there = NodeAffinitySchedulingStrategy(key, soft=False)
         task = remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_inspector())
         self._asked[key], self._asked_at[key] = (
-            task.remote(str(epoch_folder(writer.run.path, writer.epoch))),
+            task.remote(str(writer.run.path), writer.epoch),
             time.monotonic(),
         )
 
-    def _fault(self, writer: Writer, release: str | None, sees: bool, writes: bool) -> str | None:
+    def _fault(self, release: str | None, access: str | None) -> str | None:
         if release != self.release:
             found = f"evo-ecology {release}" if release else "no evo-ecology"
             return f"has {found}, and the driver has {self.release}"
-        if not sees:
-            return f"does not see {writer.run.path}: a run needs a file system that all nodes share"
-        return None if writes else f"may not write in {writer.run.path}"
+        return access
 
 
 def check_nodes(writer: Writer) -> NodeChecks:
     """Check every node, and raise InputError for those that are unfit."""
     node_checks = NodeChecks(
-        _inspector()(str(epoch_folder(writer.run.path, writer.epoch)))[0],
+        _inspector()(str(writer.run.path), writer.epoch)[0],
         {ray.get_runtime_context().get_node_id()},
     )
     while waiting := [

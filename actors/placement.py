@@ -1,11 +1,13 @@
 """How many lineage actors a cluster has room for."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import ray
+from ray._private.state import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ecology import InputError
@@ -13,6 +15,9 @@ from evo.config import Config
 
 Node = Mapping[str, Any]
 """An entry of `ray.nodes()`."""
+WorkerCount = int | tuple[int, int] | None
+"""A number; the least and the most; or None for as many as there is room for."""
+_UNLIMITED = 10_000
 
 
 @dataclass(frozen=True)
@@ -22,27 +27,43 @@ class Demand:
     resource: str
     amount: float
     workers: int | None
-    """How many, or None for as many as there is room for."""
+    """How many at most, or None for as many as there is room for."""
+    least: int | None = None
+    """With how many it starts, if it does not wait for all."""
 
     @classmethod
-    def of(cls, config: Config, workers: int | None, nodes: Sequence[Node]) -> Self:
-        """Raise InputError if the cluster has no room for it."""
-        resources = config.resources
+    def of(cls, config: Config, workers: WorkerCount, nodes: Sequence[Node]) -> Self:
+        """Raise InputError if the cluster has no room for it, and is not known or meant to grow."""
+        resources, size = config.resources, config.population.size
         if resources.device == "cuda" and not resources.gpus_per_worker:
             raise InputError('resources.device is "cuda", but resources.gpus_per_worker is 0')
-        has_gpus = any(node["Resources"].get("GPU") for node in nodes)
-        workers = workers and min(workers, config.population.size)
+        possible = possible_nodes()
+        has_gpus = any(node["Resources"].get("GPU") for node in (*nodes, *possible))
+        least, most = workers if isinstance(workers, tuple) else (None, workers)
+        counts = most and min(most, size), least and min(least, size)
         if resources.gpus_per_worker and (has_gpus or resources.device == "cuda"):
-            demand, setting = cls("GPU", resources.gpus_per_worker, workers), "gpus_per_worker"
+            demand, setting = cls("GPU", resources.gpus_per_worker, *counts), "gpus_per_worker"
         else:
-            demand, setting = cls("CPU", resources.threads, workers), "threads"
-        if (room := demand.room(nodes)) < (workers or 1):
-            total = sum(node["Resources"].get(demand.resource, 0) for node in nodes)
+            demand, setting = cls("CPU", resources.threads, *counts), "threads"
+        # Not every autoscaler says what it can add, so MIN:MAX is taken at its word where none does.
+        if (room := demand.eventual_room(nodes)) < demand.needed and (least is None or possible):
+            has = "can have" if possible else "has"
+            total = max(
+                sum(n["Resources"].get(demand.resource, 0) for n in some) for some in (nodes, possible)
+            )
             raise InputError(
-                f"the cluster has {total:g} {demand.resource}s, which is room for {room} workers of {demand} "
-                f"(resources.{setting}), and this run needs {workers or 1}"
+                f"the cluster {has} {total:g} {demand.resource}s, which is room "
+                f"for {room} workers of {demand} (resources.{setting}), and this run needs {demand.needed}"
             )
         return demand
+
+    @property
+    def needed(self) -> int:
+        """To begin."""
+        return (self.workers if self.least is None else self.least) or 1
+
+    def eventual_room(self, nodes: Sequence[Node]) -> int:
+        return max(self.room(nodes), self.room(possible_nodes()))
 
     def room(self, nodes: Sequence[Node]) -> int:
         held = [node["Resources"].get(self.resource, 0) for node in nodes]
@@ -63,6 +84,24 @@ class Demand:
 
 def live_nodes() -> list[Node]:
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def possible_nodes() -> list[Node]:
+    """The resources of all that the cluster's autoscaler could run at once, if it says."""
+    groups = getattr(state.get_cluster_config(), "node_group_configs", ())
+    return [
+        {"Resources": dict(group.resources)}
+        for group in groups
+        for _ in range(_UNLIMITED if group.max_count < 0 else min(group.max_count, _UNLIMITED))
+    ]
+
+
+def private_cpus(config: Config, workers: WorkerCount) -> int | None:
+    """What a Ray of the run's own must declare. It has no autoscaler, so a range takes the cores."""
+    threads = config.resources.threads
+    if isinstance(workers, tuple):
+        workers = max(workers[0], min(workers[1], (os.cpu_count() or 1) // threads), 1)
+    return workers and min(workers, config.population.size) * threads
 
 
 def beside_caller() -> NodeAffinitySchedulingStrategy:

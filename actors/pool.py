@@ -26,20 +26,31 @@ class WorkerPool:
         self._unfit: dict[Monitor, str] = {}
         """Those that could not open the run, and why. Each is kept, so that no other gets its device."""
         self._assembled = False
-        self._wanted = 0
+        self._wanted = self._room = 0
         self._failed_starts = 0
         self._polled = 0.0
         self._seconds_without_workers = 0.0
 
     def assemble(self) -> None:
-        """Give actors that start together a moment, so that the first does not get every birth."""
-        deadline = math.inf
-        while (self._starting or not self.ready) and time.monotonic() < deadline:
+        """Wait for the least number, and a moment for others that are starting."""
+        least, deadline, waited = self._demand.least or 1, math.inf, False
+        give_up = time.monotonic() + self._resources.wait_seconds
+        while True:
             self._heartbeat()
             self.poll()
-            time.sleep(0.02)
-            if self.ready:
+            if not waited and self._demand.room(live_nodes()) < least:
+                self._writer.notice(f"Waiting for the cluster to have room for {least} of {self._demand}.")
+            waited = True
+            if len(self.ready) >= least:
                 deadline = min(deadline, time.monotonic() + self._resources.silent_seconds)
+                if time.monotonic() >= deadline or len(self.ready) >= min(self._wanted, self._room):
+                    break
+            elif self.ready and time.monotonic() > give_up:
+                self._writer.warn(
+                    f"only {len(self.ready)} of at least {least} workers have come: going on with those"
+                )
+                break
+            time.sleep(0.02)
         self._assembled = True
 
     def poll(self) -> dict[Monitor, str]:
@@ -79,9 +90,9 @@ class WorkerPool:
             for worker in self._starting:  # They may have been placed on it, or may still be.
                 worker.kill()
             self._starting.clear()
-        room = self._demand.room([node for node in nodes if node["NodeID"] not in faulty])
+        self._room = self._demand.room([node for node in nodes if node["NodeID"] not in faulty])
         self._wanted = self._demand.workers or min(
-            max(self._wanted, room, 1), self._writer.run.config.population.size
+            max(self._wanted, self._room, 1), self._writer.run.config.population.size
         )
         selector = {"ray.io/node-id": f"!in({','.join(faulty)})"} if faulty else None
         for _ in range(self._wanted - len(self.ready) - len(self._starting)):

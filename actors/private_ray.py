@@ -4,7 +4,6 @@ import os
 import site
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from evo.errors import RunFailed
+from evo.storage.scratch import scratch_folder
 
 _REAL_HOME = "EVO_REAL_HOME"
 
@@ -43,7 +43,7 @@ def private_environment(folder: Path) -> Iterator[None]:
     }
     reachable, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
-        with _environment(settings):
+        with environment_with(settings):
             yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = reachable
@@ -61,8 +61,7 @@ def private_ray(start: Callable[[], None]) -> Iterator[None]:
     driver = psutil.Process()
     others = set(driver.children())
     with ExitStack() as stack:
-        temporary = tempfile.TemporaryDirectory(prefix="evo-", dir=_short_temp(), ignore_cleanup_errors=True)
-        folder = Path(stack.enter_context(temporary))
+        folder = stack.enter_context(scratch_folder("evo-", Path(_short_temp())))
         try:
             with private_environment(folder):
                 start()
@@ -72,7 +71,7 @@ def private_ray(start: Callable[[], None]) -> Iterator[None]:
             own = set(driver.children()) - others
             stack.callback(_shut_down, own)
         pids = [str(process.pid) for process in _with_descendants(own)]
-        reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(folder), *pids]
+        reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(folder.parent), *pids]
         # In a session of its own, which Ctrl-C does not reach.
         waiting = subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True)
         stack.enter_context(waiting)
@@ -105,12 +104,19 @@ def _short_temp() -> str:
 
 
 @contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
+def environment_with(settings: Mapping[str, str | None]) -> Iterator[None]:
+    """None unsets a variable."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in settings}
+    apply(settings)
     try:
         yield
     finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
+        apply(before)

@@ -5,10 +5,9 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -19,9 +18,11 @@ from actors.deaths import Traces
 from actors.private_ray import restore_home
 from ecology import InputError
 from evo.config import Resources
-from evo.errors import RunFailed, WorkerFault
+from evo.errors import RunFailed, WorkerFault, is_mount_fault
+from evo.locations import Location
 from evo.storage.lease import await_lapse
 from evo.storage.run import StoredRun
+from evo.storage.stores import open_store
 from evo.storage.writer import Writer
 
 Reference = Any
@@ -52,11 +53,14 @@ class Monitored:
     def traces(self) -> Traces:
         return Traces.of_this_process(ray.get_runtime_context().get_node_id())
 
-    def _join_epoch(self, path: Path, epoch: int) -> Writer:
+    def _join_epoch(self, path: Location, epoch: int) -> Writer:
         """Work for this epoch, and no longer: Ray can leave an actor running long after its driver."""
         gc.set_threshold(20_000)  # As in evoctl: searching torch for cycles as it loads costs a second.
         restore_home()
-        writer = Writer(StoredRun(path), epoch)
+        store = open_store(path)
+        store.wait_out_outages(Resources().wait_seconds)  # Until the run's own setting has been read.
+        writer = Writer(StoredRun(path, store=store), epoch)
+        store.wait_out_outages(writer.run.config.resources.wait_seconds)
 
         def end_with_epoch() -> None:
             await_lapse(writer)
@@ -64,6 +68,17 @@ class Monitored:
 
         threading.Thread(target=end_with_epoch, daemon=True).start()
         return writer
+
+
+@contextmanager
+def blaming_the_mount() -> Iterator[None]:
+    """In an actor: whatever a failed mount has led to, another actor may well succeed."""
+    try:
+        yield
+    except Exception as error:
+        if is_mount_fault(error):
+            raise WorkerFault(str(error)) from error
+        raise
 
 
 class Monitor:

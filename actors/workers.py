@@ -29,7 +29,13 @@ class RayWorkers:
         self._writes: dict[Monitor, deque[Future[list[Stored]]]] = defaultdict(deque)
         """One for each of its calls `behind`."""
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
+        self._looked, self._awake = time.monotonic(), 0.0
         pool.assemble()
+
+    def now(self) -> float:
+        before, self._looked = self._looked, time.monotonic()
+        self._awake += min(self._looked - before, 4 * PULSE_SECONDS)
+        return self._awake
 
     def ready(self) -> Sequence[Monitor]:
         return list(self._pool.ready)

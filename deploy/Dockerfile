@@ -4,15 +4,15 @@
 FROM python:3.11-bookworm AS build
 # This stage has the compiler for microgpt's native kernel.
 COPY . /source
-ARG EXTRAS=huggingface
+ARG EXTRAS=buckets,huggingface
 RUN python -m venv /opt/evo \
     && /opt/evo/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]"
 
 FROM python:3.11-slim-bookworm
-# KubeRay's health probes call wget.
+# KubeRay's health probes call wget, and the cluster launcher's head reaches its workers by ssh and rsync.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends wget \
+    && apt-get install --yes --no-install-recommends openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 evo \
     && install --directory --owner evo /runs

@@ -1,8 +1,9 @@
 #!/bin/bash
 # sbatch deploy/slurm.sbatch CONFIG --out RUN [more options of evoctl run]
 #
-# Submit it with the environment activated. That environment, your home folder and RUN must be on a file
-# system that the nodes share. A job that is requeued or submitted again goes on where the last one stopped.
+# Submit it with the environment activated. That environment and your home folder must be on a file system
+# that the nodes share, and RUN too unless it is in a bucket. A job that is requeued or submitted again goes
+# on where the last one stopped.
 #
 #SBATCH --job-name=evo
 #SBATCH --nodes=2
@@ -19,6 +20,11 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN
 # With this file, Ray does not ask cloud metadata addresses which provider it runs on.
 [ -e ~/ray_bootstrap_config.yaml ] || echo '{}' >~/ray_bootstrap_config.yaml
+
+# Ray's usual folder may be another user's. The name is short, as Ray puts sockets deep within it.
+export RAY_TMPDIR=${RAY_TMPDIR:-/tmp}/evo${SLURM_JOB_ID:-$$}
+# From Slurm 22.05 to 23.11, srun does not take this from the job.
+export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 port=${RAY_PORT:-$((20000 + SLURM_JOB_ID % 10000))}

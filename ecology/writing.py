@@ -1,6 +1,7 @@
 """Writing a file that a user asked for, so that it is never seen by halves."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,8 @@ from ecology.errors import InputError
 
 def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
     """Create or replace a file in one rename. A pipe or a device is written as it is."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", str(path)) and not Path(path.parts[0]).exists():
+        raise InputError(f"this file can only be written to a local path, not to {path.parts[0]}//")
     target = path.resolve()
     in_place = path.exists() and not path.is_file()
     draft = path if in_place else target.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -1,6 +1,10 @@
 """The ways in which a run ends before its last generation. Bad input is `ecology.InputError`."""
 
+import errno
+import re
 import warnings
+
+MOUNT_FAULTS = (errno.ESTALE, errno.EIO)
 
 
 class InputWarning(UserWarning):
@@ -29,6 +33,10 @@ class WorkerFault(RunFailed):
     """This process's device or mount has failed, so another worker may well succeed."""
 
 
+class StoreUnreachable(WorkerFault):
+    """A bucket has not answered for as long as this process would wait."""
+
+
 class ParentUnavailable(RunFailed):
     """A birth's parent is not stored yet, and the worker that has it does not answer."""
 
@@ -42,3 +50,16 @@ class Fenced(RunFailed):
 
 class StopRequested(BaseException):
     """Somebody asked the run to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+def error_number(error: BaseException) -> int | None:
+    """The system's errno. safetensors has it only in its message, as libraries in Rust do."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    said = re.search(r"\(os error (\d+)\)", str(error))
+    return int(said[1]) if said else None
+
+
+def is_mount_fault(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, is of a file system that has failed this process."""
+    return error is not None and (error_number(error) in MOUNT_FAULTS or is_mount_fault(error.__cause__))

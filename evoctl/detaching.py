@@ -12,6 +12,8 @@ from ecology import InputError
 from evo.runs.view import RunView
 
 _START_SECONDS = 90
+HANDOVER = "EVO_REDIS_HANDOVER"
+"""In a Ray job: the token for which its run gives the Redis URL."""
 
 
 class _Driver(Protocol):
@@ -46,12 +48,13 @@ def detach(
 ) -> str:
     """Have `evoctl ARGUMENTS` run elsewhere, and return who runs it once that has passed its checks."""
     before, offset = run.await_free_lease(), run.notices()[1]
-    environment = {"EVO_REDIS_URL": redis} if redis else {}  # A command line would show its password.
     if address is None:
+        environment = {"EVO_REDIS_URL": redis} if redis else {}  # A command line would show its password.
         driver: _Driver = _Background(run, arguments, environment)
     else:
         from actors.jobs import Job
 
+        environment = {HANDOVER: run.hand_over(redis)} if redis else {}
         # The head may have this very interpreter without having it on its PATH.
         python = f'"$(command -v {shlex.quote(sys.executable)} || echo python)"'
         driver = Job(

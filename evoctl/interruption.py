@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal all stop a run in good order."""
+"""Ctrl-C, SIGTERM and a closed terminal all stop a run in good order, and a closed pipe does not stop it."""
 
 import signal
 from collections.abc import Iterator
@@ -12,6 +12,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
     """Within the block a signal raises KeyboardInterrupt, once; the exit status is then 128 + its number."""
+    from evo.runs.output import forgiving_output
+    from evo.runs.stopping import exit_if_stuck
+
     received: list[int] = []
 
     def interrupt(number: int, _: object) -> None:
@@ -22,8 +25,10 @@ def stopping_on_signals() -> Iterator[None]:
     # Under nohup, SIGHUP stays ignored.
     caught = [n for n in _SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
     before = {number: signal.signal(number, interrupt) for number in caught}
+    exit_if_stuck()
     try:
-        yield
+        with forgiving_output():
+            yield
     except BaseException:  # A library may turn the interrupt into an error of its own.
         if not received:
             raise

@@ -4,13 +4,14 @@ Commands import this to define their options, so all that is slow to import wait
 """
 
 import inspect
+import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial, wraps
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,6 +19,7 @@ import typer
 import evo
 from ecology import InputError
 from evo.errors import warn
+from evo.locations import Location
 from evoctl.interruption import stopping_on_signals
 from evoctl.options import Redis, declare_parameters
 from evoctl.output import say
@@ -33,10 +35,22 @@ class Tracker(StrEnum):
     tensorboard = "tensorboard"
 
 
+def _workers(given: str) -> int | tuple[int, int]:
+    if not (numbers := re.fullmatch(r"(\d+)(?::(\d+))?", given.strip())):
+        raise InputError(f"--workers takes a number or MIN:MAX, not {given!r}")
+    least, most = int(numbers[1]), numbers[2] and int(numbers[2])
+    if most is not None and int(most) < max(least, 1):
+        raise InputError(f"in --workers {given}, MAX must be at least MIN, and at least 1")
+    return least if most is None else (least, int(most))
+
+
 Workers = Annotated[
-    int | None,
+    Any,
     typer.Option(
-        min=0, help="Lineage actors; 0 is in-process, without Ray. Default: one per GPU, or per core."
+        metavar="N|MIN:MAX",
+        parser=_workers,
+        help="Lineage actors; 0 is in-process, without Ray. MIN:MAX starts with MIN, and asks Ray's "
+        "autoscaler for MAX. Default: one per GPU, or per core.",
     ),
 ]
 Address = Annotated[
@@ -75,7 +89,7 @@ class Launch:
 
             check_installed(self.track)
 
-    def start(self, out: Path, create: Callable[[], Path]) -> None:
+    def start(self, out: Location, create: Callable[[], Location]) -> None:
         """Make a run in `out` and evolve it. Its folder is removed if its start is refused."""
         from evo.runs.drafts import DraftRuns
 
@@ -84,25 +98,27 @@ class Launch:
             create()
             self.resume(out)
 
-    def resume(self, path: Path, generations: int | None = None) -> None:
+    def resume(self, path: Location, generations: int | None = None) -> None:
         """Evolve one run with a progress display and a closing summary, or hand it to a detached driver."""
         from evo.runs.view import RunView
+        from evoctl.detaching import HANDOVER
         from evoctl.summary import closing_summary
 
         run = RunView(path)
         if self.detach:
             self._detach(run, path, generations)
             return
-        logged = run.notices()[1]
+        logged, token = run.notices()[1], os.environ.pop(HANDOVER, None)
+        driver = (replace(self, redis=run.take_over(token)) if token else self)._driver()
         try:
-            state = self._driver()(path, generations=generations, progress=True)
+            state = driver(path, generations=generations, progress=True)
         except KeyboardInterrupt:
             say(closing_summary(path, "stopped", None, logged))
             raise
         say(closing_summary(path, state, _report(path) if state == "finished" else None, logged))
 
     def finish_all(
-        self, runs: Sequence[Path], report: "Callable[[RunResult], None]" = lambda result: None
+        self, runs: Sequence[Location], report: "Callable[[RunResult], None]" = lambda result: None
     ) -> None:
         """Evolve the unfinished runs on at most one Ray. Raises RunFailed at the end if any is left."""
         from evo.runs.view import RunView
@@ -142,13 +158,14 @@ class Launch:
             actors.evolve, workers=self.workers, address=self.address, redis=self.redis, track=self.track
         )
 
-    def _detach(self, run: "RunView", as_typed: Path, generations: int | None) -> None:
+    def _detach(self, run: "RunView", as_typed: Location, generations: int | None) -> None:
         from evo.runs.advice import config_warnings
         from evoctl.detaching import detach
 
         for message in config_warnings(run.config):  # The driver's own go to its log.
             warn(message)
-        options = {"--workers": self.workers, "--generations": generations, "--track": self.track}
+        workers = "{}:{}".format(*self.workers) if isinstance(self.workers, tuple) else self.workers
+        options = {"--workers": workers, "--generations": generations, "--track": self.track}
         given = [f"{flag}={value}" for flag, value in options.items() if value is not None]
         driver = detach(run, ["resume", str(run.path), *given], self.address, self.redis, self.workers != 0)
         quoted = shlex.quote(str(as_typed))
@@ -159,12 +176,10 @@ class Launch:
         if self.workers == 0:
             return nullcontext()
         import actors
+        from actors.placement import private_cpus
 
-        configs, cpus = [run.config for run in runs], None
-        if self.workers:
-            cpus = self.jobs * max(
-                min(self.workers, c.population.size) * c.resources.threads for c in configs
-            )
+        configs = [run.config for run in runs]
+        cpus = self.workers and self.jobs * max(private_cpus(config, self.workers) or 0 for config in configs)
         gpus = 0 if all(config.resources.device == "cpu" for config in configs) else None
         return actors.cluster(self.address, cpus=cpus, gpus=gpus)
 
@@ -176,7 +191,9 @@ class Launch:
 
         nodes = live_nodes()
         demands = [Demand.of(run.config, self.workers, nodes) for run in runs]
-        return min(self.jobs, *(demand.room(nodes) // (demand.workers or 1) for demand in demands))
+        return min(
+            self.jobs, *(max(demand.eventual_room(nodes) // (demand.workers or 1), 1) for demand in demands)
+        )
 
 
 def with_launch(*, without: str) -> Callable[[Command], Command]:
@@ -199,7 +216,7 @@ for_one_run = with_launch(without="jobs")
 for_several_runs = with_launch(without="detach")
 
 
-def _report(path: Path) -> Path | None:
+def _report(path: Location) -> Location | None:
     from evoctl.report import write_report
 
     try:

@@ -4,19 +4,27 @@ import inspect
 import os
 import tomllib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ecology import InputError
+from evo.locations import located
 
 if TYPE_CHECKING:
     from evo.genealogy.queries import Genealogy
 
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file or a preset's name.")]
-RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Out = Annotated[Path, typer.Option("--out", metavar="FOLDER", help="A new or empty folder.")]
+RunArgument = Annotated[Any, typer.Argument(metavar="RUN", parser=located, help="A run's folder or address.")]
+Out = Annotated[
+    Any,
+    typer.Option(
+        "--out",
+        metavar="FOLDER",
+        parser=located,
+        help="A new or empty folder, or an address in s3://, gs:// or az://.",
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, as in --set population.size=8."),
@@ -42,7 +50,7 @@ def opened(run: str, redis: str | None) -> "Genealogy":
     from evo.genealogy.queries import open_genealogy
     from evo.runs.view import is_run
 
-    return open_genealogy(run, redis or (None if is_run(Path(run)) else os.environ.get("EVO_REDIS_URL")))
+    return open_genealogy(run, redis or (None if is_run(run) else os.environ.get("EVO_REDIS_URL")))
 
 
 def parsed_overrides(assignments: list[str] | None) -> dict[str, Any]:

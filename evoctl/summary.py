@@ -1,13 +1,13 @@
 """What a run's last lines say: what happened, and what to type next."""
 
 import shlex
-from pathlib import Path
 
+from evo.locations import Location
 from evo.runs.progress import finite_risks, trait_means
 from evo.runs.view import RunView, described_times
 
 
-def closing_summary(path: Path, state: str, report: Path | None, logged: int) -> str:
+def closing_summary(path: Location, state: str, report: Location | None, logged: int) -> str:
     """`logged` is the offset in the run's log at which this start began."""
     run, typed = RunView(path), shlex.quote(str(path))
     reached, total = run.loop_state(), run.config.generations

@@ -9,10 +9,12 @@ from tests.evo.genealogy import made_up
 # A test's results must not depend on the shell that runs it, and no test may reach a server that it names.
 for name in ("EVO_REDIS_URL", "EVO_TOKEN", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
     os.environ.pop(name, None)
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+    del os.environ[name]
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 
 # Files that start many processes. They go first, so that none is left running alone at the end.
-LONG = ("tests/actors/", "tests/test_docs", "tests/release/", "tests/scripts/")
+LONG = ("tests/actors/", "tests/evo/storage/", "tests/test_docs", "tests/release/", "tests/scripts/")
 
 
 def pytest_collection_modifyitems(items):
@@ -29,6 +31,27 @@ def redis_server():
 @pytest.fixture
 def redis_url(redis_server):
     return redis_server.url
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """A server, which this process and its children are pointed at."""
+    from tests.buckets import S3Server
+
+    server = S3Server()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (
+            server.environment | {"XDG_STATE_HOME": str(tmp_path_factory.mktemp("state"))}
+        ).items():
+            patch.setenv(name, value)
+        yield server
+    server.close()
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def place(request, tmp_path):
+    """Where a test's runs go: in turn, each kind of store."""
+    return tmp_path / "runs" if request.param == "folder" else request.getfixturevalue("s3").address()
 
 
 @pytest.fixture(scope="session")

@@ -90,9 +90,20 @@ def write_config(path, config):
     return path
 
 
+def plain_table(run):
+    """As pyarrow alone reads it. A bucket is on the server that the test's variables name."""
+    if not str(run).startswith("s3://"):
+        return pq.read_table(Path(run) / "individuals")
+    from pyarrow.fs import S3FileSystem
+
+    keys = {"access_key": os.environ["AWS_ACCESS_KEY_ID"], "secret_key": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    files = S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], region="us-east-1", **keys)
+    return pq.read_table(f"{run}/individuals/".removeprefix("s3://"), filesystem=files)
+
+
 def genealogy(run):
     """The rows of a run, without the columns that may differ between equal runs."""
-    table = pq.read_table(Path(run) / "individuals")
+    table = plain_table(run)
     return table.select([name for name in table.column_names if not name.startswith("time_")]).to_pylist()
 
 

@@ -128,6 +128,9 @@ Event = Developed | Failed | Gone
 class Workers(Protocol):
     """The worker seam. It only carries messages: `dispatch` decides who does what, and what a loss means."""
 
+    def now(self) -> float:
+        """Seconds on a clock that stands still while all of the run's processes do, as on a laptop asleep."""
+
     def ready(self) -> Sequence[Hashable]:
         """All that can take births, or are doing some."""
 

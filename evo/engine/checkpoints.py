@@ -1,11 +1,12 @@
 """A worker's checkpoints: those that its births start from, and those that it stores behind its training."""
 
+import ctypes
 import math
 import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from evo.engine.births import Birth, Parent, Stored
@@ -22,6 +23,8 @@ _MOST_HELD = 256
 # A sync mostly waits, and the disk can merge several.
 _SAVERS = 4
 _LARGE_BYTES = 2**24
+# The heap keeps gaps between the tensors that outlive a birth: up to a tenth of their size, with distilgpt2.
+_WITH_GAPS = 1.125
 
 Loan = Checkpoint | str | None
 """What a worker has of a birth of its own: the checkpoint, else the hash under which it is stored."""
@@ -44,7 +47,8 @@ class _Held:
 class Checkpoints:
     """One thread does the births. Others may call `lend` and `stored` meanwhile."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Writer, savers: Executor | None = None) -> None:
+        """`savers` writes the small checkpoints: by default, threads do."""
         self._writer = writer
         self._held: OrderedDict[int | str, _Held] = OrderedDict()
         """By ticket or by name. The last used comes last."""
@@ -52,7 +56,7 @@ class Checkpoints:
         self._writes: dict[int, tuple[int, Future[Stored]]] = {}
         """By ticket, with the generation."""
         self._generation = 0
-        self._savers = ThreadPoolExecutor(_SAVERS, "saver")
+        self._savers = savers or ThreadPoolExecutor(_SAVERS, "saver")
         self._large_savers = ThreadPoolExecutor(_SAVERS, "saver", _give_way)
         self._fetcher = ThreadPoolExecutor(1, "fetcher", _give_way)
         self._expected: tuple[Parent, Future[tuple[int | str, Checkpoint]]] | None = None
@@ -114,6 +118,8 @@ class Checkpoints:
             self._held.move_to_end(key)
         while not self._trim():
             wait([held.write for held in self._held.values() if held.write], return_when="FIRST_COMPLETED")
+        if self._largest >= _LARGE_BYTES:
+            _return_freed_memory()
 
     def _found(self, parent: Parent, borrow: Borrow) -> tuple[int | str, Checkpoint]:
         """With the key to hold it under."""
@@ -142,7 +148,7 @@ class Checkpoints:
     @property
     def _bound(self) -> float:
         chosen = self._writer.run.config.resources.checkpoint_mb
-        return max(DEFAULT_BYTES, self._largest) if chosen is None else chosen * 1e6
+        return max(DEFAULT_BYTES / _WITH_GAPS, self._largest) if chosen is None else chosen * 1e6 / _WITH_GAPS
 
     def _write(self, birth: Birth, checkpoint: Checkpoint) -> Stored:
         own = weights_name(birth.generation, birth.slot, checkpoint.sha256)
@@ -180,3 +186,12 @@ def _give_way() -> None:
     """
     if sys.platform == "linux":  # Elsewhere this would apply to the whole process.
         os.nice(10)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the last birth's gradients and moments, as checkpoints lie between them in its heap.
+
+    The next birth fits those holes only in part, so that a worker would creep up by about a model's size.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

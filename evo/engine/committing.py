@@ -78,6 +78,7 @@ class Committer:
         former_best = state.best["generation"] if state.best else generation
         state.add(table)
         expired = {generation - writer.run.config.checkpoint.keep_last, generation - 1, former_best}
+        retention.remove_strays(writer, table)
         retention.prune(writer, sorted(expired), generation, state.best)
         if time.monotonic() - self._times_written > _TIMES_EVERY:
             self.write_times()

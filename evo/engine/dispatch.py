@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
@@ -67,8 +66,8 @@ class _Running:
 
 
 class Dispatcher:
-    def __init__(self, workers: Workers, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
-        self._workers, self._resources, self._clock = workers, config.resources, clock
+    def __init__(self, workers: Workers, config: Config) -> None:
+        self._workers, self._resources, self._clock = workers, config.resources, workers.now
         self.stack_size = 1
         self._spent = dict.fromkeys(WorkerSeconds.model_fields, 0.0)
         self._lengths = Lengths(config.traits)

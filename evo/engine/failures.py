@@ -12,7 +12,7 @@ import torch
 
 from ecology import InputError
 from evo.engine.births import Birth, Measurement, Outcome
-from evo.errors import OrganismFailed, RunFailed, WorkerFault
+from evo.errors import MOUNT_FAULTS, OrganismFailed, RunFailed, WorkerFault, error_number
 from evo.organisms.blame import described, is_out_of_memory
 from evo.storage.writer import Writer
 
@@ -25,7 +25,6 @@ _GPU_FAULT = re.compile(
     r"CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR|NOT_INITIALIZED)"
     r"|NCCL error|uncorrectable ECC"
 )
-_MOUNT_FAULTS = (errno.ESTALE, errno.EIO)
 _MACHINE_LIMITS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EROFS, errno.ENETUNREACH)
 
 
@@ -54,9 +53,9 @@ def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
 def _machines_failure(error: BaseException | None) -> type[RunFailed] | None:
     """What to raise for an error that is not the individual's doing, and so must never select."""
     while error is not None:
-        number = error.errno if isinstance(error, OSError) else None
+        number = error_number(error)
         on_gpu = isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error)
-        if on_gpu or number in _MOUNT_FAULTS or _GPU_FAULT.search(str(error)):
+        if on_gpu or number in MOUNT_FAULTS or _GPU_FAULT.search(str(error)):
             return WorkerFault
         if number in _MACHINE_LIMITS or isinstance(error, ConnectionError):
             return RunFailed

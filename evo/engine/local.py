@@ -1,7 +1,9 @@
 """The one worker of a run that needs no Ray. It trains in the caller's thread."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, nullcontext
 
 import ecology
 from evo.engine.births import Batch, Developed, Event, Stored
@@ -10,11 +12,17 @@ from evo.storage.run import StoredRun
 
 
 class LocalWorkers:
-    def __init__(self, run: StoredRun, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(
+        self, run: StoredRun, worker: Worker, around: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """`around` is entered for each batch."""
+        self._worker, self._around = worker, around
         self._ecology = run.ecology() if run.config.ecology.measure else None
         self._batch: Batch | None = None
         self._writes: list[Future[list[Stored]]] = []
+
+    def now(self) -> float:
+        return time.monotonic()
 
     def ready(self) -> Sequence[Hashable]:
         return [self._worker]
@@ -29,7 +37,8 @@ class LocalWorkers:
         if not batch:
             wait(self._writes, return_when="FIRST_COMPLETED")
             return []
-        outcomes = self._worker.develop(batch)
+        with self._around():
+            outcomes = self._worker.develop(batch)
         self._writes.append(self._worker.checkpoints.stored([birth.ticket for birth in batch.births]))
         return [Developed(self._worker, outcomes, self._writes[-1])]
 

@@ -21,6 +21,7 @@ from evo.engine.symptoms import Symptoms
 from evo.errors import RunFailed
 from evo.population.traits import founder_traits
 from evo.storage import individuals, retention
+from evo.storage.lease import LAST_SECONDS
 from evo.storage.record import GenerationSettings
 from evo.storage.run import CALIBRATION, WEIGHTS
 from evo.storage.writer import Writer
@@ -45,14 +46,13 @@ class Loop:
         self,
         writer: Writer,
         workers: Workers,
-        clock: Callable[[], float] = time.monotonic,
         commits: Executor | None = None,
     ) -> None:
         """`commits` runs each commit: by default, a thread does."""
-        self._writer, self._workers, self._clock = writer, workers, clock
+        self._writer, self._workers = writer, workers
         self._run = writer.run
         self._state = recover(writer)
-        self._dispatcher = Dispatcher(workers, writer.run.config, clock)
+        self._dispatcher = Dispatcher(workers, writer.run.config)
         self._committer = Committer(
             writer, self._state, self._dispatcher, commits or ThreadPoolExecutor(1, "committer")
         )
@@ -60,7 +60,7 @@ class Loop:
     def run(self, deadline: float = math.inf, on_progress: Callable[[], None] = lambda: None) -> bool:
         """True once the run is complete; False if another generation would end after the deadline.
 
-        That is on the loop's clock. At least one generation is made, whatever it takes.
+        That is on this process's monotonic clock. At least one generation is made, whatever it takes.
         """
         self._committer.on_commit, has_time = on_progress, True
         while has_time and not self._state.complete:
@@ -90,14 +90,14 @@ class Loop:
                 if not has_time or trained.complete or self._settings_after(trained) != settings:
                     self._committer.finish()
                     return has_time
-                started = self._clock()
+                started = time.monotonic()
                 births = births_after(trained.last, settings, rows.selection)
                 made = self._dispatcher.develop(births, self._committer.finish_if_ready)
                 self._committer.finish()
                 table = rows.table(births, [one.outcome for one in made], trained.last)
                 trained.add(table)
                 self._committer.begin(table, made, symptoms)
-                has_time = 2 * self._clock() - started <= deadline
+                has_time = 2 * time.monotonic() - started <= deadline
             except CheckpointLost:
                 self._committer.give_up()
                 trained, has_time = copy.copy(self._state), True
@@ -106,6 +106,7 @@ class Loop:
         """An error or a stop in one generation does not cost the one before."""
         self._committer.on_commit = lambda: None
         self._dispatcher.drop_unfinished()
+        self._run.store.wait_out_outages(LAST_SECONDS)
         with suppress(CheckpointLost, RunFailed):
             self._committer.finish()
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from functools import partial
 
 import torch
@@ -19,10 +20,16 @@ from evo.storage.writer import Writer
 
 
 class Worker:
-    def __init__(self, writer: Writer, device: torch.device, heartbeat: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        device: torch.device,
+        heartbeat: Callable[[], None],
+        savers: Executor | None = None,
+    ) -> None:
         """`heartbeat` is called at each sign of progress."""
         self._writer, self._device, self._heartbeat = writer, device, heartbeat
-        self.checkpoints = Checkpoints(writer)
+        self.checkpoints = Checkpoints(writer, savers)
         self._instances = Instances(writer, device, heartbeat)
 
     def develop(self, batch: Batch, borrow: Borrow = lambda ticket: None) -> list[Outcome]:

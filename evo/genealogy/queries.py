@@ -3,7 +3,6 @@
 import operator
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import pyarrow as pa
 from ecology import InputError
 from evo.genealogy import statistics
 from evo.genealogy.pedigree import Ids, Pedigree
+from evo.locations import Located
 from evo.storage.individuals import Row
 from evo.storage.readers import RunReader, TableReader
 from evo.storage.record import Record
@@ -20,10 +20,10 @@ Individual = int | str
 """An id, or "best"."""
 
 
-def open_genealogy(run: str | Path, redis: str | None = None) -> "Genealogy":
+def open_genealogy(run: Located, redis: str | None = None) -> "Genealogy":
     """A run's folder; or, with the URL of a Redis server, the name or id of a run that it holds."""
     if not redis:
-        return Genealogy(RunReader(Path(run)))
+        return Genealogy(RunReader(run))
     from evo.storage.redis.reader import RedisReader, Server  # The client is slow to import.
 
     return Genealogy(RedisReader(Server(redis), str(run)))

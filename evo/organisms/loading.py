@@ -3,7 +3,6 @@
 import importlib
 import pkgutil
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
@@ -25,6 +24,7 @@ from evo.storage.code import PICKLED_CLASS
 from evo.storage.drafts import write_files
 from evo.storage.record import GenerationSettings
 from evo.storage.run import StoredRun
+from evo.storage.scratch import scratch_folder
 
 BUILT_IN = {
     "microgpt": "evo.organisms.microgpt.organism:MicroGPTOrganism",
@@ -91,10 +91,10 @@ def imported_anew(name: str, root: Path, files: Mapping[str, bytes]) -> type[Org
 @contextmanager
 def unpacked(name: str, files: Mapping[str, bytes]) -> Iterator[type[Organism]]:
     """The class that a worker would get from these files."""
-    with tempfile.TemporaryDirectory(prefix="evo-code-") as folder:
-        write_files(Path(folder), files)
+    with scratch_folder("evo-code-") as folder:
+        write_files(folder, files)
         try:
-            yield stored(name, Path(folder))
+            yield stored(name, folder)
         except InputError as error:
             raise InputError(str(error).replace(f"{folder}/", "")) from error.__cause__
         finally:

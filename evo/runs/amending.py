@@ -12,6 +12,7 @@ from evo.engine.loop import recover
 from evo.engine.rows import fitness_under
 from evo.engine.state import LoopState
 from evo.errors import RunFailed, warn
+from evo.locations import Located
 from evo.organisms import loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
@@ -22,7 +23,8 @@ from evo.runs.verification import lost_rows
 from evo.runs.view import described_change
 from evo.settings import validated
 from evo.storage import code, individuals, retention
-from evo.storage.lease import Ending, Lease, lease_status
+from evo.storage.keeper import Ending
+from evo.storage.lease import Lease, lease_status
 from evo.storage.record import Change
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
@@ -30,7 +32,7 @@ from evo.storage.writer import Writer
 
 
 def amend(
-    run: str | Path,
+    run: Located,
     *,
     overrides: Mapping[str, Any] | None = None,
     update_code: bool = False,
@@ -41,7 +43,7 @@ def amend(
     `update_code` takes the organism's code anew from where it came from, and `organism` from this class.
     A change that is refused raises InputError, and leaves the run as it was.
     """
-    stored = StoredRun(Path(run))
+    stored = StoredRun(run)
     if lost := lost_rows(stored):
         raise RunFailed(lost)
     ending = lease_status(stored).ending or Ending(state="interrupted")
@@ -93,9 +95,8 @@ def _amend(
     fields: dict[str, Any] = {"config": config, "base": base_name(record, config)}
     if packed and _is_new(run, packed):
         _check_fits(run, state, config, packed)
-        fields |= {"code": f"code-{len(record.past) + 1}", "code_sha256": packed.class_sha256}
+        fields |= {"code": code.write(writer, packed.files), "code_sha256": packed.class_sha256}
         fields["source"] = packed.source and str(packed.source)
-        code.write(writer, fields["code"], packed.files)
     elif packed:
         warn(f"the code of {name} is as the run has it, so there is nothing to update")
     if "code" not in fields and not changed_keys(record.config, config):

@@ -1,6 +1,5 @@
 """Making a run folder that stands alone: config, code, data and ecology."""
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from evo.corpora.files import digest
 from evo.corpora.mixing import CorpusSettings
 from evo.engine.devices import reproducible, seed_globals
 from evo.errors import RunFailed, warn
+from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
@@ -27,25 +27,26 @@ from evo.runs.starting import copy_starting_weights
 from evo.storage.drafts import new_run, write_files
 from evo.storage.record import Record
 from evo.storage.run import DATA, ECOLOGY, StoredRun
+from evo.storage.scratch import scratch_folder
 
 _CPU = torch.device("cpu")
 
 
 def create(
     config: Source,
-    out: str | Path,
+    out: Located,
     *,
     overrides: Mapping[str, Any] | None = None,
     organism: type[Organism] | None = None,
     exist_ok: bool = False,
-) -> Path:
+) -> Location:
     """Make a run in `out`, ready to evolve, and return its path.
 
     `config` is a preset's name, a TOML file or a dict; `overrides` has dotted keys. With `exist_ok`, a run
     that is already there is accepted if it was made from the same config, and from the same class if one is
     given.
     """
-    definition, out = load_definition(config, overrides, organism), Path(out)
+    definition, out = load_definition(config, overrides, organism), located(out)
     if exist_ok and StoredRun.exists(out):
         check_same(StoredRun(out), definition, out)
     else:
@@ -53,7 +54,7 @@ def create(
     return out
 
 
-def check_same(run: StoredRun, definition: Definition, as_typed: Path) -> None:
+def check_same(run: StoredRun, definition: Definition, as_typed: Location) -> None:
     """Raise InputError unless the run has this definition, or had it before it was mended."""
     stretches = [run.record, *run.record.changes]
     if all(differences(stretch.config, definition.config) for stretch in stretches):
@@ -71,7 +72,7 @@ def check_same(run: StoredRun, definition: Definition, as_typed: Path) -> None:
         warn(f"{cause}. It goes on with its own copy, unless `resume --update-code` replaces that")
 
 
-def make_run(definition: Definition, out: Path, fields: Mapping[str, object] | None = None) -> None:
+def make_run(definition: Definition, out: Location, fields: Mapping[str, object] | None = None) -> None:
     """`fields` replace those of the new run's record, for a run that is to be another's replicate."""
     config = definition.config
     with (
@@ -94,8 +95,8 @@ def prepared(kind: type[Organism], config: Config, data: Path) -> Organism:
 @contextmanager
 def prepared_anew(kind: type[Organism], config: Config) -> Iterator[Organism]:
     """As `prepared`, in a folder that lasts as long as the block."""
-    with tempfile.TemporaryDirectory(prefix="evo-data-") as scratch:
-        (data := Path(scratch, DATA)).mkdir()
+    with scratch_folder("evo-data-") as scratch:
+        (data := scratch / DATA).mkdir()
         with blaming(f"the organism {config.organism} could not be prepared", None):
             organism = prepared(kind, config, data)
         yield organism
@@ -131,6 +132,6 @@ def _fill(draft: StoredRun, definition: Definition) -> None:
     if config.founders.one_world and not organism.worlds:
         raise InputError("founders.one_world needs a task with worlds of text")
     if config.ecology.measure:
-        ecology.save(organism.ecology(), draft.path / ECOLOGY)
+        ecology.save(organism.ecology(), draft.folder / ECOLOGY)
     elif config.selection.form == "linear" and config.selection.ceiling is None:
         raise InputError("the default selection.ceiling needs ecology.measure = true")

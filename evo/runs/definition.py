@@ -16,6 +16,7 @@ from ecology import InputError
 from evo import presets
 from evo.config import Config
 from evo.corpora.files import read_text
+from evo.locations import located
 from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.organisms.packing import Packed, note_prepared, pack
@@ -154,7 +155,8 @@ def split_checkpoint(given: str) -> tuple[str, str | None]:
 
 def _located(folder: Path, given: str) -> str:
     path, individual = split_checkpoint(given)
-    path = str(_absolute(Path(_beside(folder, path))))
+    if isinstance(located(path), Path):
+        path = str(_absolute(Path(_beside(folder, path))))
     return f"{path}:{individual}" if individual else path
 
 

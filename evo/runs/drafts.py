@@ -5,6 +5,7 @@ from types import TracebackType
 from typing import Self
 
 from ecology import InputError
+from evo.locations import Location
 from evo.storage import individuals, lease
 from evo.storage.drafts import discard
 from evo.storage.run import StoredRun
@@ -14,12 +15,12 @@ class DraftRuns:
     """If InputError ends the block, the added runs that have committed nothing of their own are removed."""
 
     def __init__(self) -> None:
-        self._had_folder: dict[Path, bool] = {}
+        self._had_folder: dict[Location, bool] = {}
 
-    def add(self, out: Path) -> None:
+    def add(self, out: Location) -> None:
         """Call this before making a run in `out`. A run that is there already is never removed."""
         if not StoredRun.exists(out):
-            self._had_folder[out.resolve()] = out.exists()
+            self._had_folder[out.resolve()] = isinstance(out, Path) and out.exists()
 
     def __enter__(self) -> Self:
         return self
@@ -30,6 +31,4 @@ class DraftRuns:
         for run in (StoredRun(out) for out in self._had_folder if StoredRun.exists(out)):
             start = run.record.origins[-1].generation if run.record.origins else None
             if individuals.last_generation(run) == start and lease.lease_status(run).released:
-                discard(run)
-                if not self._had_folder[run.path]:
-                    run.path.rmdir()
+                discard(run, with_folder=not self._had_folder[run.path])

@@ -13,16 +13,21 @@ from evo.engine.loop import Loop, recover
 from evo.engine.state import LoopState
 from evo.engine.worker import Worker
 from evo.errors import RunFailed, StopRequested
+from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.runs.advice import config_warnings
 from evo.runs.amending import set_total, with_total
 from evo.runs.observing import Observers, OnGeneration
+from evo.runs.output import forgiving_output
+from evo.runs.stopping import Stopper
 from evo.runs.tracking.process import check_installed, tracking
 from evo.runs.verification import check_resumable, lost_rows
-from evo.storage.lease import Lease, State
+from evo.storage.keeper import State
+from evo.storage.lease import Lease
 from evo.storage.record import library_versions
 from evo.storage.redis.private_server import private_server
 from evo.storage.run import StoredRun
+from evo.storage.scratch import sweep
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ Engine = Callable[[Start], bool]
 
 
 def evolve(
-    run: str | Path,
+    run: Located,
     *,
     generations: int | None = None,
     redis: str | None = None,
@@ -57,11 +62,11 @@ def evolve(
     Returns "finished", or "stopped" after `evoctl stop` or `stopping.hours`. Raises RunFailed or InputError.
     """
     observers = Observers(progress, on_generation, track, report)
-    return drive(Path(run), in_process, generations=generations, redis=redis, observers=observers)
+    return drive(located(run), in_process, generations=generations, redis=redis, observers=observers)
 
 
 def drive(
-    path: Path,
+    path: Location,
     engine: Engine,
     *,
     generations: int | None,
@@ -72,19 +77,20 @@ def drive(
     """Have `engine` run the loop to its end, under the run's lease."""
     began, run = time.monotonic(), StoredRun(path)
     if redis:  # Redis's client is imported only where it is used.
-        from evo.storage.redis.connection import connect
+        from evo.storage.redis.connection import check_usable
 
-        connect(redis).close()
+        check_usable(redis)
     if observers.track:
         check_installed(observers.track)
     loading.stored(run.config.organism, run.code)
-    if generations is not None:
-        with_total(run, generations)  # A refusal should leave the run's state as it is.
+    sweep(run.path.parent if isinstance(run.path, Path) else None)
     if lost := lost_rows(run):  # Going on would prune their weights.
         raise RunFailed(lost)
+    if generations is not None:
+        with_total(run, generations)  # A refusal should leave the run's state as it is.
     state: State = "failed"
     cause = None
-    with observers.watching(path, generations) as catch_up, ExitStack() as services:
+    with forgiving_output(), observers.watching(path, generations) as catch_up, ExitStack() as services:
         lease = Lease(run)
         try:
             run.record = run.read_record()  # The last writer may have changed it while we waited.
@@ -113,6 +119,7 @@ def drive(
             raise
         finally:
             lease.release(state, cause)
+            sweep()  # What its actors have left, as they are killed.
     if state == "finished":
         observers.finished(path)
     return state
@@ -169,5 +176,7 @@ def in_process(start: Start) -> bool:
     device = choose_device(lease.run.config.resources)
     note_device(lease, device.type)
     worker = Worker(lease.writer, device, lease.raise_if_stop_requested)
-    with closing(worker.checkpoints):
-        return Loop(lease.writer, LocalWorkers(lease.run, worker)).run(start.deadline, start.catch_up)
+    with closing(worker.checkpoints), Stopper(lease) as stopper:
+        return Loop(lease.writer, LocalWorkers(lease.run, worker, stopper.birth)).run(
+            start.deadline, start.catch_up
+        )

@@ -11,6 +11,7 @@ from evo.engine.devices import choose_device, reproducible
 from evo.engine.measuring import measure
 from evo.errors import RunFailed, warn
 from evo.genealogy.queries import Individual
+from evo.locations import Located, located
 from evo.organisms import fingerprint, loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
@@ -25,7 +26,7 @@ _FREE = ("task.", "evaluation.sequences", "resources.device", "resources.threads
 
 
 def evaluate(
-    run: str | Path,
+    run: Located,
     individuals: Individual | Iterable[Individual] = "best",
     *,
     overrides: Mapping[str, Any] | None = None,
@@ -36,7 +37,7 @@ def evaluate(
     `overrides` has dotted keys. If one changes the `[task]`, the data is prepared anew, outside the run.
     `run` may also be a folder from `evoctl export`. With `replay`, weights that were not kept are made again.
     """
-    path = Path(run)
+    path = located(run)
     wanted = (
         list(individuals)
         if isinstance(individuals, Iterable) and not isinstance(individuals, str)

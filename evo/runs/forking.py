@@ -1,12 +1,12 @@
 """A new run that branches from a generation of another."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ecology import InputError
 from evo.engine.rows import fitness_under
 from evo.engine.state import LoopState
+from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.runs.changing import base_name, changed_config
 from evo.runs.replaying import offer, with_weights
@@ -18,20 +18,22 @@ from evo.storage.run import StoredRun
 
 
 def fork(
-    run: str | Path,
+    run: Located,
     at: int,
-    out: str | Path,
+    out: Located,
     *,
     overrides: Mapping[str, Any] | None = None,
     replay: bool = False,
-) -> Path:
+) -> Location:
     """Make a run in `out` whose past is `run`'s up to generation `at`, ready to evolve; return its path.
 
     With `replay`, that generation's weights are made again if they were not kept.
     """
-    source = StoredRun(Path(run))
-    available, last = retention.whole_generations(source), individuals.last_generation(source)
+    source = StoredRun(run)
+    available, last = retention.whole_generations(source), individuals.last_sound_generation(source)
     rows = retention.weighted_rows(source, at) if last is not None and 0 <= at <= last else []
+    if not rows and last != individuals.last_generation(source):
+        LoopState.read(source)  # It names the damage.
     if at not in available and not (replay and rows):
         listed = ", ".join(map(str, available)) or "none"
         message = f"{run} has no weights for generation {at}; the generations available are: {listed}"
@@ -50,7 +52,7 @@ def fork(
         corpus_sha256=old.corpus_sha256,
         inputs_sha256=old.inputs_sha256,
     )
-    with new_run(Path(out), record) as draft, with_weights(source, rows, replay=replay) as source:
+    with new_run(located(out), record) as draft, with_weights(source, rows, replay=replay) as source:
         if damage := generation_damage(source, at):
             raise InputError(f"cannot fork at generation {at}: {damage[0]}")
         copying.copy_inputs(source, draft)
@@ -58,4 +60,4 @@ def fork(
             source, draft, at, fitness_under(draft, config, individuals.read_generation(source, at))
         )
         copying.copy_weights(source, draft, at, LoopState.read(draft).best)
-    return Path(out)
+    return located(out)

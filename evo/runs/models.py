@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -14,6 +13,7 @@ from ecology import InputError
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.genealogy.queries import Individual, open_genealogy
+from evo.locations import Located, Location, located
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.loading import open_organism
@@ -23,6 +23,7 @@ from evo.storage.drafts import new_folder
 from evo.storage.individuals import Row
 from evo.storage.record import Record
 from evo.storage.run import StoredRun
+from evo.storage.stores import open_store
 from evo.storage.weights import Checkpoint
 from evo.strict_json import strict
 
@@ -30,12 +31,12 @@ _DESCRIPTION = "individual.json"
 _WEIGHTS = "model.safetensors"
 
 
-def load_model(run: str | Path, individual: Individual = "best", *, replay: bool = False) -> torch.nn.Module:
+def load_model(run: Located, individual: Individual = "best", *, replay: bool = False) -> torch.nn.Module:
     """An individual's model, in eval mode on the CPU. `run` may also be a folder from `evoctl export`.
 
     With `replay`, weights that were not kept are made again.
     """
-    return _loaded(Path(run), individual, replay)[1]
+    return _loaded(located(run), individual, replay)[1]
 
 
 def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple[Organism, torch.nn.Module]:
@@ -64,7 +65,7 @@ def check_available(run: StoredRun, row: Row, *, replay: bool) -> Row:
 
 
 def sample(
-    run: Path,
+    run: Location,
     individual: Individual,
     prompt: str,
     tokens: int,
@@ -81,7 +82,7 @@ def sample(
         return organism.sample(model, prompt, tokens, temperature)
 
 
-def export(run: Path, individual: Individual, out: Path, *, replay: bool = False) -> Row:
+def export(run: Location, individual: Individual, out: Location, *, replay: bool = False) -> Row:
     """Make `out` a folder from which the individual's model loads without the run."""
     folder, row = StoredRun(run), open_genealogy(run).individual(individual)
     with new_folder(out, _DESCRIPTION) as draft:
@@ -104,10 +105,11 @@ def export(run: Path, individual: Individual, out: Path, *, replay: bool = False
 
 
 def find_model(
-    path: Path, individual: Individual, replay: bool
+    path: Location, individual: Individual, replay: bool
 ) -> tuple[StoredRun, Row, Callable[[], Checkpoint]]:
     """In a run, or in a folder from `export`. The function reads its weights, or makes them again."""
-    if not (path / _DESCRIPTION).exists():
+    store = open_store(path)
+    if not store.exists(_DESCRIPTION):
         run, row = StoredRun(path), open_genealogy(path).individual(individual)
         return (
             run,
@@ -115,7 +117,7 @@ def find_model(
             partial(kept_checkpoint, run, row, replay=replay),
         )
     try:
-        fields = json.loads((path / _DESCRIPTION).read_bytes())
+        fields = json.loads(store.local(_DESCRIPTION).read_bytes())
         record, row, own_format = (
             Record.model_validate(fields["run"]),
             fields["individual"],
@@ -130,10 +132,11 @@ def find_model(
         )
     if str(individual) not in ("best", exported):
         raise InputError(f"{path} holds individual {exported} alone")
-    return StoredRun(path, record), row, partial(Checkpoint.read, path / _WEIGHTS, sha256)
+    run = StoredRun(path, record)
+    return run, row, partial(Checkpoint.stored, run, _WEIGHTS, sha256)
 
 
-def _loaded(path: Path, individual: Individual, replay: bool) -> tuple[Organism, torch.nn.Module]:
+def _loaded(path: Location, individual: Individual, replay: bool) -> tuple[Organism, torch.nn.Module]:
     run, _, weights = find_model(path, individual, replay)
     return built(run, weights(), None)
 

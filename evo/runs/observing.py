@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 
-from evo.errors import RunFailed, warn
+from evo.errors import RunFailed, StoreUnreachable, warn
+from evo.locations import Location
 from evo.runs.progress import following
 from evo.runs.view import RunView
 
@@ -24,7 +24,7 @@ class Observers:
     report: bool = False
 
     @contextmanager
-    def watching(self, path: Path, total: int | None) -> Iterator[Callable[[], None]]:
+    def watching(self, path: Location, total: int | None) -> Iterator[Callable[[], None]]:
         """A function that raises the run's new warnings, and passes its new generations to the callback.
 
         The driver calls it in the caller's thread, and never within a birth, whose generators it could move.
@@ -35,12 +35,16 @@ class Observers:
 
         def catch_up() -> None:
             nonlocal upcoming, logged
-            messages, logged = run.warnings(logged)
+            try:
+                tables = list(run.generations(upcoming)) if self.on_generation else []
+                messages, logged = run.warnings(logged)
+            except StoreUnreachable:  # The run itself waits out an outage, or reports it.
+                return
             for message in (message for message in messages if message not in warned):
                 warned.add(message)
                 warn(message)
             if self.on_generation:
-                for table in run.generations(upcoming):
+                for table in tables:
                     upcoming += 1
                     self.on_generation(table)
 
@@ -54,7 +58,7 @@ class Observers:
                 raise
             catch_up()
 
-    def finished(self, path: Path) -> None:
+    def finished(self, path: Location) -> None:
         if self.report:
             # The report belongs to the command line, and its own process leaves matplotlib's state alone.
             command = [sys.executable, "-P", "-m", "evoctl", "report", str(path.resolve())]

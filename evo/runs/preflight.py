@@ -4,10 +4,8 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +23,7 @@ from evo.runs.trials import Findings, Problem, Trials
 from evo.storage import individuals
 from evo.storage.arrays import read_arrays
 from evo.storage.run import StoredRun
+from evo.storage.scratch import scratch_folder
 
 _STEPS, _SEQUENCES = 3, 4
 _REPEAT = (
@@ -38,11 +37,11 @@ def check(config: str, overrides: Mapping[str, Any]) -> Findings:
     overrides = {**overrides, **_shrunk(whole)}
     findings = Findings(whole.organism, notes=config_warnings(whole))
     with (
-        tempfile.TemporaryDirectory(prefix="evo-check-") as scratch,
+        scratch_folder("evo-check-") as scratch,
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", InputWarning)
-        run = StoredRun(create(config, Path(scratch) / "run", overrides=overrides))
+        run = StoredRun(create(config, scratch / "run", overrides=overrides))
         device = choose_device(whole.resources)
         try:
             evolve(run.path)
@@ -94,7 +93,7 @@ def _shrunk(config: Config) -> dict[str, object]:
 
 def _repeat_elsewhere(run: StoredRun, config: str, overrides: Mapping[str, Any]) -> None:
     """Workers are other processes, where text hashes differently and sets have another order."""
-    out = run.path.with_name("again")
+    out = run.folder.with_name("again")
     hashing = {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
     command = [sys.executable, "-P", "-c", _REPEAT, config, str(out), json.dumps(overrides)]
     done = subprocess.run(command, env=os.environ | hashing, capture_output=True, text=True, errors="replace")

@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ecology import InputError
+from evo.errors import RunFailed
 from evo.runs.view import RunView
 from evo.storage.run import WARNING
 
-_POLL_SECONDS = 0.25
 _TRAITS_SHOWN = 6
 
 
@@ -100,9 +100,9 @@ def following(run: RunView, total: int) -> Iterator[None]:
     def follow() -> None:
         finished = False
         while not finished:
-            finished = done.wait(_POLL_SECONDS)
+            finished = done.wait(run.poll_seconds / 2)
             started = time.monotonic()
-            with suppress(InputError, OSError):  # The run itself reports trouble with its folder.
+            with suppress(InputError, OSError, RunFailed):  # The run itself reports trouble with its folder.
                 catch_up()
             done.wait(10 * (time.monotonic() - started))  # A large table must not keep a core busy.
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from evo.engine.births import Batch, Birth
@@ -13,6 +12,7 @@ from evo.engine.rows import resolved_selection
 from evo.engine.worker import Worker
 from evo.errors import RunFailed
 from evo.genealogy.queries import Individual, open_genealogy
+from evo.locations import Located, Location
 from evo.storage import individuals, retention
 from evo.storage.individuals import Row
 from evo.storage.overlay import scratch_writer
@@ -29,14 +29,14 @@ class Replayed:
     births: int
 
 
-def replay(run: str | Path, individual: Individual = "best") -> dict[str, Any]:
+def replay(run: Located, individual: Individual = "best") -> dict[str, Any]:
     """Make an individual again, whether or not its weights were kept.
 
     Returns its `id`, the `weights_sha256` that came out, whether that is `equal` to the recorded one, and the
     number of `births` that it took.
     """
     row = open_genealogy(run).individual(individual)
-    with _replaying(StoredRun(Path(run)), [row]) as replayed:
+    with _replaying(StoredRun(run), [row]) as replayed:
         sha256 = replayed.hashes[row["id"]]
     equal = sha256 == row["weights_sha256"]
     return {"id": row["id"], "weights_sha256": sha256, "equal": equal, "births": replayed.births}
@@ -65,7 +65,7 @@ def offer(run: StoredRun, rows: Sequence[Row]) -> str:
     return f"--replay makes them again in {count} {'birth' if count == 1 else 'births'}"
 
 
-def likely_cause(run: Path) -> str:
+def likely_cause(run: Location) -> str:
     """Why a replay may differ from the run."""
     now, then = library_versions(), StoredRun(run).record.versions
     if changed := [

@@ -6,7 +6,6 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,13 @@ from torch.nn.parameter import is_lazy
 from ecology import InputError
 from evo.engine.frozen import frozen_names
 from evo.genealogy.queries import open_genealogy
+from evo.locations import Address, located
 from evo.organisms.interface import Organism
 from evo.runs.definition import split_checkpoint
 from evo.runs.models import kept_checkpoint
 from evo.storage import model_state, nested
 from evo.storage.run import StoredRun, shared_name, starting_weights
+from evo.storage.stores import open_store
 from evo.storage.weights import Checkpoint
 
 # Where training scripts put the state dict, and what DataParallel, torch.compile and Lightning put before
@@ -55,17 +56,21 @@ def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
         checkpoint, common = Checkpoint.of(model, {}, frozen_names(model)).split()
         files = {starting_weights(draft.config, slot): checkpoint}
         for name, part in (files | {shared_name(common.sha256): common} if common else files).items():
-            (draft.path / name).parent.mkdir(exist_ok=True)
-            part.write(draft.path / name)
+            (draft.folder / name).parent.mkdir(exist_ok=True)
+            part.write(draft.folder / name)
         hashes.append(checkpoint.sha256)
     return hashes
 
 
 def _read(given: str) -> Mapping[str, Any]:
     name, individual = split_checkpoint(given)
-    path = Path(name)
+    path = located(name)
     if individual or StoredRun.exists(path):
         return kept_checkpoint(StoredRun(path), open_genealogy(path).individual(individual or "best")).weights
+    if isinstance(path, Address):
+        path = open_store(path.parent).local(path.name)
+        if not path.exists():
+            raise InputError(f"{name} does not exist")
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if path.is_dir():

@@ -99,7 +99,7 @@ class Trials:
         return _hash(model) + repr(measure(organism, model, traits))
 
     def _round_trip(self, model: torch.nn.Module, measured: Measurement) -> None:
-        organism, file = self._organisms[-1], self._run.path / "trial.safetensors"
+        organism, file = self._organisms[-1], self._run.folder / "trial.safetensors"
         Checkpoint.of(model, {}).write(file)
         child = self._built(organism, generation=1)
         Checkpoint.read(file).load_into(child)

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +10,7 @@ import pyarrow as pa
 from ecology import InputError
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
+from evo.locations import Located
 from evo.storage import individuals, retention
 from evo.storage.arrays import read_arrays
 from evo.storage.individuals import Row
@@ -26,13 +26,15 @@ class Verification:
     """How to go on, if the newest checkpoint is damaged."""
 
 
-def verify(path: Path, redis_url: str | None = None, rebuild_redis: bool = False) -> Verification:
+def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = False) -> Verification:
     """The problems of a run, which may be live, and of its copy in Redis if a URL is given."""
     run = StoredRun(path)
     try:
         if problems := [*_table_problems(run), *filter(None, [lost_rows(run)])]:
             return Verification(problems, None)
         _read_inputs(run)
+    except individuals.DamagedTable as error:
+        return Verification([_without_way_on(error)], _advice(run))
     except InputError as error:
         return Verification([str(error)], None)
     state = LoopState.read(run)
@@ -46,15 +48,18 @@ def verify(path: Path, redis_url: str | None = None, rebuild_redis: bool = False
 
 
 def lost_rows(run: StoredRun) -> str | None:
-    """What shows that the table's end is missing, as after a partial copy, and never after a crash."""
+    """What shows that the table is damaged or its end is missing, as after a partial copy but no crash."""
     # In this order, a live run's table is at least as new as the rest.
     newest, finished = (
         max(retention.stored_generations(run), default=0),
         lease_status(run).state == "finished",
     )
-    last = individuals.last_generation(run)
-    following = 0 if last is None else last + 1
-    cut_short = finished and following <= run.config.generations and not LoopState.read(run).complete
+    try:
+        state = LoopState.read(run)
+    except individuals.DamagedTable as error:
+        return f"{_without_way_on(error)}: restore that. {_advice(run)}"
+    following = state.generation + 1
+    cut_short = finished and not state.complete
     if newest > following + 1 or cut_short:  # Training runs one generation ahead of the storing.
         file = run.path / individuals.block_name(following)
         return f"the run reached generation {following}, but {file} lacks it: restore that. {_advice(run)}"
@@ -105,12 +110,23 @@ class _Files:
         return problems
 
 
+def _without_way_on(error: individuals.DamagedTable) -> str:
+    return str(error).rpartition(". `evoctl verify")[0]
+
+
 def _advice(run: StoredRun) -> str:
+    old, new = shlex.quote(str(run.path)), shlex.quote(f"{run.path}-recovered")
     for generation in reversed(retention.whole_generations(run)):
         if not generation_damage(run, generation):
-            old, new = shlex.quote(str(run.path)), shlex.quote(f"{run.path}-recovered")
             command = f"evoctl fork {old} --at {generation} --out {new}"
             return f"Go on from the newest sound checkpoint with: {command}"
+    last = individuals.last_sound_generation(run)
+    if last is not None and not _Files(run).damage(
+        [row for row in retention.weighted_rows(run, last) if retention.has_weights(run, row)]
+    ):
+        return (
+            f"Make the last sound generation again with: evoctl fork {old} --at {last} --replay --out {new}"
+        )
     return "No generation has sound weights for all its individuals, so nothing can be forked from it."
 
 

@@ -12,14 +12,17 @@ import pyarrow as pa
 from ecology import Ecology, InputError
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
-from evo.storage import individuals, lease, times
+from evo.locations import Located, Location
+from evo.storage import handover, individuals, lease, times
+from evo.storage.keeper import LeaseStatus
 from evo.storage.run import DRIVER_LOG, WARNING, StoredRun
 from evo.storage.status import status
+from evo.storage.stores import open_store
 
 _STOP_SECONDS = 120
 
 
-def is_run(path: Path) -> bool:
+def is_run(path: Located) -> bool:
     return StoredRun.exists(path)
 
 
@@ -28,6 +31,11 @@ def check_outside_runs(out: Path) -> None:
     for folder in out.resolve().parents:
         if is_run(folder) and StoredRun(folder).holds(out):
             raise InputError(f"{out} is part of the run {folder}: choose another --out")
+
+
+def write_file(file: Location, contents: bytes) -> None:
+    """Something for people, such as a report, in a folder or a bucket."""
+    open_store(file.parent).put(file.name, contents)
 
 
 def described_change(change: Mapping[str, Any]) -> str:
@@ -47,11 +55,22 @@ def described_times(shares: Mapping[str, float]) -> str:
 
 
 class RunView:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Located) -> None:
         self._run, self._as_typed = StoredRun(path), path
         self.path, self.name = self._run.path, self._run.name
         self.id, self.config = self._run.record.id, self._run.config
-        self.driver_log = self.path / DRIVER_LOG
+        self.poll_seconds = self._run.store.poll_seconds
+
+    @property
+    def driver_log(self) -> Path:
+        return self._run.local_notes / DRIVER_LOG
+
+    def hand_over(self, secret: str) -> str:
+        """See `handover.leave`."""
+        return handover.leave(self._run, secret)
+
+    def take_over(self, token: str) -> str:
+        return handover.take(self._run, token)
 
     def last_generation(self) -> int | None:
         """The last committed one, or None before the founders."""
@@ -83,7 +102,7 @@ class RunView:
     def tau(self) -> float | None:
         return self._run.tau()
 
-    def lease_status(self) -> lease.LeaseStatus:
+    def lease_status(self) -> LeaseStatus:
         return lease.lease_status(self._run)
 
     def await_free_lease(self) -> int:
@@ -97,5 +116,5 @@ class RunView:
             if time.monotonic() > deadline:
                 raise RunFailed(f"{now.holder} has not stopped {self._as_typed} in {_STOP_SECONDS} s")
             lease.request_stop(self._run)
-            time.sleep(0.1)
+            time.sleep(self.poll_seconds / 5)
         return status(self._run)

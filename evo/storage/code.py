@@ -22,14 +22,18 @@ def read(run: StoredRun, stretch: Stretch) -> dict[str, bytes]:
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
-def write(writer: Writer, name: str, files: Mapping[str, bytes]) -> None:
-    """Durably, under a name that the run's record does not have yet."""
+def write(writer: Writer, files: Mapping[str, bytes]) -> str:
+    """Durably, under a name that the run's record does not have yet. Returns that name."""
+    name = f"code-{len(writer.run.record.past) + 1}"
+    if not writer.store.fences_all:
+        name += f"-{writer.epoch}"
     if writer.run.store.exists(name):  # What a crash left.
         writer.store.delete(name)
     for path, contents in files.items():
         writer.store.create(f"{name}/{path}", contents)
     for folder in {PurePosixPath(name, path).parent for path in files}:
         writer.store.flush(str(folder))
+    return name
 
 
 def version(files: Mapping[str, bytes], class_sha256: str | None) -> dict[str, str]:

@@ -24,7 +24,7 @@ def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray
             _copy(source, draft, name)
     block = individuals.read_block(source, last)
     block = block.slice(0, block["generation"].to_numpy().searchsorted(at + 1))
-    (draft.path / last).write_bytes(individuals.encoded(individuals.with_last_fitness(block, fitness)))
+    (draft.folder / last).write_bytes(individuals.encoded(individuals.with_last_fitness(block, fitness)))
 
 
 def copy_weights(source: StoredRun, draft: StoredRun, at: int, best: Row | None) -> None:
@@ -39,9 +39,10 @@ def copy_weights(source: StoredRun, draft: StoredRun, at: int, best: Row | None)
 
 
 def _copy(source: StoredRun, draft: StoredRun, name: str) -> None:
-    original, copy = source.store.local(name), draft.path / name
-    if original.is_dir():
-        shutil.copytree(original, copy, dirs_exist_ok=True)
-    else:
+    copy = draft.folder / name
+    if source.store.list(name):
+        shutil.copytree(source.store.local(name), copy, dirs_exist_ok=True)
+    elif name not in (DATA, FOUNDERS, SHARED):  # Which may be empty folders.
         copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(original, copy)
+        with source.store.fetched(name) as original:
+            shutil.copyfile(original, copy)

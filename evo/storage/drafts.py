@@ -1,61 +1,70 @@
-"""Making a new folder whole or not at all: it is filled as a local draft, and then moved into place."""
+"""Making a new folder whole or not at all: it is filled as a local draft, and then moved or uploaded."""
 
-import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from ecology import InputError
-from evo.storage.folder import WRITERS, sync
+from evo.locations import Address, Location
+from evo.storage.folder_writer import sync
+from evo.storage.keeper import WRITERS
+from evo.storage.lease import Lease
 from evo.storage.record import Record
 from evo.storage.run import DATA, RECORD, TABLE, WEIGHTS, StoredRun
+from evo.storage.scratch import DRAFT, scratch_folder
+from evo.storage.stores import open_bucket, open_store
 
-_DRAFT = ".draft-"
 # A folder that holds nothing else is empty.
-_IGNORED = (_DRAFT, "lost+found")
+_IGNORED = (DRAFT, "lost+found")
+_UPLOAD_PATIENCE = 120.0
+_UPLOADING = f"{DRAFT}upload"
+"""While this is in a bucket, all beside it is an unfinished upload."""
 
 
-def check_vacant(out: Path) -> None:
+def check_vacant(out: Location) -> None:
     if StoredRun.exists(out):
         raise InputError(
             f"{out} already holds a run: go on with `evoctl resume {out}`, or choose another --out"
         )
-    if out.exists() and (not out.is_dir() or not all(e.name.startswith(_IGNORED) for e in out.iterdir())):
+    held = open_store(out).list("")
+    is_file = isinstance(out, Path) and out.exists() and not out.is_dir()
+    if is_file or not (_UPLOADING in held or all(name.startswith(_IGNORED) for name in held)):
         raise InputError(f"{out} already holds something: choose a new or empty folder")
 
 
+def is_unfinished(out: Location) -> bool:
+    """Whether a process began to upload something there, and has not finished."""
+    return isinstance(out, Address) and open_store(out).exists(_UPLOADING)
+
+
 @contextmanager
-def new_folder(out: Path, last: str) -> Iterator[Path]:
+def new_folder(out: Location, last: str) -> Iterator[Path]:
     """A draft to fill, which then becomes `out`. Nobody sees the file `last` there without all the rest."""
     check_vacant(out)
+    if isinstance(out, Address):
+        with scratch_folder("evo-draft-") as draft:
+            yield draft
+            check_vacant(out)
+            _upload(draft, out, last)
+            open_store(out).put(last, (draft / last).read_bytes())
+            open_store(out).remove(_UPLOADING)
+        return
     target = out.resolve()
-    draft = next(p for p in (target, *target.parents) if p.exists()) / f"{_DRAFT}{uuid.uuid4().hex}"
     try:
-        draft.mkdir()
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            sync(path)
-        check_vacant(out)
-        if target.exists():  # It may be a mount point, or somebody's working folder.
-            # Folders go first: of two drafts that race, the later cannot replace a folder that has contents.
-            for entry in sorted(draft.iterdir(), key=lambda e: (e.name == last, e.is_file(), e.name)):
-                entry.rename(target / entry.name)
-            sync(target)
-        else:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            draft.rename(target)
-            sync(target.parent)
+        with scratch_folder(DRAFT, next(p for p in (target, *target.parents) if p.exists())) as draft:
+            yield draft
+            for path in (*draft.rglob("*"), draft):
+                sync(path)
+            check_vacant(out)
+            _move(draft, target, last)
     except OSError as error:
         raise InputError(f"cannot create {out}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
-def new_run(out: Path, record: Record) -> Iterator[StoredRun]:
-    """A draft of a run, whose files the block writes under its `path`. It then becomes `out`."""
-    with new_folder(out, RECORD) as path:
+def new_run(out: Location, record: Record) -> Iterator[StoredRun]:
+    """A draft of a run, whose files the block writes under its `folder`. It then becomes `out`."""
+    with new_folder(out, RECORD) if isinstance(out, Path) else _new_in_bucket(out, record) as path:
         draft = StoredRun(path, record)
         for folder in (TABLE, WEIGHTS, DATA, WRITERS):
             (path / folder).mkdir()
@@ -63,12 +72,58 @@ def new_run(out: Path, record: Record) -> Iterator[StoredRun]:
         (path / RECORD).write_bytes(draft.record.encoded())
 
 
-def discard(run: StoredRun) -> None:
-    """Undo `new_run`, but for the folder itself."""
-    (run.path / RECORD).unlink()
-    for entry in run.path.iterdir():
-        if not entry.name.startswith(_IGNORED):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+def discard(run: StoredRun, *, with_folder: bool) -> None:
+    """Undo `new_run`."""
+    for name in sorted(run.store.list(""), key=lambda name: name != RECORD):
+        if not name.startswith(_IGNORED):
+            run.store.remove(name)
+    if with_folder and isinstance(run.path, Path):
+        run.path.rmdir()
+
+
+def _move(draft: Path, target: Path, last: str) -> None:
+    if target.exists():  # It may be a mount point, or somebody's working folder.
+        # Folders go first: of two drafts that race, the later cannot replace a folder that has contents.
+        for entry in sorted(draft.iterdir(), key=lambda e: (e.name == last, e.is_file(), e.name)):
+            entry.rename(target / entry.name)
+        sync(target)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.rename(target)
+        sync(target.parent)
+
+
+@contextmanager
+def _new_in_bucket(out: Address, record: Record) -> Iterator[Path]:
+    """It is uploaded under the run's lease, so that of two who make it at once, one is refused."""
+    check_vacant(out)
+    with scratch_folder("evo-draft-") as draft:
+        yield draft
+        check_vacant(out)
+        run = StoredRun(out, record)
+        run.store.put(_UPLOADING, b"")
+        try:
+            lease = Lease(run)
+            try:
+                check_vacant(out)
+                _upload(draft, out, RECORD)
+                lease.writer.store.replace(RECORD, (draft / RECORD).read_bytes())
+            finally:
+                lease.release("stopped")
+        finally:
+            if run.store.exists(RECORD):
+                run.store.remove(_UPLOADING)
+
+
+def _upload(draft: Path, out: Address, last: str) -> None:
+    """All but `last`, in place of what an unfinished upload has left."""
+    store = open_bucket(out)
+    store.put(_UPLOADING, b"")
+    store.wait_out_outages(_UPLOAD_PATIENCE)
+    for name in set(store.list("")) - {_UPLOADING, WRITERS}:
+        store.remove(name)
+    for file in sorted(path for path in draft.rglob("*") if path.is_file() and path != draft / last):
+        store.upload(file.relative_to(draft).as_posix(), file)
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -1,36 +1,29 @@
-"""The store that is a folder.
+"""The store that is a folder."""
 
-Each epoch has a folder, `writers/EPOCH/`. Every change is a rename out of it or into it, and a new writer
-removes those of older epochs. So a process from an old epoch fails in the very call that would have made its
-change: there is no moment between a check and an act at which it could have been suspended.
-"""
-
-import errno
 import os
 import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import pyarrow as pa
 
-from evo.errors import Fenced, RunFailed, WorkerFault
-from evo.storage.store import Contents
-
-WRITERS = "writers"
+from ecology.writing import write_whole
+from evo.storage.folder_lease import FolderKeeper
+from evo.storage.folder_writer import FolderWriter
 
 
 class FolderStore:
+    poll_seconds = 0.5
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def exists(self, name: str) -> bool:
         return (self._root / name).exists()
 
-    def list(self, prefix: str) -> list[str]:
+    def list(self, prefix: str, start: str = "") -> list[str]:
         try:
-            return sorted(path.name for path in (self._root / prefix).iterdir())
+            return sorted(path.name for path in (self._root / prefix).iterdir() if path.name >= start)
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -40,95 +33,24 @@ class FolderStore:
     def local(self, name: str) -> Path:
         return self._root / name
 
+    def fetched(self, name: str) -> AbstractContextManager[Path]:
+        return nullcontext(self._root / name)
+
+    def put(self, name: str, contents: bytes) -> None:
+        write_whole(self._root / name, [contents])
+
+    def remove(self, name: str) -> None:
+        path = self._root / name
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def wait_out_outages(self, seconds: float) -> None:
+        """A file system does its own waiting."""
+
     def free_bytes(self) -> float:
         return shutil.disk_usage(self._root).free
 
-    def writer(self, epoch: int) -> "FolderWriter":
+    def keeper(self) -> FolderKeeper:
+        return FolderKeeper(self._root)
+
+    def writer(self, epoch: int) -> FolderWriter:
         return FolderWriter(self._root, epoch)
-
-
-class FolderWriter:
-    def __init__(self, root: Path, epoch: int) -> None:
-        self._root = root
-        self._epoch_folder = epoch_folder(root, epoch)
-
-    def create(self, name: str, contents: Contents) -> None:
-        target = self._root / name
-        with self._scratch(target) as scratch:
-            if callable(contents):
-                contents(scratch)
-            else:
-                scratch.write_bytes(contents)
-            sync(scratch)
-            self._move(scratch, target)
-
-    def flush(self, prefix: str) -> None:
-        with self._scratch(self._root / prefix):
-            for folder in (Path(prefix), *Path(prefix).parents[:-1]):
-                sync(self._root / folder)
-
-    def replace(self, name: str, contents: bytes) -> None:
-        self.create(name, contents)
-        self.flush(str(Path(name).parent))
-
-    def delete(self, name: str) -> None:
-        with self._scratch(self._root / name) as scratch:
-            (self._root / name).rename(scratch)
-
-    def append(self, name: str, contents: bytes) -> None:
-        if self._epoch_folder.exists():
-            with suppress(OSError), (self._root / name).open("ab") as log:
-                log.write(contents)
-
-    def _move(self, source: Path, target: Path) -> None:
-        """A new folder arrives with its first file in it, so that making it is fenced too."""
-        if target.parent.exists():
-            source.replace(target)
-            return
-        folder = self._scratch_name()
-        folder.mkdir()
-        source = source.rename(folder / target.name)
-        try:
-            self._move(folder, target.parent)
-        except OSError:  # Another worker has just made it.
-            source.replace(target)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _scratch_name(self) -> Path:
-        return self._epoch_folder / f"scratch-{uuid.uuid4().hex}"
-
-    @contextmanager
-    def _scratch(self, target: Path) -> Iterator[Path]:
-        """An unused path in the epoch's folder, for a change to `target`. It is removed after the block."""
-        scratch = self._scratch_name()
-        try:
-            yield scratch
-        except Exception as error:  # safetensors reports the file system's errors as its own.
-            if not self._epoch_folder.exists():
-                raise Fenced from error
-            raise write_failure(target, error) from error
-        finally:
-            if scratch.is_dir():
-                shutil.rmtree(scratch, ignore_errors=True)
-            else:
-                with suppress(OSError):
-                    scratch.unlink()
-
-
-def epoch_folder(root: Path, epoch: int) -> Path:
-    return root / WRITERS / str(epoch)
-
-
-def write_failure(target: Path, error: Exception) -> RunFailed:
-    kind = WorkerFault if getattr(error, "errno", None) in (errno.ESTALE, errno.EIO) else RunFailed
-    return kind(f"cannot write {target}: {'the disk is full' if 'No space left' in str(error) else error}")
-
-
-def sync(path: Path) -> None:
-    """Make a file's contents, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

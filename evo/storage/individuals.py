@@ -2,7 +2,10 @@
 
 import math
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from numpy.typing import NDArray
 
 from ecology import InputError
 from evo.config import Config
+from evo.errors import WorkerFault, is_mount_fault, warn
 from evo.storage.run import TABLE, StoredRun
 from evo.storage.writer import Writer
 
@@ -22,6 +26,10 @@ Row = dict[str, Any]
 
 ERROR = pa.field("error", pa.string())
 _TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: pa.string()}
+
+
+class DamagedTable(InputError):
+    pass
 
 
 def schema(config: Config, metrics: Sequence[str]) -> pa.Schema:
@@ -47,9 +55,19 @@ def block_name(generation: int) -> str:
 
 def block_names(run: StoredRun, start: int = 0) -> list[str]:
     """Of the blocks that hold generation `start` and later ones, in order."""
-    names = (f"{TABLE}/{file}" for file in run.store.list(TABLE) if re.fullmatch(r"\d.*\.parquet", file))
-    first = block_name(start)
-    return [name for name in names if name >= first]
+    return _names_from(run, block_name(start).removeprefix(f"{TABLE}/") if start >= BLOCK else "")
+
+
+def newest_name(run: StoredRun) -> str | None:
+    names = (run.newest_block and _names_from(run, run.newest_block)) or _names_from(run, "")
+    run.newest_block = names[-1].removeprefix(f"{TABLE}/") if names else ""
+    return names[-1] if names else None
+
+
+def _names_from(run: StoredRun, first: str) -> list[str]:
+    return [
+        f"{TABLE}/{file}" for file in run.store.list(TABLE, first) if re.fullmatch(r"\d.*\.parquet", file)
+    ]
 
 
 def read_block(run: StoredRun, name: str, columns: Sequence[str] | None = None) -> pa.Table:
@@ -57,7 +75,21 @@ def read_block(run: StoredRun, name: str, columns: Sequence[str] | None = None) 
         with run.store.open(name) as source:
             return pq.ParquetFile(source, page_checksum_verification=True).read(columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{run.path / name} is damaged: {error}") from error
+        if is_mount_fault(error):
+            raise WorkerFault(f"{run.path / name} cannot be read: {error}") from error
+        way = f"`evoctl verify {shlex.quote(str(run.path))}` says how to go on"
+        raise DamagedTable(f"{run.path / name} is damaged: {str(error).rstrip('.')}. {way}") from error
+
+
+def readable_block(run: StoredRun, name: str, columns: Sequence[str] | None = None) -> pa.Table | None:
+    """For a reader: None, with a warning, if it is the newest of several and is damaged."""
+    try:
+        return read_block(run, name, columns)
+    except DamagedTable as error:
+        if name != newest_name(run) or name == block_name(0):
+            raise
+        warn(f"only the generations before {int(Path(name).stem)} are read, as {error}")
+        return None
 
 
 def blocks(run: StoredRun, start: int = 0) -> Iterator[pa.Table]:
@@ -81,8 +113,20 @@ def read_generation(run: StoredRun, generation: int) -> pa.Table:
 
 
 def last_generation(run: StoredRun) -> int | None:
-    names = block_names(run)
-    return int(read_block(run, names[-1], ["generation"])["generation"][-1].as_py()) if names else None
+    """If the newest file is damaged, the last before that."""
+    if (name := newest_name(run)) is None:
+        return None
+    block = readable_block(run, name, ["generation"])
+    return int(block["generation"][-1].as_py()) if block else int(Path(name).stem) - 1
+
+
+def last_sound_generation(run: StoredRun) -> int | None:
+    """The last before any damage. It reads the whole table."""
+    last = None
+    with suppress(DamagedTable):
+        for block in blocks(run):
+            last = block["generation"][-1].as_py()
+    return last
 
 
 def parent_ids(table: pa.Table) -> NDArray[np.int64]:

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ecology import InputError
+from evo.locations import Located
 from evo.storage import individuals
 from evo.storage.individuals import Row
 from evo.storage.record import Record
@@ -25,7 +25,6 @@ from evo.storage.run import StoredRun
 from evo.storage.status import status
 
 Ids = NDArray[np.int64]
-_POLL_SECONDS = 0.2
 
 
 class TableReader(ABC):
@@ -80,7 +79,7 @@ class TableReader(ABC):
 
 
 class RunReader(TableReader):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Located) -> None:
         super().__init__()
         self._run = StoredRun(path)
 
@@ -95,11 +94,11 @@ class RunReader(TableReader):
         return status(self._run)
 
     def pause(self, generation: int) -> None:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(self._run.store.poll_seconds / 2)
 
     def _newer(self, count: int, generation: int) -> Iterator[pa.Table]:
         with ThreadPoolExecutor(pa.cpu_count()) as threads:
             names = individuals.block_names(self._run, generation)
-            for block in threads.map(partial(individuals.read_block, self._run), names):
-                if len(rest := block.slice(max(count - block["id"][0].as_py(), 0))):
+            for block in threads.map(partial(individuals.readable_block, self._run), names):
+                if block and len(rest := block.slice(max(count - block["id"][0].as_py(), 0))):
                     yield rest

@@ -5,6 +5,8 @@ With `checkpoint.keep = "parents"`, a generation before the last keeps only thos
 
 from collections.abc import Iterable
 
+import pyarrow as pa
+
 from evo.config import Checkpoint
 from evo.storage import individuals
 from evo.storage.individuals import Row
@@ -39,18 +41,33 @@ def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | Non
     run, policy = writer.run, writer.run.config.checkpoint
     for generation in generations:
         prefix = generation_weights(generation)
-        if keeps_whole(policy, generation, last) or not run.store.exists(prefix):
+        # A later writer makes the same names again, and one frozen here could wake to delete them.
+        may_return = generation > last and not writer.store.fences_all
+        if may_return or keeps_whole(policy, generation, last) or generation < 0:
+            continue
+        if not (files := run.store.list(prefix)) and not run.store.exists(prefix):
             continue
         kept = _parents(run, generation) if keeps(policy, generation, last) else []
         if best and best["generation"] == generation:
             kept.append(best)
         if kept:
-            for name in sorted(
-                {f"{prefix}/{file}" for file in run.store.list(prefix)} - {*map(weights_of, kept)}
-            ):
-                writer.store.delete(name)
+            _remove_others(writer, prefix, files, kept)
         else:
             writer.store.delete(prefix)
+
+
+def remove_strays(writer: Writer, generation: pa.Table) -> None:
+    """Of a committed generation: the checkpoints of births that were done twice, and came out differently."""
+    rows = generation.select(["generation", "slot", "weights_sha256"]).to_pylist()
+    prefix = generation_weights(rows[0]["generation"])
+    _remove_others(
+        writer, prefix, writer.run.store.list(prefix), [row for row in rows if row["weights_sha256"]]
+    )
+
+
+def _remove_others(writer: Writer, prefix: str, files: list[str], kept: list[Row]) -> None:
+    for name in sorted({f"{prefix}/{file}" for file in files} - {*map(weights_of, kept)}):
+        writer.store.delete(name)
 
 
 def _parents(run: StoredRun, generation: int) -> list[Row]:
@@ -73,12 +90,11 @@ def stored_generations(run: StoredRun) -> list[int]:
 
 
 def whole_generations(run: StoredRun) -> list[int]:
-    """The committed generations of which every individual's weights are there."""
-    last = individuals.last_generation(run)
-    return [
-        generation
-        for generation in stored_generations(run)
-        if last is not None
-        and generation <= last
-        and all(has_weights(run, row) for row in weighted_rows(run, generation))
-    ]
+    """The generations whose rows are sound, and of which every individual's weights are there."""
+    last, whole = individuals.last_sound_generation(run), []
+    for generation in (g for g in stored_generations(run) if last is not None and g <= last):
+        prefix = generation_weights(generation)
+        names = {f"{prefix}/{file}" for file in run.store.list(prefix)}
+        if names >= {*map(weights_of, weighted_rows(run, generation))}:
+            whole.append(generation)
+    return whole

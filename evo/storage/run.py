@@ -1,6 +1,7 @@
 """A stored run: the name of each of its parts, and readers for the small ones."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +12,11 @@ from pydantic import ValidationError
 import ecology
 from ecology import InputError
 from evo.config import Config
-from evo.storage.folder import WRITERS, FolderStore
+from evo.locations import Located, Location, located
+from evo.storage.keeper import WRITERS
 from evo.storage.record import FORMAT, Record
 from evo.storage.store import Store
+from evo.storage.stores import open_store
 
 RECORD = "run.json"
 TABLE = "individuals"
@@ -53,16 +56,34 @@ def weights_of(row: Mapping[str, Any]) -> str:
 
 
 class StoredRun:
-    def __init__(self, path: Path, record: Record | None = None) -> None:
-        """Open a run. `record` is for one that is still being made."""
-        self.path = path.resolve()
+    def __init__(self, path: Located, record: Record | None = None, store: Store | None = None) -> None:
+        """Open a run. `record` is for one that is still being made, and `store` stands in for its own."""
+        as_typed = located(path)
+        self.path = as_typed.resolve()
         self.name = self.path.name
-        self.store: Store = FolderStore(self.path)
-        self.record = record or self.read_record(path)
+        self.store = store or open_store(self.path)
+        self.record = record or self.read_record(as_typed)
+        self.newest_block = ""
+        """The table's last file when it was last seen, so that finding it again takes no longer with age."""
 
     @staticmethod
-    def exists(path: Path) -> bool:
-        return (path / RECORD).is_file()
+    def exists(path: Located) -> bool:
+        return open_store(located(path)).exists(RECORD)
+
+    @property
+    def folder(self) -> Path:
+        """Of a draft, which is always local."""
+        assert isinstance(self.path, Path)
+        return self.path
+
+    @property
+    def local_notes(self) -> Path:
+        """A folder for logs that only a local file can take: the run's own, or for a bucket, the user's."""
+        if isinstance(self.path, Path):
+            return self.path
+        state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+        (folder := Path(state, "evo-ecology", self.record.id)).mkdir(parents=True, exist_ok=True)
+        return folder
 
     @property
     def config(self) -> Config:
@@ -85,13 +106,13 @@ class StoredRun:
     def holds(self, path: Path) -> bool:
         """Whether the run depends on this local file."""
         parts = RECORD, ECOLOGY, CALIBRATION, TABLE, WEIGHTS, FOUNDERS, DATA, WRITERS, *self.code_names()
-        return any(path.resolve().is_relative_to(self.path / part) for part in parts)
+        return any(path.resolve().is_relative_to(self.folder / part) for part in parts)
 
-    def read_record(self, as_typed: Path | None = None) -> Record:
+    def read_record(self, as_typed: Location | None = None) -> Record:
         """The record as it is stored now. Messages call the run `as_typed`."""
         as_typed = as_typed or self.path
         if not self.store.exists(RECORD):
-            cause = f"it has no {RECORD}" if self.path.exists() else "there is no such folder"
+            cause = f"it has no {RECORD}" if self.store.exists("") else absence(self.path)
             if inner := runs_under(as_typed):
                 cause = f"it holds runs, such as {inner[0]}; `evoctl compare` takes them together"
             raise InputError(f"{as_typed} is not a run: {cause}")
@@ -111,10 +132,11 @@ class StoredRun:
 
     def notices(self, offset: int = 0) -> tuple[list[str], int]:
         """The notices from this offset in the log on, without their times, and the offset after them."""
-        if not self.store.exists(LOG):
+        try:
+            with self.store.open(LOG) as log:
+                written = log.read_at(max(log.size() - offset, 0), offset)
+        except FileNotFoundError:
             return [], offset
-        with self.store.open(LOG) as log:
-            written = log.read_at(max(log.size() - offset, 0), offset)
         whole = written[: written.rfind(b"\n") + 1]
         found = re.findall(r"(?m)^[\d-]{10} [\d:]{8} (.*)", whole.decode(errors="replace"))
         return found, offset + len(whole)
@@ -135,6 +157,13 @@ class StoredRun:
             return json.loads(file.read())
 
 
-def runs_under(folder: Path) -> list[Path]:
+def runs_under(folder: Location) -> list[Location]:
     """The runs that lie directly in a folder, by name."""
-    return sorted(record.parent for record in folder.glob(f"[!.]*/{RECORD}"))
+    if isinstance(folder, Path):
+        return sorted(record.parent for record in folder.glob(f"[!.]*/{RECORD}"))
+    store = open_store(folder)
+    return [folder / name for name in store.list("") if name[0] != "." and store.exists(f"{name}/{RECORD}")]
+
+
+def absence(location: Location) -> str:
+    return "there is no such folder" if isinstance(location, Path) else "there is nothing at that address"

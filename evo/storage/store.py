@@ -4,27 +4,47 @@ A name is a relative path with forward slashes. The names that begin with `prefi
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
 import pyarrow as pa
+
+from evo.storage.keeper import Keeper
 
 Contents = bytes | Callable[[Path], None]
 """Bytes, or a function that writes them to the local file that it is given."""
 
 
 class Store(Protocol):
+    poll_seconds: float
+    """How often it is reasonable to look for news, or to renew a lease."""
+
     def exists(self, name: str) -> bool:
         """Whether the name, or anything under it, is there."""
 
-    def list(self, prefix: str) -> list[str]:
-        """The next part of each name under the prefix, sorted and without repeats."""
+    def list(self, prefix: str, start: str = "") -> list[str]:
+        """The next part of each name under the prefix, from `start` on, sorted and without repeats."""
 
     def open(self, name: str) -> pa.NativeFile:
         """One version of the bytes, whatever replaces them meanwhile. Raises OSError."""
 
     def local(self, name: str) -> Path:
-        """A local file or folder with these contents, for libraries that need a path. It is read-only."""
+        """A local file or folder with these contents, for as long as the process lives. It is read-only."""
+
+    def fetched(self, name: str) -> AbstractContextManager[Path]:
+        """A local file for the block alone. If the name is not there, nor is the file."""
+
+    def put(self, name: str, contents: bytes) -> None:
+        """Create or replace something that no run depends on, such as a report. It needs no lease."""
+
+    def remove(self, name: str) -> None:
+        """Remove a name, or all under it, if it is there. It needs no lease."""
+
+    def wait_out_outages(self, seconds: float) -> None:
+        """From now on, try a store that does not answer for this long. Then StoreUnreachable is raised."""
+
+    def keeper(self) -> Keeper: ...
 
     def free_bytes(self) -> float:
         """How much more it can hold."""
@@ -35,6 +55,12 @@ class Store(Protocol):
 
 class StoreWriter(Protocol):
     """Each change is whole or not at all. It raises Fenced once a newer epoch has begun, else RunFailed."""
+
+    fences_all: bool
+    """Otherwise a process that is frozen within `create` or `delete` may still finish that one call.
+
+    Then nothing is deleted, and no name is written, that a later writer could need with other contents.
+    """
 
     def create(self, name: str, contents: Contents) -> None:
         """Write a name once. It is durable after `flush`. If a birth is done twice, either copy may stay."""

@@ -6,6 +6,7 @@ Frozen tensors that many individuals have alike lie in one shared file, which th
 import cmath
 import hashlib
 import json
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from typing import Any, Self
 import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
-from evo.errors import RunFailed
+from evo.errors import MOUNT_FAULTS, RunFailed, WorkerFault, error_number
 from evo.rules import LATEST, RULES, Rules
 from evo.storage import model_state
 from evo.storage.model_state import Tensors
@@ -73,9 +74,14 @@ class Checkpoint:
         return cls(weights, moments, frozenset(weights.keys() & frozen), shared)
 
     @classmethod
-    def read(cls, path: Path, sha256: str | None = None) -> Self:
-        """Read a file and check it against its own digests, and against the table's if that is given."""
+    def read(cls, path: Path, sha256: str | None = None, shown: object = None) -> Self:
+        """Read a file and check it against its own digests, and against the table's if that is given.
+
+        Messages call it `shown`.
+        """
+        shown = shown or path
         try:
+            path.open("rb").close()  # safetensors calls every file that it cannot open missing.
             with safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 recorded = file.metadata() or {}
@@ -87,17 +93,21 @@ class Checkpoint:
             )
             sound = recorded == checkpoint._metadata() and sha256 in (None, checkpoint.sha256)
         except FileNotFoundError as error:
-            raise DamagedCheckpoint(f"{path} is missing") from error
+            raise DamagedCheckpoint(f"{shown} is missing") from error
         except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
-            raise DamagedCheckpoint(f"{path} is damaged: {error}") from error
+            if number := error_number(error):
+                kind = WorkerFault if number in MOUNT_FAULTS else DamagedCheckpoint
+                raise kind(f"{shown} cannot be read: {os.strerror(number)}") from error
+            raise DamagedCheckpoint(f"{shown} is damaged: {error}") from error
         if not sound:
-            raise DamagedCheckpoint(f"{path} is damaged: its tensors do not have the recorded hash")
+            raise DamagedCheckpoint(f"{shown} is damaged: its tensors do not have the recorded hash")
         return checkpoint
 
     @classmethod
     def stored(cls, run: StoredRun, name: str, sha256: str | None = None) -> Self:
         """One file of a run, without what it takes from a shared one."""
-        return cls.read(run.store.local(name), sha256)
+        with run.store.fetched(name) as file:
+            return cls.read(file, sha256, run.path / name)
 
     @classmethod
     def of_row(cls, run: StoredRun, row: Mapping[str, Any]) -> Self:

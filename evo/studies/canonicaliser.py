@@ -11,6 +11,7 @@ from ecology import InputError
 from evo.config import Config
 from evo.engine.devices import reproducible, seed_globals
 from evo.engine.state import LoopState
+from evo.locations import Location
 from evo.organisms.canonicaliser import corpus, necessity, probes
 from evo.organisms.canonicaliser.grammar import Rows
 from evo.organisms.canonicaliser.model import Autoencoder
@@ -31,7 +32,9 @@ def corpus_statistics(config: Config, name: str) -> dict[str, Any]:
     return corpus.statistics(organism.grammar, rows, _parameters(untrained(organism)))
 
 
-def measure(runs: Sequence[Path], sentences: int, seed: int, say: Callable[[str], None]) -> dict[str, Any]:
+def measure(
+    runs: Sequence[Location], sentences: int, seed: int, say: Callable[[str], None]
+) -> dict[str, Any]:
     """The best individual of each run, all on the same new sentences."""
     folders = [StoredRun(run) for run in runs]
     organisms = [_canonicaliser(folder.config, str(run)) for folder, run in zip(folders, runs, strict=True)]

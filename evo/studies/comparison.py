@@ -1,25 +1,25 @@
 """Conditions side by side. The run is the unit: individuals of one run are kin, not replicates."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from evo.genealogy import statistics
+from evo.locations import Located
 from evo.storage import individuals
 from evo.storage.run import StoredRun
 from evo.studies.conditions import Condition, conditions
 from evo.studies.intervals import estimate
 
 
-def compare(runs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
+def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
     """For each condition among these runs or studies: means over its seeds, with 95% intervals.
 
     docs/studies.md has the fields.
     """
-    found = conditions([runs] if isinstance(runs, str | Path) else runs)
+    found = conditions([runs] if isinstance(runs, Located) else runs)
     curves = {c.label: {seed: _Curves(run) for seed, run in c.runs.items()} for c in found}
     summaries = []
     for condition in found:

@@ -5,15 +5,16 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ecology import InputError
 from evo.config import Config
+from evo.locations import Located, Location, located
 from evo.population.selection import Selection
 from evo.settings import flattened
 from evo.storage import code, individuals
 from evo.storage.record import Origin, Stretch
-from evo.storage.run import StoredRun, runs_under
+from evo.storage.run import StoredRun, absence, runs_under
+from evo.storage.stores import open_store
 
 DRAWING = tuple(f"selection.{name}" for name in Selection.model_fields if name not in ("risk", "maximize"))
 """The settings that say how parents are drawn, which a neutral control does not share."""
@@ -63,17 +64,17 @@ class Condition:
         return {key: value for key, value in self.settings.items() if key not in keys}
 
 
-def runs_in(path: Path) -> list[Path]:
+def runs_in(path: Location) -> list[Location]:
     """The run itself, or those that a study's folder holds."""
     return [path] if StoredRun.exists(path) else runs_under(path)
 
 
-def conditions(paths: Iterable[str | Path]) -> list[Condition]:
+def conditions(paths: Iterable[Located]) -> list[Condition]:
     """Those with selection come first. Runs that have no founders yet are left out."""
     found: dict[str, Condition] = {}
-    for path in map(Path, paths):
+    for path in map(located, paths):
         if not (held := runs_in(path)):
-            cause = "it holds no run" if path.exists() else "there is no such folder"
+            cause = "it holds no run" if open_store(path).exists("") else absence(path)
             raise InputError(f"{path} is neither a run nor a study: {cause}")
         for run in sorted(map(StoredRun, held), key=lambda run: run.record.created):
             if (reached := individuals.last_generation(run)) is None:

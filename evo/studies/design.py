@@ -7,19 +7,20 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ecology import InputError
 from evo.config import Config
 from evo.errors import warn
+from evo.locations import Located, Location, located
 from evo.organisms.interface import Organism
 from evo.population.selection import Selection
 from evo.runs.amending import amend
 from evo.runs.creation import check_same
 from evo.runs.definition import Definition, Source, load_definition
-from evo.storage.drafts import check_vacant
+from evo.storage.drafts import check_vacant, is_unfinished
 from evo.storage.run import StoredRun
+from evo.storage.stores import open_store
 from evo.studies.conditions import DRAWING, runs_in
 from evo.studies.replicates import Replicates
 
@@ -37,17 +38,17 @@ Overrides = dict[str, Any]
 
 def create_study(
     config: Source,
-    out: str | Path,
+    out: Located,
     *,
     seeds: int | Sequence[int] = 3,
     grid: Mapping[str, Sequence[Any]] | None = None,
     control: bool = False,
     sweep: tuple[str, Sequence[Any]] | None = None,
     overrides: Mapping[str, Any] | None = None,
-    announce: Callable[[Path], None] = lambda run: None,
+    announce: Callable[[Location], None] = lambda run: None,
     baseline: bool = False,
     organism: type[Organism] | None = None,
-) -> list[Path]:
+) -> list[Location]:
     """Make a run for each seed and each combination in `grid`, and return them, ready to evolve.
 
     A number of `seeds` counts up from the config's. `control` adds twins whose parents are drawn by chance,
@@ -55,7 +56,7 @@ def create_study(
     each run is then one founder per value. Runs that are there already are kept, and get a higher total of
     generations if one is asked for.
     """
-    out, grid, fixed = Path(out), grid or {}, dict(overrides or {})
+    out, grid, fixed = located(out), grid or {}, dict(overrides or {})
     twins = {name: _TWINS[name] for name, wanted in (("neutral", control), ("baseline", baseline)) if wanted}
     _check_design(seeds, grid, fixed, 1 + len(twins))
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
@@ -114,11 +115,12 @@ def _check_design(
         raise InputError(f"this study could have {total:,} runs, above the limit of {MAX_RUNS:,}")
 
 
-def _check_unused(out: Path) -> None:
+def _check_unused(out: Location) -> None:
     if StoredRun.exists(out):
         raise InputError(f"{out} holds a single run: give the study a folder of its own")
     # A crash while the first run was being made leaves its draft.
-    if not (out.is_dir() and all(entry.name.startswith(".") for entry in out.iterdir())):
+    held = open_store(out).list("")
+    if not (held and all(name.startswith(".") or is_unfinished(out / name) for name in held)):
         check_vacant(out)
 
 

@@ -17,6 +17,7 @@ from evo.engine import behaviour
 from evo.engine.devices import reproducible, seed_globals
 from evo.engine.measuring import mean_predictions
 from evo.engine.state import LoopState
+from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.organisms.loading import open_organism
@@ -50,17 +51,17 @@ class _World:
 
 
 def probe(
-    run: str | Path,
+    run: Located,
     corpus: Corpora = (),
     *,
     generation: int | None = None,
-    specialists: str | Path | None = None,
+    specialists: Located | None = None,
 ) -> dict[str, Any]:
     """Evaluate a generation, by default the last, on the run's own worlds and on those of further corpora.
 
     `specialists` is a folder that `create_specialists` filled, once its runs are evolved.
     """
-    folder = StoredRun(Path(run))
+    folder = StoredRun(run)
     rows, sources = probed_models(run, generation), _worlds(folder, corpus)
     config = folder.config
     with reproducible(_CPU, config.resources.threads), torch.no_grad():
@@ -72,7 +73,7 @@ def probe(
                         world.losses.append(metrics[f"loss_{world.stem}"])
                         world.predictions.append(mean_predictions(organism, model, world.stem))
                 for world in worlds if specialists else ():
-                    expert = StoredRun(_specialist_folder(Path(specialists or ""), world))
+                    expert = StoredRun(_specialist_folder(located(specialists or ""), world))
                     metrics = _evaluated(expert, probed_models(expert.path)[0], organism)[1]
                     world.specialist_loss = metrics[f"loss_{world.stem}"]
     everyone = sorted((world for worlds in sources for world in worlds), key=lambda world: not world.trained)
@@ -88,12 +89,12 @@ def probe(
     }
 
 
-def create_specialists(run: str | Path, out: str | Path, corpus: Corpora = ()) -> list[Path]:
+def create_specialists(run: Located, out: Located, corpus: Corpora = ()) -> list[Location]:
     """For each world of a probe, a run of one lineage that trains as long as the run's, on that world alone.
 
     It keeps the traits of the run's best individual. Runs that are there already are kept.
     """
-    folder = StoredRun(Path(run))
+    folder = StoredRun(run)
     config, state = folder.config, LoopState.read(folder)
     kind = loading.stored(config.organism, folder.code)
     traits = {}
@@ -115,7 +116,7 @@ def create_specialists(run: str | Path, out: str | Path, corpus: Corpora = ()) -
     return [
         create(
             config.model_dump(),
-            _specialist_folder(Path(out), world),
+            _specialist_folder(located(out), world),
             overrides=alone | {"task": _task(config, [world])},
             organism=kind,
             exist_ok=True,
@@ -125,13 +126,13 @@ def create_specialists(run: str | Path, out: str | Path, corpus: Corpora = ()) -
     ]
 
 
-def _specialist_folder(out: Path, world: _World) -> Path:
+def _specialist_folder(out: Location, world: _World) -> Location:
     return out / folder_name(world.name)
 
 
-def probed_models(path: str | Path, generation: int | None = None) -> list[Row]:
+def probed_models(path: Located, generation: int | None = None) -> list[Row]:
     """Those of the generation whose risk is finite. Raises InputError unless their weights were kept."""
-    run = StoredRun(Path(path))
+    run = StoredRun(path)
     if (last := individuals.last_generation(run)) is None:
         raise InputError(f"{run.name} has no individuals yet")
     if generation is not None and not 0 <= generation <= last:

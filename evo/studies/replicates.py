@@ -1,11 +1,11 @@
 """Adding runs to a study so that they are replicates of those that it has: the same code, data and rules."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from ecology import InputError
 from evo.config import Config
 from evo.errors import warn
+from evo.locations import Location
 from evo.organisms import fingerprint, loading
 from evo.runs import identity
 from evo.runs.creation import make_run, prepared_anew
@@ -24,7 +24,7 @@ class Replicates:
         self._fields: dict[str, dict[str, object]] = {}
         """For each source of code and data, the fields of the record that its new runs share."""
 
-    def add(self, definition: Definition, path: Path) -> None:
+    def add(self, definition: Definition, path: Location) -> None:
         """Make the run. Raises InputError, and leaves nothing, if the code or the data has changed."""
         source = _source(definition.config)
         if source not in self._fields:
@@ -35,8 +35,7 @@ class Replicates:
         for old in self._siblings:
             same_texts = all(old.config.task.get(k) == new.config.task.get(k) for k in ("corpus", "worlds"))
             if same_texts and old.record.corpus_sha256 != new.record.corpus_sha256:
-                discard(new)
-                new.path.rmdir()
+                discard(new, with_folder=True)
                 raise InputError(f"the corpus has changed since {old.path} was made: {_ELSEWHERE}")
         twins = [old for old in self._siblings if _source(old.config) == source]
         if twins and all(old.record.inputs_sha256 != new.record.inputs_sha256 for old in twins):

@@ -17,20 +17,20 @@ from concurrent.futures import (
     wait,
 )
 from dataclasses import dataclass
-from pathlib import Path
 
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
+from evo.locations import Location
 from evo.storage import lease
-from evo.storage.lease import State
+from evo.storage.keeper import State
 from evo.storage.run import StoredRun
 
-Evolve = Callable[[Path], State]
+Evolve = Callable[[Location], State]
 
 
 @dataclass(frozen=True)
 class RunResult:
-    run: Path
+    run: Location
     state: State
     error: str | None
     seconds: float
@@ -38,7 +38,7 @@ class RunResult:
     """Of the process that drove the run, which without Ray is all of its work."""
 
 
-def unfinished(runs: Iterable[Path]) -> list[Path]:
+def unfinished(runs: Iterable[Location]) -> list[Location]:
     return [
         path
         for path, run in ((path, StoredRun(path)) for path in runs)
@@ -47,7 +47,7 @@ def unfinished(runs: Iterable[Path]) -> list[Path]:
 
 
 def evolve_all(
-    runs: Iterable[Path],
+    runs: Iterable[Location],
     evolve: Evolve,
     report: Callable[[RunResult], None],
     *,
@@ -64,7 +64,7 @@ def evolve_all(
         for run in waiting:
             report(_timed(evolve, run, interrupted=report))
         return
-    active: dict[Future[RunResult], Path] = {}
+    active: dict[Future[RunResult], Location] = {}
     with _pool(min(jobs, len(waiting)), remote) as pool:
         try:
             while waiting or active:
@@ -87,7 +87,7 @@ def evolve_all(
 
 
 def _timed(
-    evolve: Evolve, run: Path, interrupted: Callable[[RunResult], None] = lambda ended: None
+    evolve: Evolve, run: Location, interrupted: Callable[[RunResult], None] = lambda ended: None
 ) -> RunResult:
     clock, cpu = time.monotonic(), time.process_time()
 
@@ -122,7 +122,7 @@ def _follow_parent() -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _stop(active: dict[Future[RunResult], Path], report: Callable[[RunResult], None]) -> None:
+def _stop(active: dict[Future[RunResult], Location], report: Callable[[RunResult], None]) -> None:
     """A run hears the request only once it holds its lease, so it is asked until it has ended."""
     while active:
         for future in wait(active, timeout=lease.RENEW_SECONDS / 2).done:

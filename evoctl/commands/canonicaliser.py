@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import ecology
+from evo.locations import located
 from evoctl.options import ConfigArgument, Overrides, parsed_overrides
 from evoctl.output import JsonFlag, print_json, print_table, say
 
@@ -82,7 +83,7 @@ def excess(grammar: GrammarOption = GrammarChoice.events, seed: Seed = 0, as_jso
 @app.command()
 def measure(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="One run, or several seeds of one task.")
+        list[str], typer.Argument(metavar="RUN...", help="One run, or several seeds of one task.")
     ],
     sentences: Annotated[
         int, typer.Option(min=200, max=200_000, help="Sentences for a probe to learn from.")
@@ -93,7 +94,7 @@ def measure(
     """Score, certify and probe each run's best individual, beside its untrained copy and the exact excess."""
     from evo.studies import canonicaliser
 
-    found = canonicaliser.measure(runs, sentences, seed, say)
+    found = canonicaliser.measure([*map(located, runs)], sentences, seed, say)
     if as_json:
         print_json(found)
         return

@@ -2,33 +2,37 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import evo
 from ecology import InputError
+from evo.locations import Located, Location, located
 from evoctl.output import JsonFlag, Summary, format_estimate, print_json, print_table, quantity_name, say
 
 
 def compare(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],
     metric: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Show this beside the risk and the traits.")
     ] = None,
     figure: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw the conditions over each other: .png or .svg.")
+        Any,
+        typer.Option(
+            metavar="FILE", parser=located, help="Draw the conditions over each other: .png or .svg."
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Group runs that differ in their seed alone, and give means with 95% intervals."""
-    if figure and figure.suffix.lower() not in (".png", ".svg"):
+    if figure and Path(figure.name).suffix.lower() not in (".png", ".svg"):
         raise InputError(f"--figure must end in .png or .svg, and {figure} does not")
     show_comparison(runs, metric or [], figure, as_json)
 
 
 def show_comparison(
-    runs: Sequence[Path], metrics: Sequence[str], figure: Path | None, as_json: bool = False
+    runs: Sequence[Located], metrics: Sequence[str], figure: Location | None, as_json: bool = False
 ) -> None:
     conditions = evo.compare(runs)
     names = _quantities(conditions, metrics)

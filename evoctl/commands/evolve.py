@@ -1,6 +1,5 @@
 """The commands that evolve a population: run, resume and fork."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +7,7 @@ import typer
 import evo
 from ecology import InputError
 from evo.errors import warn
+from evo.locations import Location
 from evoctl.interruption import stopping_on_signals
 from evoctl.launch import Launch, for_one_run
 from evoctl.options import ConfigArgument, Out, Overrides, Replay, RunArgument, parsed_overrides
@@ -68,7 +68,7 @@ def fork(
     launch.start(out, lambda: evo.fork(run, at, out, overrides=settings, replay=replay))
 
 
-def _amend(run: Path, settings: dict[str, Any], update_code: bool) -> None:
+def _amend(run: Location, settings: dict[str, Any], update_code: bool) -> None:
     from evo.runs.view import RunView, described_change
 
     genealogy = evo.open_genealogy(run)

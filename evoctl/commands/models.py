@@ -3,17 +3,18 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import evo
+from evo.locations import located
 from evoctl.options import Individual, Overrides, Replay, RunArgument, parsed_overrides
 from evoctl.output import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
 RunOrExport = Annotated[
-    Path, typer.Argument(metavar="RUN", help="A run's folder, or one from `evoctl export`.")
+    Any, typer.Argument(metavar="RUN", parser=located, help="A run's folder, or one from `evoctl export`.")
 ]
 
 
@@ -42,7 +43,7 @@ def export(
     run: RunArgument,
     individual: Individual,
     out: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="A new or empty folder. Default: NAME-ID.")
+        Any, typer.Option(metavar="FOLDER", parser=located, help="A new or empty folder. Default: NAME-ID.")
     ] = None,
     replay: Replay = False,
 ) -> None:

@@ -60,7 +60,7 @@ def _ecologies(files: list[Path], genealogies: "dict[str, Genealogy]") -> dict[s
             raise InputError(f"two ecologies would be served as {file.stem}: rename {file}")
         found[file.stem] = ecology.load(file)
     for run, genealogy in genealogies.items():
-        if genealogy.record.config.ecology.measure and is_run(Path(run)):
-            view = RunView(Path(run))
+        if genealogy.record.config.ecology.measure and is_run(run):
+            view = RunView(run)
             found[view.id if view.name in found else view.name] = view.ecology()
     return found

@@ -8,6 +8,7 @@ import typer
 
 import evo
 from ecology import InputError
+from evo.locations import Location, located
 from evoctl.commands.compare import show_comparison
 from evoctl.interruption import stopping_on_signals
 from evoctl.launch import Launch, for_several_runs
@@ -29,7 +30,10 @@ def study(
     launch: Launch,
     config: ConfigArgument,
     out: Annotated[
-        Path, typer.Option(metavar="FOLDER", help="A new folder, or that of a study to go on with.")
+        Any,
+        typer.Option(
+            metavar="FOLDER", parser=located, help="A new folder, or that of a study to go on with."
+        ),
     ],
     seeds: Annotated[int, typer.Option(min=1, help="Replicates; seeds count up from the config's.")] = 3,
     grid: Annotated[
@@ -50,13 +54,14 @@ def study(
 ) -> None:
     """Evolve several seeds and settings, and compare them. The same command resumes."""
     from evo.runs.drafts import DraftRuns
+    from evo.runs.output import forgiving_output
     from evo.studies.design import create_study
 
     varied = [_listed("--grid", assignment) for assignment in grid or ()]
     if len(dict(varied)) < len(varied):
         raise InputError("--grid names a setting twice: list its values in one, as in --grid KEY=A,B")
 
-    def announce(run: Path) -> None:
+    def announce(run: Location) -> None:
         drafts.add(run)
         say(f"Preparing {run}")
 
@@ -77,8 +82,11 @@ def study(
         except KeyboardInterrupt:
             say("The study has stopped. The same command goes on with it.")
             raise
-    show_comparison(runs, [], out / "comparison.png")
-    say(f"Next: evoctl compare {shlex.quote(str(out))} --metric NAME, or evoctl report on any of its runs")
+    with forgiving_output():
+        show_comparison(runs, [], out / "comparison.png")
+        say(
+            f"Next: evoctl compare {shlex.quote(str(out))} --metric NAME, or evoctl report on any of its runs"
+        )
 
 
 def _listed(option: str, assignment: str) -> tuple[str, list[Any]]:
@@ -100,7 +108,8 @@ def probe(
         list[Path] | None, typer.Option(metavar="FOLDER", help="Further worlds to evaluate on.")
     ] = None,
     specialists: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Train a model per world here, as the baseline.")
+        Any,
+        typer.Option(metavar="FOLDER", parser=located, help="Train a model per world here, as the baseline."),
     ] = None,
     generation: Annotated[int | None, typer.Option(min=0, help="Default: the last.")] = None,
     as_json: JsonFlag = False,

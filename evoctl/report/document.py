@@ -4,15 +4,14 @@ import base64
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from ecology import InputError
-from ecology.writing import write_whole
 from evo.genealogy.queries import open_genealogy
-from evo.runs.view import RunView, described_change, described_times
+from evo.locations import Location
+from evo.runs.view import RunView, described_change, described_times, write_file
 from evo.settings import flattened
 from evoctl.output import shown
 from evoctl.report import selection, style, trees, trends, worlds
@@ -52,7 +51,7 @@ _SECTIONS = {
 }
 
 
-def write(run: Path, out: Path | None, trait: str | None) -> Path:
+def write(run: Location, out: Location | None, trait: str | None) -> Location:
     view, genealogy = RunView(run), open_genealogy(run)
     out = out or run / "report"
     status, table = genealogy.status(), genealogy.table()
@@ -66,7 +65,7 @@ def write(run: Path, out: Path | None, trait: str | None) -> Path:
             for name, figure in _figures(data, view, trait):
                 images = style.rendered(figure)
                 for suffix, image in images.items():
-                    write_whole(out / f"{name}.{suffix}", [image])
+                    write_file(out / f"{name}.{suffix}", image)
                 body.append(_section(name, images["svg"]))
         body += _tables(data)
     else:
@@ -79,7 +78,7 @@ def write(run: Path, out: Path | None, trait: str | None) -> Path:
         f"<title>{escape(view.name)}</title>\n"
         f"<style>{files('evoctl.report').joinpath('report.css').read_text()}</style>\n"
     )
-    write_whole(out / "report.html", [(page + "\n".join(body) + "\n</html>\n").encode(errors="replace")])
+    write_file(out / "report.html", (page + "\n".join(body) + "\n</html>\n").encode(errors="replace"))
     return out / "report.html"
 
 

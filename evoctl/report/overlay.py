@@ -8,7 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from ecology.writing import write_whole
+from evo.locations import Location
+from evo.runs.view import write_file
 from evo.studies.intervals import Estimate
 from evoctl.output import Summary, quantity_name
 from evoctl.report import style
@@ -17,7 +18,7 @@ _MOST_PANELS = 12
 _MOST_SINGLE_RUNS = 30
 
 
-def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Path) -> None:
+def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Location) -> None:
     sweeps = all(condition["sweep"] for condition in conditions)
     if sweeps:
         names = [name for name in names if any(name in c["sweep"]["quantities"] for c in conditions)]
@@ -30,8 +31,8 @@ def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Pat
         labels = [f" {style.short(condition['label'], 70)}" for condition in conditions]
         figure.legend(keys, labels, loc="outside lower center", ncols=2)
         figure.set_figheight(figure.get_figheight() + 0.1 * len(conditions))
-        contents = style.rendered(figure)[file.suffix.lower().lstrip(".")]
-    write_whole(file, [contents])
+        contents = style.rendered(figure)[Path(file.name).suffix.lower().lstrip(".")]
+    write_file(file, contents)
 
 
 def draw_curves(axes: Axes, conditions: Sequence[Summary], name: str) -> None:

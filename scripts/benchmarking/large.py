@@ -2,11 +2,13 @@
 
 import itertools
 import multiprocessing
+import os
 import resource
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,13 @@ import torch
 
 import actors
 import evo
+from actors.private_ray import environment_with
 from benchmarking.organisms import Language, Sleeper
 from benchmarking.work import CORES, Bench, commit_times, duration, ratio, row
 from evo.engine.checkpoints import DEFAULT_BYTES
 from evo.organisms.loading import open_organism
 from evo.storage.run import StoredRun
+from evo.storage.stores import open_bucket
 
 STEPS = 3
 
@@ -28,7 +32,9 @@ STEPS = 3
 def _new_run(bench: Bench, organism: type[evo.Organism], size: int, total: int, **more: Any) -> Path:
     config = {"generations": total, "population": {"size": size}, "selection": {"scheme": "rank"}}
     settings = {"development.steps": STEPS, "resources.device": "cpu", "checkpoint.keep_every": 0}
-    return evo.create(config, bench.folder / uuid.uuid4().hex, organism=organism, overrides=settings | more)
+    return evo.create(
+        config, (bench.runs or bench.folder) / uuid.uuid4().hex, organism=organism, overrides=settings | more
+    )
 
 
 def _slept(bench: Bench, size: int, total: int, **more: Any) -> tuple[Path, np.ndarray]:
@@ -43,16 +49,32 @@ def _megabytes(folder: Path) -> float:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
 
-def storing(bench: Bench) -> Iterator[str]:
+def storing(bench: Bench, target: float = 0.9) -> Iterator[str]:
     width, seconds = bench.scaled(7071), 0.1 if bench.smoke else 3
     with actors.cluster(cpus=CORES, gpus=0):
         run, sleeps = _slept(bench, 4, bench.scaled(10, 2), **{"task.width": width, "task.seconds": seconds})
     # From the founders' end to the last generation's, so that each generation has one wait for selection.
     share = np.diff(sleeps[1:]).sum() / CORES / (sleeps[-1].max() - sleeps[0].max())
     name = f"Share of the workers' time in training, with {4 * width**2 / 1e6:.0f} MB and {seconds} s a birth"
-    yield ratio(name, share, at_least=0.9)
+    yield ratio(name, share, at_least=target)
     shares = evo.open_genealogy(run).status()["time_shares"]
     yield row("… by the run's own count, founders and last writes included", f"{shares['training']:.2f}")
+
+
+def bucket(bench: Bench) -> Iterator[str]:
+    from tests.buckets import S3Server
+
+    server = S3Server()
+    try:
+        with environment_with(server.environment):
+            (file := bench.folder / "large").write_bytes(os.urandom(bench.scaled(200_000_000)))
+            started = time.perf_counter()
+            open_bucket(server.address()).upload("large", file)
+            speed = file.stat().st_size / 1e6 / (time.perf_counter() - started)
+            yield row("Upload to the S3 server, with nothing else running", f"{speed:.0f} MB/s")
+            yield from storing(replace(bench, runs=server.address()), target=0.8)
+    finally:
+        server.close()
 
 
 def queue(bench: Bench) -> Iterator[str]:

@@ -39,7 +39,7 @@ from evo.organisms.microgpt.kernel import Kernel
 from evo.organisms.microgpt.model import MicroGPT
 from evo.organisms.microgpt.stack import TorchKernel
 from evo.runs.driver import drive, in_process
-from evo.storage.folder import sync
+from evo.storage.folder_writer import sync
 from evo.storage.weights import Checkpoint
 
 CPU = torch.device("cpu")

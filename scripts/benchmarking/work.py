@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import torch
 
 import evo
+from evo.locations import Address
 from evo.organisms.loading import open_organism
 from evo.organisms.microgpt.tasks import Task
 from evo.storage.run import StoredRun
@@ -26,6 +27,8 @@ WARM_UP = 1
 class Bench:
     folder: Path
     smoke: bool
+    runs: Address | None = None
+    """For the large models, in place of the folder."""
 
     def scaled(self, amount: int, least: int = 1) -> int:
         return max(amount // 20, least) if self.smoke else amount

@@ -119,11 +119,15 @@ def reached(run):
     return -1 if last is None else last
 
 
+RICH = {"task.rich": True, "task.by_hand": False, "optimizer.inherit": True, "selection.elites": 1}
+"""A Subject with dropout, BatchNorm, a frozen table and an inherited AdamW."""
+
+
 class Subject:
     """A tiny run. It is slow until `finish`, so that faults find it at work."""
 
-    def __init__(self, folder, **overrides):
-        self.path, self.switches = folder / "run", folder / "switches"
+    def __init__(self, folder, place=None, **overrides):
+        self.path, self.switches = (place or folder) / "run", folder / "switches"
         self.switches.mkdir(parents=True)
         defaults = {
             "task.switches": str(self.switches),
@@ -134,7 +138,7 @@ class Subject:
         self.config = support.tiny(**defaults | overrides)
         self.config_file = support.write_config(folder / "config.toml", self.config)
         self.output = folder / "output"
-        self.driver = None
+        self.driver = self.cwd = None
         self.switch("slow")
 
     def switch(self, name, on=True):
@@ -171,6 +175,7 @@ class Subject:
             self.driver = subprocess.Popen(
                 [*support.EVOCTL, *map(str, command)],
                 env=support.environment(env),
+                cwd=self.cwd,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
@@ -222,7 +227,7 @@ class Subject:
         """The genealogy of the same run in this process."""
         total = StoredRun(self.path).config.generations
         overrides = {"task.switches": "", "task.gated_writes": False, "generations": total}
-        reference = evo.create(self.config, self.path.with_name("undisturbed"), overrides=overrides)
+        reference = evo.create(self.config, self.output.with_name("undisturbed"), overrides=overrides)
         evo.evolve(reference)
         return support.genealogy(reference)
 

@@ -59,7 +59,7 @@ def start(tmp_path):
             process.wait()
 
 
-def test_the_compose_services_run_the_rayjobs_entrypoint(start, tmp_path):
+def test_the_compose_services_run_the_rayjobs_entrypoint(s3, start):
     port, redis_port = support.free_port(), support.free_port()
     here = {
         "head:6380": f"127.0.0.1:{port}",
@@ -67,7 +67,8 @@ def test_the_compose_services_run_the_rayjobs_entrypoint(start, tmp_path):
         "=8265": f"={support.free_port()}",
         "redis:6379": f"127.0.0.1:{redis_port}",
         '"6379"': f'"{redis_port}", --bind, 127.0.0.1',
-        "/runs/": f"{tmp_path}/",
+        "s3://evo-runs": str(s3.address()),
+        "1:8": "1:2",
     }
 
     def localised(name):
@@ -96,14 +97,16 @@ def test_the_compose_services_run_the_rayjobs_entrypoint(start, tmp_path):
 
 def test_the_slurm_script_starts_a_cluster_and_runs(start, tmp_path):
     stand_in(tmp_path, "scontrol", "#!/bin/sh\necho 127.0.0.1; echo 127.0.0.1\n")
-    stand_in(tmp_path, "srun", '#!/bin/sh\nshift 3; exec "$@"\n')
+    stand_in(tmp_path, "srun", '#!/bin/sh\n[ "$SRUN_CPUS_PER_TASK" = 1 ] && shift 3 && exec "$@"\n')
     job = start(
         ["bash", DEPLOY / "slurm.sbatch", "quickstart", "--out", tmp_path / "run", *SMALL],
         RAY_PORT=str(support.free_port()),
         SLURM_JOB_NODELIST="node[1-2]",
         SLURM_CPUS_PER_TASK="1",
+        SLURM_JOB_ID="12345678",
     )
     assert job.wait(400) == 0
+    assert Path(os.environ["RAY_TMPDIR"], "evo12345678", "ray").is_dir()
     assert len(support.genealogy(tmp_path / "run")) == 4
     assert len(set(re.findall(r"node (\w+)", (tmp_path / "run" / "events.log").read_text()))) == 2
 
@@ -113,3 +116,12 @@ def test_the_images_command_runs_and_its_ray_is_the_rayjobs():
     subprocess.run(yaml.safe_load(command), env=support.environment(), check=True, capture_output=True)
     wanted = yaml.safe_load((DEPLOY / "rayjob.yaml").read_text())["spec"]["rayClusterSpec"]["rayVersion"]
     assert f"ray=={wanted}" in (support.ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_launchers_file_fits_rays_schema():
+    from ray.autoscaler._private.util import validate_config
+
+    config = yaml.safe_load((DEPLOY / "cluster.yaml").read_text())
+    validate_config(config)
+    with pytest.raises(Exception, match="misspelt"):
+        validate_config(config | {"misspelt": 1})

@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from ray.job_submission import JobSubmissionClient
 
 import actors
 import evo
 from evo.storage import individuals
 from evo.storage.run import StoredRun
-from tests import support
+from tests import own, support
 from tests.actors import rig
 
 pytestmark = pytest.mark.slow
@@ -62,8 +63,17 @@ def test_a_detached_run_on_half_gpus_is_followed_stopped_and_resumed_as_a_job(cl
         run = subject(generations=10_000, **{"resources.gpus_per_worker": 0.5})
         jobs = f"http://127.0.0.1:{cluster.dashboard_port}"
         options = "--address", jobs, "--detach", "--workers", 4, "--redis", guarded.url
-        support.evoctl("run", run.config_file, "--out", run.path, *options)
+        support.evoctl(
+            "run",
+            run.config_file,
+            "--out",
+            run.path,
+            *options,
+            env={"RAY_ADDRESS": f"http://127.0.0.1:{support.free_port()}"},
+        )
         assert status(run)["state"] == "running"
+        (job,) = [job for job in JobSubmissionClient(jobs).list_jobs() if job.submission_id]
+        assert "evoctl resume" in job.entrypoint and "open-sesame" not in repr(job)
         run.advance()
         seats = list(run.lineage_actors().values())
         assert len(seats) == 4
@@ -151,3 +161,17 @@ def test_a_worker_is_no_straggler_for_training_while_another_copies_an_elite(clu
     run.evolve(address=cluster.address)
     assert run.state == "finished"
     assert not [text for text in run.notices() if "faster" in text]
+
+
+def test_an_actor_sees_its_own_gpu_alone_where_ray_does_not_see_to_that(cluster, tmp_path):
+    node = cluster.add(gpus=2, env_vars={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"})
+    code = """
+    def train(self, lives): __import__("time").sleep(1)
+    def evaluate(self, model, traits): return {"loss": float(__import__("os").environ["CUDA_VISIBLE_DEVICES"])}
+    """
+    try:
+        run = own.create(tmp_path, code, generations=0, **{"population.size": 5, "resources.device": "cpu"})
+        actors.evolve(run, workers=5, address=cluster.address)
+    finally:
+        cluster.kill(node)
+    assert sorted(row["risk"] for row in support.genealogy(run)) == [0, 0, 0, 1, 1]

@@ -12,7 +12,6 @@ from tests import own, support
 from tests.actors import rig
 
 pytestmark = pytest.mark.slow
-RICH = {"task.rich": True, "task.by_hand": False, "optimizer.inherit": True, "selection.elites": 1}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +24,7 @@ def cluster():
 def test_kills_while_training_is_a_generation_ahead(cluster, subject, workers, keep):
     run = subject(
         generations=10_000,
-        **RICH,
+        **rig.RICH,
         **{"resources.silent_seconds": 8, "task.gated_writes": True, "checkpoint.keep": keep},
     )
     options = "--address", cluster.address, "--workers", workers

@@ -8,17 +8,17 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from evo.genealogy import scalars
 from evo.genealogy.queries import Genealogy, open_genealogy
+from evo.locations import Location, located
 from evo.runs.tracking.process import PROGRESS
 from evo.runs.tracking.trackers import Tracker, opened
 
 _POLL_SECONDS, _RETRY_SECONDS = 1.0, 10.0
 
 
-def main(name: str, path: Path) -> int:
+def main(name: str, path: Location) -> int:
     # The libraries print too, so the real output is kept for notices alone.
     notices = os.dup(1)
     os.dup2(2, 1)
@@ -68,4 +68,4 @@ def _say(notices: int, line: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], Path(sys.argv[2])))
+    sys.exit(main(sys.argv[1], located(sys.argv[2])))

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ecology.writing import write_whole
+from evo.locations import Location
 from evo.settings import flattened
 from evo.storage.individuals import Row
 from evo.storage.record import Record
+from evo.storage.run import StoredRun
 from evo.strict_json import strict
 
 FOLDER = "tracking"
@@ -27,9 +29,9 @@ class Tracker(Protocol):
     def finish(self, state: str, winner: Row | None) -> None: ...
 
 
-def opened(name: str, run: Path, record: Record) -> Tracker:
+def opened(name: str, run: Location, record: Record) -> Tracker:
     if name == "tensorboard":
-        return TensorBoard(run / FOLDER / name, record)
+        return TensorBoard(StoredRun(run).local_notes / FOLDER / name, record)
     return MLflow(run, record) if name == "mlflow" else WeightsAndBiases(run, record)
 
 
@@ -57,7 +59,7 @@ class MLflow:
     _STATES = {"finished": "FINISHED", "failed": "FAILED"}  # noqa: RUF012
     _METRICS_PER_CALL, _PARAMS_PER_CALL, _LONGEST_VALUE = 1000, 100, 500
 
-    def __init__(self, run: Path, record: Record) -> None:
+    def __init__(self, run: Location, record: Record) -> None:
         import mlflow
         from mlflow.entities import Param
 
@@ -103,10 +105,10 @@ class MLflow:
 class WeightsAndBiases:
     """As WANDB_MODE, WANDB_ENTITY and the other variables say; the project is `evo-ecology` by default."""
 
-    def __init__(self, run: Path, record: Record) -> None:
+    def __init__(self, run: Location, record: Record) -> None:
         import wandb
 
-        folder = run / FOLDER
+        folder = StoredRun(run).local_notes / FOLDER
         folder.mkdir(exist_ok=True)
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "evo-ecology"),

@@ -22,12 +22,14 @@ import redis
 from ecology import InputError
 from evo.errors import Fenced
 from evo.storage import individuals
-from evo.storage.lease import LAPSE_SECONDS
+from evo.storage.lease import lapse_seconds
+from evo.storage.redis.connection import server_fact
 from evo.storage.run import StoredRun
 from evo.storage.status import status
 
 RUNS = "evo:runs"
 _ROWS_PER_CALL = 5_000
+_ATTEMPTS, _MOST_EVICTIONS = 6, 3
 
 # Every script starts with this. KEYS are `Keys.all`, and ARGV[1] is the caller's epoch.
 _PREAMBLE = """
@@ -90,11 +92,17 @@ class Keys:
         return [self.run, self.rows, self.parents, self.events, self.alive]
 
 
+class TooSmall(InputError):
+    """Redis evicts the copy as fast as it is made."""
+
+
 class RedisCopy:
     def __init__(self, client: redis.Redis, run: StoredRun) -> None:
         self._client = client
         self._run = run
         self._keys = Keys.of(run.record.id)
+        self._sent = self._evictions = 0
+        self._evicted_keys: int | None = None
 
     def update(self, epoch: int) -> None:
         """Send what Redis lacks. It is safe to repeat, to interrupt, and to run while Redis is emptied."""
@@ -102,8 +110,8 @@ class RedisCopy:
         self._revise(epoch)
         if current["state"] == "running":
             self._describe(epoch, current)
-        while not self._append_missing(epoch, current["generation"]):
-            pass
+        if not any(self._append_missing(epoch, current["generation"]) for _ in range(_ATTEMPTS)):
+            raise InputError("its copy keeps changing while it is written")
         if current["state"] != "running":  # A run is not shown as over before its rows are there.
             self._describe(epoch, current)
 
@@ -120,7 +128,7 @@ class RedisCopy:
                 self._call(_REVISE, epoch, number, table["id"][0].as_py(), *encoded_rows(table))
 
     def _describe(self, epoch: int, current: dict[str, Any]) -> None:
-        alive_ms = int(1000 * LAPSE_SECONDS) if current["state"] == "running" else 0
+        alive_ms = int(1000 * lapse_seconds(self._run)) if current["state"] == "running" else 0
         record = self._run.read_record().encoded()
         self._call(_DESCRIBE, epoch, record, json.dumps(current), alive_ms)
         self._client.hset(RUNS, self._run.record.id, self._run.name)
@@ -128,6 +136,7 @@ class RedisCopy:
     def _append_missing(self, epoch: int, last: int | None) -> bool:
         """False if Redis changed under us, so that the position must be read again."""
         count, (generation, best_id, _) = self._call(_POSITION, epoch)
+        self._note_losses(count)
         start = int(generation) + 1 if count else 0
         if last is None or start > last:
             return True
@@ -150,8 +159,21 @@ class RedisCopy:
                     if batch["id"][0].as_py() != count and self._call(_POSITION, epoch)[0] == count:
                         raise InputError("Redis holds another history under this run's id")
                     return False
-                count += len(batch)
+                self._sent = count = count + len(batch)
         return True
+
+    def _note_losses(self, count: int) -> None:
+        """A server that was emptied or restarted is filled again, but not one that evicts again and again."""
+        if count < self._sent or self._evicted_keys is None:
+            before, self._evicted_keys = (
+                self._evicted_keys,
+                server_fact(self._client, "stats", "evicted_keys"),
+            )
+            self._evictions += before is not None and self._evicted_keys > before
+            self._sent = count
+        if self._evictions >= _MOST_EVICTIONS:
+            self.erase()
+            raise TooSmall("it evicts this run, for which its maxmemory is too small")
 
     def _call(self, script: str, epoch: int, *arguments: Any) -> Any:
         answer = self._client.register_script(_PREAMBLE + script)(self._keys.all, [epoch, *arguments])

@@ -11,12 +11,10 @@ from contextlib import contextmanager
 import redis
 
 from ecology import InputError
-from evo.errors import Fenced
+from evo.errors import RunFailed, StoreUnreachable
 from evo.storage.lease import Lease
 from evo.storage.redis.connection import connect, without_password
-from evo.storage.redis.copy import RedisCopy
-
-_POLL_SECONDS = 0.5
+from evo.storage.redis.copy import RedisCopy, TooSmall
 
 
 @contextmanager
@@ -29,7 +27,12 @@ def mirroring(lease: Lease, url: str) -> Iterator[None]:
         while True:
             try:
                 copy.update(lease.writer.epoch)
-            except (redis.RedisError, OSError, InputError, Fenced) as error:
+            except TooSmall as error:
+                lease.writer.warn(f"Redis at {without_password(url)} is no longer updated: {error}")
+                return
+            except StoreUnreachable:  # That is no fault of Redis, and the run says so itself.
+                pass
+            except (redis.RedisError, OSError, InputError, RunFailed) as error:
                 if reachable or last_round:
                     outlook = "`evoctl verify --rebuild-redis` fills it" if last_round else "the run goes on"
                     lease.writer.notice(
@@ -42,7 +45,7 @@ def mirroring(lease: Lease, url: str) -> Iterator[None]:
                 reachable = True
             if last_round:
                 return
-            last_round = done.wait(_POLL_SECONDS)
+            last_round = done.wait(lease.run.store.poll_seconds)
 
     with connect(url) as client:
         copy = RedisCopy(client, lease.run)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,7 +15,7 @@ from evo.storage import individuals
 from evo.storage.individuals import Row
 from evo.storage.readers import Ids, TableReader
 from evo.storage.record import Record
-from evo.storage.redis.connection import connect, without_password
+from evo.storage.redis.connection import check_usable, connect, without_password
 from evo.storage.redis.copy import RUNS, Keys
 from evo.storage.run import StoredRun
 
@@ -28,6 +27,7 @@ class Server:
     """A Redis server, and the runs that it holds."""
 
     def __init__(self, url: str) -> None:
+        check_usable(url)
         self._client = connect(url)
         self.name = f"Redis at {without_password(url)}"
 
@@ -62,7 +62,7 @@ class Server:
         """The id of a run, given that id, its name or its folder."""
         held = self.statuses()
         ids = [other["id"] for other in held]
-        if StoredRun.exists(Path(run)) and (own := StoredRun(Path(run)).record.id) in ids:
+        if StoredRun.exists(run) and (own := StoredRun(run).record.id) in ids:
             return own
         named = [run] if run in ids else [other["id"] for other in held if other["name"] == run]
         if len(named) > 1:

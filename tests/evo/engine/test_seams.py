@@ -1,5 +1,6 @@
 """What each seam promises to the features that pass through it."""
 
+import contextlib
 import io
 
 import numpy as np
@@ -75,6 +76,8 @@ def test_a_worker_does_a_birth_under_the_settings_of_its_generation(evolved, tmp
 class MemoryStore:
     """Named bytes in a dict, over a new run's folder."""
 
+    fences_all = True
+
     def __init__(self, folder, scratch):
         self.folder, self.scratch = folder, scratch
         self.files, self.unflushed = {}, set()
@@ -82,9 +85,9 @@ class MemoryStore:
     def exists(self, name):
         return name in self.files or bool(self.list(name))
 
-    def list(self, prefix):
+    def list(self, prefix, start=""):
         under = [name.removeprefix(f"{prefix}/") for name in [*self.files] if name.startswith(f"{prefix}/")]
-        return sorted({name.partition("/")[0] for name in under})
+        return sorted({name.partition("/")[0] for name in under if name >= start})
 
     def open(self, name):
         if name not in self.files:
@@ -96,6 +99,9 @@ class MemoryStore:
             return self.folder / name
         (copy := self.scratch / name.replace("/", "-")).write_bytes(self.files[name])
         return copy
+
+    def fetched(self, name):
+        return contextlib.nullcontext(self.local(name))
 
     def free_bytes(self):
         return 10**12

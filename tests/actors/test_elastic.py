@@ -1,0 +1,108 @@
+"""Workers that come and go with Ray's own autoscaler, whose nodes are processes of this machine."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.cluster_utils import AutoscalingCluster
+
+import actors
+import evo
+from actors.placement import live_nodes
+from actors.private_ray import private_environment
+from tests import support
+from tests.actors import rig
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def autoscaling():
+    """The address of a head with no room, and up to three nodes of one GPU.
+
+    AutoscalingCluster gives the config alone, as its own start and end stop every Ray on the machine.
+    """
+    kind = {"resources": {"CPU": 1, "GPU": 1, "object_store_memory": 80 * 2**20}, "node_config": {}}
+    kinds = {"gpu": kind | {"min_workers": 0, "max_workers": 3}}
+    config = AutoscalingCluster({"CPU": 0}, kinds, autoscaler_v2=True, idle_timeout_minutes=0.2)._config
+    fake = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_autoscaler_v2": "1"}
+    fake |= dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID)
+    with (
+        tempfile.TemporaryDirectory(prefix="evo-", dir="/tmp", ignore_cleanup_errors=True) as folder,
+        private_environment(Path(folder)),
+    ):
+        (file := Path(folder, "fake.json")).write_text(json.dumps(config))
+        address = f"127.0.0.1:{(port := support.free_port())}"
+        options = [
+            f"--port={port}",
+            "--num-cpus=0",
+            "--include-dashboard=false",
+            f"--autoscaling-config={file}",
+        ]
+        command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *options]
+        head = subprocess.Popen(
+            command, env=support.environment(fake | {"RAY_ADDRESS": address}), stdout=subprocess.PIPE
+        )
+        try:
+            assert any(b"--block" in line for line in head.stdout)
+            yield address
+        finally:
+            rig.kill_all([*psutil.Process(head.pid).children(recursive=True), psutil.Process(head.pid)])
+            head.wait()
+
+
+def test_a_run_grows_from_no_workers_loses_some_and_lets_them_go(autoscaling, subject):
+    run = subject(generations=10_000, **rig.RICH)
+    with actors.cluster(autoscaling):
+        support.until(lambda: ray._private.state.state.get_cluster_config())
+        with pytest.raises(evo.InputError, match="the cluster can have 3 GPUs"):
+            actors.evolve(evo.create(run.config, run.switches / "refused"), workers=(4, 5))
+        assert len(live_nodes()) == 1
+        run.start("--address", autoscaling, "--workers", "1:3")
+        run.until(lambda: len(run.lineage_actors()) == 3, seconds=300)
+        assert any(text.startswith("Waiting for the cluster") for text in run.notices())
+        run.advance()
+        for pid in sorted(run.lineage_actors())[1:]:  # As a pre-emption would.
+            raylet = psutil.Process(pid).parent()
+            rig.kill_all([*raylet.children(recursive=True), raylet])
+        run.advance(3)
+        support.in_process("stop", run.path)
+        run.ended(0)
+        support.until(lambda: len(live_nodes()) == 1, every=1)
+    two = subject(generations=run.generation, **rig.RICH)
+    two.switch("slow", on=False)
+    two.evolve(workers=2)
+    assert support.genealogy(run.path) == support.genealogy(two.path)
+
+
+def test_a_pause_of_all_processes_is_held_against_none(subject):
+    run = subject(generations=10_000, **{"resources.silent_seconds": 8})
+    run.start("--workers", "1:2")
+    run.until(lambda: len(run.lineage_actors()) == 2)
+    run.advance()
+    driver = psutil.Process(run.driver.pid)
+    processes = [driver, *driver.children(recursive=True)]
+    for number, seconds in ((signal.SIGSTOP, 20), (signal.SIGCONT, 3)):
+        for process in reversed(processes):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        time.sleep(seconds)
+    run.advance()
+    assert not [text for text in run.notices() if text.startswith("Replacing")]
+    support.in_process("stop", run.path)
+    run.ended(0)
+
+
+@pytest.mark.parametrize("given", ["3:2", "0:0", "1:", "-1", "two", "1:2:3"])
+def test_a_range_that_is_none_is_refused(given):
+    with pytest.raises(evo.InputError, match="--workers"):
+        support.in_process("resume", "nowhere", f"--workers={given}")
