@@ -21,7 +21,7 @@ from ecology import InputError
 from evo.errors import warn
 from evo.locations import Location
 from evoctl.interruption import stopping_on_signals
-from evoctl.options import Redis, declare_parameters
+from evoctl.options import Redis, declare_parameters, parser
 from evoctl.output import say
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ Workers = Annotated[
     Any,
     typer.Option(
         metavar="N|MIN:MAX",
-        parser=_workers,
+        parser=parser(_workers),
         help="Lineage actors; 0 is in-process, without Ray. MIN:MAX starts with MIN, and asks Ray's "
         "autoscaler for MAX. Default: one per GPU, or per core.",
     ),

@@ -23,6 +23,7 @@ from evoctl.commands import (
     stats,
     study,
 )
+from evoctl.options import BadOption
 from evoctl.output import printing_warnings, say
 
 app = typer.Typer(
@@ -57,7 +58,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     try:
         app(prog_name="evoctl")
-    except (InputError, OSError) as error:
+    except (InputError, BadOption, OSError) as error:
         say(f"Error: {error}")
         sys.exit(2)
     except RunFailed as error:

@@ -4,7 +4,7 @@ import inspect
 import os
 import tomllib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -14,14 +14,36 @@ from evo.locations import located
 if TYPE_CHECKING:
     from evo.genealogy.queries import Genealogy
 
+Parsed = TypeVar("Parsed")
+
+
+class BadOption(Exception):
+    """Typer would catch an InputError, which is a ValueError, and quote the value with it."""
+
+
+def parser(parse: Callable[[str], Parsed]) -> Callable[[str], Parsed]:
+    """For an option whose refusal is the usual one line."""
+
+    def value(given: str) -> Parsed:
+        try:
+            return parse(given)
+        except InputError as error:
+            raise BadOption(str(error)) from None
+
+    return value
+
+
+location = parser(located)
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file or a preset's name.")]
-RunArgument = Annotated[Any, typer.Argument(metavar="RUN", parser=located, help="A run's folder or address.")]
+RunArgument = Annotated[
+    Any, typer.Argument(metavar="RUN", parser=location, help="A run's folder or address.")
+]
 Out = Annotated[
     Any,
     typer.Option(
         "--out",
         metavar="FOLDER",
-        parser=located,
+        parser=location,
         help="A new or empty folder, or an address in s3://, gs:// or az://.",
     ),
 ]

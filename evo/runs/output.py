@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 
@@ -32,7 +33,7 @@ class _Forgiving:
         try:
             action(*arguments)
         except OSError:
-            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
@@ -42,11 +43,12 @@ def forgiving_output() -> Iterator[None]:
         yield
         return
     before = sys.stdout, sys.stderr
-    forgiving: list[Any] = [stream and _Forgiving(stream) for stream in before]
+    # A stream that was closed when the process began is None.
+    forgiving: list[Any] = [_Forgiving(stream or Path(os.devnull).open("w")) for stream in before]  # noqa: SIM115
     sys.stdout, sys.stderr = forgiving
     try:
         yield
     finally:
         sys.stdout, sys.stderr = before
-        for stream in filter(None, forgiving):  # Python's own last flush would change the exit status.
+        for stream in forgiving:  # Python's own last flush would change the exit status.
             stream.flush()

@@ -67,16 +67,18 @@ class FolderKeeper:
         with suppress(FileNotFoundError):  # The epoch has just changed; the caller asks until the run stops.
             (epoch_folder(self._root, self.status().epoch) / _STOP).touch()
 
-    def end(self, epoch: int, ending: Ending) -> None:
+    def end(self, epoch: int, ending: Ending) -> bool:
         try:
             if epoch_folder(self._root, epoch).exists() and self.begin(epoch + 1):
                 epoch += 1
                 name = f"{WRITERS}/{epoch}/{_ENDING}"
                 FolderWriter(self._root, epoch).replace(name, ending.model_dump_json().encode())
+                return True
         except RunFailed:
             # On a full disk the ending cannot be recorded. Lapsing at once leaves the run `interrupted`.
             with suppress(OSError):
                 os.utime(epoch_folder(self._root, epoch) / _HOLDER, (0, 0))
+        return False
 
     def _epochs(self) -> set[int]:
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -84,8 +84,8 @@ class Keeper(Protocol):
 
     def request_stop(self) -> None: ...
 
-    def end(self, epoch: int, ending: Ending) -> None:
+    def end(self, epoch: int, ending: Ending) -> bool:
         """Say how the run ended, and shut out this epoch too: a worker that is slow to die must not write.
 
-        It does nothing for an epoch that is over.
+        Returns whether it did, and so holds the next epoch. For one that is over it does nothing.
         """

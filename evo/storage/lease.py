@@ -68,7 +68,8 @@ class Lease:
         self._released.set()
         self._renewer.join()
         with suppress(RunFailed, InputError):  # Then the lease lapses, and the run is `interrupted`.
-            self._keeper.end(self.writer.epoch, Ending(state=state, error=error))
+            if self._keeper.end(self.writer.epoch, Ending(state=state, error=error)):
+                self.writer = Writer(self.run, self.writer.epoch + 1)  # For the last notices.
         self.run.store.wait_out_outages(LAST_SECONDS)
 
     def _begin_epoch(self, epoch: int) -> Writer:

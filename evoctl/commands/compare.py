@@ -8,7 +8,8 @@ import typer
 
 import evo
 from ecology import InputError
-from evo.locations import Located, Location, located
+from evo.locations import Located, Location
+from evoctl.options import location
 from evoctl.output import JsonFlag, Summary, format_estimate, print_json, print_table, quantity_name, say
 
 
@@ -20,7 +21,7 @@ def compare(
     figure: Annotated[
         Any,
         typer.Option(
-            metavar="FILE", parser=located, help="Draw the conditions over each other: .png or .svg."
+            metavar="FILE", parser=location, help="Draw the conditions over each other: .png or .svg."
         ),
     ] = None,
     as_json: JsonFlag = False,

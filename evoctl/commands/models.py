@@ -8,13 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import evo
-from evo.locations import located
-from evoctl.options import Individual, Overrides, Replay, RunArgument, parsed_overrides
+from evoctl.options import Individual, Overrides, Replay, RunArgument, location, parsed_overrides
 from evoctl.output import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
 RunOrExport = Annotated[
-    Any, typer.Argument(metavar="RUN", parser=located, help="A run's folder, or one from `evoctl export`.")
+    Any, typer.Argument(metavar="RUN", parser=location, help="A run's folder, or one from `evoctl export`.")
 ]
 
 
@@ -43,7 +42,7 @@ def export(
     run: RunArgument,
     individual: Individual,
     out: Annotated[
-        Any, typer.Option(metavar="FOLDER", parser=located, help="A new or empty folder. Default: NAME-ID.")
+        Any, typer.Option(metavar="FOLDER", parser=location, help="A new or empty folder. Default: NAME-ID.")
     ] = None,
     replay: Replay = False,
 ) -> None:

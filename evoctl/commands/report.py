@@ -4,15 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
-from evo.locations import located
-from evoctl.options import RunArgument
+from evoctl.options import RunArgument, location
 from evoctl.output import JsonFlag, print_json
 from evoctl.report import write_report
 
 
 def report(
     run: RunArgument,
-    out: Annotated[Any, typer.Option(metavar="FOLDER", parser=located, help="Default: RUN/report.")] = None,
+    out: Annotated[Any, typer.Option(metavar="FOLDER", parser=location, help="Default: RUN/report.")] = None,
     trait: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Colour by this trait, or by `risk`. Default: the most selected."),

@@ -8,7 +8,7 @@ import typer
 
 import evo
 from ecology import InputError
-from evo.locations import Location, located
+from evo.locations import Location
 from evoctl.commands.compare import show_comparison
 from evoctl.interruption import stopping_on_signals
 from evoctl.launch import Launch, for_several_runs
@@ -16,6 +16,7 @@ from evoctl.options import (
     ConfigArgument,
     Overrides,
     RunArgument,
+    location,
     parsed_overrides,
     parsed_value,
 )
@@ -32,7 +33,7 @@ def study(
     out: Annotated[
         Any,
         typer.Option(
-            metavar="FOLDER", parser=located, help="A new folder, or that of a study to go on with."
+            metavar="FOLDER", parser=location, help="A new folder, or that of a study to go on with."
         ),
     ],
     seeds: Annotated[int, typer.Option(min=1, help="Replicates; seeds count up from the config's.")] = 3,
@@ -109,7 +110,9 @@ def probe(
     ] = None,
     specialists: Annotated[
         Any,
-        typer.Option(metavar="FOLDER", parser=located, help="Train a model per world here, as the baseline."),
+        typer.Option(
+            metavar="FOLDER", parser=location, help="Train a model per world here, as the baseline."
+        ),
     ] = None,
     generation: Annotated[int | None, typer.Option(min=0, help="Default: the last.")] = None,
     as_json: JsonFlag = False,

@@ -13,7 +13,6 @@ import psutil
 import pytest
 import ray
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
-from ray.cluster_utils import AutoscalingCluster
 
 import actors
 import evo
@@ -29,11 +28,22 @@ pytestmark = pytest.mark.slow
 def autoscaling():
     """The address of a head with no room, and up to three nodes of one GPU.
 
-    AutoscalingCluster gives the config alone, as its own start and end stop every Ray on the machine.
+    Ray's AutoscalingCluster would stop every Ray on the machine, so this starts the same provider itself.
     """
     kind = {"resources": {"CPU": 1, "GPU": 1, "object_store_memory": 80 * 2**20}, "node_config": {}}
     kinds = {"gpu": kind | {"min_workers": 0, "max_workers": 3}}
-    config = AutoscalingCluster({"CPU": 0}, kinds, autoscaler_v2=True, idle_timeout_minutes=0.2)._config
+    kinds["ray.head.default"] = {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}
+    provider = {"type": "fake_multinode", "head_node_id": FAKE_HEAD_NODE_ID, "launch_multiple": True}
+    provider |= {
+        "use_node_id_as_ip": True,
+        "disable_node_updaters": True,
+        "disable_launch_config_check": True,
+    }
+    config = {"cluster_name": "fake", "max_workers": 3, "provider": provider, "idle_timeout_minutes": 0.2}
+    config |= {"available_node_types": kinds, "head_node_type": "ray.head.default", "upscaling_speed": 10}
+    config |= {"auth": {}, "file_mounts": {}, "cluster_synced_files": []}
+    commands = "initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"
+    config |= {f"{name}_commands": [] for name in commands}
     fake = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_autoscaler_v2": "1"}
     fake |= dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID)
     with (
@@ -50,7 +60,9 @@ def autoscaling():
         ]
         command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *options]
         head = subprocess.Popen(
-            command, env=support.environment(fake | {"RAY_ADDRESS": address}), stdout=subprocess.PIPE
+            command,
+            env=support.environment(fake | {"RAY_ADDRESS": address, "PYTHONUNBUFFERED": "1"}),
+            stdout=subprocess.PIPE,
         )
         try:
             assert any(b"--block" in line for line in head.stdout)
@@ -104,5 +116,5 @@ def test_a_pause_of_all_processes_is_held_against_none(subject):
 
 @pytest.mark.parametrize("given", ["3:2", "0:0", "1:", "-1", "two", "1:2:3"])
 def test_a_range_that_is_none_is_refused(given):
-    with pytest.raises(evo.InputError, match="--workers"):
-        support.in_process("resume", "nowhere", f"--workers={given}")
+    said = support.evoctl("resume", "nowhere", f"--workers={given}", status=2).stderr
+    assert said.startswith("Error: ") and "--workers" in said and said.count("\n") == 1

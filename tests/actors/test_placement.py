@@ -167,7 +167,8 @@ def test_an_actor_sees_its_own_gpu_alone_where_ray_does_not_see_to_that(cluster,
     node = cluster.add(gpus=2, env_vars={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"})
     code = """
     def train(self, lives): __import__("time").sleep(1)
-    def evaluate(self, model, traits): return {"loss": float(__import__("os").environ["CUDA_VISIBLE_DEVICES"])}
+    def evaluate(self, model, traits):
+        return {"loss": float(__import__("os").environ["CUDA_VISIBLE_DEVICES"])}
     """
     try:
         run = own.create(tmp_path, code, generations=0, **{"population.size": 5, "resources.device": "cpu"})

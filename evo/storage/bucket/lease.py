@@ -53,9 +53,10 @@ class BucketKeeper:
     def request_stop(self) -> None:
         self._change(lambda now: None if now.stop else now.model_copy(update={"stop": True}), self._bucket)
 
-    def end(self, epoch: int, ending: Ending) -> None:
-        if self._begin(LeaseStatus(epoch=epoch + 1, holder=Holder.this_process(), ending=ending)):
+    def end(self, epoch: int, ending: Ending) -> bool:
+        if ended := self._begin(LeaseStatus(epoch=epoch + 1, holder=Holder.this_process(), ending=ending)):
             Fence(self._bucket, epoch + 1).take_over()
+        return ended
 
     def _begin(self, status: LeaseStatus) -> bool:
         new = _Stored(status=status, nonce=uuid.uuid4().hex)

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 
@@ -81,7 +81,12 @@ class BucketStore:
         self._bucket.ask(lambda objects: objects.upload(name, file))
 
     def remove(self, name: str) -> None:
-        keys = [*self._bucket.ask(lambda objects: objects.keys(name))] or [name]
+        found = self._bucket.ask(lambda objects: objects.keys(name))
+        # Some servers have real folders, and would go on listing the empty ones.
+        folders = {
+            str(above) for key in found for above in PurePosixPath(key).parents if above.is_relative_to(name)
+        }
+        keys = [*found, *sorted(folders | {name}, reverse=True)]
         self._bucket.ask(lambda objects: objects.delete(keys))
 
     def wait_out_outages(self, seconds: float) -> None:

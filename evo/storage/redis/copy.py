@@ -13,7 +13,7 @@ Whole generations arrive atomically, so a reader never sees part of one.
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -93,7 +93,7 @@ class Keys:
 
 
 class TooSmall(InputError):
-    """Redis evicts the copy as fast as it is made."""
+    """Redis has no room for the copy, or evicts it as fast as it is made."""
 
 
 class RedisCopy:
@@ -106,6 +106,18 @@ class RedisCopy:
 
     def update(self, epoch: int) -> None:
         """Send what Redis lacks. It is safe to repeat, to interrupt, and to run while Redis is emptied."""
+        try:
+            self._update(epoch)
+        except redis.ResponseError as error:
+            if "maxmemory" not in str(error):
+                raise
+            self._give_up()
+
+    def _give_up(self) -> NoReturn:
+        self.erase()
+        raise TooSmall("its maxmemory is too small for this run")
+
+    def _update(self, epoch: int) -> None:
         current = status(self._run)
         self._revise(epoch)
         if current["state"] == "running":
@@ -172,8 +184,7 @@ class RedisCopy:
             self._evictions += before is not None and self._evicted_keys > before
             self._sent = count
         if self._evictions >= _MOST_EVICTIONS:
-            self.erase()
-            raise TooSmall("it evicts this run, for which its maxmemory is too small")
+            self._give_up()
 
     def _call(self, script: str, epoch: int, *arguments: Any) -> Any:
         answer = self._client.register_script(_PREAMBLE + script)(self._keys.all, [epoch, *arguments])

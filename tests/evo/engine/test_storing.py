@@ -104,6 +104,7 @@ def test_a_parent_that_is_kept_is_owed(evolved):
     assert problem.startswith(f"individual {parent} ") and problem.endswith("is missing")
 
 
+@pytest.mark.slow
 def test_status_the_summary_and_the_report_say_where_the_time_went(tmp_path, monkeypatch):
     write = Checkpoint.write
     monkeypatch.setattr(Checkpoint, "write", lambda *given: time.sleep(0.1) or write(*given))

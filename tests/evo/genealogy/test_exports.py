@@ -110,6 +110,7 @@ def test_graphviz_shows_names_as_they_are(awkward, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_every_format_holds_a_chain_of_20000_generations(chain):
     table = evo.open_genealogy(chain).tree()
     texts = {name: "".join(write(table)) for name, write in FORMATS.items()}

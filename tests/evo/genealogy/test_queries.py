@@ -69,6 +69,7 @@ def test_queries_agree_with_a_naive_walk(opened, tmp_path):
     assert 10 < common.count(None) < len(common) - 10
 
 
+@pytest.mark.slow
 def test_queries_hold_while_a_run_is_writing(tmp_path, redis_url):
     config = support.tiny(**{"generations": 60, "population.size": 4, "task.pause": 0.004})
     run = evo.create(config, tmp_path / "live")

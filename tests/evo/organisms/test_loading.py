@@ -118,6 +118,7 @@ def notebook(tmp_path, monkeypatch):
     return vars(main)
 
 
+@pytest.mark.slow
 def test_a_notebooks_class_takes_its_globals_and_neighbours_to_another_process(tmp_path, notebook):
     project(tmp_path / "notebook", {"early.py": "def a(): return 100", "late.py": "C = 3"})
     exec(source("a() + B + late.C", "from early import a\nB = 20", "import late"), notebook)

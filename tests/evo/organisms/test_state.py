@@ -36,6 +36,7 @@ def imported(folder, members, above=""):
 
 
 @pytest.mark.parametrize("in_a_notebook", [True, False])
+@pytest.mark.slow
 def test_a_module_from_a_folder_on_sys_path_reaches_another_process(tmp_path, monkeypatch, in_a_notebook):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "net.py").write_text("import helper\ndef size(): return helper.SIZE")

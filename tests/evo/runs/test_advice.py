@@ -96,6 +96,7 @@ def test_selection_that_is_too_weak_for_the_metrics_scale_is_reported(tmp_path, 
     assert ["the effective size is 7.9" in message for message in said] == [True] * warned
 
 
+@pytest.mark.slow
 def test_nan_weights_with_a_finite_metric_are_reported(tmp_path):
     members = """
     def loss(self, *given): return Plain.loss(self, *given) * float("nan")

@@ -45,6 +45,7 @@ def contents(run):
     return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_resumed_with_record_then_with_new_code_and_is_evaluated_on_another_split(
     tmp_path, redis_url
 ):

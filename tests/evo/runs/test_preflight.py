@@ -78,6 +78,7 @@ def test_data_that_differs_between_processes_is_found_and_an_unread_trait_noted(
     assert findings.notes == ["the trait learning_rate was never read, so it may only drift"]
 
 
+@pytest.mark.slow
 def test_the_example_passes_and_what_it_prints_stays_out_of_the_answer(tmp_path):
     config, _ = faulty(tmp_path, with_model("print('building')"))
     before = set(tmp_path.rglob("*"))

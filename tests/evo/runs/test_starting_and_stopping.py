@@ -124,6 +124,7 @@ def test_a_time_limit_leaves_the_run_resumable_and_each_start_gets_on(evolved, t
     assert "stopping.hours" in (run / "events.log").read_text()
 
 
+@pytest.mark.slow
 def test_evolve_shows_progress_calls_back_and_writes_the_report(evolved, tmp_path, capfd):
     seen = []
 

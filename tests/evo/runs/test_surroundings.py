@@ -58,7 +58,8 @@ def test_what_a_killed_command_left_is_removed_by_the_next(tmp_path, monkeypatch
         (tmp_path / name).mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
     folder = tmp_path / inside
-    killed = "from evo.storage.scratch import *\nwith scratch_folder(sys.argv[1], Path(sys.argv[2])): os.kill(os.getpid(), 9)"
+    killed = "from evo.storage.scratch import *\n"
+    killed += "with scratch_folder(sys.argv[1], Path(sys.argv[2])): os.kill(os.getpid(), 9)"
     with scratch_folder(prefix, folder) as live:
         subprocess.run(
             [sys.executable, "-c", f"import sys\n{killed}", prefix, folder], env=support.environment()
@@ -79,12 +80,12 @@ def test_what_a_killed_command_left_is_removed_by_the_next(tmp_path, monkeypatch
 def test_a_stale_mount_is_the_workers_fault(evolved, monkeypatch, call):
     run, real_open = evolved(generations=0), Path.open
 
-    def stale(path, *more):
+    def stale(path, *more, **options):
         if call != "open":
             raise safetensors.SafetensorError(f"I/O error: Stale file handle (os error {errno.ESTALE})")
         if path.suffix == ".safetensors":
             raise OSError(errno.ESTALE, "Stale file handle")
-        return real_open(path, *more)
+        return real_open(path, *more, **options)
 
     monkeypatch.setattr(Path if call == "open" else weights, call, stale)
     with pytest.raises(WorkerFault, match="Stale file handle"):

@@ -89,6 +89,7 @@ def test_wandb_offline_has_one_run_with_each_step_once(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_tensorboard_has_each_step_once(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

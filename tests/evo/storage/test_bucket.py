@@ -56,7 +56,7 @@ def test_a_killed_run_is_resumed_from_elsewhere_by_one_of_two_racers_and_outlast
     evo.evolve(run.path, generations=run.generation + 2)
     assert support.genealogy(run.path) == run.undisturbed() and verify(run.path).problems == []
     table = support.plain_table(run.path)
-    assert duckdb.sql("select count(distinct id) from 'table'").fetchone() == (len(table),)
+    assert duckdb.sql("select count(distinct id) from 'table'").fetchall() == [(len(table),)]
     assert not any(s3.secret.encode() in contents for contents in s3.contents(run.path).values())
     assert not list(elsewhere.iterdir())
 

@@ -13,6 +13,7 @@ from evo.storage import individuals, lease
 from evo.storage.keeper import Ending
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
+from evo.storage.weights import Checkpoint
 from tests import own, support
 from tests.actors.rig import RICH
 
@@ -135,7 +136,7 @@ def test_every_command_takes_a_run_there(place, tmp_path, monkeypatch):
         tmp_path / "seeded",
         overrides={"founders.checkpoints": [f"{run}:best", str(place / "export")]},
     )
-    assert len({file.read_bytes() for file in (seeded / "founders").iterdir()}) == 1
+    assert len({Checkpoint.read(file).sha256 for file in (seeded / "founders").iterdir()}) == 1
     with pytest.raises(evo.InputError, match="already holds a run"):
         evo.create(config, str(run))
     with pytest.raises(evo.InputError, match="already holds something"):
@@ -144,6 +145,7 @@ def test_every_command_takes_a_run_there(place, tmp_path, monkeypatch):
         evo.open_genealogy(place)
 
 
+@pytest.mark.slow
 def test_a_study_is_made_resumed_and_compared_there(place, tmp_path):
     config = support.write_config(tmp_path / "c.toml", support.tiny(generations=1, **{"population.size": 2}))
     for seeds in (1, 2):
@@ -201,6 +203,7 @@ def test_a_damaged_newest_file_leaves_the_rest_usable(place, monkeypatch):
         "s3://b/../run",
     ],
 )
+@pytest.mark.slow
 def test_any_other_address_is_refused(tmp_path, monkeypatch, address):
     monkeypatch.chdir(tmp_path)
     for action in (
@@ -210,4 +213,5 @@ def test_any_other_address_is_refused(tmp_path, monkeypatch, address):
         with pytest.raises(evo.InputError, match=r"no store for|an address") as refusal:
             action()
         assert "secret" not in str(refusal.value)
-    assert not list(tmp_path.iterdir())
+    said = support.evoctl("run", "quickstart", "--out", address, status=2).stderr
+    assert said == f"Error: {refusal.value}\n" and not list(tmp_path.iterdir())

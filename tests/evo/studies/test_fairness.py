@@ -107,6 +107,7 @@ def test_a_sweep_holds_the_other_traits_equal(tmp_path):
     assert (found["seeds"], found["sweep"]["values"]) == ([0, 1], [1e-4, 1e-3, 1e-2])
 
 
+@pytest.mark.slow
 def test_the_baseline_is_random_search_and_best_is_set_against_best(tmp_path):
     settings = {
         "selection.strength": 20,
