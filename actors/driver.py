@@ -9,6 +9,7 @@ import ray
 from actors.launch import cluster, is_private
 from actors.nodes import check_nodes
 from actors.placement import Demand, WorkerCount, beside_caller, live_nodes, private_cpus
+from actors.private_ray import has_own_ray
 from actors.selection_actor import SelectionActor
 from actors.watch import Lost, Monitor
 from ecology import InputError
@@ -69,7 +70,8 @@ def _on_ray(start: "Start", workers: WorkerCount, address: str | None) -> bool:
     resources = config.resources
     cpus = private_cpus(config, workers)
     with cluster(address, cpus=cpus, gpus=0 if resources.device == "cpu" else None):
-        demand, node_checks = Demand.of(config, workers, live_nodes()), check_nodes(lease.writer)
+        demand = Demand.of(config, workers, live_nodes(), may_grow=not has_own_ray())
+        node_checks = check_nodes(lease.writer)
         note_device(lease, "cuda" if demand.resource == "GPU" and resources.device != "cpu" else "cpu")
         # The selection actor is beside the driver, so they share a clock.
         losses, reached, deadline = 0, None, time.time() + start.deadline - time.monotonic()

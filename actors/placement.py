@@ -2,12 +2,15 @@
 
 import math
 import os
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import ray
-from ray._private.state import state
+from ray._private.worker import global_worker
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.exceptions import TaskUnschedulableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ecology import InputError
@@ -17,7 +20,8 @@ Node = Mapping[str, Any]
 """An entry of `ray.nodes()`."""
 WorkerCount = int | tuple[int, int] | None
 """A number; the least and the most; or None for as many as there is room for."""
-_UNLIMITED = 10_000
+_ROUND_SECONDS, _PROBE_SECONDS = 12, 30
+"""An autoscaler has seen a request after the first. Version 1 never says so, and is waited for the second."""
 
 
 @dataclass(frozen=True)
@@ -30,30 +34,33 @@ class Demand:
     """How many at most, or None for as many as there is room for."""
     least: int | None = None
     """With how many it starts, if it does not wait for all."""
+    grows: bool = False
 
     @classmethod
-    def of(cls, config: Config, workers: WorkerCount, nodes: Sequence[Node]) -> Self:
-        """Raise InputError if the cluster has no room for it, and is not known or meant to grow."""
+    def of(cls, config: Config, workers: WorkerCount, nodes: Sequence[Node], *, may_grow: bool) -> Self:
+        """Raise InputError if the cluster has no room for it, and is not meant to grow.
+
+        One that `may_grow` is meant to if `workers` is a range, or if it has no workers at all.
+        """
         resources, size = config.resources, config.population.size
         if resources.device == "cuda" and not resources.gpus_per_worker:
             raise InputError('resources.device is "cuda", but resources.gpus_per_worker is 0')
-        possible = possible_nodes()
-        has_gpus = any(node["Resources"].get("GPU") for node in (*nodes, *possible))
+        has = {name for node in nodes for name in ("CPU", "GPU") if node["Resources"].get(name)}
         least, most = workers if isinstance(workers, tuple) else (None, workers)
+        grows = may_grow and (least is not None or not has)
         counts = most and min(most, size), least and min(least, size)
-        if resources.gpus_per_worker and (has_gpus or resources.device == "cuda"):
-            demand, setting = cls("GPU", resources.gpus_per_worker, *counts), "gpus_per_worker"
+        if resources.gpus_per_worker and (
+            "GPU" in has or resources.device == "cuda" or (grows and gpus_can_come())
+        ):
+            demand, setting = cls("GPU", resources.gpus_per_worker, *counts, grows), "gpus_per_worker"
         else:
-            demand, setting = cls("CPU", resources.threads, *counts), "threads"
-        # Not every autoscaler says what it can add, so MIN:MAX is taken at its word where none does.
-        if (room := demand.eventual_room(nodes)) < demand.needed and (least is None or possible):
-            has = "can have" if possible else "has"
-            total = max(
-                sum(n["Resources"].get(demand.resource, 0) for n in some) for some in (nodes, possible)
-            )
+            demand, setting = cls("CPU", resources.threads, *counts, grows), "threads"
+        if (room := demand.room(nodes)) < demand.needed and not grows:
+            total = sum(node["Resources"].get(demand.resource, 0) for node in nodes)
             raise InputError(
-                f"the cluster {has} {total:g} {demand.resource}s, which is room "
-                f"for {room} workers of {demand} (resources.{setting}), and this run needs {demand.needed}"
+                f"the cluster has {total:g} {demand.resource}s, which is room for {room} workers of {demand} "
+                f"(resources.{setting}), and this run needs {demand.needed}"
+                + (". If it scales up, give --workers MIN:MAX" if may_grow else "")
             )
         return demand
 
@@ -61,9 +68,6 @@ class Demand:
     def needed(self) -> int:
         """To begin."""
         return (self.workers if self.least is None else self.least) or 1
-
-    def eventual_room(self, nodes: Sequence[Node]) -> int:
-        return max(self.room(nodes), self.room(possible_nodes()))
 
     def room(self, nodes: Sequence[Node]) -> int:
         held = [node["Resources"].get(self.resource, 0) for node in nodes]
@@ -86,14 +90,29 @@ def live_nodes() -> list[Node]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def possible_nodes() -> list[Node]:
-    """The resources of all that the cluster's autoscaler could run at once, if it says."""
-    groups = getattr(state.get_cluster_config(), "node_group_configs", ())
-    return [
-        {"Resources": dict(group.resources)}
-        for group in groups
-        for _ in range(_UNLIMITED if group.max_count < 0 else min(group.max_count, _UNLIMITED))
-    ]
+def gpus_can_come() -> bool:
+    """Ray does not say what nodes its autoscaler can add, so this asks for a GPU and sees what it does."""
+    probe, started = (
+        ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(lambda: True).remote(),
+        time.monotonic(),
+    )
+    try:
+        while not ray.wait([probe], timeout=0.5)[0]:
+            reply = GetClusterStatusReply.FromString(
+                global_worker.gcs_client.get_cluster_status(timeout_s=10)
+            )
+            state, waited = reply.autoscaling_state, time.monotonic() - started
+            if waited > _PROBE_SECONDS or any(
+                "GPU" in r.resources_bundle for r in state.infeasible_resource_requests
+            ):
+                return False
+            if waited > _ROUND_SECONDS and (state.pending_instances or state.pending_instance_requests):
+                return True
+        return bool(ray.get(probe))
+    except TaskUnschedulableError:
+        return False
+    finally:
+        ray.cancel(probe)
 
 
 def private_cpus(config: Config, workers: WorkerCount) -> int | None:

@@ -4,6 +4,7 @@ import os
 import site
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,11 @@ from evo.errors import RunFailed
 from evo.storage.scratch import scratch_folder
 
 _REAL_HOME = "EVO_REAL_HOME"
+_own_ray = threading.Event()
+
+
+def has_own_ray() -> bool:
+    return _own_ray.is_set()
 
 
 @contextmanager
@@ -76,6 +82,8 @@ def private_ray(start: Callable[[], None]) -> Iterator[None]:
         waiting = subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True)
         stack.enter_context(waiting)
         stack.callback(waiting.kill)
+        _own_ray.set()
+        stack.callback(_own_ray.clear)
         yield
 
 

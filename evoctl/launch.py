@@ -188,12 +188,11 @@ class Launch:
         if self.workers == 0 or self.jobs == 1:
             return self.jobs
         from actors.placement import Demand, live_nodes
+        from actors.private_ray import has_own_ray
 
         nodes = live_nodes()
-        demands = [Demand.of(run.config, self.workers, nodes) for run in runs]
-        return min(
-            self.jobs, *(max(demand.eventual_room(nodes) // (demand.workers or 1), 1) for demand in demands)
-        )
+        demands = [Demand.of(run.config, self.workers, nodes, may_grow=not has_own_ray()) for run in runs]
+        return min([self.jobs, *(max(d.room(nodes) // (d.workers or 1), 1) for d in demands if not d.grows)])
 
 
 def with_launch(*, without: str) -> Callable[[Command], Command]:

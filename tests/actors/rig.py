@@ -40,9 +40,9 @@ class Nodes:
         self.head = self.add(gpus=0, _system_config=_QUICK, no_monitor=True, **dashboard)
         self.address = self._cluster.address
 
-    def add(self, gpus, **options):
+    def add(self, gpus, cpus=0, **options):
         return self._cluster.add_node(
-            num_cpus=0,
+            num_cpus=cpus,
             num_gpus=gpus,
             object_store_memory=80 * 2**20,
             dashboard_agent_listen_port=0,

@@ -11,17 +11,23 @@ from pathlib import Path
 
 import psutil
 import pytest
-import ray
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
 import actors
-import evo
 from actors.placement import live_nodes
 from actors.private_ray import private_environment
 from tests import support
 from tests.actors import rig
 
 pytestmark = pytest.mark.slow
+
+# Ray's wheel lacks the file of defaults for its fake provider, so its autoscaler is given the config again.
+WITH_DEFAULTS = """
+import sys
+if any(argument.endswith("monitor.py") for argument in sys.orig_argv):
+    from ray.autoscaler._private import providers
+    providers._DEFAULT_CONFIGS["fake_multinode"] = lambda: {!r}
+"""
 
 
 @pytest.fixture
@@ -51,6 +57,7 @@ def autoscaling():
         private_environment(Path(folder)),
     ):
         (file := Path(folder, "fake.json")).write_text(json.dumps(config))
+        Path(folder, "sitecustomize.py").write_text(WITH_DEFAULTS.format(str(file)))
         address = f"127.0.0.1:{(port := support.free_port())}"
         options = [
             f"--port={port}",
@@ -59,29 +66,27 @@ def autoscaling():
             f"--autoscaling-config={file}",
         ]
         command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *options]
-        head = subprocess.Popen(
-            command,
-            env=support.environment(fake | {"RAY_ADDRESS": address, "PYTHONUNBUFFERED": "1"}),
-            stdout=subprocess.PIPE,
-        )
+        with (log := Path(folder, "output")).open("w") as output:
+            environment = support.environment(fake | {"PYTHONUNBUFFERED": "1"})
+            environment["PYTHONPATH"] += f":{folder}"
+            head = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
         try:
-            assert any(b"--block" in line for line in head.stdout)
+            support.until(lambda: head.poll() is not None or "will now block" in log.read_text())
+            assert head.poll() is None, log.read_text()
             yield address
         finally:
-            rig.kill_all([*psutil.Process(head.pid).children(recursive=True), psutil.Process(head.pid)])
+            if head.poll() is None:
+                rig.kill_all([*psutil.Process(head.pid).children(recursive=True), psutil.Process(head.pid)])
             head.wait()
 
 
 def test_a_run_grows_from_no_workers_loses_some_and_lets_them_go(autoscaling, subject):
     run = subject(generations=10_000, **rig.RICH)
     with actors.cluster(autoscaling):
-        support.until(lambda: ray._private.state.state.get_cluster_config())
-        with pytest.raises(evo.InputError, match="the cluster can have 3 GPUs"):
-            actors.evolve(evo.create(run.config, run.switches / "refused"), workers=(4, 5))
         assert len(live_nodes()) == 1
         run.start("--address", autoscaling, "--workers", "1:3")
         run.until(lambda: len(run.lineage_actors()) == 3, seconds=300)
-        assert any(text.startswith("Waiting for the cluster") for text in run.notices())
+        assert {gpu for _, gpu in run.lineage_actors().values()} == {"GPU 0"}
         run.advance()
         for pid in sorted(run.lineage_actors())[1:]:  # As a pre-emption would.
             raylet = psutil.Process(pid).parent()
@@ -118,3 +123,15 @@ def test_a_pause_of_all_processes_is_held_against_none(subject):
 def test_a_range_that_is_none_is_refused(given):
     said = support.evoctl("resume", "nowhere", f"--workers={given}", status=2).stderr
     assert said.startswith("Error: ") and "--workers" in said and said.count("\n") == 1
+
+
+def test_a_cluster_with_no_workers_is_waited_for(subject):
+    run = subject(generations=1, **{"resources.gpus_per_worker": 0})
+    with rig.nodes(gpus=[]) as cluster:
+
+        def add_a_node():
+            run.until(lambda: any(text.startswith("Waiting for the cluster") for text in run.notices()))
+            cluster.add(gpus=0, cpus=1)
+
+        run.evolve(add_a_node, address=cluster.address)
+    assert run.state == "finished"

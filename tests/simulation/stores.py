@@ -35,8 +35,10 @@ class Folder:
             if name in ("writer", "keeper"):
                 return Intercepted(call(), around)
             process.at("before a call")
+            # A synced file that is renamed over a durable one leaves one of the two.
+            is_new = name == "create" and not self.plain.exists(given[0])
             answer = call()
-            if name == "create":
+            if is_new:
                 self._unflushed.add(given[0])
             elif name == "flush":
                 self._unflushed = {made for made in self._unflushed if made.rpartition("/")[0] != given[0]}
