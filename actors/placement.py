@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import ray
-from ray._private.worker import global_worker
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.exceptions import TaskUnschedulableError
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ecology import InputError
@@ -96,11 +96,10 @@ def gpus_can_come() -> bool:
         ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(lambda: True).remote(),
         time.monotonic(),
     )
+    gcs: Any = internal_kv_get_gcs_client()
     try:
         while not ray.wait([probe], timeout=0.5)[0]:
-            reply = GetClusterStatusReply.FromString(
-                global_worker.gcs_client.get_cluster_status(timeout_s=10)
-            )
+            reply = GetClusterStatusReply.FromString(gcs.get_cluster_status(timeout_s=10))
             state, waited = reply.autoscaling_state, time.monotonic() - started
             if waited > _PROBE_SECONDS or any(
                 "GPU" in r.resources_bundle for r in state.infeasible_resource_requests

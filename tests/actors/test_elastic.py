@@ -39,12 +39,14 @@ def autoscaling():
     kind = {"resources": {"CPU": 1, "GPU": 1, "object_store_memory": 80 * 2**20}, "node_config": {}}
     kinds = {"gpu": kind | {"min_workers": 0, "max_workers": 3}}
     kinds["ray.head.default"] = {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}
+    address = f"127.0.0.1:{(port := support.free_port())}"
     provider = {"type": "fake_multinode", "head_node_id": FAKE_HEAD_NODE_ID, "launch_multiple": True}
     provider |= {
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
         "disable_launch_config_check": True,
     }
+    provider["gcs_address"] = address
     config = {"cluster_name": "fake", "max_workers": 3, "provider": provider, "idle_timeout_minutes": 0.2}
     config |= {"available_node_types": kinds, "head_node_type": "ray.head.default", "upscaling_speed": 10}
     config |= {"auth": {}, "file_mounts": {}, "cluster_synced_files": []}
@@ -58,7 +60,6 @@ def autoscaling():
     ):
         (file := Path(folder, "fake.json")).write_text(json.dumps(config))
         Path(folder, "sitecustomize.py").write_text(WITH_DEFAULTS.format(str(file)))
-        address = f"127.0.0.1:{(port := support.free_port())}"
         options = [
             f"--port={port}",
             "--num-cpus=0",
