@@ -2,9 +2,12 @@
 
 import shlex
 
+from evo.genealogy.queries import open_genealogy
 from evo.locations import Location
 from evo.runs.progress import finite_risks, trait_means
 from evo.runs.view import RunView, described_times
+from evoctl.output import shown
+from evoctl.report.findings import trait_verdicts
 
 
 def closing_summary(path: Location, state: str, report: Location | None, logged: int) -> str:
@@ -29,6 +32,11 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
     lines.append(
         f"  best: individual {best['id']} of generation {best['generation']}, risk {best['risk']:.4f}"
     )
+    if traits := [f"{name} {shown(best[f'trait_{name}'])}" for name in run.config.traits]:
+        lines.append(f"  its traits: {', '.join(traits)}")
+        lines += [
+            f"  {line}" for line in trait_verdicts(open_genealogy(path).summary()) if reached.generation
+        ]
     if "error" in last.column_names and (failed := len(last) - last["error"].null_count):
         lines.append(
             f"  failed: {failed} of the last generation; `evoctl lineage show` gives an individual's error"

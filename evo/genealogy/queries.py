@@ -1,6 +1,8 @@
 """The questions that a run's genealogy answers, from the run or from Redis."""
 
+import copy
 import operator
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ecology import InputError
-from evo.genealogy import statistics
+from evo.genealogy import statistics, verdicts
 from evo.genealogy.pedigree import Ids, Pedigree
 from evo.locations import Located
 from evo.storage.individuals import Row
@@ -41,6 +43,8 @@ class Genealogy:
 
     def __init__(self, reader: TableReader) -> None:
         self._reader = reader
+        self._analysed: tuple[object, pa.Table, dict[str, Any]] | None = None
+        self._analysing = threading.Lock()
 
     @property
     def record(self) -> Record:
@@ -109,7 +113,16 @@ class Genealogy:
 
     def summary(self) -> dict[str, Any]:
         """The statistics over the whole run, with a verdict on each trait."""
-        return statistics.summary(self.statistics())
+        return self.analysis()[1]
+
+    def analysis(self) -> tuple[pa.Table, dict[str, Any]]:
+        """`statistics` and `summary`, of the same generations."""
+        table, record = self.table(), self.record
+        with self._analysing:  # A server's clients ask again and again.
+            if self._analysed is None or self._analysed[0] != (len(table), record):
+                rows = statistics.per_generation(table, record)
+                self._analysed = (len(table), record), rows, verdicts.summary(table, record, rows)
+            return self._analysed[1], copy.deepcopy(self._analysed[2])
 
     def wait(self, after: int, seconds: float) -> dict[str, Any]:
         """The status, once there is a generation after `after`, the run is not running, or time is up."""

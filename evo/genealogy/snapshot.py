@@ -1,8 +1,11 @@
 """One reading of a run, so that all that is said of it is about the same generations."""
 
+from functools import cached_property
+from typing import Any
+
 import pyarrow as pa
 
-from evo.genealogy import statistics
+from evo.genealogy import statistics, verdicts
 from evo.genealogy.pedigree import Pedigree
 from evo.storage.individuals import best_row, parent_ids
 from evo.storage.record import Record
@@ -20,6 +23,11 @@ class Snapshot:
         self.pedigree = Pedigree(parent_ids(table))
         self.line = self.pedigree.line(winner["id"])[::-1]
         """The winner's ancestors and itself, by generation."""
-        rows = statistics.per_generation(table, record)
+        self._rows = rows = statistics.per_generation(table, record)
         self.statistics = statistics.by_quantity(rows)
-        self.summary = statistics.summary(rows)
+        self.totals = statistics.summary(rows)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """With the tests for selection, which take a moment."""
+        return verdicts.summary(self.table, self.record, self._rows)

@@ -126,6 +126,7 @@ def by_quantity(statistics: pa.Table) -> dict[str, pa.Table]:
 
 
 def summary(statistics: pa.Table) -> dict[str, Any]:
+    """The totals. `verdicts.summary` adds the tests."""
     quantities = by_quantity(statistics)
     risk = quantities.pop("risk", statistics)
     sizes = floats(risk, "effective_size")[1:]
@@ -135,7 +136,7 @@ def summary(statistics: pa.Table) -> dict[str, Any]:
         "independent": False not in risk["independent"].to_pylist(),
         "effective_size": float(1 / np.mean(1 / sizes)) if len(sizes) else None,
         "risk": _totals(risk),
-        "traits": {name: totals | {"verdict": _verdict(name, totals)} for name, totals in traits.items()},
+        "traits": traits,
     }
 
 
@@ -157,13 +158,3 @@ def _totals(rows: pa.Table) -> dict[str, Any]:
         "drift_sd": drift_sd,
         "drift_z": sums["selection"] / drift_sd if drift_sd else None,
     }
-
-
-def _verdict(name: str, totals: dict[str, Any]) -> str:
-    if (z := totals["drift_z"]) is None:
-        return f"Selection has had no variation in {name} to act on."
-    moved = f"{'raised' if z > 0 else 'lowered'} {name} by {abs(totals['selection']):.3g} in sum"
-    drift = f"(z = {z:.2f}; drift alone stays within ±{Z_95 * totals['drift_sd']:.3g} in 95% of runs)"
-    if abs(z) > Z_95:
-        return f"Selection {moved}, more than drift would {drift}."
-    return f"The choice of parents {moved}, no more than drift would {drift}."

@@ -97,6 +97,13 @@ def draw(selection: Selection, risks: Floats, children: int, rng: np.random.Gene
     ]
 
 
+def unmutated(selection: Selection, fertile: int, children: int) -> int:
+    """How many of the first slots that `draw` fills keep their parent's traits."""
+    if selection.scheme == "none":
+        return children
+    return _parent_odds(selection.model_copy(update={"strength": 0}), np.zeros(fertile), children)[0]
+
+
 def _ranking(risks: Floats, tie_break: NDArray[np.int64]) -> NDArray[np.intp]:
     """The slots with a finite risk, best first."""
     order = np.lexsort((tie_break, risks))

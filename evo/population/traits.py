@@ -143,21 +143,24 @@ class Trait(Settings):
             return self._drawn(rng, self.initial)
         return self.type(self.initial)
 
-    def mutated(self, value: Any, rng: np.random.Generator, rules: Rules = RULES[LATEST]) -> Any:
+    @property
+    def resample_chance(self) -> float:
         default = 0.1 if self.kind == "choice" else 0
-        resample = default if self.resample is None else self.resample
-        if rng.random() < resample:
+        return default if self.resample is None else self.resample
+
+    def mutated(self, value: Any, rng: np.random.Generator, rules: Rules = RULES[LATEST]) -> Any:
+        if rng.random() < self.resample_chance:
             return self._drawn(rng)
         if self.choices:
             return value
         if self.factors:
             return self._multiplied(float(value), self.factors[rng.integers(len(self.factors))], rules)
-        step = rng.normal() * self._sigma(rules)
+        step = rng.normal() * self.step_sd(rules)
         if step == 0:  # A trip through the logarithm would change the last bit.
             return self._clipped(float(value))
         return self._unscaled(self._scaled(float(value)) + step)
 
-    def _sigma(self, rules: Rules) -> float:
+    def step_sd(self, rules: Rules) -> float:
         if self.sigma is not None:
             return self.sigma
         low, high = map(self._scaled, self.bounds)

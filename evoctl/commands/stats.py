@@ -34,10 +34,11 @@ def stats(
     from evoctl.report.findings import findings
 
     genealogy = opened(run, redis)
-    table = genealogy.statistics()
-    quantities, summary = statistics.by_quantity(table), statistics.summary(table)
-    if trait is not None and trait not in summary["traits"]:
-        raise InputError(f"{trait} is not among the numeric traits: {', '.join(summary['traits']) or 'none'}")
+    table, summary = genealogy.analysis()
+    quantities = statistics.by_quantity(table)
+    numeric = [name.removeprefix("trait_") for name in quantities if name != "risk"]
+    if trait is not None and trait not in numeric:
+        raise InputError(f"{trait} is not among the numeric traits: {', '.join(numeric) or 'none'}")
     if tensorboard:
         _write_scalars(genealogy, tensorboard)
     chosen = quantities.get("risk" if trait is None else f"trait_{trait}", table)

@@ -17,7 +17,7 @@ class ReportData(Snapshot):
     @cached_property
     def traits(self) -> list[str]:
         """Their columns, starting with the one that selection moved most."""
-        moved = {f"trait_{name}": abs(t["drift_z"] or 0) for name, t in self.summary["traits"].items()}
+        moved = {f"trait_{name}": abs(t["drift_z"] or 0) for name, t in self.totals["traits"].items()}
         columns = [name for name in self.table.column_names if name.startswith("trait_")]
         return sorted(columns, key=lambda column: -moved.get(column, 0))
 

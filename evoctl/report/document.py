@@ -40,7 +40,8 @@ _SECTIONS = {
     "selection": (
         "Selection",
         "The Price term is the change that fitness leads one to expect among the drawn parents; z tests the "
-        "draw against it. A trait whose summed change leaves the grey band moved more than drift explains.",
+        "draw against it. A trait can leave the grey band of plain drift by riding along with a "
+        "winning line, which the verdicts above allow for.",
     ),
     "ecology": (
         "Worlds told apart",

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from evo.genealogy.statistics import Z_95
-
 
 def findings(summary: dict[str, Any]) -> list[str]:
     risk = summary["risk"]
@@ -13,6 +11,11 @@ def findings(summary: dict[str, Any]) -> list[str]:
     if risk["mutation"] is not None:
         parts = {name: risk[name] for name in ("selection", "development", "mutation")}
     split = ", ".join(f"{value:+.3g} by {name}" for name, value in parts.items() if value is not None)
+    if risk["price"] is not None and risk["selection"] is not None:
+        luck = risk["selection"] - risk["price"]
+        split += (
+            f". Of selection's part, fitness gave {risk['price']:+.3g} and the luck of the draw {luck:+.3g}"
+        )
     ends = " to ".join(
         "an undefined value" if risk[end] is None else f"{risk[end]:.5g}" for end in ("first", "last")
     )
@@ -30,10 +33,15 @@ def findings(summary: dict[str, Any]) -> list[str]:
             "With elites or truncation, parents are not independent draws: such generations have no exact sd "
             "or z, and drift is that of a Wright-Fisher population of the same size."
         )
-    traits = summary["traits"].values()
-    lines += [trait["verdict"] for trait in traits]
-    if any(abs(trait["drift_z"] or 0) > Z_95 for trait in traits):
-        lines.append(
-            "A trait can also ride along with a winning line: other seeds show whether it is the cause."
-        )
-    return lines
+    if summary["traits"] and summary["tested_generations"] < summary["generations"]:
+        lines.append(f"The tests of the traits take the first {summary['tested_generations']:,} generations.")
+    return lines + trait_verdicts(summary)
+
+
+def trait_verdicts(summary: dict[str, Any]) -> list[str]:
+    """Where the settings have changed, one for each stretch."""
+    return [
+        f"Generations {stretch['first']} to {stretch['last']}: {trait['verdict']}"
+        for stretch in summary["stretches"]
+        for trait in stretch["traits"].values()
+    ] or [trait["verdict"] for trait in summary["traits"].values()]

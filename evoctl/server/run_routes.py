@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import StreamingResponse
 
 from ecology import InputError
-from evo.genealogy import exports, statistics
+from evo.genealogy import exports
 from evo.genealogy.queries import Genealogy
 from evo.strict_json import strict
 from evoctl.report.view import view
@@ -76,8 +76,8 @@ def run_router(runs: Runs) -> APIRouter:
     @router.get("/runs/{run}/stats")
     def stats(genealogy: Run) -> Response:
         """What selection did in each generation, and its summary."""
-        rows = genealogy.statistics()
-        return _json({"summary": statistics.summary(rows), "rows": rows.to_pylist()})
+        rows, summary = genealogy.analysis()
+        return _json({"summary": summary, "rows": rows.to_pylist()})
 
     @router.get("/runs/{run}/tree")
     def tree(
