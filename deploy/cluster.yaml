@@ -25,6 +25,7 @@ docker:
 
 file_mounts:
   /tmp/evo-token: ~/.ray/auth_token
+cluster_synced_files: []
 
 head_node_type: head
 available_node_types:

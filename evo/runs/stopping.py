@@ -12,7 +12,8 @@ from evo.storage.lease import Lease
 
 _PATIENCE_SECONDS = 2.0
 _INTERRUPTIONS = 4
-_SIGNAL = signal.SIGUSR2
+_SIGNAL = signal.SIGURG
+"""Schedulers and users' own handlers leave it alone, and one that comes late is ignored."""
 
 _may_exit = False
 
@@ -47,7 +48,7 @@ class Stopper:
         self._over.set()
         self._watcher.join()
         if self._is_main:
-            signal.signal(_SIGNAL, self._handler)
+            signal.signal(_SIGNAL, self._handler or signal.SIG_DFL)
 
     @contextmanager
     def birth(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Making a new folder whole or not at all: it is filled as a local draft, and then moved or uploaded."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ecology import InputError
@@ -18,7 +18,7 @@ from evo.storage.stores import open_bucket, open_store
 _IGNORED = (DRAFT, "lost+found")
 _UPLOAD_PATIENCE = 120.0
 _UPLOADING = f"{DRAFT}upload"
-"""While this is in a bucket, all beside it is an unfinished upload."""
+"""While an upload to a bucket is unfinished, this lists its top-level names, a line each."""
 
 
 def check_vacant(out: Location) -> None:
@@ -26,15 +26,27 @@ def check_vacant(out: Location) -> None:
         raise InputError(
             f"{out} already holds a run: go on with `evoctl resume {out}`, or choose another --out"
         )
-    held = open_store(out).list("")
+    held = set(open_store(out).list("")) - _unfinished(out)
     is_file = isinstance(out, Path) and out.exists() and not out.is_dir()
-    if is_file or not (_UPLOADING in held or all(name.startswith(_IGNORED) for name in held)):
+    if is_file or not all(name.startswith(_IGNORED) for name in held):
         raise InputError(f"{out} already holds something: choose a new or empty folder")
 
 
 def is_unfinished(out: Location) -> bool:
     """Whether a process began to upload something there, and has not finished."""
-    return isinstance(out, Address) and open_store(out).exists(_UPLOADING)
+    return bool(_unfinished(out))
+
+
+def _unfinished(out: Location) -> set[str]:
+    if isinstance(out, Address):
+        with suppress(FileNotFoundError), open_store(out).open(_UPLOADING) as file:
+            return set(file.read().decode().splitlines())
+    return set()
+
+
+def _announce(draft: Path, out: Address) -> None:
+    names = {WRITERS, *_unfinished(out), *(entry.name for entry in draft.iterdir())}
+    open_store(out).put(_UPLOADING, "\n".join(sorted(names)).encode())
 
 
 @contextmanager
@@ -45,6 +57,7 @@ def new_folder(out: Location, last: str) -> Iterator[Path]:
         with scratch_folder("evo-draft-") as draft:
             yield draft
             check_vacant(out)
+            _announce(draft, out)
             _upload(draft, out, last)
             open_store(out).put(last, (draft / last).read_bytes())
             open_store(out).remove(_UPLOADING)
@@ -101,7 +114,7 @@ def _new_in_bucket(out: Address, record: Record) -> Iterator[Path]:
         yield draft
         check_vacant(out)
         run = StoredRun(out, record)
-        run.store.put(_UPLOADING, b"")
+        _announce(draft, out)
         try:
             lease = Lease(run)
             try:
@@ -118,9 +131,8 @@ def _new_in_bucket(out: Address, record: Record) -> Iterator[Path]:
 def _upload(draft: Path, out: Address, last: str) -> None:
     """All but `last`, in place of what an unfinished upload has left."""
     store = open_bucket(out)
-    store.put(_UPLOADING, b"")
     store.wait_out_outages(_UPLOAD_PATIENCE)
-    for name in set(store.list("")) - {_UPLOADING, WRITERS}:
+    for name in (set(store.list("")) & _unfinished(out)) - {WRITERS}:
         store.remove(name)
     for file in sorted(path for path in draft.rglob("*") if path.is_file() and path != draft / last):
         store.upload(file.relative_to(draft).as_posix(), file)

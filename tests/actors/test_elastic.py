@@ -129,10 +129,8 @@ def test_a_range_that_is_none_is_refused(given):
 def test_a_cluster_with_no_workers_is_waited_for(subject):
     run = subject(generations=1, **{"resources.gpus_per_worker": 0})
     with rig.nodes(gpus=[]) as cluster:
-
-        def add_a_node():
-            run.until(lambda: any(text.startswith("Waiting for the cluster") for text in run.notices()))
-            cluster.add(gpus=0, cpus=1)
-
-        run.evolve(add_a_node, address=cluster.address)
+        run.start("--address", cluster.address)
+        run.until(lambda: any(text.startswith("Waiting for the cluster") for text in run.notices()))
+        cluster.add(gpus=0, cpus=1)
+        run.finish()
     assert run.state == "finished"

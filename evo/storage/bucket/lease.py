@@ -82,8 +82,8 @@ class BucketKeeper:
     def _check_conditions(self) -> None:
         """Some servers take a condition and ignore it."""
         probe = f"{WRITERS}/probe"
-        self._bucket.swap(probe, b"", "always")
-        conditions: list[Condition] = ["absent", ('"0"', "1")]
+        outdated, _ = (self._bucket.swap(probe, uuid.uuid4().bytes, "always") for _ in range(2))
+        conditions: list[Condition] = ["absent", outdated or "absent"]
         for condition in conditions:
             with suppress(Conflict):
                 self._bucket.ask(lambda objects: objects.put(probe, b"", condition))  # noqa: B023

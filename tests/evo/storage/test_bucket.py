@@ -15,6 +15,7 @@ from evo.runs.verification import verify
 from evo.storage import individuals, lease
 from evo.storage.bucket.provider import ProviderObjects
 from evo.storage.run import StoredRun
+from evo.storage.stores import open_store
 from tests import support
 from tests.actors import rig
 
@@ -105,6 +106,10 @@ def test_what_a_killed_upload_left_is_replaced(s3, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ProviderObjects, "upload", killed)
         evo.create(support.tiny(), address)
+    open_store(address).put("notes/mine.txt", b"mine")
+    with pytest.raises(evo.InputError, match="already holds something"):
+        evo.create(support.tiny(), address)
+    open_store(address).remove("notes")
     evo.create(support.tiny(), address)
     assert not [name for name in s3.contents(address) if name.endswith(".left") or name.startswith(".")]
 
