@@ -67,7 +67,7 @@ def private_ray(start: Callable[[], None]) -> Iterator[None]:
     driver = psutil.Process()
     others = set(driver.children())
     with ExitStack() as stack:
-        folder = stack.enter_context(scratch_folder("evo-", Path(_short_temp())))
+        folder = stack.enter_context(scratch_folder("evo-", Path(_short_temp()), short=True))
         try:
             with private_environment(folder):
                 start()

@@ -23,8 +23,11 @@ _OLD_SECONDS = 7 * 86_400
 
 
 @contextmanager
-def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
-    """An empty folder, by default in the system's temporary one. `prefix` is DRAFT, or begins with "evo-"."""
+def scratch_folder(prefix: str, parent: Path | None = None, *, short: bool = False) -> Iterator[Path]:
+    """An empty folder, by default in the system's temporary one. `prefix` is DRAFT, or begins with "evo-".
+
+    Its own name is random, unless its path must be `short`.
+    """
     parent = parent or Path(tempfile.gettempdir())
     sweep(parent)
     outer = parent / f"{prefix}{secrets.token_hex(4)}"
@@ -36,8 +39,8 @@ def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
             with suppress(OSError):  # Where nobody can lock, nobody sweeps.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             (outer / "locking").rename(outer / _LOCK)
-            (outer / "in").mkdir()
-            yield outer / "in"
+            (inner := outer / ("in" if short else secrets.token_hex(8))).mkdir()
+            yield inner
     finally:
         shutil.rmtree(outer, ignore_errors=True)
 

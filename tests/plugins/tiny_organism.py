@@ -23,7 +23,7 @@ class Tiny(evo.Organism):
         switches: str = ""
         """A folder. While it holds a file with one of the names used below, the organism misbehaves."""
 
-    training_settings = frozenset({"pause", "switches", "gated_writes"})
+    training_settings = frozenset({"pause", "switches"})
 
     def __init__(self, *arguments):
         super().__init__(*arguments)

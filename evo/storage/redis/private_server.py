@@ -20,7 +20,7 @@ def private_server(notice: Callable[[str], None]) -> Iterator[str | None]:
         notice("No redis-server or valkey-server is on PATH: the genealogy goes to Parquet alone.")
         yield None
         return
-    with scratch_folder("evo-redis-") as folder:
+    with scratch_folder("evo-redis-", short=True) as folder:
         socket = folder / "socket"
         server = [program, "--port", "0", "--unixsocket", str(socket), "--save", "", "--dir", str(folder)]
         with subprocess.Popen(

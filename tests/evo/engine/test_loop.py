@@ -170,14 +170,14 @@ def test_founders_are_dealt_the_worlds_evenly(corpus, tmp_path):
 
 @pytest.mark.slow
 def test_a_worker_does_not_hoard_tiny_checkpoints(evolved, monkeypatch):
-    held, develop = [], Worker.develop
+    held, develop = {}, Worker.develop
 
-    def counting(self, births):
-        if births[0].generation in (15, 30):
+    def counting(self, batch):
+        if (generation := batch.births[0].generation) in {0, 15, 30} - held.keys():
             gc.collect()
-            held.append(sum(type(thing) is Checkpoint for thing in gc.get_objects()))
-        return develop(self, births)
+            held[generation] = sum(type(thing) is Checkpoint for thing in gc.get_objects())
+        return develop(self, batch)
 
     monkeypatch.setattr(Worker, "develop", counting)
     evolved(generations=30, **{"population.size": 20, "development.steps": 0})
-    assert held[1] <= held[0]
+    assert max(held.values()) - held[0] <= 2 * 20  # The last generation, and its parents'.
