@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import pyarrow as pa
 import ray
 
 from actors.ecology_actor import EcologyActor
@@ -30,6 +31,10 @@ class RayWorkers:
         """One for each of its calls `behind`."""
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
         self._looked, self._awake = time.monotonic(), 0.0
+        pool.poll()
+        # pyarrow imports pandas, if that is there, for its first array: better while the workers start than
+        # while they wait for the first selection.
+        pa.array([0.0]).to_numpy()
         pool.assemble()
 
     def now(self) -> float:
