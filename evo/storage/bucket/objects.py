@@ -17,6 +17,8 @@ Result = TypeVar("Result")
 
 BRIEF_SECONDS = 5.0
 """How long a process waits that does not hold a lease."""
+_LEAST_ATTEMPTS = 3
+"""One time-out may use up all the time, and is no outage."""
 _LONGEST_PAUSE = 2.0
 _NOTABLE_SECONDS = 10.0
 _JITTER = random.Random()
@@ -79,7 +81,9 @@ class Patient:
     def ask(self, request: Callable[[Objects], Result]) -> Result:
         """The request must be safe to repeat."""
         started, pause, noted = self._clock(), 0.05, False
+        attempts = 0
         while True:
+            attempts += 1
             try:
                 return request(self.objects)
             except (Unanswered, Refused) as error:
@@ -87,7 +91,7 @@ class Patient:
                 # In the middle of a run, a refusal is mostly a token that is about to be renewed.
                 if isinstance(error, Refused) and self.seconds <= BRIEF_SECONDS:
                     raise InputError(f"{self.name} cannot be used: {error}") from None
-                if waited >= self.seconds:
+                if waited >= self.seconds and (attempts >= _LEAST_ATTEMPTS or not self.seconds):
                     raise StoreUnreachable(
                         f"{self.name} has not answered for {waited:.0f} s: {error}"
                     ) from None

@@ -10,6 +10,7 @@ import evo
 from evo.errors import Fenced
 from evo.runs.verification import verify
 from evo.storage import individuals, lease
+from evo.storage.bucket.objects import Patient, Unanswered
 from evo.storage.keeper import Ending
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
@@ -215,3 +216,16 @@ def test_any_other_address_is_refused(tmp_path, monkeypatch, address):
         assert "secret" not in str(refusal.value)
     said = support.evoctl("run", "quickstart", "--out", address, status=2).stderr
     assert said == f"Error: {refusal.value}\n" and not list(tmp_path.iterdir())
+
+
+def test_one_time_out_is_no_outage():
+    now = 0
+
+    def request(objects):
+        nonlocal now
+        now += 15
+        if now < 45:
+            raise Unanswered("timed out")
+        return "answered"
+
+    assert Patient(None, "the bucket", lambda: now, lambda seconds: None).ask(request) == "answered"
