@@ -17,6 +17,7 @@ from evo.organisms.microgpt.model import CONTEXT, MicroGPT
 
 # Parameters times sequences in one call. A heartbeat follows each, so about every tenth of a second.
 _WORK = 2**25
+_VARIANTS = {4: "portable", 8: "avx2", 16: "avx512"}
 
 
 class _Model(ctypes.Structure):
@@ -37,17 +38,13 @@ class _Adam(ctypes.Structure):
 def library() -> ctypes.CDLL | None:
     """None where the package was installed without a C compiler."""
     found = importlib.util.find_spec("evo.organisms.microgpt._native")
-    if found is None:
-        return None
-    loaded = ctypes.CDLL(found.origin)
-    loaded.has_avx2.restype = c_bool
-    return loaded
+    return None if found is None else ctypes.CDLL(found.origin)
 
 
 class NativeKernel:
-    def __init__(self, loaded: ctypes.CDLL, heartbeat: Callable[[], None], portable: bool = False) -> None:
+    def __init__(self, loaded: ctypes.CDLL, heartbeat: Callable[[], None], most_lanes: int = 16) -> None:
         self._library, self._heartbeat = loaded, heartbeat
-        self._variant = "avx2" if loaded.has_avx2() and not portable else "portable"
+        self._variant = _VARIANTS[min(loaded.most_lanes(), most_lanes)]
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
         for life in lives:

@@ -8,13 +8,17 @@ typedef struct {
     float *first, *second; /* The moments of all the weights, one matrix after another. */
 } Adam;
 
+/* The one sum that runs across lanes. With 16 it keeps to 8, so as to round as AVX2 does. */
+enum { SUMMED = LANES < 8 ? LANES : 8 };
+typedef float Summed __attribute__((vector_size(4 * SUMMED), aligned(4), may_alias));
+
 static void clip(float *gradient, size_t count, double limit) {
     double squares = 0;
     for (size_t start = 0; start < count; start += 1024) { /* Short runs keep a float's sum accurate. */
-        Vector sum = all(0);
-        for (size_t i = start; i < start + 1024 && i < count; i += LANES)
-            sum += AT(gradient + i) * AT(gradient + i);
-        for (int lane = 0; lane < LANES; lane++) squares += sum[lane];
+        Summed sum = {0};
+        for (size_t i = start; i < start + 1024 && i < count; i += SUMMED)
+            sum += *(Summed *)(gradient + i) * *(Summed *)(gradient + i);
+        for (int lane = 0; lane < SUMMED; lane++) squares += sum[lane];
     }
     float factor = limit / (sqrt(squares) + 1e-6);
     if (factor >= 1) return;

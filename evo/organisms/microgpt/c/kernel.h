@@ -1,4 +1,4 @@
-/* The functions that native.py calls. avx2.c and portable.c each compile them with their own LANES.
+/* The functions that native.py calls. Each .c file compiles them with its own LANES.
  *
  * Sequences are rows of `length` tokens, at most CONTEXT + 1, with negative padding at the end. The caller
  * has checked the tokens. A function returns false if memory ran out.

@@ -6,11 +6,13 @@
 #define EXPORTED(name) portable_##name
 #include "kernel.h"
 
-/* Whether this processor can run the functions of avx2.c. */
-bool has_avx2(void) {
+/* Those of the widest kernel that this processor can run. */
+int most_lanes(void) {
 #ifdef __x86_64__
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return LANES;
+    bool has_all = __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return __builtin_cpu_supports("avx512f") && has_all ? 16 : 8;
 #else
-    return false;
+    return LANES;
 #endif
 }

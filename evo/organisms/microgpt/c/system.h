@@ -1,4 +1,4 @@
-/* The system's headers, which must be read before avx2.c changes the target. */
+/* The system's headers, which must be read before avx2.c or avx512.c changes the target. */
 
 #include <float.h>
 #include <math.h>

@@ -22,7 +22,9 @@ INLINE Vector zero_where(Mask mask, Vector x) { return (Vector)(~mask & (Mask)x)
 
 /* If either is NaN, the result is b. */
 INLINE Vector larger(Vector a, Vector b) {
-#if LANES == 8
+#if LANES == 16
+    return _mm512_max_ps(a, b);
+#elif LANES == 8
     return _mm256_max_ps(a, b);
 #else
     return choose(a > b, a, b);
@@ -30,7 +32,9 @@ INLINE Vector larger(Vector a, Vector b) {
 }
 
 INLINE Vector root(Vector x) {
-#if LANES == 8
+#if LANES == 16
+    return _mm512_sqrt_ps(x);
+#elif LANES == 8
     return _mm256_sqrt_ps(x);
 #else
     for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
@@ -59,7 +63,7 @@ typedef struct {
 /* The sums of a tile stay in registers. `rows` and `vectors` are constants once this is inlined. */
 INLINE void tile(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
                  ptrdiff_t c_row, bool add) {
-    Vector sums[6][3];
+    Vector sums[8][3];
     for (int i = 0; i < rows; i++)
         for (int j = 0; j < vectors; j++) sums[i][j] = add ? AT(c + i * c_row + j * LANES) : all(0);
     for (int k = 0; k < terms; k++, a.start += a.across, b += b_row)
@@ -71,6 +75,8 @@ INLINE void tile(int rows, int vectors, int terms, Strided a, const float *b, pt
 
 INLINE void strip(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
                   ptrdiff_t c_row, bool add) {
+    for (; LANES == 16 && rows >= 8; rows -= 8, a.start += 8 * a.down, c += 8 * c_row) /* 32 registers. */
+        tile(8, vectors, terms, a, b, b_row, c, c_row, add);
     /* Twelve sums, with the operands, fill AVX2's sixteen registers. Eight rows split better as 4 + 4. */
     for (; vectors == 2 && rows >= 6 && rows != 8; rows -= 6, a.start += 6 * a.down, c += 6 * c_row)
         tile(6, vectors, terms, a, b, b_row, c, c_row, add);

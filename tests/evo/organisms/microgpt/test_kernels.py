@@ -17,12 +17,13 @@ PAPER = (27, 32, 2, 4)
 SHAPES = [PAPER, (30, 48, 3, 16), (32, 16, 1, 16), (29, 80, 1, 1)]
 
 
-@pytest.fixture(params=["torch", "native", "portable"])
+@pytest.fixture(params=["torch", "native", "avx2", "portable"])
 def make_kernel(request):
     if request.param == "torch":
         return lambda heartbeat: TorchKernel(torch.device("cpu"), heartbeat)
     support.need(native.library(), "the native kernel was not built")
-    return lambda heartbeat: native.NativeKernel(native.library(), heartbeat, request.param == "portable")
+    lanes = {"native": 16, "avx2": 8, "portable": 4}[request.param]
+    return lambda heartbeat: native.NativeKernel(native.library(), heartbeat, lanes)
 
 
 @pytest.fixture
@@ -182,3 +183,18 @@ class TestNative:
         }
         with pytest.raises(ValueError, match="27328"):
             kernel.train([life], Optimizer(), draw)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("adam", [Optimizer(), Optimizer(clip_norm=0.3, weight_decay=0.1, inherit=True)])
+def test_sixteen_lanes_give_the_bits_of_eight(shape, adam):
+    """So a run may go on with either. A processor without AVX-512 takes the same path twice."""
+    support.need(native.library(), "the native kernel was not built")
+    found = []
+    for lanes in (8, 16):
+        kernel, life = native.NativeKernel(native.library(), lambda: None, lanes), new_life([0.01] * 200, 0, shape)
+        kernel.train([life], adam, draw)
+        sequences = sequences_of(range(1, CONTEXT + 1))
+        answers = kernel.losses(life.model, sequences), kernel.predictions(life.model, sequences)
+        found.append([bits(life), *(answer.tobytes() for answer in answers)])
+    assert found[0] == found[1]
