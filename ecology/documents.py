@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError
 
 from ecology.errors import InputError
-from ecology.model import Ecology, listed
+from ecology.model import MAX_ENTRIES, Ecology, check_size, listed
 
 Number = Annotated[float, Strict()]
 # One message is shown, so a table full of faults need not be searched for all of them.
@@ -24,16 +24,24 @@ class Document(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", title="Ecology")
 
-    worlds: Names
-    prior: Numbers | None = None
-    contexts: Names
-    context_weights: Numbers | None = None
-    tokens: Names
-    probs: Table | None = None
-    counts: Table | None = None
+    worlds: Names = Field(description="Distinct names, one for each world.")
+    prior: Numbers | None = Field(None, description="[world]: positive, with a sum of 1. Default: uniform.")
+    contexts: Names = Field(description="Distinct names, one for each context.")
+    context_weights: Numbers | None = Field(None, description="[context], with a sum of 1. Default: uniform.")
+    tokens: Names = Field(description="Distinct names, one for each token.")
+    probs: Table | None = Field(
+        None, description="[world][context][token], with worlds outermost. Each innermost list sums to 1."
+    )
+    counts: Table | None = Field(
+        None,
+        description="[world][context][token], with worlds outermost: whole numbers, in place of `probs`.",
+    )
 
 
-def from_document(value: object) -> Ecology:
+def from_document(value: object, max_entries: int = MAX_ENTRIES) -> Ecology:
+    axes = [value.get(key) for key in ("worlds", "contexts", "tokens")] if isinstance(value, dict) else []
+    if len(sizes := [len(axis) for axis in axes if isinstance(axis, list)]) == 3:
+        check_size(sizes[0], sizes[1], sizes[2], max_entries)  # Before each number gets an object of its own.
     document = validated(Document, value)
     shared: dict[str, Any] = {key: item for key, item in document if key not in ("probs", "counts")}
     if document.counts is None:

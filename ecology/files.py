@@ -3,22 +3,24 @@
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ecology import tables
 from ecology.documents import from_document, parse_json, to_document
 from ecology.errors import InputError
-from ecology.model import Ecology
+from ecology.model import MAX_FILE_ENTRIES, Ecology, log
+from ecology.text import bounded_bytes
 from ecology.writing import write_whole
 
 Value = TypeVar("Value")
 
+MAX_BYTES = 256 * 2**20
+TABLES = (".csv", ".tsv", ".txt")
 READERS: dict[str, Callable[[bytes], Ecology]] = {
-    ".json": lambda data: from_document(parse_json(data)),
-    ".csv": tables.read_csv,
-    ".tsv": tables.read_csv,
-    ".txt": tables.read_csv,
+    ".json": lambda data: from_document(parse_json(data), MAX_FILE_ENTRIES),
+    **dict.fromkeys(TABLES, tables.read_csv),
     ".parquet": tables.read_parquet,
 }
 WRITERS: dict[str, Callable[[Ecology], bytes]] = {
@@ -28,13 +30,17 @@ WRITERS: dict[str, Callable[[Ecology], bytes]] = {
 }
 
 
-def load(path: str | os.PathLike[str]) -> Ecology:
-    """Read a JSON ecology, or a long table in CSV or Parquet."""
+def load(path: str | os.PathLike[str], encoding: str | None = None) -> Ecology:
+    """Read a JSON ecology, or a long table in Parquet or CSV, whose encoding is detected unless given."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. `evoctl ecology build` makes an ecology file from a corpus.")
     if path.suffix.lower() not in READERS:
         raise InputError(f"Cannot read {path}: an ecology file ends in one of {', '.join(READERS)}.")
+    if path.suffix.lower() in TABLES:
+        return _read(path, partial(tables.read_csv, encoding=encoding, name=str(path)))
+    if encoding:
+        raise InputError(f"{path} is no CSV table, so it has no encoding to set.")
     return _read(path, READERS[path.suffix.lower()])
 
 
@@ -46,7 +52,7 @@ def load_decoder(path: Path) -> object:
 
 def _read(path: Path, reader: Callable[[bytes], Value]) -> Value:
     try:
-        return reader(path.read_bytes())
+        return reader(bounded_bytes(path, MAX_BYTES, "an ecology"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except InputError as error:
@@ -62,4 +68,7 @@ def save(ecology: Ecology, path: str | os.PathLike[str]) -> None:
     """Write the ecology so that `load` gives it back exactly. A file that is there is replaced atomically."""
     path = Path(path)
     check_writable(path)
-    write_whole(path, [WRITERS[path.suffix.lower()](ecology)])
+    write_whole(path, [contents := WRITERS[path.suffix.lower()](ecology)])
+    if len(contents) > MAX_BYTES or ecology.probs.size > MAX_FILE_ENTRIES:
+        limits = f"{MAX_BYTES // 2**20} MiB or {MAX_FILE_ENTRIES:,} entries"
+        log.warning("%s is written, but it is past the limit of %s up to which a file is read.", path, limits)

@@ -14,6 +14,8 @@ from ecology.divergence import Floats, entropy_by_context
 from ecology.errors import InputError
 
 MAX_ENTRIES = 100_000_000
+MAX_FILE_ENTRIES = 25_000_000
+"""A small file can describe a large table, which is dense in memory."""
 MAX_COUNT = 2**53
 # A world's probability over its cell's is at most 1 / prior, and that ratio must not overflow.
 MIN_PRIOR = 1e-300

@@ -9,14 +9,15 @@ import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from ecology.errors import InputError
-from ecology.model import MAX_ENTRIES, Ecology, check_size, listed, log
+from ecology.model import MAX_FILE_ENTRIES, Ecology, check_size, listed, log
 from ecology.text import decoded
 
 NAMES = ("world", "context", "token")
@@ -32,12 +33,25 @@ NEEDED = "a long table has the columns world, context, token, and count or proba
 Row = tuple[int, Sequence[Any]]
 
 
-def read_csv(data: bytes, max_entries: int = MAX_ENTRIES) -> Ecology:
+def read_csv(
+    data: bytes,
+    max_entries: int = MAX_FILE_ENTRIES,
+    *,
+    encoding: str | None = None,
+    name: str = "The table",
+    remedy: str = "save it as UTF-8, or give --encoding",
+    warn: Callable[[str], None] = log.warning,
+) -> Ecology:
     try:
-        text = decoded(data, "the table", default="utf-8")  # Tokens may be control characters.
+        # Tokens may be control characters, so what looks like no text is tried too.
+        data = decoded(data, name, encoding, remedy=remedy, warn=warn, default="utf-8").encode(
+            errors="replace"
+        )
     except InputError:
+        if encoding:
+            raise
         raise InputError("This is not text. Save the table as CSV in UTF-8.") from None
-    lines = io.StringIO(text, newline="")
+    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")  # A StringIO takes 4 bytes a character.
     # The header says where the table starts, what separates its columns, and whether a space follows that.
     for number, line in enumerate(itertools.islice(lines, HEADER_WITHIN), start=1):
         for delimiter in ",;\t|":
@@ -46,7 +60,7 @@ def read_csv(data: bytes, max_entries: int = MAX_ENTRIES) -> Ecology:
                 padded = line.count(delimiter) == line.count(delimiter + " ")
                 header = [_column(cell) for _, row in _records([line], delimiter, padded, 0) for cell in row]
                 rows = _records(lines, delimiter, padded, number, len(header))
-                return _assemble(header, rows, "line", max_entries)
+                return _assemble(header, rows, "line", max_entries, warn)
     raise InputError(f"No header in the first {HEADER_WITHIN} lines: {NEEDED}.")
 
 
@@ -74,12 +88,16 @@ def read_parquet(data: bytes) -> Ecology:
 
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
+        if file.metadata.num_rows > MAX_FILE_ENTRIES:
+            raise InputError(
+                f"{file.metadata.num_rows:,} rows are past the limit of {MAX_FILE_ENTRIES:,} entries."
+            )
         rows = itertools.chain.from_iterable(
             zip(*(column.to_pylist() for column in batch.columns), strict=True)
             for batch in file.iter_batches(use_threads=False)
         )
         header = [_column(name) for name in file.schema_arrow.names]
-        return _assemble(header, enumerate(rows, start=1), "row", MAX_ENTRIES)
+        return _assemble(header, enumerate(rows, start=1), "row", MAX_FILE_ENTRIES, log.warning)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"This is not a readable Parquet file: {error}") from None
 
@@ -90,7 +108,9 @@ def _column(title: str) -> str:
     return "context_weight" if name == "context_weights" else name
 
 
-def _assemble(header: list[str], rows: Iterable[Row], unit: str, max_entries: int) -> Ecology:
+def _assemble(
+    header: list[str], rows: Iterable[Row], unit: str, max_entries: int, warn: Callable[[str], None]
+) -> Ecology:
     kinds = [kind for kind in VALUES if kind in header]
     missing = [name for name in NAMES if name not in header] or ([] if kinds else ["count or probability"])
     if missing:
@@ -103,8 +123,7 @@ def _assemble(header: list[str], rows: Iterable[Row], unit: str, max_entries: in
     kind, at = kinds[0], {name: index for index, name in enumerate(header)}
     axes: dict[str, dict[str, int]] = {name: {} for name in NAMES}
     weights: dict[str, dict[str, float]] = {name: {} for name in WEIGHTS if name in at}
-    places: list[int] = []
-    numbers, values = [], []
+    places, numbers, values = array("i"), array("q"), array("d")
     for number, row in rows:
         try:
             names = {axis: _name(axis, row[at[axis]], ESCAPED in at) for axis in NAMES}
@@ -121,11 +140,14 @@ def _assemble(header: list[str], rows: Iterable[Row], unit: str, max_entries: in
             raise InputError(f"{unit} {number} ({place}): {error}") from None
         places.extend(axes[axis].setdefault(name, len(axes[axis])) for axis, name in names.items())
         numbers.append(number)
+        if len(numbers) % 10_000 == 0:  # So that a long file is not read to its end in vain.
+            check_size(len(axes["world"]), len(axes["context"]), len(axes["token"]), max_entries)
     if not values:
         raise InputError("The table has a header but no rows.")
-    _warn_of_slips(axes["world"], axes["token"])
     shape = [len(axis) for axis in axes.values()]
     check_size(shape[0], shape[1], shape[2], max_entries)
+    for message in _slips(axes):
+        warn(message)
     flat = np.asarray(np.ravel_multi_index(tuple(np.reshape(places, (-1, 3)).T), shape))
     order = np.argsort(flat, kind="stable")
     for repeat in np.flatnonzero(np.diff(flat[order]) == 0)[:1]:
@@ -144,16 +166,23 @@ def _assemble(header: list[str], rows: Iterable[Row], unit: str, max_entries: in
     return Ecology.from_counts(counts=table, **shared) if kind == "count" else Ecology(probs=table, **shared)
 
 
-def _warn_of_slips(worlds: Iterable[str], tokens: Iterable[str]) -> None:
-    """Names stay as they are written, but a slip in one row makes a new world or token."""
-    spellings: dict[str, list[str]] = {}
-    for world in worlds:
-        key = unicodedata.normalize("NFKC", world).casefold().strip().rstrip(".")
-        spellings.setdefault(key, []).append(world)
-    if alike := next((names for names in spellings.values() if len(names) > 1), None):
-        log.warning("The worlds %s look alike, and are read as different worlds.", listed(alike))
-    if "" in tokens:
-        log.warning("An empty cell is read as the empty token. For a space, put quotes around it.")
+def _slips(axes: Mapping[str, Collection[str]]) -> Iterator[str]:
+    """Names stay as they are written, but a slip in one row makes a new world, context or token."""
+    for axis, names in axes.items():
+        spellings: dict[str, list[str]] = {}
+        for name in names:
+            folded = unicodedata.normalize("NFKC", name).casefold()
+            # Letters in both cases, and marks and spaces, are the usual tokens of a text.
+            key = folded.strip().rstrip(".")
+            is_letter = len(name) == 1 or not key
+            spellings.setdefault(name if is_letter and axis != "world" else key, []).append(name)
+        if alike := [group for group in spellings.values() if len(group) > 1]:
+            shown = "; ".join(map(listed, alike[:3])) + (
+                f"; and {len(alike) - 3:,} more sets" if alike[3:] else ""
+            )
+            yield f"The {axis}s {shown} look alike, and are read as different {axis}s."
+    if "" in axes["token"]:
+        yield "An empty cell is read as the empty token. For a space, put quotes around it."
 
 
 def _name(axis: str, cell: object, escaped: bool) -> str:

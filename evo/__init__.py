@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from evo.runs.evaluating import evaluate
     from evo.runs.forking import fork
     from evo.runs.models import load_model
+    from evo.runs.pruning import prune
     from evo.runs.replaying import replay
     from evo.settings import Settings
     from evo.studies.comparison import compare
@@ -43,6 +44,7 @@ _HOMES = {
     "load_model": "runs.models",
     "open_genealogy": "genealogy.queries",
     "probe": "studies.probing",
+    "prune": "runs.pruning",
     "replay": "runs.replaying",
 }
 
@@ -67,6 +69,7 @@ __all__ = [
     "load_model",
     "open_genealogy",
     "probe",
+    "prune",
     "replay",
 ]
 

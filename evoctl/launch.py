@@ -23,6 +23,7 @@ from evo.locations import Location
 from evoctl.interruption import stopping_on_signals
 from evoctl.options import Redis, declare_parameters, parser
 from evoctl.output import say
+from evoctl.report import has_report, write_report
 
 if TYPE_CHECKING:
     from evo.runs.view import RunView
@@ -115,7 +116,8 @@ class Launch:
         except KeyboardInterrupt:
             say(closing_summary(path, "stopped", None, logged))
             raise
-        say(closing_summary(path, state, _report(path) if state == "finished" else None, logged))
+        report = _report(path) if state == "finished" or has_report(path) else None
+        say(closing_summary(path, state, report, logged))
 
     def finish_all(
         self, runs: Sequence[Location], report: "Callable[[RunResult], None]" = lambda result: None
@@ -141,6 +143,8 @@ class Launch:
                     left.append(result)
 
             evolve_all(paths, each._driver(), ended, jobs=each._room(waiting), remote=self.workers != 0)
+        for path in filter(has_report, paths):  # It would tell of the run as it was.
+            _report(path)
         if left:
             first = left[0]
             raise evo.RunFailed(
@@ -216,8 +220,6 @@ for_several_runs = with_launch(without="detach")
 
 
 def _report(path: Location) -> Location | None:
-    from evoctl.report import write_report
-
     try:
         return write_report(path)
     except (InputError, OSError) as error:  # The run is whole without it.

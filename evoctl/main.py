@@ -19,6 +19,7 @@ from evoctl.commands import (
     lineage,
     models,
     report,
+    runs,
     serve,
     stats,
     study,
@@ -34,6 +35,7 @@ app = typer.Typer(
 )
 app.add_typer(evolve.app)
 app.add_typer(control.app)
+app.add_typer(runs.app)
 app.command()(check.check)
 app.add_typer(stats.app)
 app.command()(report.report)

@@ -90,8 +90,10 @@ def parsed_value(text: str) -> Any:
     """A value as TOML writes it. Anything else is text, so that a path or a name needs no quotes."""
     if text.strip() == "null":  # TOML has no way to unset a key.
         return None
+    from evo.runs.config_files import parsed
+
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
+        value = parsed(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text
     return text if hasattr(value, "isoformat") else value  # No setting is a date, but a folder may be.

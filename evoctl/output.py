@@ -1,6 +1,7 @@
 """How answers reach a terminal or a program."""
 
 import json
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,8 +65,23 @@ def quantity_name(quantity: str) -> str:
     return quantity.partition("_")[2] or quantity
 
 
+def quantity_title(quantity: str) -> str:
+    """`trait_NAME=VALUE` is a share."""
+    is_share = quantity.startswith("trait_") and "=" in quantity
+    return f"share of {quantity_name(quantity)}" if is_share else quantity_name(quantity)
+
+
 def format_estimate(estimate: dict[str, Any] | None) -> str:
     if estimate is None or estimate["mean"] is None:
         return "-"
-    margin = "" if estimate["high"] is None else f" ± {estimate['high'] - estimate['mean']:.2g}"
-    return f"{estimate['mean']:.4g}{margin}"
+    mean, margin = estimate["mean"], estimate["high"] is not None and estimate["high"] - estimate["mean"]
+    if not margin:
+        return f"{mean:.4g}" + ("" if estimate["high"] is None else " ± 0")
+    # Two digits of the margin, and the mean to the same place; at most six digits of that.
+    size = math.floor(math.log10(max(abs(mean), margin)))
+    place = max(math.floor(math.log10(float(f"{margin:.2g}"))) - 1, size - 5)
+    power = size if not -5 <= size <= 6 else 0
+    mean_text, margin_text = (
+        f"{round(value, -place) / 10.0**power + 0:.{max(power - place, 0)}f}" for value in (mean, margin)
+    )
+    return f"({mean_text} ± {margin_text})e{power:+03}" if power else f"{mean_text} ± {margin_text}"

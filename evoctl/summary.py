@@ -2,12 +2,12 @@
 
 import shlex
 
+from evo.genealogy.averages import average, finite_risks
 from evo.genealogy.queries import open_genealogy
 from evo.locations import Location
-from evo.runs.progress import finite_risks, trait_means
 from evo.runs.view import RunView, described_times
 from evoctl.output import shown
-from evoctl.report.findings import trait_verdicts
+from evoctl.report.findings import verdicts
 
 
 def closing_summary(path: Location, state: str, report: Location | None, logged: int) -> str:
@@ -24,19 +24,20 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
     else:
         lines = [f"{path} finished at generation {total}."]
     founders, last, best = next(run.generations()), reached.last, reached.best
-    lines.append(f"  mean risk: {finite_risks(founders).mean():.4f} -> {finite_risks(last).mean():.4f}")
-    lines += [
-        f"  mean {name}: {first:.3g} -> {trait_means(last)[name]:.3g}"
-        for name, first in trait_means(founders).items()
-    ]
-    lines.append(
-        f"  best: individual {best['id']} of generation {best['generation']}, risk {best['risk']:.4f}"
-    )
+    goal = run.config.selection.goal
+    means = (f"{goal.sign * finite_risks(generation).mean():.4f}" for generation in (founders, last))
+    lines.append(f"  mean {goal.name}: {' -> '.join(means)}")
+    for name, trait in run.config.traits.items():
+        (kind, first), (_, final) = (average(generation, name, trait) for generation in (founders, last))
+        lines.append(f"  {kind} {name}: {first} -> {final}")
+    place = f"individual {best['id']} of generation {best['generation']}"
+    lines.append(f"  best: {place}, {goal.name} {goal.sign * best['risk']:.4f}")
     if traits := [f"{name} {shown(best[f'trait_{name}'])}" for name in run.config.traits]:
         lines.append(f"  its traits: {', '.join(traits)}")
-        lines += [
-            f"  {line}" for line in trait_verdicts(open_genealogy(path).summary()) if reached.generation
-        ]
+    summary = open_genealogy(path).summary()
+    lines += [f"  {line}" for line in verdicts(summary) if reached.generation]
+    if summary["diverged"]:
+        lines.append(f"  without a finite {goal.name}: {summary['diverged']:,} of {summary['individuals']:,}")
     if "error" in last.column_names and (failed := len(last) - last["error"].null_count):
         lines.append(
             f"  failed: {failed} of the last generation; `evoctl lineage show` gives an individual's error"

@@ -87,7 +87,7 @@ class DecodingGap(Query):
 
     name = "decoding-gap"
     partition: PartitionArgument
-    decoder: Annotated[Table, FromArray] = Field(description="Probabilities by cell, context and token.")
+    decoder: Annotated[Table, FromArray] = Field(description="Probabilities as [cell][context][token].")
 
     def work(self, ecology: Ecology) -> float:
         return 5 * pass_work(ecology)

@@ -1,5 +1,6 @@
 """Source code as windows with balanced brackets, each with an unbalanced twin."""
 
+import re
 import string
 import sysconfig
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from ecology import InputError
 from ecology.text import NotText
 from evo.corpora.files import all_files, read_text
-from evo.corpora.splitting import split
+from evo.corpora.splitting import PIECE, pieces, split
 
 ALPHABET = string.ascii_lowercase + "() "
 OPEN, CLOSE, SPACE, BOUNDARY, BALANCED, UNBALANCED = range(26, 32)
@@ -47,28 +48,35 @@ def read_code(folders: Sequence[Path], encoding: str | None) -> str:
 
 def training_and_held_out(source: str, rng: np.random.Generator) -> tuple[Twins, Twins]:
     windows = sliding_window_view(_tokens(source), WINDOW)[::STRIDE]
-    usable = np.flatnonzero(nests(windows) & (windows == OPEN).any(axis=1))
+    parts = (windows[part] for part in pieces(len(windows)))
+    usable = np.flatnonzero(np.concatenate([nests(part) & (part == OPEN).any(axis=1) for part in parts]))
     windows, starts = windows[usable], usable * STRIDE
     if len(windows) < _MIN_WINDOWS:
         raise InputError(
             f"the corpus is too small: it needs at least {_MIN_WINDOWS} windows of {WINDOW} characters "
             f"with balanced round brackets, and has {len(windows)}"
         )
-    parts = split(starts, starts + WINDOW, windows, min(_BLOCK, len(windows) // 5), rng)
-    if len(parts[0]) < _MIN_WINDOWS // 4:
+    sides = split(starts, starts + WINDOW, windows, min(_BLOCK, len(windows) // 5), rng)
+    if len(sides[0]) < _MIN_WINDOWS // 4:
         raise InputError("the corpus only repeats itself, so none of it can be held out")
-    training, held_out = (Twins(windows[part], _unbalanced(windows[part], rng)) for part in parts)
+    balanced = [windows[side] for side in sides]
+    del windows, starts, usable, sides  # In a large corpus, each takes hundreds of megabytes.
+    training, held_out = (Twins(part, _unbalanced(part, rng)) for part in balanced)
     return training, held_out
 
 
 def _tokens(source: str) -> NDArray[np.int8]:
     """Only the alphabet, with single spaces; at least a window long."""
-    # What an editor does not show makes no difference: white space at a line's end, or the kind of a space.
-    source = "".join(map(str.rstrip, source.split("\n"))).replace("\t", " ").replace("\xa0", " ")
     table = bytes.maketrans(ALPHABET.encode(), bytes(range(len(ALPHABET))))
     others = bytes(set(range(128)) - set(ALPHABET.encode()))
-    tokens = np.frombuffer(source.lower().encode("ascii", "ignore").translate(table, others), np.int8)
-    tokens = np.delete(tokens, np.flatnonzero((tokens[1:] == SPACE) & (tokens[:-1] == SPACE)))
+    kept = bytearray()
+    for lines in re.finditer(rf"(?s:.{{1,{PIECE}}}).*", source):  # A piece ends with a line.
+        # What an editor does not show makes no difference: white space at a line's end, or a space's kind.
+        text = "".join(map(str.rstrip, lines[0].split("\n"))).replace("\t", " ").replace("\xa0", " ")
+        kept += text.lower().encode("ascii", "ignore").translate(table, others)
+    tokens = np.frombuffer(kept, np.int8)
+    is_space = np.append(tokens == SPACE, False)
+    tokens = tokens[~(is_space[:-1] & is_space[1:])]
     return np.pad(tokens, (0, max(WINDOW - len(tokens), 0)), constant_values=SPACE)
 
 
@@ -86,8 +94,11 @@ def _unbalanced(windows: Windows, rng: np.random.Generator) -> Windows:
     """Shuffle each window's brackets among their places until the nesting breaks."""
     twins, pending = windows.copy(), np.arange(len(windows))
     while len(pending):
-        rows, places = np.nonzero((twins[pending] == OPEN) | (twins[pending] == CLOSE))
-        shuffled = np.lexsort((rng.random(len(rows)), rows))
-        twins[pending[rows], places] = twins[pending[rows], places[shuffled]]
-        pending = pending[nests(twins[pending])]
+        still = []
+        for part in (pending[piece] for piece in pieces(len(pending))):
+            rows, places = np.nonzero((twins[part] == OPEN) | (twins[part] == CLOSE))
+            shuffled = np.lexsort((rng.random(len(rows)), rows))
+            twins[part[rows], places] = twins[part[rows], places[shuffled]]
+            still.append(part[nests(twins[part])])
+        pending = np.concatenate(still)
     return twins

@@ -7,18 +7,22 @@ from pathlib import Path
 
 from ecology import InputError
 from ecology.text import decoded
+from evo.errors import warn
 
 MAX_BYTES = 256 * 2**20
+_REMEDY = "save it as UTF-8, or set task.encoding (--encoding in `evoctl ecology build`)"
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "icon\r"}
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text with composed accents, plain line ends and no byte order mark."""
     try:
-        text = decoded(path.read_bytes(), str(path), encoding)
+        text = decoded(path.read_bytes(), str(path), encoding, remedy=_REMEDY, warn=warn, is_prose=True)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+    for line_end in ("\r\n", "\r"):  # One at a time, so that there are at most two copies.
+        text = text.replace(line_end, "\n")
+    return unicodedata.normalize("NFC", text)
 
 
 def world_files(folders: Sequence[Path], only: Sequence[str] | None = None) -> dict[str, list[Path]]:

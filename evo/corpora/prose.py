@@ -3,7 +3,8 @@
 import re
 import string
 import unicodedata
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from ecology import InputError
 from evo.corpora import markup
 from evo.corpora.files import read_text, world_files
-from evo.corpora.splitting import split
+from evo.corpora.splitting import PIECE, Indices, pieces, split
 from evo.errors import warn
 from evo.randomness import stream
 
@@ -34,13 +35,22 @@ class World:
     held_out: NDArray[np.int8]
 
 
-def world_texts(folders: Sequence[Path], only: Sequence[str] | None, encoding: str | None) -> dict[str, str]:
-    """Each world's natural text, without publishers' markup."""
-    texts, marked_up = {}, []
-    for name, files in world_files(folders, only).items():
-        read = {file: read_text(file, encoding) for file in files}
-        marked_up += [file for file, text in read.items() if not markup.is_plain(file, text)]
-        texts[name] = "\n".join(map(markup.body, read.values()))
+def world_texts(
+    folders: Sequence[Path],
+    only: Sequence[str] | None,
+    encoding: str | None,
+    kept: Callable[[str], str] = lambda text: text,
+) -> dict[str, str]:
+    """What is `kept` of each world's natural text, without publishers' markup."""
+    marked_up = []
+
+    def body(file: Path) -> str:
+        text = read_text(file, encoding)
+        if not markup.is_plain(file, text):
+            marked_up.append(file)
+        return markup.body(text)
+
+    texts = {name: kept("\n".join(map(body, files))) for name, files in world_files(folders, only).items()}
     if marked_up:
         others = f", nor are {len(marked_up) - 1} more of the corpus's files" if marked_up[1:] else ""
         warn(f"{marked_up[0]} is not plain text{others}: its markup is read as words, so save it as .txt")
@@ -51,7 +61,8 @@ def read_worlds(
     folders: Sequence[Path], seed: int, only: Sequence[str] | None = None, encoding: str | None = None
 ) -> dict[str, World]:
     """A world's split depends on the seed and its name alone, not on which other worlds there are."""
-    return {name: _world(name, text, seed) for name, text in world_texts(folders, only, encoding).items()}
+    texts = world_texts(folders, only, encoding, letters)
+    return {name: _world(name, texts.pop(name), seed) for name in list(texts)}
 
 
 def letters(text: str) -> str:
@@ -61,21 +72,30 @@ def letters(text: str) -> str:
         ord(char): " " if char.isspace() else anyascii(char) if unicodedata.category(char)[0] in "LM" else ""
         for char in set(text)
     }
-    return " ".join(re.sub("[^a-z ]", "", text.translate(spelling).lower()).split())
+    spelling = {code: re.sub("[^a-z ]", "", spelt.lower()) for code, spelt in spelling.items()}
+    parts, after_space = [], True
+    for start in range(
+        0, len(text), PIECE
+    ):  # A list of all the words would take ten times the text's memory.
+        part = re.sub("  +", " ", text[start : start + PIECE].translate(spelling))
+        if part := part.removeprefix(" ") if after_space else part:
+            parts.append(part)
+            after_space = part.endswith(" ")
+    return "".join(parts).removesuffix(" ")
 
 
-def chunk_spans(text: str) -> list[tuple[int, int]]:
-    """A chunk ends after its last space, or at its full length in a script that has none."""
-    spans, start = [], 0
+def chunk_spans(text: str) -> Indices:
+    """[chunk, start or end]. One ends after its last space, or at full length in a script with none."""
+    spans, start = array("q"), 0
     while start + CHUNK < len(text):
         end = text.rfind(" ", start + OVERLAP, start + CHUNK) + 1 or start + CHUNK
-        spans.append((start, end))
+        spans.extend((start, end))
         start = end - OVERLAP
-    return [*spans, (start, len(text))] if text else []
+    spans.extend((start, len(text)) if text else ())
+    return np.frombuffer(spans, np.int64).reshape(-1, 2)
 
 
-def _world(name: str, natural: str, seed: int) -> World:
-    text = letters(natural)
+def _world(name: str, text: str, seed: int) -> World:
     spans = chunk_spans(text)
     if len(spans) < _MIN_CHUNKS:
         raise InputError(
@@ -83,10 +103,12 @@ def _world(name: str, natural: str, seed: int) -> World:
             f"{_MIN_CHUNKS * (CHUNK - OVERLAP)}; "
             "each file or subfolder is a world, unless task.worlds lists them"
         )
-    # In ASCII "{" follows "z", as the boundary token follows the letters, and "`" comes before "a".
-    padded = "".join(f"{{{text[start:end].replace(' ', '')}{{".ljust(CHUNK + 2, "`") for start, end in spans)
-    tokens = (np.frombuffer(padded.encode(), np.int8) - ord("a")).reshape(len(spans), -1)
-    starts, ends = np.array(spans).T
+    tokens = np.empty((len(spans), CHUNK + 2), np.int8)
+    for part in pieces(len(spans)):
+        # In ASCII "{" follows "z", as the boundary token follows the letters, and "`" comes before "a".
+        chunks = (f"{{{text[a:b].replace(' ', '')}{{".ljust(CHUNK + 2, "`") for a, b in spans[part].tolist())
+        tokens[part] = np.frombuffer("".join(chunks).encode(), np.int8).reshape(-1, CHUNK + 2) - ord("a")
+    starts, ends = spans.T
     block = min(_BLOCK, len(spans) // 10)
     training, held_out = split(starts, ends, tokens, block, stream(seed, f"split {name}"))
     if len(training) < _MIN_CHUNKS // 4:

@@ -1,12 +1,19 @@
 """Holding out part of a text whose pieces overlap."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 HELD_OUT_SHARE = 0.2
+PIECE = 2**16
 Indices = NDArray[np.intp]
+
+
+def pieces(count: int) -> Iterator[slice]:
+    """For work that would need too much memory all at once."""
+    return (slice(start, start + PIECE) for start in range(0, count, PIECE))
 
 
 def split(
@@ -20,9 +27,11 @@ def split(
     blocks = np.arange(len(starts)) // block
     count = blocks[-1] + 1
     held = np.isin(blocks, rng.permutation(count)[: max(round(HELD_OUT_SHARE * count), 1)])
-    # Held-out pieces that begin before a piece ends, less those that end before it begins, overlap it.
-    overlaps = np.searchsorted(starts[held], ends) > np.searchsorted(ends[held], starts, side="right")
     rows = np.ascontiguousarray(tokens).view(f"V{tokens[0].nbytes}").ravel()
-    seen = set(rows[held].tolist())
-    repeats = np.fromiter((row in seen for row in rows.tolist()), bool, len(rows))
-    return np.flatnonzero(~(overlaps | repeats)), rng.permutation(np.flatnonzero(held))
+    held_starts, held_ends, seen = starts[held], ends[held], set(rows[held].tolist())
+    unusable = np.empty(len(starts), bool)
+    for part in pieces(len(starts)):
+        # Held-out pieces that begin before a piece ends, less those that end before it begins, overlap it.
+        overlaps = held_starts.searchsorted(ends[part]) > held_ends.searchsorted(starts[part], side="right")
+        unusable[part] = overlaps | np.array([row in seen for row in rows[part].tolist()])
+    return np.flatnonzero(~unusable), rng.permutation(np.flatnonzero(held))

@@ -6,6 +6,7 @@ Each takes a table that is ordered by id and holds its rows' parents, and yields
 import csv
 import io
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,21 +16,32 @@ import pyarrow as pa
 from evo.storage.individuals import Row
 from evo.strict_json import strict
 
-_ROWS_PER_PIECE = 10_000
+_CELLS_PER_PIECE = 2_000
+"""A server's other threads wait while a piece's rows are converted."""
 _FORMULA = re.compile(r"'*\s*[=+\-@]|[\t\r]")
 
 
 def newick(table: pa.Table) -> Iterator[str]:
-    """Every node is labelled by id, and lengths are in generations. Several founders get a nameless root."""
+    """Every node is labelled by id. Without the mark in front, DendroPy takes a tree for unrooted."""
+    return _newick(table, "[&R] ", "")
+
+
+def plain_newick(table: pa.Table) -> Iterator[str]:
+    """For ETE, which refuses that mark, and Biopython, which takes an inner number for a confidence."""
+    return _newick(table, "", "id")
+
+
+def _newick(table: pa.Table, mark: str, prefix: str) -> Iterator[str]:
+    """Lengths are in generations. Several founders get a nameless root."""
     ids = table["id"].to_pylist()
     born = dict(zip(ids, table["generation"].to_pylist(), strict=True))
     children: defaultdict[int | None, list[int]] = defaultdict(list)
     for child, parent in zip(ids, table["parent_id"].to_pylist(), strict=True):
         children[parent].append(child)
-    pieces = ["[&R] "]  # Without this, DendroPy takes a tree for unrooted.
+    pieces = [mark]
     founders = children[None]
     pending: list[str | tuple[int | None, str]] = [";\n"]
-    pending.append((founders[0], str(founders[0])) if len(founders) == 1 else (None, ""))
+    pending.append((founders[0], f"{prefix}{founders[0]}") if len(founders) == 1 else (None, ""))
     while pending:
         if isinstance(item := pending.pop(), str):
             pieces.append(item)
@@ -41,7 +53,7 @@ def newick(table: pa.Table) -> Iterator[str]:
         pieces.append("(")
         pending.append(f"){label}")
         for child in reversed(below):
-            pending += [(child, f"{child}:{born[child] - (0 if node is None else born[node])}"), ","]
+            pending += [(child, f"{prefix}{child}:{born[child] - (0 if node is None else born[node])}"), ","]
         pending.pop()
     yield "".join(pieces)
 
@@ -49,12 +61,14 @@ def newick(table: pa.Table) -> Iterator[str]:
 def alife(table: pa.Table) -> Iterator[str]:
     """The ALife data standard's phylogeny, with the risk, traits and metrics as further properties."""
     extra = [name for name in table.column_names if name.startswith(("risk", "fitness", "trait_", "metric_"))]
+    last = table["generation"][-1].as_py() if len(table) else 0
 
     def cells(row: Row) -> list[object]:
         parent = "NONE" if row["parent_id"] is None else row["parent_id"]
-        return [row["id"], f"[{parent}]", row["generation"], *(row[name] for name in extra)]
+        end = math.inf if row["generation"] == last else row["generation"] + 1
+        return [row["id"], f"[{parent}]", row["generation"], *(row[name] for name in extra), end]
 
-    return _csv(["id", "ancestor_list", "origin_time", *extra], table, cells)
+    return _csv(["id", "ancestor_list", "origin_time", *extra, "destruction_time"], table, cells)
 
 
 def plain_csv(table: pa.Table) -> Iterator[str]:
@@ -88,11 +102,19 @@ def dot(table: pa.Table) -> Iterator[str]:
     yield "}\n"
 
 
-FORMATS = {"newick": newick, "alife": alife, "csv": plain_csv, "json": plain_json, "dot": dot}
+FORMATS = {
+    "newick": newick,
+    "plain-newick": plain_newick,
+    "alife": alife,
+    "csv": plain_csv,
+    "json": plain_json,
+    "dot": dot,
+}
 
 
 def _pieces(table: pa.Table) -> Iterator[list[Row]]:
-    return (table.slice(at, _ROWS_PER_PIECE).to_pylist() for at in range(0, len(table), _ROWS_PER_PIECE))
+    rows = max(_CELLS_PER_PIECE // table.num_columns, 1)
+    return (table.slice(at, rows).to_pylist() for at in range(0, len(table), rows))
 
 
 def _csv(header: Sequence[str], table: pa.Table, cells: Callable[[Row], Iterable[object]]) -> Iterator[str]:

@@ -87,14 +87,14 @@ class Pedigree:
                 climber = parents[climber]
         return np.flatnonzero(seen)
 
-    def folded(self, tree: Ids) -> tuple[Ids, Ids]:
+    def folded(self, tree: Ids, also: Sequence[int] = ()) -> tuple[Ids, Ids]:
         """A tree's founders, branch points and tips, and the nearest of them above each (or NOBODY).
 
-        `tree` is ascending, and holds the ancestors of all that it holds.
+        `tree` is ascending, and holds the ancestors of all that it holds. Those in `also` are kept too.
         """
         parents = self.parents[tree]
         children = np.bincount(parents[parents != NOBODY], minlength=len(self))[tree]
-        kept = (children != 1) | (parents == NOBODY)
+        kept = (children != 1) | (parents == NOBODY) | np.isin(tree, also)
         nearest = {NOBODY: NOBODY}
         for node, parent, stays in zip(tree.tolist(), parents.tolist(), kept.tolist(), strict=True):
             nearest[node] = node if stays else nearest[parent]

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ecology import InputError
-from evo.genealogy import statistics, verdicts
+from evo.genealogy import filtering, statistics, verdicts
 from evo.genealogy.pedigree import Ids, Pedigree
 from evo.locations import Located
 from evo.storage.individuals import Row
@@ -46,6 +46,15 @@ class Genealogy:
         self._analysed: tuple[object, pa.Table, dict[str, Any]] | None = None
         self._analysing = threading.Lock()
 
+    def reopened(self) -> "Genealogy":
+        """Of whichever run is now where this one was opened."""
+        return Genealogy(self._reader.reopened())
+
+    @property
+    def place(self) -> str:
+        """Where it is read from."""
+        return self._reader.place
+
     @property
     def record(self) -> Record:
         """The run's id, config and origins."""
@@ -53,6 +62,12 @@ class Genealogy:
 
     def status(self) -> dict[str, Any]:
         return self._reader.status()
+
+    def size(self) -> tuple[int, int]:
+        """The generations so far, and about how many individuals they have. It reads next to nothing."""
+        status = self.status()
+        generations = 0 if status["generation"] is None else status["generation"] + 1
+        return generations, generations * status["population"]
 
     def table(self) -> pa.Table:
         """Everyone, by id."""
@@ -65,15 +80,37 @@ class Genealogy:
     def individual(self, individual: Individual) -> Row:
         return self._rows(np.array(self._located([individual])[1]))[0]
 
+    def individuals(
+        self,
+        where: str | Iterable[str] = (),
+        *,
+        sort: str = "risk",
+        descending: bool = False,
+        limit: int | None = None,
+    ) -> pa.Table:
+        """Those who meet each condition, such as "alpha>0.5", in order of a column: by default best first."""
+        if not len(table := self.table()):
+            return table
+        return filtering.chosen(table, [where] if isinstance(where, str) else where, sort, descending, limit)
+
     def ancestors(self, individual: Individual) -> list[Row]:
         """From the individual itself back to its founder."""
+        rows: list[Row] = self.ancestor_table(individual).to_pylist()
+        return rows
+
+    def ancestor_table(self, individual: Individual, limit: int | None = None) -> pa.Table:
+        """The first `limit` of `ancestors`."""
         pedigree, (found,) = self._located([individual])
-        return self._rows(pedigree.line(found))
+        return self._reader.rows(pedigree.line(found)[:limit])
 
     def descendants(self, individual: Individual) -> list[Row]:
         """Its children, their children and so on, by id."""
+        rows: list[Row] = self.descendant_table(individual).to_pylist()
+        return rows
+
+    def descendant_table(self, individual: Individual) -> pa.Table:
         pedigree, (found,) = self._located([individual])
-        return self._rows(pedigree.descendants(found))
+        return self._reader.rows(pedigree.descendants(found))
 
     def mrca(self, individuals: Iterable[Individual] | None = None) -> Row | None:
         """The most recent common ancestor, by default of the last generation. None if there is none yet."""
@@ -81,16 +118,18 @@ class Genealogy:
         common = pedigree.mrca(pedigree.living.tolist() if individuals is None else found)
         return None if common is None else self._rows(np.array([common]))[0]
 
-    def tree(self, *, everyone: bool = False, fold: bool = False) -> pa.Table:
+    def tree(self, *, everyone: bool = False, fold: bool = False, with_best: bool = False) -> pa.Table:
         """The last generation and all its ancestors, or everyone, by id.
 
         `fold` leaves founders, branch points and tips; `parent_id` is then the nearest ancestor left.
+        `with_best` keeps the best individual too, even if its line has died out.
         """
-        pedigree = self._pedigree()
-        ids = np.arange(len(pedigree)) if everyone else pedigree.ancestry(pedigree.living)
+        pedigree, kept = self._located(["best"] if with_best and self.best() else [])
+        tips = np.append(pedigree.living, np.array(kept, np.int64))
+        ids = np.arange(len(pedigree)) if everyone else pedigree.ancestry(tips)
         if not fold:
             return self._reader.rows(ids)
-        ids, above = pedigree.folded(ids)
+        ids, above = pedigree.folded(ids, kept)
         table = self._reader.rows(ids)
         return table.set_column(
             table.column_names.index("parent_id"), "parent_id", pa.array(above, mask=above < 0)

@@ -120,6 +120,13 @@ def per_generation(table: pa.Table, record: Record) -> pa.Table:
     return pa.concat_tables(parts).sort_by("generation")
 
 
+def signed(rows: pa.Table, sign: int) -> pa.Table:
+    """The statistics that the quantity times this sign has."""
+    for name in {"mean", *_STEP} - {"sd", "drift_sd"}:
+        rows = rows.set_column(rows.column_names.index(name), name, pc.add(pc.multiply(rows[name], sign), 0))
+    return rows
+
+
 def by_quantity(statistics: pa.Table) -> dict[str, pa.Table]:
     names = pc.unique(statistics["quantity"]).to_pylist()
     return {name: statistics.filter(pc.equal(statistics["quantity"], name)) for name in names}

@@ -14,6 +14,19 @@ from evo.settings import Settings
 Floats = NDArray[np.float64]
 
 
+@dataclass(frozen=True)
+class Goal:
+    """The risk as people are shown it: a maximised metric keeps its own name and sign."""
+
+    name: str
+    sign: int
+    """Times the risk."""
+
+    @property
+    def best(self) -> str:
+        return "lowest" if self.sign > 0 else "highest"
+
+
 class Selection(Settings):
     risk: str | dict[str, float] = "loss"
     maximize: bool = False
@@ -45,6 +58,19 @@ class Selection(Settings):
         """The risk as a weighted sum of metrics, signed so that lower is better."""
         weights = {self.risk: 1.0} if isinstance(self.risk, str) else self.risk
         return {name: -weight if self.maximize else weight for name, weight in sorted(weights.items())}
+
+    @property
+    def goal(self) -> Goal:
+        if not self.maximize:
+            return Goal("risk", 1)
+        (name, weight), *others = self.metric_weights.items()
+        return Goal("score" if others or weight != -1 else name, -1)
+
+    @property
+    def is_off(self) -> bool:
+        """Whether every finite risk has the same fitness."""
+        by_chance = self.strength == 0 or (self.scheme == "tournament" and self.tournament_size == 1)
+        return self.scheme == "none" or (by_chance and not self.elites)
 
     @property
     def independent(self) -> bool:

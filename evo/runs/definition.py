@@ -15,12 +15,12 @@ import numpy as np
 from ecology import InputError
 from evo import presets
 from evo.config import Config
-from evo.corpora.files import read_text
 from evo.locations import located
 from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.organisms.packing import Packed, note_prepared, pack
 from evo.organisms.sources import root_of
+from evo.runs.config_files import MAX_DEPTH, check_depth, read_config
 from evo.settings import validated
 
 Source = str | Path | Mapping[str, Any]
@@ -82,8 +82,10 @@ def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any])
 
 
 def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    check_depth(tables)
     result = copy.deepcopy(dict(tables))
     for key, value in overrides.items():
+        check_depth(value, MAX_DEPTH - key.count(".") - 1)
         *parents, leaf = _path_of(key, result)
         table = result
         for name in parents:
@@ -114,10 +116,7 @@ def _read(source: Source) -> tuple[Mapping[str, Any], Path]:
         close = difflib.get_close_matches(str(source), presets.names(), n=1)
         hint = f"did you mean {close[0]}?" if close else f"the presets are {', '.join(presets.names())}"
         raise InputError(f"{source} is neither a config file nor a preset; {hint}")
-    try:
-        tables = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{source} is not valid TOML: {error}") from error
+    tables = read_config(path, str(source))
     if not tables:
         raise InputError(f"{source} has no settings; `evoctl init PRESET` prints a config to start from")
     return tables, path.resolve().parent

@@ -18,7 +18,7 @@ from evo.organisms.interface import Organism
 from evo.population.traits import TraitValues, traits_in
 from evo.runs.creation import prepared_anew
 from evo.runs.definition import overridden, with_task
-from evo.runs.models import built, find_model
+from evo.runs.models import built, find_model, lacks_data
 from evo.settings import validated
 from evo.storage.run import StoredRun
 
@@ -81,6 +81,8 @@ def _data(run: StoredRun, kind: type[Organism], config: Config) -> Iterator[Path
     """The run's own data folder, unless `prepare` may depend on a setting that has changed."""
     changed = [key for key in config.task if config.task[key] != run.config.task.get(key)]
     if not (changed := [key for key in changed if key not in kind.training_settings]):
+        if lacks_data(run):
+            raise InputError(f"{run.path} was exported without its data: evaluate the run, or --set a task.*")
         yield run.data
         return
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ import torch
 
 from ecology import InputError
 from evo.engine.state import LoopState
-from evo.errors import RunFailed
+from evo.errors import RunFailed, warn
 from evo.genealogy.queries import Individual, open_genealogy
 from evo.locations import Located, Location, located
 from evo.organisms.blame import blaming
@@ -22,7 +22,7 @@ from evo.storage import retention
 from evo.storage.drafts import new_folder
 from evo.storage.individuals import Row
 from evo.storage.record import Record
-from evo.storage.run import StoredRun
+from evo.storage.run import DATA, StoredRun
 from evo.storage.stores import open_store
 from evo.storage.weights import Checkpoint
 from evo.strict_json import strict
@@ -82,8 +82,13 @@ def sample(
         return organism.sample(model, prompt, tokens, temperature)
 
 
-def export(run: Location, individual: Individual, out: Location, *, replay: bool = False) -> Row:
-    """Make `out` a folder from which the individual's model loads without the run."""
+def export(
+    run: Location, individual: Individual, out: Location, *, replay: bool = False, data: bool = True
+) -> Row:
+    """Make `out` a folder from which the individual's model loads without the run.
+
+    Without `data`, it does so only if `build` reads none, and otherwise this warns.
+    """
     folder, row = StoredRun(run), open_genealogy(run).individual(individual)
     with new_folder(out, _DESCRIPTION) as draft:
         checkpoint = kept_checkpoint(folder, row, replay=replay)
@@ -92,7 +97,8 @@ def export(run: Location, individual: Individual, out: Location, *, replay: bool
             own_format = organism.export(model, draft)
         if not own_format:
             replace(checkpoint, optimizer={}).write(draft / _WEIGHTS)
-            for needed in (folder.data, folder.code):  # `build` may read the data, as for a vocabulary.
+            # `build` may read the data, as for a vocabulary.
+            for needed in (folder.data, folder.code) if data else (folder.code,):
                 if needed.exists():
                     shutil.copytree(needed, draft / needed.name)
         fields = {
@@ -101,6 +107,14 @@ def export(run: Location, individual: Individual, out: Location, *, replay: bool
             "run": folder.record.model_dump(mode="json"),
         }
         (draft / _DESCRIPTION).write_text(json.dumps(fields, indent=2) + "\n")
+        if not (data or own_format):
+            try:
+                _loaded(draft, "best", replay=False)
+            except InputError:
+                warn(
+                    f"{folder.config.organism} needs its data to build a model, so evo.load_model cannot "
+                    f"load this export: load its {_WEIGHTS} into a model of your own"
+                )
     return row
 
 
@@ -138,7 +152,19 @@ def find_model(
 
 def _loaded(path: Location, individual: Individual, replay: bool) -> tuple[Organism, torch.nn.Module]:
     run, _, weights = find_model(path, individual, replay)
-    return built(run, weights(), None)
+    checkpoint = weights()
+    try:
+        return built(run, checkpoint, None)
+    except InputError as error:
+        if lacks_data(run):
+            raise InputError(
+                f"{path} was exported without its data, which build() may need: {error}"
+            ) from error
+        raise
+
+
+def lacks_data(run: StoredRun) -> bool:
+    return run.store.exists(_DESCRIPTION) and not run.store.exists(DATA)
 
 
 def built(

@@ -15,32 +15,20 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ecology import InputError
+from evo.config import Config
 from evo.errors import RunFailed
+from evo.genealogy.averages import average, finite_risks
 from evo.runs.view import RunView
 from evo.storage.run import WARNING
 
 _TRAITS_SHOWN = 6
 
 
-def trait_means(generation: pa.Table) -> dict[str, float]:
-    """Of the traits that are numbers."""
-    return {
-        field.name.removeprefix("trait_"): float(generation[field.name].to_numpy().mean())
-        for field in generation.schema
-        if field.name.startswith("trait_") and not pa.types.is_string(field.type)
-    }
-
-
-def finite_risks(generation: pa.Table) -> np.ndarray:
-    risks: np.ndarray = generation["risk"].to_numpy()
-    return np.extract(np.isfinite(risks), risks)
-
-
 class Display:
     """A line per generation on stderr, and on a terminal a bar below them."""
 
-    def __init__(self, total: int) -> None:
-        self._total = total
+    def __init__(self, config: Config, total: int) -> None:
+        self._total, self._traits, self._goal = total, config.traits, config.selection.goal
         self._commits: deque[float] = deque(maxlen=20)
         self._console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
         columns = TextColumn("{task.description}", markup=False), BarColumn()
@@ -68,10 +56,14 @@ class Display:
         number, risks = table["generation"][0].as_py(), finite_risks(table)
         self._commits.append(table["time_committed"][0].as_py())
         place = f"generation {number}/{self._total}"
-        parts = [place, f"risk {risks.mean():.4f} (best {risks.min():.4f})"]
-        parts += [f"{name} {mean:.3g}" for name, mean in list(trait_means(table).items())[:_TRAITS_SHOWN]]
+        name, sign = self._goal.name, self._goal.sign
+        parts = [place, f"{name} {sign * risks.mean():.4f} (best {sign * risks.min():.4f})"]
+        parts += [
+            f"{key} {average(table, key, trait)[1]}"
+            for key, trait in list(self._traits.items())[:_TRAITS_SHOWN]
+        ]
         if len(risks) < len(table):
-            parts.append(f"{len(table) - len(risks)} without a finite risk")
+            parts.append(f"{len(table) - len(risks)} without a finite {name}")
         if len(self._commits) > 1 and number < self._total:
             pace = float(np.median(np.diff(self._commits)))  # A pause or a restart says little of the rest.
             parts.append(f"{timedelta(seconds=math.ceil(pace * (self._total - number)))} left")
@@ -106,7 +98,7 @@ def following(run: RunView, total: int) -> Iterator[None]:
                 catch_up()
             done.wait(10 * (time.monotonic() - started))  # A large table must not keep a core busy.
 
-    with Display(total) as display:
+    with Display(run.config, total) as display:
         thread = threading.Thread(target=follow, daemon=True)
         thread.start()
         try:

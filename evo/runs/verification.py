@@ -23,7 +23,7 @@ from evo.storage.weights import Checkpoint, DamagedCheckpoint
 class Verification:
     problems: list[str]
     advice: str | None
-    """How to go on, if the newest checkpoint is damaged."""
+    """How to go on, if a checkpoint is damaged."""
 
 
 def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = False) -> Verification:
@@ -44,7 +44,12 @@ def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = Fa
         from evo.storage.redis.audit import audit
 
         problems += audit(run, redis_url, rebuild_redis)
-    return Verification(problems, _advice(run) if damage.get(state.generation) else None)
+    if damage.get(state.generation):
+        return Verification(problems, _advice(run))
+    if any(found and generation >= 0 for generation, found in damage.items()):
+        command = f"evoctl prune {shlex.quote(str(run.path))}"
+        return Verification(problems, f"The run can go on. If it need not keep old weights, see: {command}")
+    return Verification(problems, None)
 
 
 def lost_rows(run: StoredRun) -> str | None:

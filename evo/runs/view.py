@@ -38,14 +38,29 @@ def write_file(file: Location, contents: bytes) -> None:
     open_store(file.parent).put(file.name, contents)
 
 
+def read_file(file: Location) -> bytes | None:
+    store = open_store(file.parent)
+    if not store.exists(file.name):
+        return None
+    with store.open(file.name) as source:
+        return bytes(source.read())
+
+
+def remove_file(file: Location) -> None:
+    open_store(file.parent).remove(file.name)
+
+
 def described_change(change: Mapping[str, Any]) -> str:
-    """An entry of a status's `changes`, in words."""
+    """An entry of a status's `changes`, or of a record's turns, in words."""
     text = partial(json.dumps, ensure_ascii=False)
     parts = [
         f"{key} = {text(value['to'])} (was {text(value['from'])})" for key, value in change["set"].items()
     ]
     if change["new_code"]:
         parts.append("updated code, on the data that was prepared at the start")
+    if "forked_from" in change:
+        how = ", ".join(parts) or "the same settings"
+        return f"Forked from {change['forked_from']} at generation {change['generation'] - 1}, with {how}"
     return f"From generation {change['generation']}: {', '.join(parts)}"
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -26,6 +26,14 @@ class FolderStore:
             return sorted(path.name for path in (self._root / prefix).iterdir() if path.name >= start)
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        found = {}
+        for path in (self._root / prefix).rglob("*"):
+            with suppress(FileNotFoundError):  # A live run prunes.
+                if not path.is_dir():
+                    found[path.relative_to(self._root).as_posix()] = path.stat().st_size
+        return found
 
     def open(self, name: str) -> pa.NativeFile:
         return pa.OSFile(os.fsencode(self._root / name))

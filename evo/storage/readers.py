@@ -30,11 +30,16 @@ Ids = NDArray[np.int64]
 class TableReader(ABC):
     """Threads may share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: str) -> None:
+        self.place = place
         self._read: list[pa.Table] = []
         self._count = 0
         self._changes = 0
         self._reading = threading.Lock()
+
+    @abstractmethod
+    def reopened(self) -> "TableReader":
+        """For whichever run is now in this one's place."""
 
     @abstractmethod
     def record(self) -> Record: ...
@@ -72,7 +77,10 @@ class TableReader(ABC):
         return individuals.parent_ids(self.table())
 
     def rows(self, ids: Ids) -> pa.Table:
-        return self.table().take(ids)
+        table = self.table()
+        if len(ids) == 1:  # `take` would first join the table's chunks.
+            return table.slice(ids[0], 1)
+        return table.take(ids)
 
     def best(self) -> Row | None:
         return individuals.best_row(self.table())
@@ -80,8 +88,11 @@ class TableReader(ABC):
 
 class RunReader(TableReader):
     def __init__(self, path: Located) -> None:
-        super().__init__()
         self._run = StoredRun(path)
+        super().__init__(str(self._run.path))
+
+    def reopened(self) -> "RunReader":
+        return RunReader(self._run.path)
 
     def record(self) -> Record:
         record = self._run.read_record()

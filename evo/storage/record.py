@@ -93,6 +93,8 @@ class Record(Stretch):
     """For a fork: the runs that it descends from, oldest first."""
     changes: tuple[Change, ...] = ()
     """Oldest first."""
+    pruned_before: int = 0
+    """The generations before this one may have lost their weights to `evoctl prune`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -117,6 +119,10 @@ class Record(Stretch):
 
     def changes_made(self) -> list[dict[str, Any]]:
         """Each change in place: the first `generation` under it, the keys that it `set`, and `new_code`."""
+        return [turn for turn in self.turns() if "forked_from" not in turn]
+
+    def turns(self) -> list[dict[str, Any]]:
+        """As `changes_made`, with each fork among them. That has the name of the run it was `forked_from`."""
         past = self.past
         return [
             {
@@ -126,8 +132,8 @@ class Record(Stretch):
                 },
                 "new_code": old.code != new.code,
             }
+            | ({"forked_from": old.name} if isinstance(old, Origin) else {})
             for old, new in zip(past, [*past[1:], self], strict=False)
-            if not isinstance(old, Origin)
         ]
 
     def encoded(self) -> bytes:

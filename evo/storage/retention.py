@@ -24,6 +24,8 @@ def owed_ids(run: StoredRun, generation: int, last: int) -> set[int]:
     record = run.record
     if record.origins and generation < record.origins[-1].generation:
         return set()  # The original may have.
+    if generation < record.pruned_before:
+        return set()
     former = [(c.config.checkpoint, c.generation) for c in record.changes if c.generation >= generation]
     policies = [(record.config.checkpoint, last), *former]
     if not all(keeps(policy, generation, then) for policy, then in policies):

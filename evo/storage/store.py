@@ -29,6 +29,9 @@ class Store(Protocol):
     def open(self, name: str) -> pa.NativeFile:
         """One version of the bytes, whatever replaces them meanwhile. Raises OSError."""
 
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """The bytes of each name under the prefix."""
+
     def local(self, name: str) -> Path:
         """A local file or folder with these contents, for as long as the process lives. It is read-only."""
 

@@ -1,17 +1,20 @@
 """Conditions side by side. The run is the unit: individuals of one run are kin, not replicates."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from evo.genealogy import statistics
+from evo.config import Config
+from evo.genealogy import dropping, statistics
 from evo.locations import Located
 from evo.storage import individuals
 from evo.storage.run import StoredRun
 from evo.studies.conditions import Condition, conditions
-from evo.studies.intervals import estimate
+from evo.studies.intervals import combined_p, estimate
 
 
 def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
@@ -37,10 +40,17 @@ def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
                 "control": control,
                 "baseline": baseline,
                 "selected_on": _selected_on(condition),
+                "goal": asdict(condition.config.selection.goal),
                 "runs": [str(run.path) for run in condition.runs.values()],
                 "seeds": list(own),
                 "generation": reached,
                 "generations": condition.generations,
+                "individuals": sum(run.count(reached) for run in own.values()),
+                "diverged": sum(run.diverged(reached) for run in own.values()),
+                "p_values": {
+                    name: combined_p([run.p_values[name] for run in own.values()])
+                    for name in condition.config.traits
+                },
                 "quantities": {
                     name: _quantity(name, own, curves[control] if control else {}, reached)
                     | _best(name, own, curves[baseline] if baseline else {})
@@ -57,6 +67,9 @@ class _Curves:
 
     def __init__(self, run: StoredRun) -> None:
         table = individuals.joined(individuals.blocks(run))
+        tests = dropping.tests(table, run.record, [0]).whole
+        self.p_values = {name: test.p_value if test else None for name, test in tests.items()}
+        table = _with_shares(table, run.config)
         generations = table["generation"].to_numpy()
         self.generation = int(generations[-1])
         self._table = table
@@ -74,12 +87,28 @@ class _Curves:
             name: np.where(selects, statistics.floats(rows, "price"), 0) for name, rows in steps.items()
         }
 
+    def count(self, generation: int) -> int:
+        """Of the individuals up to a generation."""
+        return int(self._table["generation"].to_numpy().searchsorted(generation + 1))
+
+    def diverged(self, generation: int) -> int:
+        return int(np.isnan(statistics.floats(self._table, "risk")[: self.count(generation)]).sum())
+
     def best(self, name: str, generation: int) -> float:
         """A quantity of the best individual up to a generation."""
-        end = self._table["generation"].to_numpy().searchsorted(generation + 1)
-        row = individuals.best_row(self._table.slice(0, end))
+        row = individuals.best_row(self._table.slice(0, self.count(generation)))
         assert row is not None  # No generation is committed without a finite risk.
         return float(row[name])
+
+
+def _with_shares(table: pa.Table, config: Config) -> pa.Table:
+    """With a column `trait_NAME=VALUE` of 1 and 0 for each value of a trait that is no number."""
+    for name, trait in config.traits.items():
+        if trait.type not in (int, float):
+            for cell in map(trait.to_cell, trait.choices or ()):
+                label = str(cell).lower() if isinstance(cell, bool) else cell
+                table = table.append_column(f"trait_{name}={label}", pc.equal(table[f"trait_{name}"], cell))
+    return table
 
 
 def _selected_on(condition: Condition) -> str:
@@ -134,9 +163,16 @@ def _sweep(condition: Condition, founders: list[pa.Table], names: list[str]) -> 
     values = list(dict.fromkeys(held))
     groups = np.array([values.index(value) for value in held])
     quantities = {}
-    for name in (name for name in names if name != column):
+    for name in (name for name in names if name != column and not name.startswith(f"{column}=")):
         means = np.array(
             [statistics.group_means(statistics.floats(table, name), groups) for table in founders]
         )
         quantities[name] = [estimate(at_value) for at_value in means.T]
-    return {"trait": swept[0], "values": values, "quantities": quantities}
+    diverged = sum(np.bincount(groups, np.isnan(statistics.floats(table, "risk"))) for table in founders)
+    return {
+        "trait": swept[0],
+        "log": config.traits[swept[0]].kind == "log",
+        "values": values,
+        "diverged": np.asarray(diverged, int).tolist(),
+        "quantities": quantities,
+    }

@@ -1,4 +1,4 @@
-"""A mean over replicates, with Student's 95% interval."""
+"""What replicates say together: a mean with Student's 95% interval, and a p-value."""
 
 import math
 from collections.abc import Iterable
@@ -26,6 +26,15 @@ def estimate(replicates: Iterable[float]) -> Estimate:
         return {"mean": mean, "low": None, "high": None, "values": values}
     margin = t_95(len(known) - 1) * float(known.std(ddof=1)) / math.sqrt(len(known))
     return {"mean": mean, "low": mean - margin, "high": mean + margin, "values": values}
+
+
+def combined_p(p_values: Iterable[float | None]) -> float | None:
+    """Fisher's: the chance that as many uniform numbers have so small a product. None is left out."""
+    known = [p for p in p_values if p is not None]
+    if not known or (surprise := -sum(map(math.log, known))) == 0:
+        return 1.0 if known else None
+    terms = (k * math.log(surprise) - math.lgamma(k + 1) - surprise for k in range(len(known)))
+    return min(sum(map(math.exp, terms)), 1.0)
 
 
 @cache

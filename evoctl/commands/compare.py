@@ -1,6 +1,6 @@
 """The command that sets runs side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +10,16 @@ import evo
 from ecology import InputError
 from evo.locations import Located, Location
 from evoctl.options import location
-from evoctl.output import JsonFlag, Summary, format_estimate, print_json, print_table, quantity_name, say
+from evoctl.output import (
+    JsonFlag,
+    Summary,
+    format_estimate,
+    print_json,
+    print_table,
+    quantity_name,
+    quantity_title,
+    say,
+)
 
 
 def compare(
@@ -35,10 +44,11 @@ def compare(
 def show_comparison(
     runs: Sequence[Located], metrics: Sequence[str], figure: Location | None, as_json: bool = False
 ) -> None:
-    conditions = evo.compare(runs)
+    found = evo.compare(runs)
+    conditions = [_with_own_sign(condition) for condition in found]
     names = _quantities(conditions, metrics)
     if as_json:
-        print_json(conditions)
+        print_json(found)
     else:
         _print(conditions, names)
     if figure:
@@ -48,9 +58,40 @@ def show_comparison(
         say(f"Figure: {figure}")
 
 
+def _with_own_sign(condition: Summary) -> Summary:
+    """Where a metric is maximised, it stands in the risk's place."""
+    if condition["goal"]["sign"] > 0:
+        return condition
+    name = condition["goal"]["name"]
+
+    def renamed(quantities: dict[str, Any]) -> dict[str, Any]:
+        others = {key: value for key, value in quantities.items() if key not in ("risk", f"metric_{name}")}
+        return {f"goal_{name}": _negated(quantities["risk"]), **others}
+
+    sweep = condition["sweep"] and condition["sweep"] | {
+        "quantities": renamed(condition["sweep"]["quantities"])
+    }
+    return condition | {
+        "quantities": renamed(condition["quantities"]),
+        "selected_on": f"goal_{name}",
+        "sweep": sweep,
+    }
+
+
+def _negated(part: Any) -> Any:
+    """An estimate, or whatever holds some."""
+    if isinstance(part, dict):
+        swapped = part | {"low": part["high"], "high": part["low"]} if "low" in part else part
+        return {key: _negated(value) for key, value in swapped.items()}
+    if isinstance(part, list):
+        return [*map(_negated, part)]
+    return None if part is None else 0 - part
+
+
 def _quantities(conditions: Sequence[Summary], metrics: Sequence[str]) -> list[str]:
     held = list(dict.fromkeys(name for condition in conditions for name in condition["quantities"]))
-    known = [name.removeprefix("metric_") for name in held if name.startswith("metric_")]
+    held = [name for name in held if f"{name}=true" not in held]  # Its shares say as much.
+    known = [quantity_name(name) for name in held if name.startswith(("metric_", "goal_"))]
     asked = [name if name in known else name.removeprefix("metric_") for name in metrics]
     if unknown := [name for name in asked if name not in known]:
         raise InputError(f"no run has the metric {unknown[0]!r}; they have: {', '.join(known)}")
@@ -66,26 +107,48 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
         if not (rows := [(c, c["quantities"][name]) for c in evolved if name in c["quantities"]]):
             continue
         keys = [key for key in columns if any(quantity[key] for _, quantity in rows)]
-        print_table(
-            [quantity_name(name), "seeds", "generation", *(columns[key] for key in keys)],
-            (
-                [c["label"], len(c["seeds"]), _reached(c), *(format_estimate(q[key]) for key in keys)]
-                for c, q in rows
-            ),
-        )
+        header = [quantity_title(name), "seeds", "generation", *(columns[key] for key in keys)]
+        lines = [
+            [c["label"], len(c["seeds"]), _reached(c), *(format_estimate(q[key]) for key in keys)]
+            for c, q in rows
+        ]
+        if not name.startswith("trait_") and any(c["diverged"] for c, _ in rows):
+            header.append("diverged")
+            for line, (c, _) in zip(lines, rows, strict=True):
+                line.append(f"{c['diverged']:,} of {c['individuals']:,}")
+        print_table(header, lines)
         typer.echo()
+    if verdicts := [line for condition in evolved for line in _verdicts(condition)]:
+        typer.echo("\n".join([*verdicts, ""]))
     if paired := [condition for condition in evolved if condition["baseline"]]:
         _print_best(paired)
     for condition in (condition for condition in conditions if condition["sweep"]):
         sweep = condition["sweep"]
         shown = {name: sweep["quantities"][name] for name in names if name in sweep["quantities"]}
         typer.echo(f"{condition['label']}, seeds: {len(condition['seeds'])}")
+        table = {sweep["trait"]: sweep["values"]} | (
+            {"diverged": sweep["diverged"]} if condition["diverged"] else {}
+        )
         print_table(
-            [sweep["trait"], *map(quantity_name, shown)],
-            zip(sweep["values"], *(map(format_estimate, column) for column in shown.values()), strict=True),
+            [*table, *map(quantity_title, shown)],
+            zip(*table.values(), *(map(format_estimate, column) for column in shown.values()), strict=True),
         )
         typer.echo()
     typer.echo("Population means, averaged over seeds, ± a 95% interval where there are two seeds or more.")
+    if any(condition["diverged"] for condition in conditions):
+        typer.echo(
+            "Means leave out the models that diverged or failed, which flatters a condition with many."
+        )
+
+
+def _verdicts(condition: Summary) -> Iterator[str]:
+    """A control or a baseline has none."""
+    from evo.genealogy.verdicts import LEVEL
+
+    tested = {name: p for name, p in condition["p_values"].items() if p is not None}
+    for name, p in tested.items() if not condition["neutral"] else ():
+        found = "acted" if p <= LEVEL / len(tested) else "is not shown to have acted"
+        yield f"{condition['label']}: selection {found} on {name} (p = {p:.2g}, all seeds together)."
 
 
 def _print_best(conditions: Sequence[Summary]) -> None:

@@ -31,7 +31,7 @@ def status(
         from evo.runs.progress import Display
 
         now = genealogy.status()
-        with Display(now["generations"]) as display:
+        with Display(genealogy.record.config, now["generations"]) as display:
             for table in genealogy.follow(max((now["generation"] or 0) - 4, 0)):
                 display.generation(table)
     now = genealogy.status()

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 import ecology
 from ecology import InputError, format_partition, parse_partition
 from ecology.documents import from_document
-from ecology.files import check_writable, load_decoder
+from ecology.files import TABLES, check_writable, load_decoder
 from ecology.queries import QUERIES
 from ecology.queries.base import Answer, Query
 from ecology.sampling import noise_floor
@@ -21,6 +21,7 @@ from evoctl.output import JsonFlag, print_json, print_table, say, shown
 app = typer.Typer(help="Build a finite ecology, and ask exact questions about it.", no_args_is_help=True)
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An ecology: JSON, CSV or Parquet.")]
+Encoding = Annotated[str | None, typer.Option(help="That of a CSV table; detected by default.")]
 Out = Annotated[Path | None, typer.Option(help="Write the ecology to this JSON, CSV or Parquet file.")]
 
 
@@ -68,7 +69,6 @@ TYPES: dict[str, Any] = {
 READERS: dict[str, Callable[[Any], object]] = {
     "prior": _numbers,
     "context_weights": _numbers,
-    "other": ecology.load,
     "decoder": load_decoder,
 }
 POSITIONAL = {"between": "A B...", "other": "OTHER"}
@@ -91,10 +91,15 @@ def _from_field(name: str, field: FieldInfo) -> inspect.Parameter:
 
 
 def _add_command(kind: type[Query]) -> None:
-    def command(*, file: Path, as_json: bool, out: Path | None = None, **given: Any) -> None:
-        asked = ecology.load(file)
+    def command(
+        *, file: Path, as_json: bool, encoding: str | None, out: Path | None = None, **given: Any
+    ) -> None:
+        asked = ecology.load(file, encoding)
+        readers = READERS | {
+            "other": lambda path: ecology.load(path, encoding if path.suffix.lower() in TABLES else None)
+        }
         arguments = {
-            key: READERS[key](value) if key in READERS else value
+            key: readers[key](value) if key in readers else value
             for key, value in given.items()
             if value is not None
         }
@@ -111,6 +116,7 @@ def _add_command(kind: type[Query]) -> None:
         _parameter("file", File),
         *(_from_field(name, field) for name, field in fields),
         *([_parameter("out", Out, None)] if kind.name == "mixture" else []),
+        _parameter("encoding", Encoding, None),
         _parameter("as_json", JsonFlag, False),
     ]
     declare_parameters(command, parameters)

@@ -5,14 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ecology import InputError
 from ecology.writing import write_whole
 from evoctl.options import Individual, Run, Source, opened
-from evoctl.output import JsonFlag, print_json, print_table, shown
+from evoctl.output import JsonFlag, print_json, print_table, say, shown
+
+if TYPE_CHECKING:
+    from evo.population.selection import Goal
 
 app = typer.Typer(help="Ask where an individual came from, and what became of it.", no_args_is_help=True)
 
@@ -22,6 +25,7 @@ _METRICS_IN_A_TABLE = 6
 
 class Format(StrEnum):
     newick = "newick"
+    plain_newick = "plain-newick"
     alife = "alife"
     csv = "csv"
     json = "json"
@@ -32,6 +36,29 @@ class Format(StrEnum):
 def best(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
     """The individual with the lowest risk in the run."""
     _print_row(opened(run, redis).best(), as_json, "No individuals yet.")
+
+
+@app.command("list")
+def list_individuals(
+    run: Run,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CONDITION", help="Such as 'generation>=10', 'lr<0.01' or 'optimizer=adam'."),
+    ] = None,
+    sort: Annotated[str, typer.Option(metavar="COLUMN", help="A column, a trait or a metric.")] = "risk",
+    descending: Annotated[bool, typer.Option("--descending", help="Highest first.")] = False,
+    top: Annotated[int, typer.Option(min=0, metavar="N", help="How many; 0 is all.")] = 20,
+    redis: Source = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """The best individuals, or those who meet conditions, in any order."""
+    from evo.genealogy.filtering import column_of, named_in
+
+    table = opened(run, redis).individuals(where or (), sort=sort, descending=descending)
+    named = [*(named_in(table, one) for one in where or ()), column_of(table, sort)] if len(table) else []
+    _print_rows(table.slice(0, top or None).to_pylist(), as_json, named)
+    if 0 < top < len(table):
+        say(f"These are the first {top:,} of {len(table):,}; --top 0 gives all.")
 
 
 @app.command()
@@ -94,8 +121,9 @@ def tree(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
     winner = genealogy.best()
     if winner is None:
         return typer.echo("No individuals yet.")
-    typer.echo("\n".join(_drawn(rows, winner["id"])))
-    return typer.echo(f"Best: {_described(winner)}")
+    goal = genealogy.record.config.selection.goal
+    typer.echo("\n".join(_drawn(rows, winner["id"], goal)))
+    return typer.echo(f"Best: {_described(winner, goal)}")
 
 
 @app.command()
@@ -104,16 +132,18 @@ def export(
     format: Annotated[Format, typer.Option()],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
     everyone: Annotated[bool, typer.Option("--all", help="Everyone, also the lines that died out.")] = False,
-    fold: Annotated[bool, typer.Option("--fold", help="Only founders, branch points and tips.")] = False,
+    fold: Annotated[
+        bool, typer.Option("--fold", help="Only founders, branch points, tips and the best.")
+    ] = False,
     redis: Source = None,
 ) -> None:
-    """Write the ancestry of the last generation for another tool."""
+    """Write the ancestry of the last generation and of the best individual, for another tool."""
     from evo.genealogy.exports import FORMATS
     from evo.runs.view import check_outside_runs
 
     if out:
         check_outside_runs(out)
-    table = opened(run, redis).tree(everyone=everyone, fold=fold)
+    table = opened(run, redis).tree(everyone=everyone, fold=fold, with_best=True)
     if not len(table):
         raise InputError("the run has no individuals yet")
     pieces = (piece.encode() for piece in FORMATS[format](table))
@@ -138,36 +168,42 @@ def _print_row(row: Row | None, as_json: bool, absent: str) -> None:
         print_table([first[0], str(first[1])], rest)
 
 
-def _print_rows(rows: Sequence[Row], as_json: bool) -> None:
+def _print_rows(rows: Sequence[Row], as_json: bool, also: Sequence[str] = ()) -> None:
     if as_json:
         return print_json(rows)
     if not rows:
         return typer.echo("None.")
     traits, metrics = ([key for key in rows[0] if key.startswith(kind)] for kind in ("trait_", "metric_"))
     keys = ["id", "generation", "parent_id", "risk", "fitness", *traits, *metrics[:_METRICS_IN_A_TABLE]]
+    keys = list(dict.fromkeys([*keys, *also]))
     print_table(keys, ([row[key] for key in keys] for row in rows))
     if len(metrics) > _METRICS_IN_A_TABLE:
         typer.echo(f"--json has all {len(metrics)} metrics.")
     return None
 
 
-def _described(row: Row) -> str:
+def _described(row: Row, goal: "Goal") -> str:
     traits = (
         f"{key.removeprefix('trait_')} {shown(v)}" for key, v in row.items() if key.startswith("trait_")
     )
     return "  ".join(
-        [str(row["id"]), f"generation {row['generation']}", f"risk {shown(row['risk'])}", *traits]
+        [
+            str(row["id"]),
+            f"generation {row['generation']}",
+            f"{goal.name} {shown(goal.sign * row['risk'])}",
+            *traits,
+        ]
     )
 
 
-def _drawn(rows: Sequence[Row], winner: int) -> Iterator[str]:
+def _drawn(rows: Sequence[Row], winner: int, goal: "Goal") -> Iterator[str]:
     children = defaultdict(list)
     for row in rows:
         children[row["parent_id"]].append(row)
     pending = [(founder, "", "") for founder in reversed(children[None])]
     while pending:
         row, lead, indent = pending.pop()
-        yield f"{lead}{_described(row)}{'  (best)' if row['id'] == winner else ''}"
+        yield f"{lead}{_described(row, goal)}{'  (best)' if row['id'] == winner else ''}"
         for index, child in enumerate(reversed(children[row["id"]])):
             corner, rail = ("├─", "│  ") if index else ("└─", "   ")
             folded = child["generation"] - row["generation"] - 1

@@ -45,6 +45,9 @@ def export(
         Any, typer.Option(metavar="FOLDER", parser=location, help="A new or empty folder. Default: NAME-ID.")
     ] = None,
     replay: Replay = False,
+    data: Annotated[
+        bool, typer.Option(help="Include the run's prepared data, held-out part and all.")
+    ] = True,
 ) -> None:
     """Write an individual's weights, with what is needed to load them."""
     from evo.genealogy.queries import open_genealogy
@@ -53,7 +56,7 @@ def export(
     out = out or Path(f"{run.resolve().name}-{found}")
     from evo.runs import models
 
-    models.export(run, found, out, replay=replay)
+    models.export(run, found, out, replay=replay, data=data)
     say(f"Individual {found} is in {out}.")
 
 

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 def serve(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN]...", help="Folders; with --redis, names or ids, by default all."),
+        typer.Argument(
+            metavar="[RUN]...", help="Folders, beside all runs of a --redis; or names or ids there."
+        ),
     ] = None,
     files: Annotated[
         list[Path] | None,
@@ -32,14 +34,18 @@ def serve(
 ) -> None:
     """Answer questions on runs and ecologies over HTTP, with a page that follows a live run."""
     from evo.genealogy.queries import list_runs
+    from evo.runs.view import is_run
     from evoctl.server import app
     from evoctl.server.run_routes import run_router
     from evoctl.server.runs import Runs
 
-    genealogies = {run: opened(run, redis) for run in runs or ()}
     whole_server = None if runs else redis or os.environ.get("EVO_REDIS_URL")
-    if whole_server:
-        list_runs(whole_server)  # A wrong URL should fail here, and not on the page.
+    # A wrong URL should fail here, and not on the page.
+    held = list_runs(url) if (url := redis or whole_server) else []
+    known = {status[key] for status in held for key in ("name", "id")}
+    folders = {run for run in runs or () if redis and run not in known and is_run(run)}
+    genealogies = {run: opened(run, None if run in folders else redis) for run in runs or ()}
+    whole_server = redis if folders else whole_server
     offered = Runs(list(genealogies.values()), whole_server)
     app.serve(
         host=host,

@@ -1,4 +1,4 @@
-"""`evoctl stats` and `evoctl runs`."""
+"""`evoctl stats`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ecology import InputError
-from evoctl.options import Redis, Run, Source, opened
+from evoctl.options import Run, Source, opened
 from evoctl.output import JsonFlag, print_json, print_table
 
 if TYPE_CHECKING:
@@ -46,23 +46,12 @@ def stats(
         return print_json({"summary": summary, "rows": (table if trait is None else chosen).to_pylist()})
     if not len(table):
         return typer.echo("No individuals yet.")
-    _print_generations(chosen, "risk" if trait is None else trait)
-    return typer.echo("\n".join(["", *findings(summary)]))
-
-
-@app.command()
-def runs(redis: Redis = None, as_json: JsonFlag = False) -> None:
-    """List the runs that a Redis server holds."""
-    from evo.genealogy.queries import list_runs
-
-    if not redis:
-        raise InputError("`evoctl runs` needs --redis URL, or EVO_REDIS_URL")
-    held = list_runs(redis)
-    keys = ["name", "id", "state", "generation", "generations", "population", "organism"]
-    if as_json:
-        print_json(held)
+    goal = genealogy.record.config.selection.goal
+    if trait is None:
+        _print_generations(statistics.signed(chosen, goal.sign), goal.name, is_risk=True)
     else:
-        print_table(keys, ([status[key] for key in keys] for status in held))
+        _print_generations(chosen, trait, is_risk=False)
+    return typer.echo("\n".join(["", *findings(summary)]))
 
 
 def _write_scalars(genealogy: "Genealogy", folder: Path) -> None:
@@ -79,9 +68,9 @@ def _write_scalars(genealogy: "Genealogy", folder: Path) -> None:
     board.finish(genealogy.status()["state"], genealogy.best())
 
 
-def _print_generations(rows: "pa.Table", name: str) -> None:
+def _print_generations(rows: "pa.Table", name: str, is_risk: bool) -> None:
     measured = rows["mutation"].null_count < len(rows)
-    split = ["development", "mutation"] if measured and name == "risk" else ["transmission"]
+    split = ["development", "mutation"] if measured and is_risk else ["transmission"]
     keys = ["price", "selection", "sd", "z", *split, "effective_size"]
     columns = rows.select(["generation", "mean", *keys]).to_pydict().values()
     print_table(["generation", f"mean {name}", *keys], zip(*columns, strict=True))

@@ -43,6 +43,9 @@ class Quantity:
             codes = pc.index_in(table[column], choices).cast(pa.float64()).to_numpy()
             return cls(name, codes, choices.cast(pa.string()).to_pylist())
         values = drawable(table, column)
+        if column == "risk":
+            goal = config.selection.goal
+            return cls(goal.name, goal.sign * values)
         trait = column.startswith("trait_")
         log = trait and config.traits[name].kind == "log" and bool((values > 0).all())
         return cls(name, values, log=log, bounded=trait)
@@ -61,9 +64,14 @@ class Quantity:
 class Spread:
     generations: Ids
     mean: Floats
+    """Geometric, for a log trait."""
     low: Floats
     """The 10th percentile, and `high` the 90th."""
     high: Floats
+
+    @property
+    def has_band(self) -> bool:
+        return len(self.generations) > 1 and bool((self.high > self.low).any())
 
 
 class Census:
@@ -80,14 +88,15 @@ class Census:
         """[generation, slot], with NaN where a generation is smaller than others."""
         return np.where(self._present, values.take(self._ids, mode="clip"), np.nan)
 
-    def spread(self, values: Floats) -> Spread:
+    def spread(self, values: Floats, log: bool = False) -> Spread:
         ordered = np.sort(self.members(values))  # NaN goes last.
         counts = np.isfinite(ordered).sum(1)
         low, high = (
             ordered[np.arange(len(counts)), np.rint(q * (counts - 1)).astype(int)] for q in (0.1, 0.9)
         )
         with np.errstate(invalid="ignore"):
-            return Spread(self.generations, np.nansum(ordered, 1) / counts, low, high)
+            mean = np.nansum(np.log(ordered) if log else ordered, 1) / counts
+        return Spread(self.generations, np.exp(mean) if log else mean, low, high)
 
     def shares(self, codes: Floats, kinds: int) -> Floats:
         """[kind, generation]"""

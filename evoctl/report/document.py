@@ -1,55 +1,28 @@
 """The report: one HTML file that needs no other, beside its figures as PNG and SVG."""
 
 import base64
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from ecology import InputError
 from evo.genealogy.queries import open_genealogy
 from evo.locations import Location
-from evo.runs.view import RunView, described_change, described_times, write_file
+from evo.runs.view import RunView, described_change, described_times, read_file, remove_file, write_file
 from evo.settings import flattened
 from evoctl.output import shown
-from evoctl.report import selection, style, trees, trends, worlds
+from evoctl.report import PAGE, captions, selection, style, trees, trends, worlds
 from evoctl.report.curves import evenly
 from evoctl.report.data import ReportData
 from evoctl.report.findings import findings
 
 _TABLE_ROWS = 30
 _MOST_WARNINGS = 10
-_SECTIONS = {
-    "traits": (
-        "Risk and traits",
-        "The population's mean, with a band from its 10th to its 90th percentile. The red line runs through "
-        "the winner's ancestors: the schedule by which it was trained.",
-    ),
-    "genealogy": (
-        "Genealogy",
-        "Each dot, or cell in a large population, is an individual. Dark lines lead from parent to child "
-        "into the last generation, and the red one to the winner. Height has no meaning.",
-    ),
-    "survivors": (
-        "Survivors' tree",
-        "The same tree without the lines that died out. The winner's is shaded red.",
-    ),
-    "founders": ("Muller plot", "Each band holds the descendants of one founder."),
-    "selection": (
-        "Selection",
-        "The Price term is the change that fitness leads one to expect among the drawn parents; z tests the "
-        "draw against it. A trait can leave the grey band of plain drift by riding along with a "
-        "winning line, which the verdicts above allow for.",
-    ),
-    "ecology": (
-        "Worlds told apart",
-        "A model merges two worlds when its predictions for them are within τ. In a partition, commas join "
-        "merged worlds and bars separate them.",
-    ),
-    "metrics": ("Metrics", "The other metrics, as training curves. The table below lists every one."),
-}
 
 
 def write(run: Location, out: Location | None, trait: str | None) -> Location:
@@ -58,7 +31,7 @@ def write(run: Location, out: Location | None, trait: str | None) -> Location:
     status, table = genealogy.status(), genealogy.table()
     if trait is not None and trait not in (known := ["risk", *view.config.traits]):
         raise InputError(f"{trait} is not one of: {', '.join(known)}")
-    body = [f"<h1>{escape(view.name)}</h1>"]
+    body, stale = [f"<h1>{escape(view.name)}</h1>"], _figures_in(out)
     if len(table):
         data = ReportData(table, genealogy.record)
         body += _overview(data, status, view.warnings()[0])
@@ -67,7 +40,8 @@ def write(run: Location, out: Location | None, trait: str | None) -> Location:
                 images = style.rendered(figure)
                 for suffix, image in images.items():
                     write_file(out / f"{name}.{suffix}", image)
-                body.append(_section(name, images["svg"]))
+                stale.discard(name)
+                body.append(_section(name, data, images["svg"]))
         body += _tables(data)
     else:
         body.append(f"<p>The run is {status['state']}, and has no individuals yet.</p>")
@@ -79,8 +53,18 @@ def write(run: Location, out: Location | None, trait: str | None) -> Location:
         f"<title>{escape(view.name)}</title>\n"
         f"<style>{files('evoctl.report').joinpath('report.css').read_text()}</style>\n"
     )
-    write_file(out / "report.html", (page + "\n".join(body) + "\n</html>\n").encode(errors="replace"))
-    return out / "report.html"
+    for file in (f"{name}.{suffix}" for name in stale for suffix in ("png", "svg")):
+        remove_file(out / file)
+    write_file(out / PAGE, (page + "\n".join(body) + "\n</html>\n").encode(errors="replace"))
+    return out / PAGE
+
+
+def _figures_in(out: Location) -> set[str]:
+    """Those of the report that is there now. Other files are not ours, whatever their names."""
+    page = (read_file(out / PAGE) or b"").decode(errors="replace")
+    return {
+        name for name, title in captions.TITLES.items() if f'<img alt="{escape(title)}" src="data:' in page
+    }
 
 
 def _figures(data: ReportData, view: RunView, trait: str | None) -> Iterator[tuple[str, Figure]]:
@@ -102,26 +86,29 @@ def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str])
     winner, pedigree = data.winner, data.pedigree
     common = pedigree.mrca(pedigree.living.tolist())
     born = None if common is None else data.table["generation"][common].as_py()
+    goal, ancestor = data.goal, "common ancestor of the last generation"
     facts = {
         f"generations, {status['state']}": f"{data.last:,} of {status['generations']:,}",
         f"individuals, {len(pedigree.living):,} in the last generation": f"{len(pedigree):,}",
-        f"lowest risk: individual {winner['id']}, generation {winner['generation']:,}": shown(winner["risk"]),
-        "common ancestor" + ("" if common is None else f", generation {born:,}"): (
-            "none yet" if common is None else str(common)
+        f"{goal.best} {goal.name}: individual {winner['id']}, generation {winner['generation']:,}": shown(
+            goal.sign * winner["risk"] + 0
         ),
     }
-    notes = [f"Forked from {o.name} at generation {o.generation}." for o in data.record.origins[-1:]]
-    notes += [f"{described_change(change)}." for change in status["changes"]]
+    facts |= (
+        {ancestor: "none yet"}
+        if common is None
+        else {f"{ancestor}, born in generation {born:,}": f"id {common}"}
+    )
+    notes = [f"{described_change(turn)}." for turn in data.record.turns()]
     if "error" in data.table.column_names and len(errors := data.table["error"].drop_null()):
-        notes.append(
-            f"{len(errors):,} individuals failed and have the risk NaN. The first error: {errors[0]}"
-        )
+        notes.append(f"{len(errors):,} individuals failed. The first error: {errors[0]}")
     if shares := status["time_shares"]:
         notes.append(f"The workers' time: {described_times(shares)}.")
     notes += [f"Warning: {message}." for message in warnings[:_MOST_WARNINGS]]
     notes += [f"It failed: {status['error']}"] if status["error"] else []
     return [
-        f'<p class="note">{escape(status["organism"])}, run {escape(status["id"])}</p>',
+        f'<p class="note">{escape(status["organism"])}, run {escape(status["id"])}, as it stood on '
+        f"{time.strftime('%Y-%m-%d at %H:%M %Z')}. <code>evoctl report</code> brings this up to date.</p>",
         '<div class="facts">',
         *(f"<p><b>{escape(value)}</b>{escape(label)}</p>" for label, value in facts.items()),
         "</div><ul>",
@@ -130,36 +117,61 @@ def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str])
     ]
 
 
-def _section(name: str, svg: bytes) -> str:
-    title, caption = map(escape, _SECTIONS[name])
+def _section(name: str, data: ReportData, svg: bytes) -> str:
+    title, caption = escape(captions.TITLES[name]), escape(captions.caption(name, data))
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-    return f'<h2>{title}</h2><p class="note">{caption}</p><img alt="{title}" src="{source}">'
+    section = (
+        f'<h2>{title}</h2><p class="note">{caption}'
+        '<span class="narrow"> The figure scrolls sideways.</span></p>'
+        f'<div class="figure"><img alt="{title}" src="{source}"></div>'
+    )
+    if name == "ecology" and (letters := worlds.short_names(data)):
+        section += _table(["", "partition"], map(reversed, letters.items()), kind="table wrapping")
+    return section
 
 
 def _tables(data: ReportData) -> list[str]:
-    def values(column: str) -> list[object]:
-        quantity = data.quantity(column)
-        means = [None, None] if quantity.labels else data.census.spread(quantity.values).mean[[0, -1]]
-        return [quantity.name, *means, data.winner[column]]
-
     columns = ["risk", *data.traits, *data.metrics]
-    columns += ["partition"] if "partition" in data.winner else []
+    rows = [row for column in columns for row in _first_last_and_best(data, column)]
+    rows += [["partition", None, None, data.winner["partition"]]] if "partition" in data.winner else []
     keys = ["generation", "id", "risk", "fitness", *data.traits]
-    line = data.table.select(keys).take(data.line[evenly(len(data.line), _TABLE_ROWS)])
+    line = data.table.select(keys).take(data.line[evenly(len(data.line), _TABLE_ROWS)]).to_pylist()
     some = f"{len(line)} of its {len(data.line):,} members. " if len(line) < len(data.line) else ""
     return [
         "<h2>First, last and best</h2>",
-        _table(["", "founders' mean", "last generation's mean", "winner"], map(values, columns)),
+        _table(["", "founders' mean", "last generation's mean", "winner"], rows),
         "<h2>The winner's line</h2>",
         f'<p class="note">{some}<code>evoctl lineage ancestors RUN best --json</code> has every column.</p>',
-        _table([key.removeprefix("trait_") for key in keys], (row.values() for row in line.to_pylist())),
+        _table(
+            [data.goal.name if key == "risk" else key.removeprefix("trait_") for key in keys],
+            ((row | {"risk": data.goal.sign * row["risk"]}).values() for row in line),
+        ),
     ]
 
 
-def _table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+def _first_last_and_best(data: ReportData, column: str) -> list[list[object]]:
+    """A choice has a row of shares for each of its values."""
+    quantity = data.quantity(column)
+    if column == f"metric_{data.goal.name}" and data.goal.sign < 0:
+        return []
+    if not quantity.labels:
+        best = data.goal.sign * data.winner["risk"] if column == "risk" else data.winner[column]
+        means = [mean if np.isfinite(mean) else None for mean in data.spread(quantity).mean[[0, -1]]]
+        return [[f"{quantity.name} (geometric)" if quantity.log else quantity.name, *means, best]]
+    shares, own = (
+        data.census.shares(quantity.values, len(quantity.labels)),
+        quantity.values[data.winner["id"]],
+    )
+    return [
+        [f"{quantity.name} = {label}", f"{share[0]:.0%}", f"{share[-1]:.0%}", "yes" if code == own else "no"]
+        for code, (label, share) in enumerate(zip(quantity.labels, shares, strict=True))
+    ]
+
+
+def _table(header: Sequence[str], rows: Iterable[Iterable[object]], kind: str = "table") -> str:
     def line(tag: str, cells: Iterable[object]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(shown(cell))}</{tag}>" for cell in cells) + "</tr>\n"
 
     return (
-        f'<div class="table"><table>{line("th", header)}{"".join(line("td", r) for r in rows)}</table></div>'
+        f'<div class="{kind}"><table>{line("th", header)}{"".join(line("td", r) for r in rows)}</table></div>'
     )

@@ -4,23 +4,16 @@ from typing import Any
 
 
 def findings(summary: dict[str, Any]) -> list[str]:
-    risk = summary["risk"]
-    if not summary["generations"]:
-        return ["There has been no selection yet."]
-    parts = {"selection": risk["selection"], "development and mutation": risk["transmission"]}
-    if risk["mutation"] is not None:
-        parts = {name: risk[name] for name in ("selection", "development", "mutation")}
-    split = ", ".join(f"{value:+.3g} by {name}" for name, value in parts.items() if value is not None)
-    if risk["price"] is not None and risk["selection"] is not None:
-        luck = risk["selection"] - risk["price"]
-        split += (
-            f". Of selection's part, fitness gave {risk['price']:+.3g} and the luck of the draw {luck:+.3g}"
+    risk, lines = summary["risk"], []
+    if summary["diverged"]:
+        lines.append(
+            f"{summary['diverged']:,} of {summary['individuals']:,} individuals diverged or failed: their "
+            f"{summary['goal']['name']} is not finite. They had no children, and means leave them out."
         )
-    ends = " to ".join(
-        "an undefined value" if risk[end] is None else f"{risk[end]:.5g}" for end in ("first", "last")
-    )
-    lines = [
-        f"Mean risk went from {ends}: {split}.",
+    if not summary["generations"]:
+        return [*lines, "There has been no selection yet."]
+    lines += [
+        _course(risk, **summary["goal"]),
         f"The effective population size was {summary['effective_size']:.3g} (harmonic mean).",
     ]
     if risk["draws"]:
@@ -35,13 +28,36 @@ def findings(summary: dict[str, Any]) -> list[str]:
         )
     if summary["traits"] and summary["tested_generations"] < summary["generations"]:
         lines.append(f"The tests of the traits take the first {summary['tested_generations']:,} generations.")
-    return lines + trait_verdicts(summary)
+    return lines + verdicts(summary)
 
 
-def trait_verdicts(summary: dict[str, Any]) -> list[str]:
-    """Where the settings have changed, one for each stretch."""
+def verdicts(summary: dict[str, Any]) -> list[str]:
+    """On the risk and on each trait. Where the settings have changed, for each stretch."""
+
+    def of(part: dict[str, Any]) -> list[str]:
+        return [one["verdict"] for one in (part["risk"], *part["traits"].values())]
+
     return [
-        f"Generations {stretch['first']} to {stretch['last']}: {trait['verdict']}"
+        f"Generations {stretch['first']} to {stretch['last']}: {verdict}"
         for stretch in summary["stretches"]
-        for trait in stretch["traits"].values()
-    ] or [trait["verdict"] for trait in summary["traits"].values()]
+        for verdict in of(stretch)
+    ] or of(summary)
+
+
+def _course(risk: dict[str, Any], name: str, sign: int) -> str:
+    """How the mean changed, in parts that add up."""
+    parts = {}
+    if risk["price"] is not None and risk["selection"] is not None:
+        # Where all are equally fit, the term is rounding error.
+        price = risk["price"] if abs(risk["price"]) > 1e-12 * risk["drift_sd"] else 0
+        parts = {"selection (the Price term)": price, "the luck of the draw": risk["selection"] - price}
+    if risk["mutation"] is None:
+        parts["development and mutation"] = risk["transmission"]
+    else:
+        parts |= {part: risk[part] for part in ("development", "mutation")}
+    split = ", ".join(f"{sign * v + 0:+.3g} by {part}" for part, v in parts.items() if v is not None)
+    ends = " to ".join(
+        "an undefined value" if risk[end] is None else f"{sign * risk[end] + 0:.5g}"
+        for end in ("first", "last")
+    )
+    return f"Mean {name} went from {ends}: {split}."

@@ -42,14 +42,18 @@ class Window:
     """The size of the largest generation."""
 
     @classmethod
-    def of(cls, pedigree: Pedigree, winner: int, last: int, width: int) -> Self:
-        """`width` generations, or as many as there are, that end at `last` or as soon after it as can be."""
+    def of(cls, pedigree: Pedigree, winner: int, last: int, width: int, also: int | None = None) -> Self:
+        """`width` generations, or as many as there are, that end at `last` or as soon after it as can be.
+
+        The line of the individual `also` is kept like the winner's.
+        """
         height, starts = heights(pedigree), pedigree.starts
         end = min(max(last + 1, width), len(starts) - 1)
         edges = np.array(starts[max(end - width, 0) : end + 1])
         line = pedigree.line(winner)
         members = [a + height[a:b].argsort()[evenly(b - a, MAX_ROWS)] for a, b in pairwise(edges)]
-        ids = np.union1d(np.concatenate(members), line[(edges[0] <= line) & (line < edges[-1])])
+        kept = line if also is None else np.append(line, pedigree.line(also))
+        ids = np.union1d(np.concatenate(members), kept[(edges[0] <= kept) & (kept < edges[-1])])
         parents = pedigree.parents[ids]
         return cls(
             ids=ids,

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from evo.locations import Location
 from evo.runs.view import write_file
 from evo.studies.intervals import Estimate
-from evoctl.output import Summary, quantity_name
+from evoctl.output import Summary, quantity_name, quantity_title
 from evoctl.report import style
 
 _MOST_PANELS = 12
@@ -28,15 +28,26 @@ def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Loc
         for axes, name in zip(panels, names, strict=True):
             (draw_sweeps if sweeps else draw_curves)(axes, conditions, name)
         keys = [Line2D([], [], **look) for look in _looks(conditions)]
-        labels = [f" {style.short(condition['label'], 70)}" for condition in conditions]
+        labels = [f" {style.short(c['label'], 70)}{_diverged(c)}" for c in conditions]
         figure.legend(keys, labels, loc="outside lower center", ncols=2)
         figure.set_figheight(figure.get_figheight() + 0.1 * len(conditions))
         contents = style.rendered(figure)[Path(file.name).suffix.lower().lstrip(".")]
     write_file(file, contents)
 
 
+def _diverged(condition: Summary) -> str:
+    return (
+        f" ({condition['diverged']:,} of {condition['individuals']:,} diverged)"
+        if condition["diverged"]
+        else ""
+    )
+
+
 def draw_curves(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
-    style.over_generations(axes, f"mean {style.short(quantity_name(name))}")
+    title = quantity_title(name)
+    style.over_generations(
+        axes, f"mean {style.short(title)}" if title == quantity_name(name) else style.short(title, 40)
+    )
     singly = sum(len(condition["seeds"]) for condition in conditions) <= _MOST_SINGLE_RUNS
     for condition, look in zip(conditions, _looks(conditions), strict=True):
         if name in condition["quantities"]:
@@ -54,11 +65,14 @@ def draw_sweeps(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
             points = sorted(zip(sweep["values"], sweep["quantities"][name], strict=True), key=lambda p: p[0])
             places, estimates = zip(*points, strict=True)
             _draw(axes, places, estimates, look | {"marker": "o", "label": condition["label"]}, singly=True)
+    if all(condition["sweep"]["log"] for condition in conditions):
+        axes.set_xscale("log")
+        style.plain_log_ticks(axes.xaxis, *axes.get_xlim())
 
 
 def _looks(conditions: Sequence[Summary]) -> list[dict[str, Any]]:
     """Controls are dashed. A lone one is grey; one of several has the colour of what it controls."""
-    colours = {c["label"]: style.COLOURS[index % len(style.COLOURS)] for index, c in enumerate(conditions)}
+    colours = dict(zip((c["label"] for c in conditions), style.palette(len(conditions)), strict=True))
     controlled = {condition["control"]: colours[condition["label"]] for condition in reversed(conditions)}
     controls = [condition["label"] for condition in conditions if condition["neutral"]]
     for label in controls:

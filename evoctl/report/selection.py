@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evo.genealogy.pedigree import Ids
-from evo.genealogy.statistics import Z_95, Floats
+from evo.genealogy.statistics import Z_95, Floats, signed
 from evoctl.report import style
 from evoctl.report.curves import drawable, evenly
 from evoctl.report.data import ReportData
@@ -14,15 +14,19 @@ from evoctl.report.data import ReportData
 _TRAITS = 5
 
 
+def drawn_traits(data: ReportData) -> list[str]:
+    return [column for column in data.traits if column in data.statistics][:_TRAITS]
+
+
 def diagnostics(data: ReportData) -> Figure | None:
     if not data.last:
         return None
-    traits = [column for column in data.traits if column in data.statistics][:_TRAITS]
+    traits = drawn_traits(data)
     figure, panels = style.panels(4 + len(traits))
-    risk, shown = data.statistics["risk"], 1 + evenly(data.last)
-    _draws(panels[0], risk, shown)
+    risk, shown = signed(data.statistics["risk"], data.goal.sign), 1 + evenly(data.last)
+    _draws(panels[0], risk, shown, style.short(data.goal.name, 14))
     _residuals(panels[1], risk, shown)
-    _split(panels[2], risk)
+    _split(panels[2], risk, style.short(data.goal.name, 14))
     sizes = np.diff(data.pedigree.starts)
     panels[3].plot(shown, sizes[shown - 1], color=style.GREY, linestyle="--", linewidth=1, label="census")
     marker = "o" if len(shown) == 1 else None
@@ -38,21 +42,30 @@ def diagnostics(data: ReportData) -> Figure | None:
     style.over_generations(panels[3], "Population size")
     for axes, column in zip(panels[4:], traits, strict=True):
         _against_drift(axes, data.statistics[column], column.removeprefix("trait_"))
+    for axes in panels:
+        style.mark_turns(axes, data.marks)
     return figure
 
 
-def _draws(axes: Axes, risk: pa.Table, shown: Ids) -> None:
+def _draws(axes: Axes, risk: pa.Table, shown: Ids, name: str) -> None:
     price, sd, drawn = (drawable(risk, name)[shown] for name in ("price", "sd", "selection"))
     axes.fill_between(shown, price - Z_95 * sd, price + Z_95 * sd, color=style.COLOURS[0], alpha=0.18, lw=0)
-    axes.plot(shown, price, color=style.COLOURS[0], linewidth=1, label="Price term, 95%")
+    label = "Price term, 95%" if len(shown) > 1 and (sd > 0).any() else "Price term"
+    axes.plot(
+        shown,
+        price,
+        color=style.COLOURS[0],
+        linewidth=1,
+        marker="_" if len(shown) == 1 else None,
+        label=label,
+    )
     axes.plot(shown, drawn, "o", color=style.INK, markersize=_dot(shown), label="drawn parents")
     axes.legend()
-    style.over_generations(axes, "Change in risk by selection")
+    style.over_generations(axes, f"Change in {name} by choice of parents")
 
 
 def _residuals(axes: Axes, risk: pa.Table, shown: Ids) -> None:
     z = drawable(risk, "z")[shown]
-    axes.axhspan(-Z_95, Z_95, color=style.COLOURS[0], alpha=0.18, linewidth=0)
     axes.plot(shown, z, "o", color=style.INK, markersize=_dot(shown))
     limit = 1.1 * np.nanmax(np.abs(np.append(z, 3)))
     axes.set(ylim=(-limit, limit), xlim=(0, shown[-1] + 1))
@@ -63,27 +76,34 @@ def _residuals(axes: Axes, risk: pa.Table, shown: Ids) -> None:
             else "the risks are all equal"
         )
         axes.text(0.5, 0.5, f"No z: {why}", ha="center", va="center", transform=axes.transAxes)
-    style.over_generations(axes, "z of the draw (95% in the band)")
+        style.over_generations(axes, "z of the draw")
+    else:
+        axes.axhspan(-Z_95, Z_95, color=style.COLOURS[0], alpha=0.18, linewidth=0)
+        style.over_generations(axes, "z of the draw (95% in the band)")
 
 
-def _split(axes: Axes, risk: pa.Table) -> None:
-    parts = {"selection": "selection", "transmission": "development and mutation"}
+def _split(axes: Axes, risk: pa.Table, name: str) -> None:
+    price = _total(risk, "price")
+    parts = {"selection (Price term)": price, "luck of the draw": _total(risk, "selection") - price}
     if risk["mutation"].null_count < len(risk):
-        parts = {name: name for name in ("selection", "development", "mutation")}
+        parts |= {column: _total(risk, column) for column in ("development", "mutation")}
+    else:
+        parts["development and mutation"] = _total(risk, "transmission")
     shown = evenly(len(risk))
-    for (column, label), colour in zip((parts | {"change": "total"}).items(), style.COLOURS, strict=False):
-        axes.plot(
-            shown, _total(risk, column)[shown], color=style.INK if label == "total" else colour, label=label
-        )
+    for (label, total), colour in zip(parts.items(), style.COLOURS, strict=False):
+        axes.plot(shown, total[shown], color=colour, label=label)
+    axes.plot(shown, _total(risk, "change")[shown], color=style.INK, label="total")
     axes.legend()
-    style.over_generations(axes, "Change in risk, summed")
+    style.over_generations(axes, f"Change in {name}, summed")
 
 
 def _against_drift(axes: Axes, rows: pa.Table, name: str) -> None:
     shown = evenly(len(rows))
     reach = Z_95 * np.sqrt(np.nancumsum(drawable(rows, "drift_sd") ** 2))[shown]
     axes.fill_between(shown, -reach, reach, color=style.FAINT, linewidth=0, label="drift, 95%")
-    axes.plot(shown, _total(rows, "selection")[shown], color=style.COLOURS[0], label="selection, summed")
+    axes.plot(
+        shown, _total(rows, "selection")[shown], color=style.COLOURS[0], label="choice of parents, summed"
+    )
     axes.legend(loc="upper left")
     style.over_generations(axes, f"{style.short(name, 18)} against drift")
 

@@ -3,13 +3,15 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from colorsys import hsv_to_rgb
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
@@ -71,7 +73,28 @@ def short(name: str, most: int = 32) -> str:
     return name if len(name) <= most else f"{name[: most // 2]}…{name[-(most // 2 - 1) :]}"
 
 
-def over_generations(axes: Axes, title: str) -> None:
+def palette(count: int) -> list[str]:
+    """As many colours, no two the same."""
+    if count <= len(COLOURS):
+        return list(COLOURS[:count])
+    # Neighbours in hue differ in brightness.
+    return [to_hex(hsv_to_rgb(place / count, 0.85, 0.6 if place % 2 else 0.9)) for place in range(count)]
+
+
+def mark_turns(axes: Axes, marks: Mapping[Any, str]) -> None:
+    """A dotted line at each of these generations that the axes show. The first has its word."""
+    low, high = axes.get_xlim()
+    shown = [generation for generation in marks if low <= generation <= high]
+    for generation in shown:
+        axes.axvline(generation, color=INK, linewidth=1, linestyle=":", zorder=4)
+    for generation in shown[:1]:
+        place = generation, 0.99
+        axes.text(*place, f" {marks[generation]}", size=8, va="top", transform=axes.get_xaxis_transform())
+
+
+def over_generations(axes: Axes, title: str, marks: Mapping[int, str] | None = None) -> None:
+    """Call it once the axes' data is drawn."""
+    mark_turns(axes, marks or {})
     axes.set_title(title)
     axes.set_xlabel("generation")
     axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
@@ -95,7 +118,8 @@ def spans_decades(values: Floats) -> bool:
     return bool(finite.size and 0 < 1000 * finite.min() < finite.max())
 
 
-def band(axes: Axes, spread: Spread, colour: str = COLOURS[0], label: str = "mean, 10–90%") -> None:
+def band(axes: Axes, spread: Spread, colour: str = COLOURS[0]) -> None:
+    label = "mean, 10–90%" if spread.has_band else "mean"
     axes.fill_between(spread.generations, spread.low, spread.high, color=colour, alpha=0.18, linewidth=0)
     marker = "o" if len(spread.generations) == 1 else None
     axes.plot(spread.generations, spread.mean, color=colour, label=label, marker=marker)

@@ -18,7 +18,7 @@ from evoctl.report.curves import Quantity, evenly
 from evoctl.report.data import ReportData
 from evoctl.report.layout import MAX_ROWS, Window, traced
 
-_GENERATIONS, _MAX_DOTS = 61, 60
+_GENERATIONS, MAX_DOTS = 61, 60
 _TIPS, _LEVELS = 100, 120
 _FOUNDER_BANDS = 40
 _MAX_VECTOR_MARKS = 1_500
@@ -41,12 +41,14 @@ def draw_genealogy(axes: Axes, data: ReportData, quantity: Quantity) -> None:
     edges = np.stack([np.column_stack([window.generations - 1, window.parent_heights]), places], axis=1)
     values = quantity.values[window.ids]
     faces = _colour_scale(axes, quantity, values).to_rgba(values)
-    if window.rows > _MAX_DOTS:
+    diverged = data.diverged[window.ids]
+    if window.rows > MAX_DOTS:
+        faces[diverged] = 0  # A gap.
         _cells(axes, window, faces)
         strokes = [(window.surviving, style.INK, 0.6), (window.winning, "white", 4)]
     else:
         diameter = np.clip(min(190 / window.rows, 400 / (last - first + 1)), 2.2, 8)
-        axes.scatter(window.generations, window.heights, s=diameter**2, c=faces, linewidths=0, zorder=3)
+        _marks(axes, places, faces, diverged, diameter)
         strokes = [(~window.surviving, style.FAINT, 0.8), (window.surviving, style.INK, 1)]
     for chosen, colour, width in (*strokes, (window.winning, style.WINNER, 2.2)):
         # One path with gaps is drawn far sooner than as many lines.
@@ -56,8 +58,14 @@ def draw_genealogy(axes: Axes, data: ReportData, quantity: Quantity) -> None:
     _star(axes, data, *places[window.winning][-1])
     part = "" if last - first == data.last else f", generations {first:,} to {last:,}"
     some = f" ({MAX_ROWS} of each {window.rows:,})" if window.rows > MAX_ROWS else ""
-    style.over_generations(axes, f"Genealogy{part}{some}")
+    style.over_generations(axes, f"Genealogy{part}{some}", data.marks)
     _without_heights(axes)
+
+
+def _marks(axes: Axes, places: Floats, faces: Floats, diverged: np.ndarray, diameter: float) -> None:
+    (x, y), sound = places.T, ~diverged
+    axes.scatter(x[sound], y[sound], s=diameter**2, c=faces[sound], linewidths=0, zorder=3)
+    axes.scatter(x[diverged], y[diverged], s=diameter**2, c=style.INK, marker="x", linewidths=1, zorder=3)
 
 
 def _cells(axes: Axes, window: Window, faces: Floats) -> None:
@@ -96,11 +104,12 @@ def survivors(data: ReportData, quantity: Quantity) -> Figure:
     axes.plot(*elbows[winning].reshape(-1, 2).T, color=_HALO, linewidth=width + 7, zorder=1)
     axes.add_collection(LineCollection(list(elbows), colors=faces, linewidths=width, rasterized=many))
     ends = np.isin(ids, tips) | (levels[seen] == 0)
-    axes.scatter(places[ends, 0], places[ends, 1], s=(2 * width) ** 2, c=faces[ends], linewidths=0, zorder=3)
+    _marks(axes, places[ends], faces[ends], data.diverged[ids[ends]], 2 * width)
     _star(axes, data, *places[winning][-1])
     some = f"{_TIPS} of " if len(living) > _TIPS else ""
-    style.over_generations(axes, f"Ancestry of {some}the last generation")
+    style.over_generations(axes, f"Ancestry of {some}the last generation", {} if long else data.marks)
     if long:
+        style.mark_turns(axes, {-np.log10(last + 1 - at): word for at, word in data.marks.items()})
         marks = np.array([0, *10 ** np.arange(int(np.log10(last / 2)) + 1), last])
         axes.set_xticks(-np.log10(marks + 1), [f"{mark:,}" for mark in marks])
         axes.set_xlabel("generations before the last")
@@ -133,14 +142,13 @@ def muller(data: ReportData) -> Figure:
         )
         for rank, founder in enumerate(by_area)
     ]
-    names = [
-        f"{founder} (winner)" if founder == data.line[0] else str(founder) for founder in by_area[:named]
-    ]
+    role = "winner" if len(data.line) == 1 else "the winner's founder"
+    names = [f"{one} ({role})" if one == data.line[0] else str(one) for one in by_area[:named]]
     style.legend(axes, areas[:named], names, title="founder", loc="upper left", bbox_to_anchor=(1, 1))
     if fixation:
         axes.axvline(fixation, color=style.INK, linewidth=1, linestyle="--")
     outcome = "no founder has taken over" if fixation is None else f"fixation in generation {fixation:,}"
-    style.over_generations(axes, f"Founders' shares: {outcome}")
+    style.over_generations(axes, f"Founders' shares: {outcome}", data.marks)
     axes.set(ylim=(0, 1), xlim=(times[0], times[-1]))
     return figure
 
@@ -151,10 +159,9 @@ def _colour_scale(axes: Axes, quantity: Quantity, values: Floats) -> ScalarMappa
     if quantity.labels:
         count = min(len(quantity.labels), len(style.COLOURS))
         palette = ListedColormap(style.COLOURS[:count]).with_extremes(over=style.GREY, bad=style.GREY)
-        patches = [Patch(color=colour) for colour in style.COLOURS[:count]]
-        style.legend(
-            axes, patches, quantity.labels[:count], title=name, loc="upper left", bbox_to_anchor=(1, 1)
-        )
+        labels = [*quantity.labels[:count], *(["others"] if len(quantity.labels) > count else [])]
+        patches = [Patch(color=colour) for colour in (*style.COLOURS, style.GREY)[: len(labels)]]
+        style.legend(axes, patches, labels, title=name, loc="upper left", bbox_to_anchor=(1, 1))
         return ScalarMappable(Normalize(-0.5, count - 0.5), palette)
     low, high = quantity.extent(values)
     colours = ScalarMappable((LogNorm if quantity.log else Normalize)(low, high), _RAMP)

@@ -9,8 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from evo.genealogy.statistics import Floats
 from evoctl.report import style
-from evoctl.report.curves import Quantity
+from evoctl.report.curves import Quantity, evenly
 from evoctl.report.data import ReportData
 
 MAX_PANELS = 12
@@ -23,28 +24,47 @@ def risk_and_traits(data: ReportData) -> Figure:
     for axes, column in zip(panels, columns, strict=True):
         quantity = data.quantity(column)
         (shares if quantity.labels else curve)(axes, data, quantity)
+    _count_diverged(panels[0], data)
     panels[0].legend()
     return figure
 
 
+def _count_diverged(axes: Axes, data: ReportData) -> None:
+    """A cross at the top of each generation whose mean leaves somebody out."""
+    if len(born := np.unique(data.table["generation"].to_numpy()[data.diverged])):
+        born = born[evenly(len(born))]
+        look: dict[str, Any] = {
+            "color": style.INK,
+            "markersize": 4,
+            "clip_on": False,
+            "label": "some diverged",
+        }
+        axes.plot(born, np.ones(len(born)), "x", transform=axes.get_xaxis_transform(), scaley=False, **look)
+
+
 def curve(axes: Axes, data: ReportData, quantity: Quantity) -> None:
-    spread, born = data.census.spread(quantity.values), data.winner["generation"]
+    spread, born = data.spread(quantity), data.winner["generation"]
     style.band(axes, spread)
     generations = np.append(spread.generations[spread.generations < born], born)
     line = quantity.values[data.line[generations]]
     width = 1.2 if len(generations) < 100 else 0.6
     axes.plot(generations, line, color=style.WINNER, linewidth=width, label="winner's line", zorder=1.9)
     axes.plot(born, line[-1], "*", color=style.WINNER, markersize=10)
-    style.over_generations(axes, style.short(quantity.name))
+    style.over_generations(axes, style.short(quantity.name), data.marks)
     if quantity.log or style.spans_decades(np.concatenate([spread.mean, spread.low, line])):
         style.log_scale(axes)
+
+
+def commonest(shares: Floats) -> list[int]:
+    """As many kinds as there are colours, from shares [kind, generation]."""
+    return [int(kind) for kind in np.argsort(-shares.sum(1), kind="stable")[: len(style.COLOURS)]]
 
 
 def shares(axes: Axes, data: ReportData, quantity: Quantity, **placing: Any) -> None:
     """The commonest values, stacked."""
     labels = quantity.labels or []
     found = data.census.shares(quantity.values, len(labels))
-    common = np.argsort(-found.sum(1), kind="stable")[: len(style.COLOURS)]
+    common = commonest(found)
     layers, names = list(found[common]), [labels[index] for index in common]
     if len(labels) > len(common):
         layers, names = [*layers, found.sum(0) - found[common].sum(0)], [*names, "others"]
@@ -53,14 +73,14 @@ def shares(axes: Axes, data: ReportData, quantity: Quantity, **placing: Any) -> 
         generations, layers = np.array([-0.5, 0.5]), [layer.repeat(2) for layer in layers]
     areas = axes.stackplot(generations, layers, colors=[*style.COLOURS, style.FAINT], linewidth=0)
     style.legend(axes, areas[::-1], names[::-1], fontsize=7, **(placing or {"loc": "lower right"}))
-    style.over_generations(axes, f"{style.short(quantity.name, 24)}: shares")
+    style.over_generations(axes, f"{style.short(quantity.name, 24)}: shares", data.marks)
     axes.set(ylim=(0, 1), xmargin=0)
 
 
 def metrics(data: ReportData) -> Figure | None:
     """Related metrics share a panel."""
     chosen = data.record.config.selection.metric_weights
-    elsewhere = {"risk_before_mutation", *(chosen if list(chosen.values()) == [1] else ())}
+    elsewhere = {"risk_before_mutation", *(chosen if list(chosen.values()) == [data.goal.sign] else ())}
     groups = []
     for stem, family in families([column.removeprefix("metric_") for column in data.metrics]).items():
         if names := [name for name in family if name not in elsewhere]:
@@ -91,7 +111,7 @@ def families(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _means(axes: Axes, data: ReportData, stem: str, quantities: list[Quantity]) -> None:
-    means = [data.census.spread(quantity.values).mean for quantity in quantities]
+    means = [data.spread(quantity).mean for quantity in quantities]
     marker = None if data.last else "o"
     lines = [
         axes.plot(data.census.generations, mean, color=colour, linewidth=1.2, marker=marker)[0]
@@ -99,6 +119,6 @@ def _means(axes: Axes, data: ReportData, stem: str, quantities: list[Quantity]) 
     ]
     labels = [style.short(q.name.replace(stem, "", 1).strip("_/.") or q.name, 20) for q in quantities]
     style.legend(axes, lines, labels, fontsize=7, ncols=2 if len(lines) > 4 else 1, columnspacing=0.8)
-    style.over_generations(axes, f"{style.short(stem, 24)}: means")
+    style.over_generations(axes, f"{style.short(stem, 24)}: means", data.marks)
     if style.spans_decades(np.concatenate(means)):
         style.log_scale(axes)

@@ -1,12 +1,15 @@
 """Which worlds the models told apart, in a run that measured it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from ecology import parse_partition
 from evo.genealogy.pedigree import Ids
 from evo.genealogy.statistics import Floats
 from evoctl.report import style, trends
@@ -18,9 +21,24 @@ _LABELLED_WORLDS, _LABELLED_PAIRS = 30, 21
 _BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}
 
 
+def short_names(data: ReportData) -> dict[str, str]:
+    """For those of the legend's partitions that it has no room for. A table beside it has them in full."""
+    partitions = data.quantity("partition")
+    labels = partitions.labels or []
+    common = [labels[index] for index in trends.commonest(data.census.shares(partitions.values, len(labels)))]
+    long = [label for label in common if style.short(label) != label]
+    sizes = (len(parse_partition(label)) for label in long)
+    return {
+        label: f"{letter}: {size} {'class' if size == 1 else 'classes'}"
+        for letter, label, size in zip(ascii_uppercase, long, sizes, strict=False)
+    }
+
+
 def behaviour(data: ReportData, worlds: Sequence[str], tau: float) -> Figure:
     figure, panels = style.panels(3 if len(worlds) > 1 else 1, height=4.4)
-    trends.shares(panels[0], data, data.quantity("partition"), **_BELOW)
+    partitions, short = data.quantity("partition"), short_names(data)
+    labels = [short.get(label, label) for label in partitions.labels or ()]
+    trends.shares(panels[0], data, replace(partitions, labels=labels), **_BELOW)
     if len(worlds) == 1:
         return figure
     _, over_time, matrix = panels
@@ -41,7 +59,7 @@ def behaviour(data: ReportData, worlds: Sequence[str], tau: float) -> Figure:
         over_time, [*lines, threshold], [*names, f"τ = {tau:.2g}"], fontsize=7, ncols=columns, **_BELOW
     )
     over_time.set_ylim(bottom=0)
-    style.over_generations(over_time, "Mean distance (JS, nats)")
+    style.over_generations(over_time, "Mean distance (JS, nats)", data.marks)
 
     distances = np.full((len(worlds), len(worlds)), np.nan)
     distances[pairs] = distances[pairs[::-1]] = data.winner["distances"]

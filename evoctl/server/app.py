@@ -3,7 +3,9 @@
 import contextlib
 import re
 import socket
+import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.metadata import version
 
 import uvicorn
@@ -12,6 +14,7 @@ from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from ecology import Ecology, InputError
 from evoctl.output import say
+from evoctl.server.description import completed
 from evoctl.server.ecology_routes import ecology_router
 from evoctl.server.guards import Guard, is_loopback
 from evoctl.server.reference import reference_page
@@ -34,6 +37,9 @@ def create_app(
     app.add_middleware(Guard, token=token)
     for router in (*routers, ecology_router(ecologies)):
         app.include_router(router)
+
+    plain = app.openapi
+    vars(app)["openapi"] = cache(lambda: completed(plain()))
 
     @app.exception_handler(InputError)
     async def refuse(request: Request, error: InputError) -> JSONResponse:
@@ -74,6 +80,8 @@ def serve(
     config = uvicorn.Config(
         app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2
     )
+    # Each time that a short answer lets go of the interpreter, a long one may keep it for this long.
+    sys.setswitchinterval(0.0005)
     with listener, contextlib.suppress(KeyboardInterrupt):
         say(f"Serving on http://{shown}:{listener.getsockname()[1]}")
         uvicorn.Server(config).run(sockets=[listener])

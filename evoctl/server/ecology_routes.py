@@ -6,18 +6,20 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from email.message import EmailMessage
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
 from ecology import Ecology, InputError
 from ecology.documents import Document, from_document, parse_json, to_document
-from ecology.model import check_size, listed
+from ecology.model import listed
 from ecology.queries import QUERIES, prepare
 from ecology.queries.base import VALUE_WORK, Question
 from ecology.tables import read_csv
+from evoctl.server import turns
 from evoctl.server.guards import MAX_BODY_BYTES
 
 MAX_UPLOADS = 32
@@ -105,6 +107,7 @@ async def _body(request: Request) -> bytes:
     return await request.body()
 
 
+Name = Annotated[str, Path(description="An ecology's name.")]
 Body = Annotated[bytes, Depends(_body)]
 
 
@@ -123,6 +126,8 @@ def ecology_router(ecologies: Mapping[str, Ecology]) -> APIRouter:
             "work": MAX_WORK,
             "long_work": LONG_WORK,
             "long_at_once": LONG_AT_ONCE,
+            "long_rows": turns.LONG_ROWS,
+            "long_answers_at_once": turns.AT_ONCE,
         }
 
     @router.get("/ecologies")
@@ -131,26 +136,36 @@ def ecology_router(ecologies: Mapping[str, Ecology]) -> APIRouter:
         return [_outline(name, ecology) for name, ecology in store.all().items()]
 
     @router.put("/ecologies/{name}", openapi_extra=_takes(Document.model_json_schema(), "text/csv"))
-    def upload_ecology(name: str, body: Body, request: Request) -> Response:
-        """Keep an ecology in memory: JSON, or a long table sent as text/csv."""
+    def upload_ecology(name: Name, body: Body, request: Request) -> Response:
+        """Keep an ecology in memory: JSON, or as `text/csv` a long table.
+
+        That has the columns `world`, `context`, `token`, and `count` or `probability`. A new name gives 201.
+        """
         store.check_room(name)
+        sent = EmailMessage()
+        sent["content-type"] = request.headers.get("content-type", "application/json")
+        warnings: list[str] = []
         with workload.admit(BYTE_WORK * len(body)):
-            if request.headers.get("content-type", "").lower().startswith("text/csv"):
-                ecology = read_csv(body, MAX_UPLOAD_ENTRIES)
+            if sent.get_content_type() == "text/csv":
+                charset, remedy = sent.get_content_charset(), "send UTF-8, or `text/csv; charset=NAME`"
+                ecology = read_csv(
+                    body, MAX_UPLOAD_ENTRIES, encoding=charset, remedy=remedy, warn=warnings.append
+                )
             else:
-                ecology = from_document(parse_json(body))
+                ecology = from_document(parse_json(body), MAX_UPLOAD_ENTRIES)
         _check_upload(ecology)
-        return JSONResponse(_outline(name, ecology), 201 if store.put(name, ecology) else 200)
+        answer = _outline(name, ecology) | ({"warnings": warnings} if warnings else {})
+        return JSONResponse(answer, 201 if store.put(name, ecology) else 200)
 
     @router.get("/ecologies/{name}")
-    def download_ecology(name: str) -> Response:
+    def download_ecology(name: Name) -> Response:
         """The ecology, as in a JSON file."""
         ecology = store.get(name)
         with workload.admit(VALUE_WORK * ecology.probs.size):
             return JSONResponse(to_document(ecology))
 
     @router.delete("/ecologies/{name}", status_code=204)
-    def delete_ecology(name: str) -> None:
+    def delete_ecology(name: Name) -> None:
         """Forget an uploaded ecology."""
         store.delete(name)
 
@@ -174,7 +189,7 @@ def _asker(query: str, store: Store, workload: Workload) -> Callable[[str, bytes
                 arguments["other"] = store.get(arguments["other"])
             return prepare(ecology, query, arguments)
 
-    async def ask(name: str, body: Body) -> Response:
+    async def ask(name: Name, body: Body) -> Response:
         question = await run_in_threadpool(check, name, body)
         with workload.admit(question.work):
             run = _run_abandonably if question.work > LONG_WORK else run_in_threadpool
@@ -203,7 +218,6 @@ async def _run_abandonably(work: Callable[[], Response]) -> Response:
 
 def _check_upload(ecology: Ecology) -> None:
     """Estimating a query's work visits each world, and an answer can repeat a name once for each pair."""
-    check_size(len(ecology.worlds), len(ecology.contexts), len(ecology.tokens), MAX_UPLOAD_ENTRIES)
     if len(ecology.worlds) > MAX_UPLOAD_WORLDS:
         raise InputError(f"An upload is limited to {MAX_UPLOAD_WORLDS:,} worlds.")
     if len(longest := max(ecology.worlds, key=len)) > MAX_NAME:

@@ -1,35 +1,60 @@
 """The genealogy's queries over HTTP, and the page that follows a run."""
 
 import json
+from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.resources import files
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Query, Response
-from fastapi.responses import StreamingResponse
+import anyio
+import pyarrow as pa
+from fastapi import APIRouter, Depends, Path, Query, Response
 
 from ecology import InputError
 from evo.genealogy import exports
 from evo.genealogy.queries import Genealogy
 from evo.strict_json import strict
-from evoctl.report.view import view
+from evoctl.report.view import Views
 from evoctl.server.runs import Runs
+from evoctl.server.turns import Turns
 
 _WAIT_SECONDS = 2
+_WAITING_AT_ONCE = 200
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/drawing.js": ("drawing.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "address", "drawing", "panel")},
 }
 _MEDIA = {"json": "application/json", "csv": "text/csv", "alife": "text/csv"}
 
+Individual = Annotated[str, Path(description="An individual's id, or `best`.")]
+Limit = Annotated[int | None, Query(ge=0, lt=2**53, description="At most so many rows; by default all.")]
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A run, and about how large it is."""
+
+    genealogy: Genealogy
+    generations: int
+    individuals: int
+
 
 def run_router(runs: Runs) -> APIRouter:
-    router = APIRouter(tags=["runs"])
-    Run = Annotated[Genealogy, Depends(runs.find)]
-    Everyone = Annotated[bool, Query(alias="all")]
+    router, turns, views = APIRouter(tags=["runs"]), Turns(), Views()
+    waiting = anyio.CapacityLimiter(_WAITING_AT_ONCE)
     for path, (name, media) in _PAGE.items():
         _add_file(router, path, name, media)
+
+    def find(run: Annotated[str, Path(description="A run's name or id, from /runs.")]) -> Genealogy:
+        return runs.find(run)
+
+    Run = Annotated[Genealogy, Depends(find)]
+
+    def sized(genealogy: Run) -> Sized:
+        return Sized(genealogy, *genealogy.size())
+
+    Large = Annotated[Sized, Depends(sized)]
 
     @router.get("/runs")
     def list_runs() -> Response:
@@ -37,64 +62,115 @@ def run_router(runs: Runs) -> APIRouter:
         return _json(runs.statuses())
 
     @router.get("/runs/{run}")
-    def status(genealogy: Run, after: Annotated[int | None, Query(ge=-1, lt=2**53)] = None) -> Response:
+    async def status(
+        genealogy: Run,
+        after: Annotated[int | None, Query(ge=-1, lt=2**53, description="The last generation seen.")] = None,
+    ) -> Response:
         """With `after`, a live run answers once it has a later generation, or within three seconds."""
-        return _json(genealogy.status() if after is None else genealogy.wait(after, _WAIT_SECONDS))
+        if after is None:
+            return _json(await anyio.to_thread.run_sync(genealogy.status))
+        return _json(await anyio.to_thread.run_sync(genealogy.wait, after, _WAIT_SECONDS, limiter=waiting))
 
     @router.get("/runs/{run}/best")
     def best(genealogy: Run) -> Response:
         """The individual with the lowest risk, or null before the founders are there."""
         return _json(genealogy.best())
 
+    @router.get("/runs/{run}/individuals")
+    async def individuals(
+        run: Large,
+        where: Annotated[
+            list[str] | None, Query(description="A column, one of < <= > >= = !=, and a value. Repeatable.")
+        ] = None,
+        sort: Annotated[str, Query(description="A column, a trait or a metric.")] = "risk",
+        descending: Annotated[bool, Query(description="Highest first.")] = False,
+        limit: Limit = None,
+    ) -> Response:
+        """The rows that meet each condition, in order: by default the best first."""
+        return await turns.answer(
+            run.individuals,
+            lambda: exports.plain_json(
+                run.genealogy.individuals(where or (), sort=sort, descending=descending, limit=limit)
+            ),
+        )
+
     @router.get("/runs/{run}/individuals/{individual}")
-    def individual(genealogy: Run, individual: str) -> Response:
-        """One row. An individual is an id, or `best`."""
+    def individual(genealogy: Run, individual: Individual) -> Response:
+        """One row."""
         return _json(genealogy.individual(individual))
 
     @router.get("/runs/{run}/individuals/{individual}/ancestors")
-    def ancestors(
-        genealogy: Run, individual: str, limit: Annotated[int | None, Query(ge=0)] = None
-    ) -> Response:
+    async def ancestors(run: Large, individual: Individual, limit: Limit = None) -> Response:
         """Rows, from the individual itself back to its founder."""
-        return _json(genealogy.ancestors(individual)[:limit])
+        rows = run.generations if limit is None else min(run.generations, limit)
+        return await turns.answer(
+            rows, lambda: exports.plain_json(run.genealogy.ancestor_table(individual, limit))
+        )
 
     @router.get("/runs/{run}/individuals/{individual}/descendants")
-    def descendants(genealogy: Run, individual: str) -> Response:
+    async def descendants(run: Large, individual: Individual) -> Response:
         """Rows, by id."""
-        return _json(genealogy.descendants(individual))
+        return await turns.answer(
+            run.individuals, lambda: exports.plain_json(run.genealogy.descendant_table(individual))
+        )
 
     @router.get("/runs/{run}/mrca")
-    def mrca(genealogy: Run, ids: Annotated[list[str] | None, Query(alias="id")] = None) -> Response:
+    async def mrca(
+        run: Large,
+        ids: Annotated[
+            list[str] | None, Query(alias="id", description="An id, or `best`. Repeatable.")
+        ] = None,
+    ) -> Response:
         """The most recent common ancestor of each `id`, by default of the last generation; or null."""
-        return _json(genealogy.mrca(ids))
+        return await turns.answer(run.generations, lambda: [_text(run.genealogy.mrca(ids))])
 
     @router.get("/runs/{run}/founders")
-    def founders(genealogy: Run) -> Response:
+    async def founders(run: Large) -> Response:
         """Each founder's share of each generation, and the generation of fixation."""
-        return _json({"fixation": genealogy.fixation(), "shares": genealogy.founder_shares().to_pylist()})
+        return await turns.answer(
+            run.individuals,
+            lambda: _with_rows(
+                {"fixation": run.genealogy.fixation()}, "shares", run.genealogy.founder_shares()
+            ),
+        )
 
     @router.get("/runs/{run}/stats")
-    def stats(genealogy: Run) -> Response:
+    async def stats(run: Large) -> Response:
         """What selection did in each generation, and its summary."""
-        rows, summary = genealogy.analysis()
-        return _json({"summary": summary, "rows": rows.to_pylist()})
+
+        def pieces() -> Iterator[str]:
+            rows, summary = run.genealogy.analysis()
+            return _with_rows({"summary": summary}, "rows", rows)
+
+        return await turns.answer(run.individuals, pieces)
 
     @router.get("/runs/{run}/tree")
-    def tree(
-        genealogy: Run,
-        format: Literal["json", "newick", "alife", "csv", "dot"] = "json",
-        everyone: Everyone = False,
-        fold: bool = False,
+    async def tree(
+        run: Large,
+        format: Annotated[
+            Literal["json", "newick", "plain-newick", "alife", "csv", "dot"] | None,
+            Query(description="An export, which also has the best individual's line. Without it, JSON."),
+        ] = None,
+        everyone: Annotated[bool, Query(alias="all", description="Also the lines that died out.")] = False,
+        fold: Annotated[bool, Query(description="Leave out unbranched stretches.")] = False,
     ) -> Response:
-        """The last generation and its ancestors, or everyone. `fold` leaves out unbranched stretches."""
-        table = genealogy.tree(everyone=everyone, fold=fold)
-        if not len(table):
-            raise InputError("the run has no individuals yet")
-        return StreamingResponse(exports.FORMATS[format](table), media_type=_MEDIA.get(format, "text/plain"))
+        """The last generation and its ancestors, or everyone."""
+
+        def pieces() -> Iterator[str]:
+            table = run.genealogy.tree(everyone=everyone, fold=fold, with_best=format is not None)
+            if not len(table):
+                raise InputError("the run has no individuals yet")
+            return exports.FORMATS[format or "json"](table)
+
+        return await turns.answer(run.individuals, pieces, _MEDIA.get(format or "json", "text/plain"))
 
     @router.get("/runs/{run}/view", include_in_schema=False)
-    def drawing(genealogy: Run, column: str | None = None, last: int | None = None) -> Response:
-        return _json(view(genealogy, column, last))
+    async def drawing(
+        run: Large, column: str | None = None, last: int | None = None, individual: str | None = None
+    ) -> Response:
+        return await turns.answer(
+            run.individuals, lambda: [_text(views.of(run.genealogy, column, last, individual))]
+        )
 
     return router
 
@@ -107,5 +183,15 @@ def _add_file(router: APIRouter, path: str, name: str, media: str) -> None:
     )
 
 
+def _with_rows(fields: dict[str, object], key: str, rows: pa.Table) -> Iterator[str]:
+    yield f"{_text(fields)[:-1]}, {_text(key)}: "
+    yield from exports.plain_json(rows)
+    yield "}"
+
+
+def _text(value: object) -> str:
+    return json.dumps(strict(value), allow_nan=False)
+
+
 def _json(value: object) -> Response:
-    return Response(json.dumps(strict(value), allow_nan=False), media_type="application/json")
+    return Response(_text(value), media_type="application/json")

@@ -7,12 +7,13 @@ import resource
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import torch
 
@@ -68,10 +69,15 @@ def bucket(bench: Bench) -> Iterator[str]:
     try:
         with environment_with(server.environment):
             (file := bench.folder / "large").write_bytes(os.urandom(bench.scaled(200_000_000)))
-            started = time.perf_counter()
-            open_bucket(server.address()).upload("large", file)
-            speed = file.stat().st_size / 1e6 / (time.perf_counter() - started)
-            yield row("Upload to the S3 server, with nothing else running", f"{speed:.0f} MB/s")
+            store, names = open_bucket(server.address()), [f"large-{slot}" for slot in range(4)]
+            store.upload("first", file)  # SeaweedFS stalls for seconds while it makes its volumes.
+            process = psutil.Process(server.process.pid)
+            started, used = time.perf_counter(), sum(process.cpu_times()[:2])
+            with ThreadPoolExecutor(CORES) as threads:
+                list(threads.map(store.upload, names * 3, itertools.repeat(file)))
+            seconds, used = (time.perf_counter() - started) / 3, (sum(process.cpu_times()[:2]) - used) / 3
+            yield row("Uploading a generation's 800 MB, with nothing else running", duration(seconds))
+            yield row("… the S3 server's own CPU time in that", duration(used))
             yield from storing(replace(bench, runs=server.address()), target=0.8)
     finally:
         server.close()

@@ -32,7 +32,7 @@ def page(browser):
 
 @pytest.fixture
 def serving():
-    """Starts `evoctl serve`, and returns its URL."""
+    """Starts `evoctl serve`, and returns its URL. `processes` has those started."""
     with ExitStack() as stack:
 
         def start(*arguments, env=None):
@@ -42,8 +42,10 @@ def serving():
             )
             stack.enter_context(server)
             stack.callback(server.kill)
+            start.processes.append(server)
             line = server.stderr.readline()
             assert line.startswith("Serving on "), line + server.stderr.read()
             return line.split()[-1]
 
+        start.processes = []
         yield start

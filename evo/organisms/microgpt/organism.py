@@ -23,6 +23,11 @@ from evo.organisms.microgpt.stack import TorchKernel
 from evo.organisms.microgpt.tasks import BalanceChecking, CodeValidation, Prose, Task
 from evo.population.traits import Traits
 
+_TASKS: dict[str, type[Prose] | type[CodeValidation]] = {
+    "prose": Prose,
+    "code-validation": CodeValidation,
+    "balance-checking": BalanceChecking,
+}
 _NO_NATIVE = (
     'task.kernel is "native", but evo-ecology was installed on {host} without its C kernel: '
     "install a C compiler there and reinstall, or make a new run or a fork with --set task.kernel=torch"
@@ -85,15 +90,17 @@ class MicroGPTOrganism(Organism):
 
     @cached_property
     def task(self) -> Task:
-        if self.settings.kind == "prose":
-            return Prose(self.settings, self.data)
-        kind = BalanceChecking if self.settings.kind == "balance-checking" else CodeValidation
-        return kind(self.settings, self.data)
+        return self._kind(self.settings, self.data)
+
+    @property
+    def _kind(self) -> type[Prose] | type[CodeValidation]:
+        """Building and sampling go by this alone, so that they need no data."""
+        return _TASKS[self.settings.kind]
 
     def build(self) -> MicroGPT:
         settings = self.settings
         return MicroGPT(
-            self.task.vocabulary, settings.width, settings.layers, settings.heads, settings.init_sd
+            self._kind.vocabulary, settings.width, settings.layers, settings.heads, settings.init_sd
         )
 
     def train(self, lives: Sequence[Life]) -> None:
@@ -134,9 +141,11 @@ class MicroGPTOrganism(Organism):
 
     def sample(self, model: MicroGPT, prompt: str, tokens: int, temperature: float) -> str:
         """The model knows only short chunks, so a text is a series of them, one to a line."""
-        alphabet = self.task.alphabet
+        alphabet = self._kind.alphabet
         boundary = len(alphabet)
-        text = "".join(c for c in (prose.letters(prompt) if self.worlds else prompt.lower()) if c in alphabet)
+        text = "".join(
+            c for c in (prose.letters(prompt) if self._kind is Prose else prompt.lower()) if c in alphabet
+        )
         chunk = [boundary, *map(alphabet.index, text[-CONTEXT // 2 :])]
         for _ in range(tokens):
             scores = model(torch.tensor([chunk], device=self.device))[0, -1, : boundary + 1]

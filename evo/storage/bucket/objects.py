@@ -56,6 +56,8 @@ class Objects(Protocol):
     def keys(self, prefix: str, after: str = "", limit: int | None = None) -> dict[str, Version]:
         """Those under the prefix that sort after a key; with `limit`, it may stop at that many."""
 
+    def sizes(self, prefix: str) -> dict[str, int]: ...
+
     def delete(self, keys: Sequence[str]) -> None:
         """Missing ones are no error."""
 

@@ -96,6 +96,12 @@ class ProviderObjects:
                     break
         return found
 
+    def sizes(self, prefix: str) -> dict[str, int]:
+        with _translated():
+            listed = self._client.list(self._root + prefix).collect()
+        below = (one for one in listed if len(one["path"]) > len(self._root + prefix))
+        return {one["path"].removeprefix(self._root): one["size"] for one in below}
+
     def delete(self, keys: Sequence[str]) -> None:
         try:
             with _translated():

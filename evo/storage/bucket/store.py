@@ -44,6 +44,9 @@ class BucketStore:
         parts = {key.removeprefix(f"{prefix}/").partition("/")[0] for key in keys}
         return sorted(part for part in parts if part >= start)
 
+    def sizes(self, prefix: str) -> dict[str, int]:
+        return self._bucket.ask(lambda objects: objects.sizes(prefix))
+
     def open(self, name: str) -> pa.NativeFile:
         contents, unchanged = self._bucket.get(name)
         if unchanged == "absent":

@@ -76,10 +76,13 @@ class RedisReader(TableReader):
     """Walks fetch the parent ids, 8 bytes each, and then only the rows that they found."""
 
     def __init__(self, server: Server, run: str) -> None:
-        super().__init__()
-        self._server = server
+        self._server, self._as_given = server, run
         self._id = server.find(run)
         self._keys = Keys.of(self._id)
+        super().__init__(f"{server.name}, {self._id}")
+
+    def reopened(self) -> "RedisReader":
+        return RedisReader(self._server, self._as_given)
 
     def record(self) -> Record:
         try:

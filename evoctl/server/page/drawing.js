@@ -44,13 +44,22 @@ function generationLabels(first, last, x, y, width) {
   );
 }
 
-export function drawCurves(parent, curves) {
-  const frames = curves.map(() => shape("svg"));
-  parent.replaceChildren(...curves.map((curve, i) => element("div", element("h2", curve.name), frames[i])));
-  curves.forEach((curve, i) => drawCurve(frames[i], curve));
+/** A dotted line at each generation after which the run was forked or changed. */
+function turns(marks, first, last, x, height) {
+  const shownHere = marks.filter((generation) => first <= generation && generation <= last);
+  return shownHere.map((generation) =>
+    shape("path", { class: "turn", d: `M${x(generation)},0V${height - 20}` }, shape("title", {}, "A fork or a change")),
+  );
 }
 
-function drawCurve(svg, { generations, mean, low, high, log }) {
+export function drawCurves(parent, curves, marks) {
+  const frames = curves.map(() => shape("svg"));
+  const title = ({ name, log }) => element("h2", log ? `${name} (geometric mean)` : name);
+  parent.replaceChildren(...curves.map((curve, i) => element("div", title(curve), frames[i])));
+  curves.forEach((curve, i) => drawCurve(frames[i], curve, marks));
+}
+
+function drawCurve(svg, { generations, mean, low, high, log }, marks) {
   const { width, height } = svg.getBoundingClientRect();
   const known = [...generations.keys()].filter((i) => mean[i] !== null);
   if (!known.length) return;
@@ -69,6 +78,7 @@ function drawCurve(svg, { generations, mean, low, high, log }) {
   svg.append(
     shape("path", { class: "band", d: `M${points(low, known)}L${points(high, known.toReversed())}Z` }),
     shape("path", { class: "mean", d: `M${points(mean, known)}h0` }),
+    ...turns(marks, 0, generations.at(-1), x, height),
     ...generationLabels(0, generations.at(-1), x, height - 4, width),
   );
 }
@@ -91,13 +101,12 @@ export function drawKey(parent, { labels, range }) {
     return made;
   };
   const parts = labels
-    ? labels.slice(0, KINDS.length).flatMap((label, code) => [swatch(KINDS[code]), label])
+    ? labels.slice(0, KINDS.length + 1).flatMap((label, code) => (KINDS[code] ? [swatch(KINDS[code]), label] : [swatch(GREY), "others"]))
     : [shown(range[0], 3), swatch(`linear-gradient(to right, ${RAMP})`, "ramp"), shown(range[1], 3)];
   parent.replaceChildren(...parts);
 }
 
-/** Returns a function that marks an individual's line, given its ids from the individual back. */
-export function drawTree(svg, { window: tree, colour, winner }, choose) {
+export function drawTree(svg, { window: tree, colour, winner, chosen, marks }, choose) {
   svg.classList.toggle("crowded", tree.rows > 60);
   const { width, height } = svg.getBoundingClientRect();
   const [first, last] = [tree.generations[0], tree.generations.at(-1)];
@@ -114,15 +123,20 @@ export function drawTree(svg, { window: tree, colour, winner }, choose) {
   const ring = (id, kind, gap) =>
     everyone.filter((i) => tree.ids[i] === id).map((i) => shape("circle", { class: kind, r: radius + gap, ...place(i) }));
   const paint = painter(colour);
-  const [under, over] = [shape("g"), shape("g")];
+  const cross = ({ cx, cy }, r = 0.8 * radius) => `M${cx - r},${cy - r}l${2 * r},${2 * r}m0,${-2 * r}l${-2 * r},${2 * r}`;
+  const mark = (i) =>
+    tree.diverged[i]
+      ? shape("path", { "data-id": tree.ids[i], class: "diverged", d: cross(place(i)) })
+      : shape("circle", { "data-id": tree.ids[i], r: radius, fill: paint(tree.values[i]), ...place(i) });
   svg.replaceChildren(
-    under,
+    ...turns(marks, first, last, x, height),
+    edges("traced", (i) => tree.traced[i]),
     edges("dead", (i) => !tree.surviving[i]),
     edges("surviving", (i) => tree.surviving[i]),
     edges("winning", (i) => tree.winning[i]),
-    ...everyone.map((i) => shape("circle", { "data-id": tree.ids[i], r: radius, fill: paint(tree.values[i]), ...place(i) })),
+    ...everyone.map(mark),
     ...ring(winner, "ring winning", 2),
-    over,
+    ...ring(chosen, "ring", 5),
     ...generationLabels(first, last, x, height - 4, width),
   );
   // Dots can be too small to hit, so a click takes the nearest.
@@ -130,10 +144,5 @@ export function drawTree(svg, { window: tree, colour, winner }, choose) {
     const { left, top } = svg.getBoundingClientRect();
     const distance = (i) => Math.hypot(place(i).cx + left - clientX, place(i).cy + top - clientY);
     choose(tree.ids[everyone.reduce((a, b) => (distance(b) < distance(a) ? b : a))]);
-  };
-  return (line) => {
-    const members = new Set(line);
-    under.replaceChildren(edges("traced", (i) => members.has(tree.ids[i])));
-    over.replaceChildren(...ring(line[0], "ring", 5));
   };
 }

@@ -62,6 +62,12 @@ def table(config, sizes, seed=0, strength=3.0, broken=0.0, metrics=("loss",)):
     )
 
 
+def with_risks(rows, by_id):
+    risks = rows["risk"].to_numpy().copy()
+    risks[list(by_id)] = list(by_id.values())
+    return rows.set_column(rows.column_names.index("risk"), "risk", pa.array(risks))
+
+
 def write(path, config, rows):
     with new_run(path, Record(config=config)) as draft:
         generations = rows["generation"].to_numpy()

@@ -7,9 +7,11 @@ from xml.etree import ElementTree
 
 import dendropy
 import duckdb
+import ete3
 import numpy as np
 import pandas as pd
 import pytest
+from Bio import Phylo
 from phylotrackpy import systematics
 
 import evo
@@ -69,6 +71,42 @@ def test_phylotrackpy_reads_the_alife_file(tmp_path):
         t.get_id(): (t.get_parent() and t.get_parent().get_id(), t.get_origination_time()) for t in taxa
     } == {i: (rows[i]["parent_id"], rows[i]["generation"]) for i in naive.survivors(rows)}
     assert tracker.get_mrca().get_id() == naive.mrca(rows, naive.living(rows))
+
+
+@pytest.mark.parametrize("which", [{}, {"everyone": True}, {"fold": True}, {"with_best": True}], ids=str)
+def test_phylotrackpy_takes_the_last_generation_for_the_living(tmp_path, which):
+    run, file = made_up.run(tmp_path / "run", [7] * 12), tmp_path / "alife.csv"
+    file.write_text(exported(run, "alife", **which))
+    tracker = systematics.Systematics(lambda organism: organism)
+    tracker.load_from_file(str(file), "id", False, False)
+    assert sorted(taxon.get_id() for taxon in tracker.get_active_taxa()) == naive.living(
+        support.genealogy(run)
+    )
+
+
+def test_ete_and_biopython_read_the_plain_newick(run):
+    rows, text = support.genealogy(run), exported(run, "plain-newick", everyone=True)
+    parents = {f"id{row['id']}": row["parent_id"] is not None and f"id{row['parent_id']}" for row in rows}
+    nodes = [node for node in ete3.Tree(text, format=1).traverse() if node.name]
+    assert {node.name: (node.up and node.up.name) or False for node in nodes} == parents
+    clades = list(Phylo.read(io.StringIO(text), "newick").find_clades())
+    assert {clade.name for clade in clades} - {None} == set(parents)
+    assert all(clade.confidence is None for clade in clades)
+    assert all(parents[child.name] == (clade.name or False) for clade in clades for child in clade.clades)
+
+
+@pytest.mark.parametrize("fold", [False, True])
+@pytest.mark.parametrize("has_died_out", [False, True])
+def test_an_export_has_the_winner(tmp_path, fold, has_died_out):
+    config = made_up.configured([6] * 40)
+    table = made_up.table(config, [6] * 40)
+    survivors = naive.survivors(table.to_pylist())
+    winner = max(i for i in range(30) if (i in survivors) != has_died_out)
+    run = made_up.write(tmp_path / "run", config, made_up.with_risks(table, {winner: 0}))
+    text = support.in_process("lineage", "export", run, "--format", "json", *["--fold"] * fold)
+    ids = {row["id"] for row in json.loads(text)}
+    assert winner in ids
+    assert fold or ids == {*survivors, *naive.line(table.to_pylist(), winner)}
 
 
 def test_duckdb_and_pandas_read_the_table_as_the_csv_and_json_have_it(run):

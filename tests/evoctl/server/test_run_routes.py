@@ -1,4 +1,5 @@
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -8,6 +9,7 @@ from playwright.sync_api import expect
 
 import evo
 from evo.strict_json import strict
+from evoctl.server import turns
 from evoctl.server.app import create_app
 from evoctl.server.run_routes import run_router
 from evoctl.server.runs import Runs
@@ -32,6 +34,7 @@ def test_the_routes_give_what_python_gives(tmp_path, redis_url, store):
         "": genealogy.status(),
         "?after=50": genealogy.status(),
         "/best": genealogy.best(),
+        "/individuals?where=alpha>0.5&limit=3": genealogy.individuals("alpha>0.5", limit=3).to_pylist(),
         "/individuals/7": genealogy.individual(7),
         "/individuals/best/ancestors": genealogy.ancestors("best"),
         "/individuals/99/ancestors?limit=2": genealogy.ancestors(99)[:2],
@@ -56,6 +59,27 @@ def test_runs_of_one_name_go_by_id_and_a_deleted_one_hides_no_other(tmp_path):
     assert kept in client.get("/runs/twin").json()["detail"]
     (tmp_path / "a").rename(tmp_path / "moved")
     assert client.get("/runs/twin").json()["id"] == kept
+
+
+def test_long_answers_take_turns_and_short_ones_do_not_wait(tmp_path, monkeypatch):
+    genealogy = evo.open_genealogy(made_up.run(tmp_path / "run", [100] * 30))
+    expected = strict({"summary": genealogy.summary(), "rows": genealogy.statistics().to_pylist()})
+    released, analysis = threading.Event(), genealogy.analysis
+    monkeypatch.setattr(genealogy, "analysis", lambda: released.wait() and analysis())
+    with client_of(Runs([genealogy])) as client, ThreadPoolExecutor(50) as threads:
+        asked = [threads.submit(client.get, "/runs/run/stats") for _ in range(50)]
+        try:
+            support.until(lambda: sum(future.done() for future in asked) == 50 - turns.AT_ONCE)
+            for path in ("", "/best", "/individuals/5/ancestors", "/mrca"):
+                assert client.get(f"/runs/run{path}").status_code == 200
+        finally:
+            released.set()
+        answers = [future.result() for future in asked]
+        assert [a.json() for a in answers if a.status_code == 200] == [expected] * turns.AT_ONCE
+        assert {(a.status_code, a.headers["Retry-After"]) for a in answers if a.is_error} == {(429, "5")}
+        for _ in range(turns.AT_ONCE + 1):  # A refusal gives its place back too.
+            assert client.get("/runs/run/individuals/x/descendants").status_code == 400
+        assert client.get("/runs/run/stats").json() == expected
 
 
 @pytest.mark.parametrize("store", ["folder", "redis"])

@@ -192,7 +192,10 @@ def test_sixteen_lanes_give_the_bits_of_eight(shape, adam):
     support.need(native.library(), "the native kernel was not built")
     found = []
     for lanes in (8, 16):
-        kernel, life = native.NativeKernel(native.library(), lambda: None, lanes), new_life([0.01] * 200, 0, shape)
+        kernel, life = (
+            native.NativeKernel(native.library(), lambda: None, lanes),
+            new_life([0.01] * 200, 0, shape),
+        )
         kernel.train([life], adam, draw)
         sequences = sequences_of(range(1, CONTEXT + 1))
         answers = kernel.losses(life.model, sequences), kernel.predictions(life.model, sequences)

@@ -1,0 +1,107 @@
+"""Each figure's title, and a caption that speaks only of what that figure has."""
+
+import numpy as np
+
+from evoctl.report import selection, trees, trends, worlds
+from evoctl.report.data import ReportData
+
+TITLES = {
+    "traits": "Risk and traits",
+    "genealogy": "Genealogy",
+    "survivors": "Survivors' tree",
+    "founders": "Muller plot",
+    "selection": "Selection",
+    "ecology": "Worlds told apart",
+    "metrics": "Metrics",
+}
+
+
+def caption(figure: str, data: ReportData) -> str:
+    sentences = _SENTENCES[figure](data)
+    if data.marks:
+        sentences["A dotted line marks the last generation before a fork or a change of settings."] = True
+    return " ".join(sentence for sentence, holds in sentences.items() if holds)
+
+
+def _traits(data: ReportData) -> dict[str, bool]:
+    quantities = [data.quantity(column) for column in ["risk", *data.traits][: trends.MAX_PANELS]]
+    return {
+        "The blue line is the population's mean.": True,
+        "For a log trait it is the geometric mean.": any(quantity.log for quantity in quantities),
+        "The band runs from the 10th to the 90th percentile.": any(
+            not quantity.labels and data.spread(quantity).has_band for quantity in quantities
+        ),
+        "The red line runs through the winner's ancestors: the schedule by which it was trained.": (
+            len(data.line) > 1
+        ),
+        "The star is the winner.": True,
+        "A cross marks a generation in which some diverged, who are left out.": bool(data.diverged.any()),
+        f"Of {len(data.traits)} traits, these are the {len(quantities) - 1} most surely selected.": (
+            len(data.traits) >= len(quantities)
+        ),
+    }
+
+
+def _genealogy(data: ReportData) -> dict[str, bool]:
+    as_cells = np.diff(data.pedigree.starts).max() > trees.MAX_DOTS
+    return {
+        f"Each {'cell' if as_cells else 'dot'} is an individual.": True,
+        f"A {'white gap' if as_cells else 'cross'} is one that diverged or failed.": bool(
+            data.diverged.any()
+        ),
+        "Dark lines lead from parent to child into the last generation.": data.last > 0,
+        "The red one leads to the winner.": len(data.line) > 1,
+        "Height has no meaning.": True,
+    }
+
+
+def _survivors(data: ReportData) -> dict[str, bool]:
+    return {
+        "The same tree without the lines that died out.": True,
+        "The winner's is shaded red.": len(data.line) > 1,
+        "A cross is an individual that diverged or failed.": bool(data.diverged[data.pedigree.living].any()),
+    }
+
+
+def _founders(data: ReportData) -> dict[str, bool]:
+    return {
+        "Each band holds the descendants of one founder.": True,
+        "From the dashed line on, all descend from one.": bool(data.pedigree.fixation()),
+    }
+
+
+def _selection(data: ReportData) -> dict[str, bool]:
+    return {
+        "The Price term is the change that fitness leads one to expect among the drawn parents.": True,
+        "z tests the draw against it.": bool(data.totals["risk"]["draws"]),
+        "A trait can leave the grey band of plain drift by riding along with a winning line, which the "
+        "verdicts above allow for.": any(
+            data.totals["traits"][column.removeprefix("trait_")]["drift_sd"]
+            for column in selection.drawn_traits(data)
+        ),
+    }
+
+
+def _ecology(data: ReportData) -> dict[str, bool]:
+    return {
+        "A model merges two worlds when its predictions for them are within τ.": True,
+        "Worlds merge by chains: if a is within τ of b, and b of c, all three are one class, however far a "
+        "is from c.": True,
+        "In a partition, commas join merged worlds and bars separate the classes.": True,
+        "The table below spells out the legend's letters.": bool(worlds.short_names(data)),
+    }
+
+
+def _metrics(data: ReportData) -> dict[str, bool]:
+    return {"The other metrics, as training curves. The table below lists every one.": True}
+
+
+_SENTENCES = {
+    "traits": _traits,
+    "genealogy": _genealogy,
+    "survivors": _survivors,
+    "founders": _founders,
+    "selection": _selection,
+    "ecology": _ecology,
+    "metrics": _metrics,
+}
