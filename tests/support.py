@@ -94,11 +94,14 @@ def plain_table(run):
     """As pyarrow alone reads it. A bucket is on the server that the test's variables name."""
     if not str(run).startswith("s3://"):
         return pq.read_table(Path(run) / "individuals")
+    return pq.read_table(f"{run}/individuals/".removeprefix("s3://"), filesystem=s3_files())
+
+
+def s3_files():
     from pyarrow.fs import S3FileSystem
 
     keys = {"access_key": os.environ["AWS_ACCESS_KEY_ID"], "secret_key": os.environ["AWS_SECRET_ACCESS_KEY"]}
-    files = S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], region="us-east-1", **keys)
-    return pq.read_table(f"{run}/individuals/".removeprefix("s3://"), filesystem=files)
+    return S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], region="us-east-1", **keys)
 
 
 def genealogy(run):

@@ -82,6 +82,6 @@ def _meets(table: pa.Table, condition: str) -> np.ndarray:
         except ValueError:
             raise InputError(f"{name} is a number, and {text!r:.100} is not") from None
         if np.isnan(value):  # So that `risk=nan` finds those who have diverged.
-            column, value = pc.is_nan(column), True
+            column, value = pc.invert(pc.is_finite(column)), True
     met: np.ndarray = pc.call_function(_OPERATORS[operator], [column, value]).fill_null(False).to_numpy()
     return met

@@ -60,7 +60,7 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_saved_table_is_the_clean_table(tmp_path, form, caplog):
     assert loaded(tmp_path, SAVED[form]) == CLEAN
-    assert not caplog.records
+    assert ["read as Windows-1252" in said for said in caplog.messages] == [True] * (form == "windows")
 
 
 @pytest.mark.parametrize(

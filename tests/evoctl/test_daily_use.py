@@ -61,7 +61,7 @@ def test_runs_lists_a_folder(tmp_path, monkeypatch):
         ("kind != 'adam'", lambda row: row["trait_kind"] != "adam"),
         ("flag==True", lambda row: row["trait_flag"]),
         ("parent_id<=9", lambda row: row["generation"] == 1),
-        ("risk=nan", lambda row: math.isnan(row["risk"])),
+        ("risk=nan", lambda row: not math.isfinite(row["risk"])),
     ],
 )
 def test_individuals_are_filtered(varied, condition, holds):

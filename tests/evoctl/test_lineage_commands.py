@@ -81,7 +81,9 @@ def test_export_writes_a_file_whole_or_not_at_all(evoctl, run, tmp_path):
     file, command = tmp_path / "new" / "tree.csv", ["lineage", "export", run, "--format", "csv"]
     evoctl(*command, "--all", "--out", file)
     assert len(file.read_text().splitlines()) == 151
-    assert len(evoctl(*command).splitlines()) == 1 + len(naive.survivors(support.genealogy(run)))
+    rows = support.genealogy(run)
+    expected = {*naive.survivors(rows), *naive.line(rows, naive.best(rows))}
+    assert len(evoctl(*command).splitlines()) == 1 + len(expected)
     assert "cannot write" in evoctl(*command, "--out", file.parent, status=2)
     assert "cannot write" in evoctl(*command, "--out", file / "below", status=2)
     assert list(file.parent.iterdir()) == [file]
@@ -92,7 +94,7 @@ def test_refusals_name_their_cause(evoctl, run, tmp_path):
     assert "from 0 to 149" in evoctl("lineage", "ancestors", run, 150, status=2)
     assert "numeric traits: alpha" in evoctl("stats", run, "--trait", "beta", status=2)
     assert "risk, alpha" in evoctl("report", run, "--trait", "beta", status=2)
-    assert "--redis" in evoctl("runs", status=2)
+    assert "no such folder" in evoctl("runs", tmp_path / "nowhere", status=2)
 
 
 def test_tensorboard_reads_the_scalars_once(evoctl, run, tmp_path):

@@ -9,6 +9,7 @@ from collections import Counter
 
 import duckdb
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 import evo
 from evo.runs.verification import verify
@@ -56,10 +57,21 @@ def test_a_killed_run_is_resumed_from_elsewhere_by_one_of_two_racers_and_outlast
     run.switch("slow", on=False)
     evo.evolve(run.path, generations=run.generation + 2)
     assert support.genealogy(run.path) == run.undisturbed() and verify(run.path).problems == []
-    table = support.plain_table(run.path)
-    assert duckdb.sql("select count(distinct id) from 'table'").fetchall() == [(len(table),)]
+    assert read_by_duckdb(run.path) == [(row["id"], row["risk"]) for row in run.undisturbed()]
     assert not any(s3.secret.encode() in contents for contents in s3.contents(run.path).values())
     assert not list(elsewhere.iterdir())
+
+
+def read_by_duckdb(address):
+    """It lists and reads the files itself. Its own S3 client is an extension that it would download."""
+
+    class Bucket(ArrowFSWrapper):
+        protocol = "bucket"
+
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+    connection.register_filesystem(Bucket(support.s3_files()))
+    files = f"{address}/individuals/*.parquet".replace("s3://", "bucket://")
+    return connection.execute("select id, risk from read_parquet(?) order by id", [files]).fetchall()
 
 
 def test_a_frozen_writer_that_wakes_changes_nothing(s3, run):
