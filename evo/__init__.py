@@ -12,7 +12,7 @@ from evo.errors import InputWarning, RunFailed
 if TYPE_CHECKING:
     from evo.corpora.empirical import corpus_ecology
     from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
-    from evo.organisms.interface import Life, Organism
+    from evo.organisms.interface import Distilling, Life, Organism
     from evo.runs.amending import amend
     from evo.runs.creation import create
     from evo.runs.driver import evolve
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from evo.studies.probing import create_specialists, probe
 
 _HOMES = {
+    "Distilling": "organisms.interface",
     "Genealogy": "genealogy.queries",
     "Life": "organisms.interface",
     "Organism": "organisms.interface",
@@ -49,6 +50,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Distilling",
     "Genealogy",
     "InputError",
     "InputWarning",

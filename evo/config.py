@@ -4,11 +4,15 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from ecology import InputError
+from evo.population.islands import Migration
+from evo.population.plan import Breeding
+from evo.population.reproduction import Reproduction
 from evo.population.selection import Selection
 from evo.population.traits import Trait, Traits, Value, flattened_traits
+from evo.rules import Rules
 from evo.settings import Settings, flattened
 
 MAX_POPULATION = 100_000
@@ -23,6 +27,12 @@ Schedule = Literal["constant", "linear", "cosine"]
 class Population(Settings):
     size: int = Field(16, ge=1, le=MAX_POPULATION)
     inherit: Literal["weights", "base", "recipe"] = "weights"
+    islands: int = Field(1, ge=1)
+    migration: Migration = Migration()
+
+    @property
+    def least_island(self) -> int:
+        return self.size // self.islands
 
 
 class Development(Settings):
@@ -131,6 +141,7 @@ class Config(Settings):
     evaluation: Evaluation = Evaluation()
     ecology: Behaviour = Behaviour()
     selection: Selection = Selection()
+    reproduction: Reproduction = Reproduction()
     stopping: Stopping = Stopping()
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()
@@ -140,10 +151,40 @@ class Config(Settings):
     def _dotted(cls, given: object) -> object:
         return flattened_traits(given) if isinstance(given, dict) else given
 
+    @field_validator("selection")
+    @classmethod
+    def _pareto_keeps_half(cls, chosen: Selection, info: ValidationInfo) -> Selection:
+        if chosen.scheme != "pareto" or "elites" in chosen.model_fields_set or "population" not in info.data:
+            return chosen
+        return chosen.model_copy(update={"elites": info.data["population"].least_island // 2})
+
+    @model_validator(mode="after")
+    def _can_breed(self) -> Self:
+        population, mating, elites = self.population, self.reproduction, self.selection.elites
+        room = population.least_island
+        where = (
+            f"{'population.size' if population.islands == 1 else 'the size of an island'}, which is {room}"
+        )
+        if not room:
+            raise ValueError(f"population.islands is above population.size, which is {population.size}")
+        if elites > room:
+            raise ValueError(f"selection.elites is above {where}")
+        if mating.parents > room:
+            raise ValueError(f"reproduction.parents is above {where}")
+        if (
+            population.islands > 1
+            and population.migration.every
+            and population.migration.count + elites > room
+        ):
+            raise ValueError(f"population.migration.count, with selection.elites, is above {where}")
+        if mating.parents > 1 and mating.method != "distil" and population.inherit != "weights":
+            raise ValueError(f'reproduction.method = "{mating.method}" needs population.inherit = "weights"')
+        if mating.mate == "complementary" and not self.selection.sharing:
+            raise ValueError('reproduction.mate = "complementary" needs selection.sharing')
+        return self
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.selection.elites > self.population.size:
-            raise ValueError(f"selection.elites is above population.size, which is {self.population.size}")
         if self.optimizer.inherit and self.population.inherit != "weights":
             raise ValueError('optimizer.inherit needs population.inherit = "weights"')
         for name, value in self.base.traits.items():
@@ -154,6 +195,26 @@ class Config(Settings):
         self.check_trait_range("lr", 0, np.inf)
         self.check_trait_range("weight_decay", 0, np.inf)
         return self
+
+    @property
+    def passes_on_weights(self) -> bool:
+        """Whether children need the last generation's, of their parents or their donors."""
+        return self.population.inherit == "weights" or self.reproduction.parents > 1
+
+    def breeding(self, rules: Rules, selection: Selection | None = None) -> Breeding:
+        """`selection` is the config's own with its defaults filled in."""
+        population, chosen = self.population, selection or self.selection
+        migration = population.migration if population.islands > 1 else Migration()
+        return Breeding(
+            self.seed,
+            population.size,
+            self.traits,
+            chosen,
+            rules,
+            self.reproduction,
+            population.islands,
+            migration,
+        )
 
     def check_trait_range(self, name: str, low: float, high: float) -> None:
         """Raise InputError if the run has this trait and it can leave the range that its reader needs."""

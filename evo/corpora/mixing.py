@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,6 +70,13 @@ class CorpusSettings(Settings):
         counted = [(loss, weight) for loss, weight in zip(losses.values(), weights, strict=True) if weight]
         mean = float(sum(loss * weight for loss, weight in counted) / weights.sum())
         return {"loss": mean} | {f"loss_{world}": loss for world, loss in losses.items()}
+
+
+def with_world_scores(metrics: Mapping[str, float], config: Config, worlds: Sequence[str]) -> dict[str, Any]:
+    """With `selection.sharing = "worlds"`, each world is a case, and its score is exp(-loss)."""
+    if config.selection.sharing != "worlds" or not worlds:
+        return dict(metrics)
+    return {**metrics, "worlds": np.exp([-metrics[f"loss_{world}"] for world in worlds])}
 
 
 def _weights(worlds: Sequence[str], given: Mapping[str, float] | None) -> NDArray[np.float64]:

@@ -1,9 +1,11 @@
 """What the generation loop asks of workers, and what they answer. Weights travel in neither."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
+
+import numpy as np
 
 from evo.population.traits import Value
 
@@ -37,6 +39,20 @@ class Birth:
     """Its line of descent, whatever it starts from."""
     ticket: int = field(default=0, compare=False)
     """Tells this attempt from every other, as two may come out differently on a GPU."""
+    donors: Mapping[int, Parent] = field(default_factory=dict)
+    """By id, in the order in which they give."""
+
+    @property
+    def sources(self) -> dict[int, Parent]:
+        """All whose weights it needs, by id."""
+        own = {} if self.parent is None or self.parent_id is None else {self.parent_id: self.parent}
+        return {**own, **self.donors}
+
+    def located(self, where: Callable[[int, Parent], Parent]) -> "Birth":
+        """With each of its sources as a function of that one's id gives it."""
+        found = {key: where(key, source) for key, source in self.sources.items()}
+        parent = self.parent if self.parent_id is None else found.get(self.parent_id)
+        return replace(self, parent=parent, donors={key: found[key] for key in self.donors})
 
     @property
     def is_individual(self) -> bool:
@@ -62,6 +78,8 @@ class Measurement:
     metrics: Mapping[str, float]
     distances: Sequence[float] = ()
     """Behavioural distances between worlds: the upper triangle, row by row."""
+    scores: np.ndarray | None = field(default=None, compare=False)
+    """By case, with `selection.sharing`."""
 
 
 @dataclass(frozen=True)

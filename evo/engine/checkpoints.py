@@ -65,13 +65,12 @@ class Checkpoints:
         for threads in (self._savers, self._large_savers, self._fetcher):
             threads.shutdown(cancel_futures=True)
 
-    def of_parent(self, birth: Birth, borrow: Borrow) -> Checkpoint:
-        """From this worker's memory, else from the worker that made it, else from the store."""
-        assert birth.parent is not None
-        if self._expected and self._expected[0] == birth.parent:
+    def of_source(self, source: Parent, borrow: Borrow) -> Checkpoint:
+        """A parent's or a donor's: from this worker's memory, else from its maker, else from the store."""
+        if self._expected and self._expected[0] == source:
             self._take_in_expected()
-        key, checkpoint = self._found(birth.parent, borrow)
-        return self._hold(key, _Held(checkpoint, birth.generation))
+        key, checkpoint = self._found(source, borrow)
+        return self._hold(key, _Held(checkpoint, source.generation + 1))
 
     def expect(self, parent: Parent, borrow: Borrow) -> None:
         """Fetch a parent that the next birth will probably need, if that is slow and there is room for it."""

@@ -76,7 +76,7 @@ class Dispatcher:
         self._wanted: set[_Job] = set()
         self._queue: Queue[_Job] = Queue()
         self._returned: list[_Job] = []
-        """They wait until their parents are stored."""
+        """They wait until their parents and donors are stored."""
         self._busy: dict[Hashable, _Running] = {}
         self._tickets = itertools.count(1)
         self._losses: Counter[int] = Counter()
@@ -129,18 +129,18 @@ class Dispatcher:
         jobs = sorted(jobs, key=lambda job: job.birth.parent_id or 0)
         all_at_once = len(jobs) <= len(ready)
         lengths = [1.0] * len(jobs) if all_at_once else self._lengths.relative([job.birth for job in jobs])
-        parents = map(self._parent_of, jobs)
+        parents = (self._made(job.birth.parent_id) if job.birth.parent else None for job in jobs)
         holders = [parent.worker if parent and parent.worker in ready else None for parent in parents]
         return Queue(zip(jobs, lengths, holders, strict=True))
 
-    def _parent_of(self, job: _Job) -> Made | None:
-        """None too for a parent that was committed before this start."""
-        birth = job.birth
-        parent = self._jobs.get(birth.parent_id) if birth.parent and birth.parent_id is not None else None
-        return parent.made if parent else None
+    def _made(self, individual: int | None) -> Made | None:
+        """None too for one that was committed before this start."""
+        job = None if individual is None else self._jobs.get(individual)
+        return job.made if job else None
 
     def _hand_out(self, generation: int, births: int) -> None:
-        if all(parent.writes.done() for job in self._returned if (parent := self._parent_of(job))):
+        sources = (self._made(key) for job in self._returned for key in job.birth.sources)
+        if all(made.writes.done() for made in sources if made):
             self._queue.put_first(self._returned)
             self._returned = []
         # Founders and the base model train for their own number of steps, which is no measure for others.
@@ -164,19 +164,20 @@ class Dispatcher:
     def _start(self, worker: Hashable, jobs: list[_Job], ready: set[Hashable]) -> None:
         lenders: dict[int, Hashable] = {}
 
-        def located(job: _Job | None) -> Parent | None:
-            """The job's parent, with where it is to be had by now."""
-            if not (job and job.birth.parent and (made := self._parent_of(job))):
-                return job.birth.parent if job else None
+        def where(individual: int, source: Parent) -> Parent:
+            """The source, with where it is to be had by now."""
+            if not (made := self._made(individual)):
+                return source
             if made.worker != worker and made.worker in ready:
                 lenders[made.ticket] = made.worker
             sha256 = made.stored.sha256 if made.writes.done() else None
-            return replace(job.birth.parent, sha256=sha256, ticket=made.ticket)
+            return replace(source, sha256=sha256, ticket=made.ticket)
 
-        births = [replace(job.birth, parent=located(job), ticket=next(self._tickets)) for job in jobs]
+        births = [replace(job.birth.located(where), ticket=next(self._tickets)) for job in jobs]
+        upcoming = following.birth.located(where).parent if (following := self._queue.peek(worker)) else None
         is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
         self._busy[worker] = _Running(jobs, [birth.ticket for birth in births], self._clock(), is_doubled)
-        self._workers.start(worker, Batch(births, located(self._queue.peek(worker))), lenders)
+        self._workers.start(worker, Batch(births, upcoming), lenders)
 
     def _doubled(self) -> list[_Running]:
         return [batch for batch in self._busy.values() if batch.is_doubled]
@@ -251,9 +252,7 @@ class Dispatcher:
         ]
         # On a GPU, a birth that is done again may come out differently, so what started from it goes too.
         ids = {job.birth.id for job in unstored}
-        self._drop(
-            [*unstored, *(j for j in self._jobs.values() if j.birth.parent and j.birth.parent_id in ids)]
-        )
+        self._drop([*unstored, *(j for j in self._jobs.values() if not ids.isdisjoint(j.birth.sources))])
         for job in unstored:
             assert job.made is not None
             if job.made.writes in self._unwritten:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from evo.engine import merging
 from evo.engine.births import Birth
 from evo.engine.building import Builder
 from evo.engine.frozen import FrozenTensors
@@ -48,6 +49,10 @@ class Instances:
             )
 
     def _open(self, settings: GenerationSettings) -> None:
+        # First, as loading code makes the process forget the modules that it loaded last.
+        self.merge = merging.method_of(
+            settings.config.reproduction, self._writer.run.store.local(settings.code)
+        )
         self._organism = open_organism(self._writer.run, self._device, settings)
         self._organism.heartbeat = self._heartbeat
         self.builder = Builder(self._organism, settings.rules, self._frozen)

@@ -91,7 +91,7 @@ class Loop:
                     self._committer.finish()
                     return has_time
                 started = time.monotonic()
-                births = births_after(trained.last, settings, rows.selection)
+                births = births_after(self._run, trained.last, settings, rows.selection)
                 made = self._dispatcher.develop(births, self._committer.finish_if_ready)
                 self._committer.finish()
                 table = rows.table(births, [one.outcome for one in made], trained.last)

@@ -1,5 +1,8 @@
 """Evaluating a model: its metrics, and how its predictions differ between worlds."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -18,16 +21,36 @@ def measure(organism: Organism, model: torch.nn.Module, traits: Traits) -> Measu
     seed_globals(stream(config.seed, "evaluate"), organism.device)
     with torch.no_grad():
         reported = organism.evaluate(model.eval(), traits)
+        cases, scores = config.selection.sharing, None
+        if cases and isinstance(reported, Mapping) and cases in reported:
+            scores = _scores(cases, reported[cases])
+            reported = {**reported, cases: scores.mean()}
         try:
             metrics = {str(name): float(value) for name, value in reported.items()}
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
-                f"evaluate() must return a dict of single numbers, not {reported!r:.200}"
+                f"evaluate() must return a dict of single numbers, not {reported!r:.200}. "
+                "Only the name in selection.sharing may have an array"
             ) from error
         if not config.ecology.measure:
-            return Measurement(metrics)
+            return Measurement(metrics, scores=scores)
         averages = [mean_predictions(organism, model, world) for world in organism.worlds]
-    return Measurement(metrics, behaviour.distances(averages))
+    return Measurement(metrics, behaviour.distances(averages), scores)
+
+
+def _scores(name: str, given: Any) -> np.ndarray:
+    scores = np.array(
+        given.detach().cpu().double().numpy() if isinstance(given, torch.Tensor) else given, np.float64
+    )
+    if scores.ndim != 1 or not scores.size:
+        raise TypeError(
+            f"selection.sharing needs {name} to have a score for each case, not the shape {scores.shape}"
+        )
+    if (scores < 0).any():
+        raise ValueError(
+            f"selection.sharing needs scores that are not negative, and {name} has {np.nanmin(scores):g}"
+        )
+    return scores
 
 
 def mean_predictions(organism: Organism, model: torch.nn.Module, world: str) -> np.ndarray:

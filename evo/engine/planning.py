@@ -1,43 +1,93 @@
 """From the last generation's rows to the next generation's births."""
 
+from typing import Any
+
+import numpy as np
 import pyarrow as pa
 
 from evo.config import Config
 from evo.engine.births import Birth, Parent
-from evo.population.plan import Breeding, Candidates, Planned, plan_generation
-from evo.population.selection import Selection
+from evo.population import plan
+from evo.population.plan import Candidates, Planned
+from evo.population.selection import Floats, Selection
 from evo.population.traits import traits_in
+from evo.storage import individuals, scores
 from evo.storage.record import GenerationSettings
+from evo.storage.run import StoredRun
+
+SCORES = "scores"
+"""A column that a generation has from its evaluation until its commit."""
 
 
-def births_after(last: pa.Table | None, settings: GenerationSettings, selection: Selection) -> list[Birth]:
+def births_after(
+    run: StoredRun, last: pa.Table | None, settings: GenerationSettings, selection: Selection
+) -> list[Birth]:
     """One for each slot. `last` is None for the founders, and `selection` has its defaults filled in."""
     config = settings.config
     generation = 0 if last is None else last["generation"][0].as_py() + 1
-    breeding = Breeding(config.seed, config.population.size, config.traits, selection, settings.rules)
-    return _births(config, generation, plan_generation(breeding, generation, _candidates(config, last)), last)
+    breeding = config.breeding(settings.rules, selection)
+    planned = plan.plan_generation(
+        breeding, generation, None if last is None else candidates(run, config, last)
+    )
+    return _births(config, generation, planned, last)
 
 
-def _candidates(config: Config, last: pa.Table | None) -> Candidates | None:
+def recorded_births(table: pa.Table, last: pa.Table | None, settings: GenerationSettings) -> list[Birth]:
+    """Those that made a generation's rows. It needs no scores, which may be gone."""
+    config, rows = settings.config, table.to_pylist()
+    generation, traits = rows[0]["generation"], [traits_in(row, config.traits) for row in rows]
     if last is None:
-        return None
-    rows = last.select(["id", *(f"trait_{name}" for name in config.traits)]).to_pylist()
-    return Candidates(last["risk"].to_numpy(), [traits_in(row, config.traits) for row in rows])
+        return _births(config, 0, [Planned("founder", None, own) for own in traits], None)
+    first = last["id"][0].as_py()
+    roles = plan.roles(
+        config.breeding(settings.rules), generation, individuals.fertility(last, config.selection)
+    )
+    planned = [
+        Planned(role, row["parent_id"] - first, own, tuple(key - first for key in row.get("donor_ids", ())))
+        for role, row, own in zip(roles, rows, traits, strict=True)
+    ]
+    return _births(config, generation, planned, last)
 
 
-def _births(config: Config, generation: int, plan: list[Planned], last: pa.Table | None) -> list[Birth]:
-    """The plan, with ids and with the checkpoint that each individual starts from."""
+def candidates(run: StoredRun, config: Config, last: pa.Table) -> Candidates:
+    chosen, rows = config.selection, last.select(["id", *(f"trait_{n}" for n in config.traits)]).to_pylist()
+    is_fertile = individuals.fertility(last, chosen)
+    return Candidates(
+        np.where(is_fertile, last["risk"].to_numpy(), np.nan),
+        [traits_in(row, config.traits) for row in rows],
+        individuals.objectives(last, chosen),
+        _scores(run, last, is_fertile) if chosen.sharing else None,
+    )
+
+
+def _scores(run: StoredRun, last: pa.Table, is_fertile: np.ndarray) -> Floats:
+    """[slot, case], with 0 for those who cannot be parents."""
+    fertile = last.filter(is_fertile)
+    own: Any = (
+        fertile[SCORES].to_numpy()
+        if SCORES in last.column_names
+        else [scores.read(run, row) for row in fertile.to_pylist()]
+    )
+    found = np.zeros((len(last), len(own[0]) if len(own) else 0))
+    for slot, values in zip(np.flatnonzero(is_fertile), own, strict=True):
+        found[slot] = values
+    return found
+
+
+def _births(config: Config, generation: int, planned: list[Planned], last: pa.Table | None) -> list[Birth]:
+    """The plan, with ids and with the checkpoints that each individual needs."""
     rows = [] if last is None else last.select(["id", "weights_sha256"]).to_pylist()
     first_id = rows[-1]["id"] + 1 if rows else 0
+    sources = [Parent(generation - 1, slot, row["weights_sha256"]) for slot, row in enumerate(rows)]
     births = []
-    for slot, planned in enumerate(plan):
+    for slot, one in enumerate(planned):
         parent, parent_id = None, None
-        if planned.parent_slot is not None:
-            row = rows[planned.parent_slot]
-            parent_id = row["id"]
-            if config.population.inherit == "weights" or planned.role == "elite":
-                parent = Parent(generation - 1, planned.parent_slot, row["weights_sha256"])
+        if one.parent_slot is not None:
+            parent_id = rows[one.parent_slot]["id"]
+            if config.population.inherit == "weights" or one.role == "elite":
+                parent = sources[one.parent_slot]
+        donors = {rows[donor]["id"]: sources[donor] for donor in one.donor_slots}
         births.append(
-            Birth(planned.role, planned.traits, first_id + slot, generation, slot, parent, parent_id)
+            Birth(one.role, one.traits, first_id + slot, generation, slot, parent, parent_id, donors=donors)
         )
     return births

@@ -13,8 +13,9 @@ from ecology import InputError
 from evo.config import Config
 from evo.engine import behaviour
 from evo.engine.births import Birth, Measurement, Outcome, Workers
+from evo.engine.planning import SCORES, candidates
 from evo.errors import RunFailed
-from evo.population import selection
+from evo.population import islands, plan, selection
 from evo.population.selection import Selection
 from evo.storage import individuals
 from evo.storage.individuals import Row
@@ -32,15 +33,17 @@ def resolved_selection(run: StoredRun, config: Config) -> Selection:
 
 def fitness_under(run: StoredRun, config: Config, generation: pa.Table) -> NDArray[np.float64]:
     """A generation's fitness is a claim about the next, so it follows the config that governs that one."""
-    risks = generation["risk"].to_numpy()
+    breeding = config.breeding(run.record.settings.rules, resolved_selection(run, config))
+    last = candidates(run, config, generation)
     try:
-        return selection.fitness(resolved_selection(run, config), risks, config.population.size)
+        return plan.fitness(breeding, last)
     except RunFailed as error:
         raise InputError(f"in generation {generation['generation'][0].as_py()}, {error}") from error
 
 
 def as_committed(table: pa.Table, hashes: Sequence[str | None]) -> pa.Table:
     """A generation's rows with their checkpoints' hashes, and the present time."""
+    table = table.select([name for name in table.column_names if name != SCORES])
     for name, values in {"weights_sha256": hashes, "time_committed": [time.time()] * len(table)}.items():
         place = table.schema.get_field_index(name)
         table = table.set_column(place, name, pa.array(values, table.field(place).type))
@@ -71,12 +74,7 @@ class Rows:
         unmeasured = {name: math.nan for name in schema.names if name.startswith(("risk", "metric_"))}
         by_slot = dict(zip(sound, measured, strict=True))
         scored = [by_slot.get(slot) or unmeasured | {"error": o.error} for slot, o in enumerate(outcomes)]
-        try:
-            fitness = selection.fitness(
-                self.selection, np.array([row["risk"] for row in scored]), len(births)
-            )
-        except RunFailed as error:
-            raise RunFailed(f"in generation {births[0].generation}, {error}") from None
+        homes = islands.of_slots(len(births), self._config.population.islands).tolist()
         traits = self._config.traits
         for row, birth, outcome in zip(scored, births, outcomes, strict=True):
             row |= {f"trait_{name}": traits[name].to_cell(value) for name, value in birth.traits.items()}
@@ -85,11 +83,28 @@ class Rows:
                 "generation": birth.generation,
                 "slot": birth.slot,
                 "parent_id": birth.parent_id,
-                "fitness": fitness[birth.slot],
+                "donor_ids": list(birth.donors),
+                "island": homes[birth.slot],
                 "time_train": outcome.train_seconds,
                 "time_evaluate": outcome.evaluate_seconds,
             }
-        return pa.Table.from_pylist(scored, schema)
+        table = self._with_scores(pa.Table.from_pylist(scored, schema), births, outcomes)
+        breeding = self._config.breeding(self._run.record.settings.rules, self.selection)
+        try:
+            fitness = plan.fitness(breeding, candidates(self._run, self._config, table))
+        except RunFailed as error:
+            raise RunFailed(f"in generation {births[0].generation}, {error}") from None
+        return table.set_column(table.column_names.index("fitness"), "fitness", pa.array(fitness))
+
+    def _with_scores(self, table: pa.Table, births: Sequence[Birth], outcomes: Sequence[Outcome]) -> pa.Table:
+        if not self.selection.sharing:
+            return table
+        scores = [outcome.measurement.scores for outcome in outcomes]
+        counts = {len(own): birth for own, birth in zip(scores, births, strict=True) if own is not None}
+        if len(counts) > 1:
+            said = " and ".join(f"{count} for {birth}" for count, birth in list(counts.items())[:2])
+            raise RunFailed(f"selection.sharing needs the same cases for all, but evaluate() gave {said}")
+        return table.append_column(SCORES, pa.array(scores, pa.large_list(pa.float64())))
 
     def _scored(self, measurements: Sequence[Measurement]) -> list[Row]:
         """The columns that follow from measurements: metrics, the induced partition, and the risk."""
@@ -123,4 +138,6 @@ class Rows:
                     f"{birth} and the first founder differ in metrics ({', '.join(sorted(differing))}): "
                     "evaluate() must return the same names every time"
                 )
-        return individuals.schema(self._config, sorted(expected)) if last is None else last.schema
+        if last is None:
+            return individuals.schema(self._config, sorted(expected))
+        return pa.schema(field for field in last.schema if field.name != SCORES)

@@ -1,65 +1,25 @@
 """The steps of a birth: inherit, train, mutate, evaluate. `steps_of` says which of them a birth takes."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
 from evo.config import Config
+from evo.engine import donors
 from evo.engine.births import Birth, Description, Measurement
-from evo.engine.building import Builder, Model
-from evo.engine.checkpoints import Borrow, Checkpoints
 from evo.engine.devices import seed_globals
 from evo.engine.inspection import inspect_organism
 from evo.engine.measuring import calibrated_tau, measure
+from evo.engine.work import Work
 from evo.errors import RunFailed
-from evo.organisms.interface import Life, Organism, in_train_mode
+from evo.organisms.interface import Life, in_train_mode
 from evo.population.traits import TraitValues
 from evo.randomness import stream
 from evo.storage.record import GenerationSettings
 from evo.storage.run import starting_weights
-from evo.storage.weights import Checkpoint
-
-
-@dataclass
-class Work:
-    """One birth under way. Each step reads it and adds to it."""
-
-    birth: Birth
-    organism: Organism
-    settings: GenerationSettings
-    builder: Builder
-    checkpoints: Checkpoints
-    borrow: Borrow
-    model: Model = field(init=False)
-    life: Life = field(init=False)
-    """Made by `build`, as the model is."""
-    measurement: Measurement = field(default_factory=lambda: Measurement({}))
-    before_mutation: Measurement | None = None
-    checkpoint: Checkpoint | None = None
-    """What is handed over to be stored."""
-    warnings: list[str] = field(default_factory=list)
-    description: Description | None = None
-    storage_seconds: float = 0
-
-    @contextmanager
-    def storing(self) -> Iterator[None]:
-        """The block's time counts as storage."""
-        started = time.perf_counter()
-        yield
-        self.storage_seconds += time.perf_counter() - started
-
-    def stream(self, purpose: str) -> np.random.Generator:
-        """The birth's own random numbers for a purpose."""
-        birth = self.birth
-        if not birth.is_individual:
-            purpose = f"{birth.role} {purpose}"
-        return stream(self.organism.config.seed, purpose, birth.generation, birth.slot)
-
 
 Step = Callable[[Work], None]
 
@@ -76,8 +36,10 @@ class Steps:
 def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
     config = settings.config
     if birth.role == "inspection":
-        return Steps([inspect], [], trains=False)
-    before = [build, *_inheritance(birth, settings.config), move_to_device]
+        mating = config.reproduction
+        blends = mating.parents > 1 and mating.rate and mating.method in ("average", "slerp", "crossover")
+        return Steps([inspect, donors.warn_of_strangers] if blends else [inspect], [], trains=False)
+    before = [build, *_inheritance(birth, config), *_donation(birth, config), move_to_device]
     if birth.role == "calibration":
         return Steps([*before, confine_to_first_world], [calibrate])
     if birth.role == "base":
@@ -101,6 +63,12 @@ def _inheritance(birth: Birth, config: Config) -> list[Step]:
     if birth.role == "founder" and config.founders.checkpoints:
         return [start_from_checkpoint]
     return [inherit_from_base] if config.population.inherit == "base" and birth.role != "base" else []
+
+
+def _donation(birth: Birth, config: Config) -> list[Step]:
+    if not birth.donors:
+        return []
+    return [donors.take_teachers if config.reproduction.method == "distil" else donors.merge_with_donors]
 
 
 def inspect(work: Work) -> None:
@@ -142,8 +110,9 @@ def build(work: Work) -> None:
 
 
 def inherit_from_parent(work: Work) -> None:
+    assert work.birth.parent is not None
+    parent = work.source(work.birth.parent)
     with work.storing():
-        parent = work.checkpoints.of_parent(work.birth, work.borrow)
         work.builder.load(work.model, parent)
         if work.organism.config.optimizer.inherit:
             work.life.optimizer_state = {name: tensor.clone() for name, tensor in parent.optimizer.items()}
@@ -189,6 +158,7 @@ def train(stack: Sequence[Work]) -> None:
         first.organism.train([work.life for work in stack])
         for work in stack:
             work.warnings += work.life.warnings
+            work.life.teachers = ()
         if first.organism.device.type == "cuda":
             torch.cuda.synchronize()
 
@@ -219,7 +189,8 @@ def take_checkpoint(work: Work) -> None:
     inherited = work.life.optimizer_state if work.organism.config.optimizer.inherit else {}
     with work.storing():
         # The organism's `train` may have given the life another module.
-        work.checkpoint = work.builder.checkpoint(replace(work.model, module=work.life.model), inherited)
+        checkpoint = work.builder.checkpoint(replace(work.model, module=work.life.model), inherited)
+    work.checkpoint = replace(checkpoint, scores=work.measurement.scores)
 
 
 def share_all_frozen(work: Work) -> None:

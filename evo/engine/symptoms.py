@@ -37,7 +37,12 @@ class Symptoms:
 
     def _weak_selection(self, risks: np.ndarray) -> Iterator[tuple[str, str]]:
         chosen, count = self._selection, len(risks)
-        if chosen.scheme != "wright-fisher" or not chosen.strength or risks.min() == risks.max():
+        if (
+            chosen.scheme != "wright-fisher"
+            or chosen.sharing
+            or not chosen.strength
+            or risks.min() == risks.max()
+        ):
             return
         self._shares.append(1 / np.mean(selection.fitness(chosen, risks, count) ** 2))
         if min(self._shares) > _NEARLY_NEUTRAL:

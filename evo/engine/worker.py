@@ -14,7 +14,8 @@ from evo.engine.checkpoints import Borrow, Checkpoints
 from evo.engine.devices import noting_nondeterminism, reproducible
 from evo.engine.failures import ON_ERROR, naming_failures
 from evo.engine.instances import Instances
-from evo.engine.steps import Step, Work
+from evo.engine.steps import Step
+from evo.engine.work import Work
 from evo.storage.record import GenerationSettings
 from evo.storage.writer import Writer
 
@@ -55,9 +56,8 @@ class Worker:
         self, settings: GenerationSettings, borrow: Borrow, upcoming: Parent | None, births: Sequence[Birth]
     ) -> list[Outcome]:
         started, organism = time.perf_counter(), self._instances.under(settings)
-        stack = [
-            Work(b, organism, settings, self._instances.builder, self.checkpoints, borrow) for b in births
-        ]
+        builder, merge = self._instances.builder, self._instances.merge
+        stack = [Work(b, organism, settings, builder, merge, self.checkpoints, borrow) for b in births]
         with stack[0].storing():
             self.checkpoints.make_room(births)
         with self._instances.guarding_data(births):
@@ -70,10 +70,11 @@ class Worker:
                 steps.train(stack)
             seconds = time.perf_counter() - started - sum(work.storage_seconds for work in stack)
             outcomes = [self._evaluate(work, seconds / len(stack)) for work in stack]
-        has_heirs = settings.config.population.inherit == "weights"
         for work in stack:
             if work.checkpoint:
-                self.checkpoints.save(work.birth, work.checkpoint, has_heirs=has_heirs)
+                self.checkpoints.save(
+                    work.birth, work.checkpoint, has_heirs=settings.config.passes_on_weights
+                )
         return outcomes
 
     def _evaluate(self, work: Work, train_seconds: float) -> Outcome:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from evo.population import many_values, selection
+from evo.population import many_values, plan
 from evo.population.selection import Floats
 from evo.population.traits import Trait, Value
 from evo.randomness import stream
-from evo.storage.individuals import parent_ids
+from evo.storage.individuals import fertility, parent_ids
 from evo.storage.record import Record
 
 # The test is as exact on a run's first generations as on all, so it takes no more than these.
@@ -71,7 +71,7 @@ class _Drops:
     def __init__(self, table: pa.Table, record: Record, name: str, starts: np.ndarray) -> None:
         self._record, self._name, self._starts = record, name, starts
         self._parents, self._fitness = parent_ids(table), table["fitness"].to_numpy()
-        self._finite = np.isfinite(table["risk"].to_numpy())
+        self._table = table
         self._trait = trait = record.config.traits[name]
         self._listed: list[Value] = []
         """Every choice that the trait has ever had."""
@@ -116,10 +116,12 @@ class _Drops:
             self._listed
         ):  # Its kind was changed, so only its values are comparable.
             trait = self._trait
-        fertile = int(self._finite[self._starts[generation - 1] : self._starts[generation]].sum())
-        kept = selection.unmutated(settings.config.selection, fertile, values.shape[1])
+        before = self._table.slice(self._starts[generation - 1], np.diff(self._starts)[generation - 1])
+        fertile = fertility(before, settings.config.selection)
+        breeding = settings.config.breeding(settings.rules)
+        mutates = np.array(plan.roles(breeding, generation, fertile)) == "child"
         values = many_values.admitted(trait, values, self._listed, rng)
-        values[:, kept:] = many_values.mutated(trait, values[:, kept:], self._listed, rng, settings.rules)
+        values[:, mutates] = many_values.mutated(trait, values[:, mutates], self._listed, rng, settings.rules)
         return values
 
     def _features(self, values: Floats) -> list[Floats]:

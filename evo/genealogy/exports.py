@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from evo.storage.individuals import Row
+from evo.storage.individuals import DONORS, Row
 from evo.strict_json import strict
 
 _CELLS_PER_PIECE = 2_000
@@ -60,13 +60,20 @@ def _newick(table: pa.Table, mark: str, prefix: str) -> Iterator[str]:
 
 def alife(table: pa.Table) -> Iterator[str]:
     """The ALife data standard's phylogeny, with the risk, traits and metrics as further properties."""
-    extra = [name for name in table.column_names if name.startswith(("risk", "fitness", "trait_", "metric_"))]
+    extra = [
+        name
+        for name in table.column_names
+        if name.startswith(("island", "risk", "fitness", "trait_", "metric_"))
+    ]
+    donors_of = _donors_within(table)
     last = table["generation"][-1].as_py() if len(table) else 0
 
     def cells(row: Row) -> list[object]:
-        parent = "NONE" if row["parent_id"] is None else row["parent_id"]
+        sources = (
+            "NONE" if row["parent_id"] is None else ",".join(map(str, [row["parent_id"], *donors_of(row)]))
+        )
         end = math.inf if row["generation"] == last else row["generation"] + 1
-        return [row["id"], f"[{parent}]", row["generation"], *(row[name] for name in extra), end]
+        return [row["id"], f"[{sources}]", row["generation"], *(row[name] for name in extra), end]
 
     return _csv(["id", "ancestor_list", "origin_time", *extra, "destruction_time"], table, cells)
 
@@ -84,7 +91,8 @@ def plain_json(table: pa.Table) -> Iterator[str]:
 
 
 def dot(table: pa.Table) -> Iterator[str]:
-    shown = ["risk", *(name for name in table.column_names if name.startswith("trait_"))]
+    shown = ["risk", *(name for name in table.column_names if name.startswith(("island", "trait_")))]
+    donors_of = _donors_within(table)
 
     def statements(row: Row) -> str:
         values = (f"{row[name]:.4g}" if isinstance(row[name], float) else row[name] for name in shown)
@@ -94,10 +102,13 @@ def dot(table: pa.Table) -> Iterator[str]:
         for special, escaped in (("\\", "\\\\"), ('"', '\\"'), ("&", "&amp;"), ("\n", "\\n")):
             label = label.replace(special, escaped)
         edge = "" if row["parent_id"] is None else f" {row['parent_id']} -> {row['id']};"
+        edge += "".join(f" {donor} -> {row['id']} [style=dashed];" for donor in donors_of(row))
         return f'  {row["id"]} [label="{label}"];{edge}\n'
 
     yield "digraph genealogy {\n  rankdir=LR;\n  node [shape=box];\n"
-    for rows in _pieces(table.select(["id", "parent_id", *shown])):
+    for rows in _pieces(
+        table.select([n for n in table.column_names if n in ("id", "parent_id", DONORS.name, *shown)])
+    ):
         yield "".join(map(statements, rows))
     yield "}\n"
 
@@ -110,6 +121,12 @@ FORMATS = {
     "json": plain_json,
     "dot": dot,
 }
+
+
+def _donors_within(table: pa.Table) -> Callable[[Row], list[int]]:
+    """A folded tree lacks some, and may have one in a parent's place."""
+    held = set(table["id"].to_pylist()) if DONORS.name in table.column_names else set()
+    return lambda row: [key for key in row.get(DONORS.name, ()) if key in held and key != row["parent_id"]]
 
 
 def _pieces(table: pa.Table) -> Iterator[list[Row]]:

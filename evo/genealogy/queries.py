@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from ecology import InputError
-from evo.genealogy import filtering, statistics, verdicts
+from evo.genealogy import donations, exports, filtering, statistics, verdicts
 from evo.genealogy.pedigree import Ids, Pedigree
 from evo.locations import Located
-from evo.storage.individuals import Row
+from evo.population import pareto
+from evo.storage.individuals import Row, objectives
 from evo.storage.readers import RunReader, TableReader
 from evo.storage.record import Record
 
@@ -93,15 +94,31 @@ class Genealogy:
             return table
         return filtering.chosen(table, [where] if isinstance(where, str) else where, sort, descending, limit)
 
-    def ancestors(self, individual: Individual) -> list[Row]:
-        """From the individual itself back to its founder."""
-        rows: list[Row] = self.ancestor_table(individual).to_pylist()
+    def ancestors(self, individual: Individual, *, donors: bool = False) -> list[Row]:
+        """From the individual itself back to its founder. With `donors`, those too, and all behind them."""
+        rows: list[Row] = self.ancestor_table(individual, donors=donors).to_pylist()
         return rows
 
-    def ancestor_table(self, individual: Individual, limit: int | None = None) -> pa.Table:
+    def ancestor_table(
+        self, individual: Individual, limit: int | None = None, *, donors: bool = False
+    ) -> pa.Table:
         """The first `limit` of `ancestors`."""
         pedigree, (found,) = self._located([individual])
-        return self._reader.rows(pedigree.line(found)[:limit])
+        ids = (
+            donations.all_ancestry(self.table(), np.array([found]))[::-1] if donors else pedigree.line(found)
+        )
+        return self._reader.rows(ids[:limit])
+
+    def contributions(self, individual: Individual = "best") -> dict[int, float] | None:
+        """Each founder's share of its weights, largest first. None where the method does not define that."""
+        (found,) = self._located([individual])[1]
+        return donations.founder_contributions(self.table(), self.record, found)
+
+    def front(self) -> pa.Table:
+        """The rows that no other dominates on `selection.objectives`, or without those on the risk; by id."""
+        if not len(table := self.table()):
+            return table
+        return table.filter(pareto.front(objectives(table, self.record.config.selection)))
 
     def descendants(self, individual: Individual) -> list[Row]:
         """Its children, their children and so on, by id."""
@@ -118,22 +135,36 @@ class Genealogy:
         common = pedigree.mrca(pedigree.living.tolist() if individuals is None else found)
         return None if common is None else self._rows(np.array([common]))[0]
 
-    def tree(self, *, everyone: bool = False, fold: bool = False, with_best: bool = False) -> pa.Table:
+    def tree(
+        self, *, everyone: bool = False, fold: bool = False, with_best: bool = False, donors: bool = False
+    ) -> pa.Table:
         """The last generation and all its ancestors, or everyone, by id.
 
         `fold` leaves founders, branch points and tips; `parent_id` is then the nearest ancestor left.
-        `with_best` keeps the best individual too, even if its line has died out.
+        `with_best` keeps the best individual too, even if its line has died out. Unless it is folded,
+        `donors` adds those, and all behind them.
         """
         pedigree, kept = self._located(["best"] if with_best and self.best() else [])
         tips = np.append(pedigree.living, np.array(kept, np.int64))
         ids = np.arange(len(pedigree)) if everyone else pedigree.ancestry(tips)
         if not fold:
+            ids = donations.all_ancestry(self.table(), tips) if donors and not everyone else ids
             return self._reader.rows(ids)
         ids, above = pedigree.folded(ids, kept)
         table = self._reader.rows(ids)
         return table.set_column(
             table.column_names.index("parent_id"), "parent_id", pa.array(above, mask=above < 0)
         )
+
+    def exported(self, format: str, *, everyone: bool = False, fold: bool = False) -> Iterator[str]:
+        """The text, in pieces, of the tree with the best individual, and donors where they can be shown."""
+        has_donors = any(one.config.reproduction.parents > 1 for one in (self.record, *self.record.past))
+        table = self.tree(
+            everyone=everyone, fold=fold, with_best=True, donors=has_donors and "newick" not in format
+        )
+        if not len(table):
+            raise InputError("the run has no individuals yet")
+        return exports.FORMATS[format](table)
 
     def founder_shares(self) -> pa.Table:
         """`generation`, `founder` and `share`, for each founder that has descendants in the generation."""

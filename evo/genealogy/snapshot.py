@@ -3,11 +3,13 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from evo.genealogy import statistics, verdicts
-from evo.genealogy.pedigree import Pedigree
-from evo.storage.individuals import best_row, parent_ids
+from evo.genealogy import donations, statistics, verdicts
+from evo.genealogy.pedigree import Ids, Pedigree
+from evo.population import pareto
+from evo.storage.individuals import best_row, donor_links, objectives, parent_ids
 from evo.storage.record import Record
 
 
@@ -31,3 +33,17 @@ class Snapshot:
     def summary(self) -> dict[str, Any]:
         """With the tests for selection, which take a moment."""
         return verdicts.summary(self.table, self.record, self._rows)
+
+    @cached_property
+    def donor_links(self) -> tuple[Ids, Ids]:
+        """The ids of the child and of the donor, for each donation."""
+        return donor_links(self.table)
+
+    @cached_property
+    def contributions(self) -> dict[int, float] | None:
+        """Each founder's share of the winner's weights."""
+        return donations.founder_contributions(self.table, self.record, self.winner["id"])
+
+    @cached_property
+    def front(self) -> Ids:
+        return np.flatnonzero(pareto.front(objectives(self.table, self.record.config.selection)))

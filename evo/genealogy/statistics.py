@@ -58,6 +58,9 @@ class _Generations:
         self.chances = table["fitness"].to_numpy() / self.sizes[self.of]
         fittest = np.flatnonzero(self.chances == np.maximum.reduceat(self.chances, self.starts)[self.of])
         self.fittest = fittest[fittest.searchsorted(self.starts)]
+        homes = table["island"].to_numpy() if "island" in table.column_names else np.zeros(len(table), int)
+        self.islands = np.cumsum(np.diff(self.of * (homes.max() + 1) + homes, prepend=-1) > 0) - 1
+        """By individual, a number for its generation's island."""
 
     def sum(self, values: Floats) -> Floats:
         sums: Floats = np.add.reduceat(np.where(np.isnan(values), 0, values), self.starts)
@@ -67,6 +70,17 @@ class _Generations:
         """Over those who have a value."""
         return self.sum(values) / self.sum(1.0 - np.isnan(values))
 
+    def within_islands(self, values: Floats, chances: Floats) -> Floats:
+        """The variance of a draw by these chances, where each island's number of draws is fixed."""
+        chances = np.where(np.isnan(values), 0, chances)
+        # Measured from one of the island's own, equal values have a variance of exactly 0.
+        anchors = np.zeros(self.islands[-1] + 1)
+        anchors[self.islands[chances > 0]] = values[chances > 0]
+        offsets = np.where(chances > 0, values - anchors[self.islands], 0)
+        totals = np.bincount(self.islands, chances)
+        means = np.bincount(self.islands, chances * offsets) / np.where(totals > 0, totals, 1)
+        return self.sum(chances * (offsets - means[self.islands]) ** 2) / self.sum(chances)
+
     def steps(self, values: Floats, before_mutation: Floats) -> dict[str, Floats]:
         """The columns of `_STEP`, for generation 1 and later."""
         # Measured from a member of the generation, equal values have a variance of exactly 0.
@@ -74,7 +88,7 @@ class _Generations:
         offsets = values - reference[self.of]
         plain, expected = self.mean(offsets), self.sum(self.chances * offsets)
         drawn, children = self.mean(offsets[self.parents])[1:], self.sizes[1:]
-        sd = np.sqrt(self.sum(self.chances * (offsets - expected[self.of]) ** 2)[:-1] / children)
+        sd = np.sqrt(self.within_islands(offsets, self.chances)[:-1] / children)
         inherited, developed, final = (
             self.mean(v)[1:] for v in (values[self.parents], before_mutation, values)
         )
@@ -84,7 +98,7 @@ class _Generations:
             "selection": drawn - plain[:-1],
             "sd": sd,
             "z": np.where(sd > 0, (drawn - expected[:-1]) / sd, np.nan),
-            "drift_sd": np.sqrt(self.mean((offsets - plain[self.of]) ** 2)[:-1] / children),
+            "drift_sd": np.sqrt(self.within_islands(offsets, np.ones(len(offsets)))[:-1] / children),
             "transmission": final - inherited,
             "development": developed - inherited,
             "mutation": final - developed,

@@ -34,6 +34,8 @@ class Life:
     """The parent's under `optimizer.inherit`, else empty. Training leaves the child's here."""
     warnings: list[str] = field(default_factory=list)
     """Training may add to these. The run's user sees each distinct one once."""
+    teachers: Sequence[Any] = ()
+    """With `reproduction.method = "distil"`: the donors' models, frozen and in eval mode."""
 
 
 class Organism:
@@ -91,8 +93,11 @@ class Organism:
         """Draw a training batch with `rng`, and return its loss."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, model, traits, rng)")
 
-    def evaluate(self, model: Any, traits: Traits) -> Mapping[str, float]:
-        """Named numbers, the same names every time. Called in eval mode, without gradients."""
+    def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
+        """Named numbers, the same names every time. Called in eval mode, without gradients.
+
+        The name in `selection.sharing` has an array of scores, one for each case.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, model, traits)")
 
     @property
@@ -155,8 +160,23 @@ class Organism:
         return False
 
 
+class Distilling(Organism):
+    """An organism that can take `reproduction.method = "distil"`."""
+
+    def distillation_loss(
+        self, model: Any, teachers: Sequence[Any], traits: Traits, rng: np.random.Generator
+    ) -> torch.Tensor:
+        """In place of `loss`, for a child that has donors: a batch's loss against the teachers' outputs."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define distillation_loss(self, model, teachers, traits, rng)"
+        )
+
+
 def _backward(organism: Organism, life: Life) -> None:
-    organism.loss(life.model, life.traits, life.rng).backward()
+    if life.teachers and isinstance(organism, Distilling):
+        organism.distillation_loss(life.model, life.teachers, life.traits, life.rng).backward()
+    else:
+        organism.loss(life.model, life.traits, life.rng).backward()
     if clip_norm := organism.config.optimizer.clip_norm:
         torch.nn.utils.clip_grad_norm_(life.model.parameters(), clip_norm)
 

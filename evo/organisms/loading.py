@@ -3,11 +3,12 @@
 import importlib
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import cloudpickle
 import torch
@@ -49,15 +50,30 @@ def find(name: str, folders: Sequence[Path] = ()) -> tuple[type[Organism], Path 
             f'organism cannot be {name!r}: give "my_module:MyClass" for a class in my_module.py, '
             f"or one of {', '.join(BUILT_IN)}"
         )
+    found, root = _imported(module, path, folders, f"the organism {name}")
+    return checked(found), root
+
+
+def function(name: str, folders: Sequence[Path]) -> tuple[Callable[..., Any], Path | None]:
+    """A user's `module:function`, and the folder of its source unless it is installed."""
+    module, _, path = name.partition(":")
+    if module == "__main__":
+        raise InputError(f"the function {name} cannot be stored with a run: put it into a module of its own")
+    found, root = _imported(module, path, folders, f"the function {name}")
+    if not callable(found):
+        raise InputError(f"{name} is not a function")
+    return found, root
+
+
+def _imported(module: str, path: str, folders: Sequence[Path], what: str) -> tuple[object, Path | None]:
     root = next((folder for folder in folders if package_files(folder, top(module))), None)
-    with _explaining(name, root):
+    with blaming(f"cannot load {what}", root):
         if root:
             with _importing_from(root, imported_sources(root, [module])):
                 loaded = importlib.import_module(module)
         else:
             loaded = importlib.import_module(module)
-        found = reduce(getattr, path.split("."), loaded)
-    return checked(found), root or root_of(module)
+        return reduce(getattr, path.split("."), loaded), root or root_of(module)
 
 
 def checked(candidate: object) -> type[Organism]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from evo.errors import RunFailed
 from evo.settings import Settings
 
 Floats = NDArray[np.float64]
+Role = Literal["elite", "survivor", "child"]
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,26 @@ class Goal:
 class Selection(Settings):
     risk: str | dict[str, float] = "loss"
     maximize: bool = False
-    scheme: Literal["wright-fisher", "rank", "tournament", "truncation", "none"] = "wright-fisher"
+    scheme: Literal["wright-fisher", "rank", "tournament", "truncation", "pareto", "none"] = "wright-fisher"
     form: Literal["exponential", "linear"] = "exponential"
     strength: float = Field(1.0, ge=0)
     ceiling: float | None = None
     tournament_size: int = Field(2, ge=1, le=1_000_000)
     fraction: float = Field(0.25, gt=0, le=0.5)
     elites: int = Field(0, ge=0)
+    objectives: dict[str, Literal["min", "max"]] = Field(default_factory=dict)
+    sharing: str | None = Field(None, min_length=1)
+    sharing_strength: float = Field(1.0, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _risk_from_objectives(cls, given: Any) -> Any:
+        """A model with other objectives need not report a loss."""
+        objectives = given.get("objectives") if isinstance(given, dict) else None
+        if not (objectives and isinstance(objectives, dict)) or "risk" in given or "loss" in objectives:
+            return given
+        name, direction = next(iter(objectives.items()))
+        return {"risk": name, "maximize": direction == "max"} | given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -47,6 +61,12 @@ class Selection(Settings):
             raise ValueError('strength = 0 is pure drift only with scheme = "wright-fisher"')
         if self.scheme == "none" and self.elites:
             raise ValueError('scheme = "none" keeps every line, so it has no elites')
+        if self.scheme == "pareto" and len(self.objectives) < 2:
+            raise ValueError(
+                'scheme = "pareto" needs two or more objectives, as in { loss = "min", size = "min" }'
+            )
+        if self.sharing and (self.scheme == "pareto" or self.form == "linear"):
+            raise ValueError('sharing cannot be combined with scheme = "pareto" or form = "linear"')
         if self.form == "linear" and self.scheme != "wright-fisher":
             raise ValueError('form = "linear" belongs to the wright-fisher scheme')
         if self.form == "linear" and self.ceiling is None and self.metric_weights != {"excess": 1}:
@@ -67,9 +87,13 @@ class Selection(Settings):
         return Goal("score" if others or weight != -1 else name, -1)
 
     @property
+    def has_tournaments(self) -> bool:
+        return self.scheme in ("tournament", "pareto")
+
+    @property
     def is_off(self) -> bool:
         """Whether every finite risk has the same fitness."""
-        by_chance = self.strength == 0 or (self.scheme == "tournament" and self.tournament_size == 1)
+        by_chance = self.strength == 0 or (self.has_tournaments and self.tournament_size == 1)
         return self.scheme == "none" or (by_chance and not self.elites)
 
     @property
@@ -83,14 +107,16 @@ class Offspring:
     """One place in the next generation. An elite is an exact copy; a survivor trains on, unmutated."""
 
     parent_slot: int
-    role: Literal["elite", "survivor", "child"]
+    role: Role
 
 
 def risk(selection: Selection, metrics: Mapping[str, float]) -> float:
     weights = selection.metric_weights
-    if missing := [name for name in weights if name not in metrics]:
+    cases = [selection.sharing] if selection.sharing else []
+    needed = {"risk": list(weights), "objectives": list(selection.objectives), "sharing": cases}
+    for key, name in ((key, name) for key, names in needed.items() for name in names if name not in metrics):
         raise RunFailed(
-            f"selection.risk needs the metric {missing[0]!r}, "
+            f"selection.{key} needs the metric {name!r}, "
             f"but the organism reports only: {', '.join(metrics) or 'nothing'}"
         )
     return sum(weight * metrics[name] for name, weight in weights.items() if weight)
@@ -123,11 +149,24 @@ def draw(selection: Selection, risks: Floats, children: int, rng: np.random.Gene
     ]
 
 
-def unmutated(selection: Selection, fertile: int, children: int) -> int:
-    """How many of the first slots that `draw` fills keep their parent's traits."""
+def roles(selection: Selection, fertile: int, children: int) -> list[Role]:
+    """Those that `draw` gives its slots, where so many have a finite risk."""
     if selection.scheme == "none":
-        return children
-    return _parent_odds(selection.model_copy(update={"strength": 0}), np.zeros(fertile), children)[0]
+        return ["survivor"] * children
+    kept = _parent_odds(selection.model_copy(update={"strength": 0}), np.zeros(fertile), children)[0]
+    return [
+        "child" if slot >= kept else "elite" if slot < selection.elites else "survivor"
+        for slot in range(children)
+    ]
+
+
+def odds(
+    selection: Selection, risks: Floats, children: int, rng: np.random.Generator
+) -> tuple[list[int], Floats]:
+    """The slots with a finite risk, best first; and by slot, the chance in one of `draw`'s draws."""
+    order, chances = _ranking(risks, rng.permutation(len(risks))), np.zeros(len(risks))
+    chances[order] = _parent_odds(selection, risks[order], children)[1]
+    return order.tolist(), chances
 
 
 def _ranking(risks: Floats, tie_break: NDArray[np.int64]) -> NDArray[np.intp]:
@@ -149,7 +188,7 @@ def _parent_odds(selection: Selection, risks: Floats, children: int) -> tuple[in
             weights = _wright_fisher(selection, risks)
         case "rank":
             weights = from_worst
-        case "tournament":
+        case "tournament" | "pareto":
             # The winner has this rank if all entrants have it or a worse one, but not all a worse one.
             entrants = selection.tournament_size
             weights = (from_worst / count) ** entrants - ((from_worst - 1) / count) ** entrants

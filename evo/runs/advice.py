@@ -17,7 +17,7 @@ def config_warnings(config: Config) -> list[str]:
 
 
 def _ignored(config: Config) -> Iterator[str]:
-    chosen, inherit = config.selection, config.population.inherit
+    chosen, mating, inherit = config.selection, config.reproduction, config.population.inherit
     is_exponential = chosen.scheme == "wright-fisher" and chosen.form == "exponential"
     replaced = "as the trait {} replaces it".format
     # Each row: keys, whether they are without effect, and why.
@@ -30,8 +30,35 @@ def _ignored(config: Config) -> Iterator[str]:
         (["selection.ceiling"], chosen.form != "linear", 'without selection.form = "linear"'),
         (
             ["selection.tournament_size"],
-            chosen.scheme != "tournament",
+            not chosen.has_tournaments,
             'without selection.scheme = "tournament"',
+        ),
+        (["selection.sharing_strength"], not chosen.sharing, "without selection.sharing"),
+        (
+            ["selection.objectives"],
+            chosen.scheme != "pareto" and not chosen.is_off,
+            'on selection without selection.scheme = "pareto"',
+        ),
+        (
+            [f"reproduction.{key}" for key in ("rate", "method", "mate")],
+            mating.parents == 1,
+            "without reproduction.parents of 2 or more",
+        ),
+        (["reproduction.imitation"], mating.method != "distil", 'without reproduction.method = "distil"'),
+        (
+            ["reproduction.parents"],
+            mating.method == "distil" and not config.development.steps,
+            'with reproduction.method = "distil" and no development.steps',
+        ),
+        (
+            ["population.migration.every", "population.migration.count"],
+            config.population.islands == 1,
+            "without population.islands",
+        ),
+        (
+            ["population.migration.count"],
+            config.population.islands > 1 and not config.population.migration.every,
+            "without population.migration.every",
         ),
         (["selection.fraction"], chosen.scheme != "truncation", 'without selection.scheme = "truncation"'),
         (["development.lr", "founders.lr", "base.lr"], "lr" in config.traits, replaced("lr")),
@@ -90,9 +117,11 @@ def _selection(config: Config) -> Iterator[str]:
             yield f"selection.maximize selects the highest {name}: name the metric in selection.risk"
         if not chosen.maximize and weight > 0 and higher and not lower:
             yield f"selection favours the lowest {name}: set selection.maximize = true for the highest"
-    if chosen.elites == config.population.size and config.generations:
+    if chosen.elites * config.population.islands == config.population.size and config.generations:
         yield "selection.elites is the whole population, so nobody trains after the founders"
-    if chosen.scheme == "tournament" and chosen.tournament_size == 1:
+    if chosen.strength == 0 and config.reproduction.parents > 1 and config.reproduction.mate != "fitness":
+        yield f'reproduction.mate = "{config.reproduction.mate}" selects donors even at a strength of 0'
+    if chosen.has_tournaments and chosen.tournament_size == 1:
         yield "selection.tournament_size = 1 is pure drift"
 
 

@@ -18,6 +18,7 @@ from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.packing import Packed, pack
 from evo.organisms.sources import package_files, root_of, top
+from evo.runs import donation
 from evo.runs.changing import base_name, changed_config, stretched_schedule
 from evo.runs.verification import lost_rows
 from evo.runs.view import described_change
@@ -90,6 +91,20 @@ def _amend(
         kind = loading.stored(name, run.code)
     config = changed_config(run, state.generation, overrides, kind, "a resume")
     config = config.model_copy(update={"organism": name})
+    if (
+        config.reproduction.parents > 1
+        and state.last
+        and individuals.DONORS.name not in state.last.column_names
+    ):
+        raise InputError("a resume cannot give a run donors, for which its table has no column: fork it")
+    if packed:
+        packed = donation.together(packed, donation.function_sources(config, _source_folders(run)))
+    else:
+        donation.check_has_function(config, run.code)
+    if packed and not packed.files:
+        raise InputError(
+            f"{name} is installed, so the run has no copy to update: each start takes it as it is"
+        )
     fitness = None if state.last is None else fitness_under(run, config, state.last)
 
     fields: dict[str, Any] = {"config": config, "base": base_name(record, config)}
@@ -117,22 +132,23 @@ def _record_change(writer: Writer, at: int, fields: Mapping[str, Any]) -> None:
 
 def _from_source(run: StoredRun) -> tuple[type[Organism], Path | None]:
     name, files = run.config.organism, code.read(run, run.record)
-    if not files:
-        raise InputError(
-            f"{name} is installed, so the run has no copy to update: each start takes it as it is"
-        )
     if code.PICKLED_CLASS in files:
         raise InputError(
             f"{name} was stored from a notebook or a script, not from a module's file: "
             "give the new class to evo.amend(run, organism=...)"
         )
-    # A run of format 1 does not know its source.
-    folders = [*([Path(run.record.source)] if run.record.source else []), Path.cwd()]
-    package = top(name.partition(":")[0])
+    folders, package = _source_folders(run), top(name.partition(":")[0])
+    if not package_files(run.code, package):  # It is installed.
+        return loading.find(name)[0], None
     if not any(package_files(folder, package) for folder in folders):
         looked = " or in ".join(map(str, dict.fromkeys(folders)))
         raise InputError(f"the module {package} is not in {looked}: resume from the folder that has it")
     return loading.find(name, folders)
+
+
+def _source_folders(run: StoredRun) -> list[Path]:
+    """A run of format 1 does not know its own."""
+    return [*([Path(run.record.source)] if run.record.source else []), Path.cwd()]
 
 
 def _is_new(run: StoredRun, packed: Packed) -> bool:

@@ -13,6 +13,7 @@ from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.population.traits import Trait, traits_in
 from evo.runs.definition import overridden, with_task
+from evo.runs.donation import check_can_distil
 from evo.settings import validated
 from evo.storage import individuals
 from evo.storage.record import Record
@@ -46,6 +47,11 @@ def changed_config(
         if old.task[key] != new.task[key]:
             warn(f"prepare() reads task.{key} and is not run again, so what it made keeps the old value")
     if at >= 0:
+        columns = individuals.read_generation(run, at).column_names
+        if unknown := [name for name in new.selection.objectives if f"metric_{name}" not in columns]:
+            raise InputError(
+                f"selection.objectives needs the metric {unknown[0]!r}, which the run does not have"
+            )
         for message in _consequences(run, at, new):
             warn(message)
     return new
@@ -86,7 +92,9 @@ def _check_allowed(old: Config, new: Config, kind: type[Organism], who: str) -> 
 
     if old.founders.checkpoints != new.founders.checkpoints:
         raise InputError(f"{who} cannot change founders.checkpoints: they are read when a run is made")
+    check_can_distil(new, kind)
     keys = [key for key in differences(old, new) if key.startswith(_FIXED) and not is_free(key)]
+    keys += [key for key in differences(old, new) if key in ("population.islands", "selection.sharing")]
     for name in old.traits | new.traits:
         if name not in old.traits or name not in new.traits:
             keys.append(f"traits.{name}")

@@ -6,7 +6,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.organisms.packing import Packed, note_prepared, pack
 from evo.organisms.sources import root_of
+from evo.runs import donation
 from evo.runs.config_files import MAX_DEPTH, check_depth, read_config
 from evo.settings import validated
 
@@ -34,16 +35,21 @@ class Definition:
     """The folder of the organism's source, unless it is installed."""
     from_memory: bool = False
     """Whether the caller gave the class, and not its name."""
+    function: Packed = field(default_factory=lambda: Packed({}, None, None))
+    """The sources of its own `reproduction.method`."""
 
     def packed(self) -> Packed:
+        return donation.together(self._packed_organism(), self.function)
+
+    def _packed_organism(self) -> Packed:
         return pack(self.organism, self.config.organism, self.code_root, from_memory=self.from_memory)
 
     @contextmanager
     def preparing(self) -> Iterator[Packed]:
         """The code as it is before a block that runs the class's `prepare`."""
-        packed = self.packed()
+        packed = self._packed_organism()
         try:
-            yield packed
+            yield donation.together(packed, self.function)
         finally:
             if self.from_memory:
                 note_prepared(self.organism, packed)
@@ -58,10 +64,12 @@ def load_definition(
     if organism is not None:
         overrides["organism"] = loading.reference(loading.checked(organism))
     config = validated(Config, overridden(tables, overrides))
+    function = donation.function_sources(config, [folder, Path.cwd()])
     if organism is None:
         organism, code_root = loading.find(config.organism, [folder, Path.cwd()])
     else:
         code_root = root_of(organism.__module__)
+    donation.check_can_distil(config, organism)
     task = {
         key: _beside(folder, value) if _is_path(organism, key) and f"task.{key}" not in overrides else value
         for key, value in config.task.items()
@@ -71,7 +79,7 @@ def load_definition(
     config = config.model_copy(
         update={"founders": config.founders.model_copy(update={"checkpoints": checkpoints})}
     )
-    return Definition(with_task(config, organism, task), organism, code_root, from_memory)
+    return Definition(with_task(config, organism, task), organism, code_root, from_memory, function)
 
 
 def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any]) -> Config:
@@ -134,8 +142,8 @@ def _plain(value: Any) -> Any:
 
 
 def _is_path(organism: type[Organism], key: str) -> bool:
-    field = organism.Settings.model_fields.get(key)
-    return field is not None and "Path" in str(field.annotation)
+    declared = organism.Settings.model_fields.get(key)
+    return declared is not None and "Path" in str(declared.annotation)
 
 
 def _beside(folder: Path, value: Any) -> Any:

@@ -9,6 +9,7 @@ from evo.engine.state import LoopState
 from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.runs.changing import base_name, changed_config
+from evo.runs.donation import check_has_function
 from evo.runs.replaying import offer, with_weights
 from evo.runs.verification import generation_damage
 from evo.storage import copying, individuals, retention
@@ -42,6 +43,7 @@ def fork(
     config = changed_config(
         source, at, overrides or {}, loading.stored(old.config.organism, source.code), "a fork"
     )
+    check_has_function(config, source.code)
     here = Origin(id=old.id, name=source.name, generation=at, changes=old.changes, **old.stretch_fields())
     record = Record(
         **old.stretch_fields() | {"config": config, "base": base_name(old, config)},
@@ -57,7 +59,7 @@ def fork(
             raise InputError(f"cannot fork at generation {at}: {damage[0]}")
         copying.copy_inputs(source, draft)
         copying.copy_table(
-            source, draft, at, fitness_under(draft, config, individuals.read_generation(source, at))
+            source, draft, at, fitness_under(source, config, individuals.read_generation(source, at))
         )
         copying.copy_weights(source, draft, at, LoopState.read(draft).best)
     return located(out)

@@ -96,7 +96,7 @@ def export(
         with blaming("the export failed", folder.code, RunFailed):
             own_format = organism.export(model, draft)
         if not own_format:
-            replace(checkpoint, optimizer={}).write(draft / _WEIGHTS)
+            replace(checkpoint, optimizer={}, scores=None).write(draft / _WEIGHTS)
             # `build` may read the data, as for a vocabulary.
             for needed in (folder.data, folder.code) if data else (folder.code,):
                 if needed.exists():

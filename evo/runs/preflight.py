@@ -83,6 +83,9 @@ def _shrunk(config: Config) -> dict[str, object]:
         else max(min(config.population.size, 8), 2),
         "evaluation.sequences": min(config.evaluation.sequences or _SEQUENCES, _SEQUENCES),
         "ecology.prefixes": _SEQUENCES,
+        "population.islands": 1,
+        "reproduction.parents": min(config.reproduction.parents, 2),
+        "reproduction.rate": 1,
         "selection.elites": 0,
         "selection.form": "exponential",  # Barely trained models may all be above a ceiling.
         "selection.scheme": "wright-fisher",

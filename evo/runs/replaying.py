@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from evo.engine.births import Batch, Birth
+from evo.engine.births import Batch, Birth, Parent
 from evo.engine.devices import choose_device
-from evo.engine.planning import births_after
-from evo.engine.rows import resolved_selection
+from evo.engine.planning import recorded_births
 from evo.engine.worker import Worker
 from evo.errors import RunFailed
 from evo.genealogy.queries import Individual, open_genealogy
@@ -86,7 +86,7 @@ def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
         with closing(worker.checkpoints):
             for index, births in enumerate(generations):
                 worker.develop(
-                    Batch([replace(_from_replayed_parent(b, hashes), ticket=b.id) for b in births])
+                    Batch([replace(b.located(partial(_as_replayed, hashes)), ticket=b.id) for b in births])
                 )
                 stored = worker.checkpoints.stored([birth.id for birth in births]).result()
                 hashes |= {birth.id: one.sha256 for birth, one in zip(births, stored, strict=True)}
@@ -101,9 +101,9 @@ def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
     while slots:
         settings = run.record.settings_at(generation)
         last = individuals.read_generation(run, generation - 1) if generation else None
-        planned = births_after(last, settings, resolved_selection(run, settings.config))
+        planned = recorded_births(individuals.read_generation(run, generation), last, settings)
         needed.append([planned[slot] for slot in sorted(slots)])
-        parents = {birth.parent for birth in needed[-1] if birth.parent}
+        parents = {source for birth in needed[-1] for source in birth.sources.values()}
         slots = {
             p.slot
             for p in parents
@@ -113,10 +113,10 @@ def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
     return needed[::-1]
 
 
-def _from_replayed_parent(birth: Birth, hashes: dict[int, str | None]) -> Birth:
-    """A parent that came out differently is still the one to go on from, so that the end can be compared."""
-    if birth.parent is None or birth.parent_id not in hashes:
-        return birth
-    if (sha256 := hashes[birth.parent_id]) is None:
-        raise RunFailed(f"individual {birth.parent_id} fails when it is made again, as it did not in the run")
-    return replace(birth, parent=replace(birth.parent, sha256=sha256, ticket=birth.parent_id))
+def _as_replayed(hashes: dict[int, str | None], individual: int, source: Parent) -> Parent:
+    """One that came out differently is still the one to go on from, so that the end can be compared."""
+    if individual not in hashes:
+        return source
+    if (sha256 := hashes[individual]) is None:
+        raise RunFailed(f"individual {individual} fails when it is made again, as it did not in the run")
+    return replace(source, sha256=sha256, ticket=individual)

@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from ecology import InputError
+from evo.config import Population
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.locations import Located
+from evo.population import islands
 from evo.storage import individuals, retention
 from evo.storage.arrays import read_arrays
 from evo.storage.individuals import Row
@@ -83,7 +85,7 @@ def check_resumable(run: StoredRun) -> None:
     """Raise RunFailed, with the way to go on, if the next generation's parents cannot be read."""
     _read_inputs(run)
     config, last = run.config, individuals.last_generation(run)
-    needed = config.population.inherit == "weights" or config.selection.elites
+    needed = config.passes_on_weights or config.selection.elites
     if last is not None and needed and (damage := generation_damage(run, last)):
         raise RunFailed(f"{damage[0]}. {_advice(run)}")
 
@@ -184,17 +186,23 @@ def _table_problems(run: StoredRun) -> Iterator[str]:
             if table["generation"][0].as_py() != generation or name != expected:
                 yield f"generation {generation} is missing from {run.path / expected}"
                 return
-            size = run.record.settings_at(generation).config.population.size
-            yield from (f"generation {generation}: {p}" for p in _generation_problems(table, previous, size))
+            population = run.record.settings_at(generation).config.population
+            yield from (
+                f"generation {generation}: {p}" for p in _generation_problems(table, previous, population)
+            )
             previous, generation = table, generation + 1
 
 
-def _generation_problems(table: pa.Table, previous: pa.Table | None, size: int) -> Iterator[str]:
+def _generation_problems(table: pa.Table, previous: pa.Table | None, population: Population) -> Iterator[str]:
     first_id = 0 if previous is None else previous["id"][-1].as_py() + 1
     slots = np.arange(len(table))
     fitness, finite = table["fitness"].to_numpy(), np.isfinite(table["risk"].to_numpy())
-    if len(table) != size:
-        yield f"it has {len(table)} individuals instead of {size}"
+    if len(table) != population.size:
+        yield f"it has {len(table)} individuals instead of {population.size}"
+    if population.islands > 1 and not np.array_equal(
+        table["island"], islands.of_slots(len(table), population.islands)
+    ):
+        yield "the islands are not runs of slots of even size"
     if not (np.array_equal(table["slot"], slots) and np.array_equal(table["id"], first_id + slots)):
         yield "ids and slots do not count up"
     if not (abs(fitness.mean() - 1) < 1e-9 and (fitness >= 0).all()):
@@ -210,3 +218,7 @@ def _generation_problems(table: pa.Table, previous: pa.Table | None, size: int) 
         possible = previous["id"].to_numpy()[previous["fitness"].to_numpy() > 0]
     if not np.isin(parents, possible).all():
         yield "a parent is not a fertile member of the generation before"
+    children, donors = individuals.donor_links(table)
+    sound = [] if previous is None else previous["id"].to_numpy()[np.isfinite(previous["risk"].to_numpy())]
+    if not np.isin(donors, sound).all() or (parents.take(children - first_id, mode="clip") == donors).any():
+        yield "a donor is the parent, or no member of the generation before with a finite risk"

@@ -11,20 +11,26 @@ from evo.storage.run import CALIBRATION, DATA, ECOLOGY, FOUNDERS, SHARED, Stored
 
 def copy_inputs(source: StoredRun, draft: StoredRun) -> None:
     bases = {stretch.base for stretch in draft.record.past}
-    names = {DATA, ECOLOGY, CALIBRATION, FOUNDERS, SHARED, *source.code_names(), *bases}
+    # One by one, as after a replay they may lie in two places.
+    shared = (f"{SHARED}/{file}" for file in source.store.list(SHARED))
+    names = {DATA, ECOLOGY, CALIBRATION, FOUNDERS, *shared, *source.code_names(), *bases}
     for name in filter(source.store.exists, names):
         _copy(source, draft, name)
 
 
 def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray) -> None:
     """Up to generation `at`, which gets a new fitness."""
-    last = individuals.block_name(at)
-    for name in individuals.block_names(source):
-        if name < last:
+    last, has_donors = individuals.block_name(at), draft.config.reproduction.parents > 1
+    for name in (name for name in individuals.block_names(source) if name <= last):
+        if name < last and not has_donors:
             _copy(source, draft, name)
-    block = individuals.read_block(source, last)
-    block = block.slice(0, block["generation"].to_numpy().searchsorted(at + 1))
-    (draft.folder / last).write_bytes(individuals.encoded(individuals.with_last_fitness(block, fitness)))
+            continue
+        block = individuals.read_block(source, name)
+        block = individuals.with_donor_column(block) if has_donors else block
+        if name == last:
+            block = block.slice(0, block["generation"].to_numpy().searchsorted(at + 1))
+            block = individuals.with_last_fitness(block, fitness)
+        (draft.folder / name).write_bytes(individuals.encoded(block))
 
 
 def copy_weights(source: StoredRun, draft: StoredRun, at: int, best: Row | None) -> None:
@@ -42,7 +48,7 @@ def _copy(source: StoredRun, draft: StoredRun, name: str) -> None:
     copy = draft.folder / name
     if source.store.list(name):
         shutil.copytree(source.store.local(name), copy, dirs_exist_ok=True)
-    elif name not in (DATA, FOUNDERS, SHARED):  # Which may be empty folders.
-        copy.parent.mkdir(exist_ok=True)
+    elif name not in (DATA, FOUNDERS):  # Which may be empty folders.
+        copy.parent.mkdir(parents=True, exist_ok=True)
         with source.store.fetched(name) as original:
             shutil.copyfile(original, copy)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ecology import InputError
 from evo.config import Config
 from evo.errors import WorkerFault, is_mount_fault, warn
+from evo.population.selection import Selection
 from evo.storage.run import TABLE, StoredRun
 from evo.storage.writer import Writer
 
@@ -25,6 +26,7 @@ NO_PARENT = -1
 Row = dict[str, Any]
 
 ERROR = pa.field("error", pa.string())
+DONORS = pa.field("donor_ids", pa.list_(pa.field("element", pa.int64())))
 _TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: pa.string()}
 
 
@@ -37,6 +39,8 @@ def schema(config: Config, metrics: Sequence[str]) -> pa.Schema:
     return pa.schema(
         [
             *((name, pa.int64()) for name in ("id", "generation", "slot", "parent_id")),
+            *([DONORS] if config.reproduction.parents > 1 else ()),
+            *([("island", pa.int64())] if config.population.islands > 1 else ()),
             ("risk", pa.float64()),
             ("fitness", pa.float64()),
             ("weights_sha256", pa.string()),
@@ -133,6 +137,38 @@ def parent_ids(table: pa.Table) -> NDArray[np.int64]:
     """By row; NO_PARENT for a founder."""
     parents: NDArray[np.int64] = table["parent_id"].fill_null(NO_PARENT).to_numpy()
     return parents
+
+
+def donor_links(table: pa.Table) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The ids of the child and of the donor, for each donation in order."""
+    if DONORS.name not in table.column_names or not len(table):
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    lists = table[DONORS.name].combine_chunks()
+    return np.repeat(table["id"].to_numpy(), lists.value_lengths().to_numpy()), lists.flatten().to_numpy()
+
+
+def with_donor_column(table: pa.Table) -> pa.Table:
+    if DONORS.name in table.column_names:
+        return table
+    return table.add_column(
+        table.column_names.index("parent_id") + 1, DONORS, pa.array([[]] * len(table), DONORS.type)
+    )
+
+
+def objectives(table: pa.Table, selection: Selection) -> NDArray[np.float64]:
+    """[row, objective], with lower values better. Without any, the risk is the one."""
+    signs = {f"metric_{name}": 1 if way == "min" else -1 for name, way in selection.objectives.items()}
+    return np.column_stack(
+        [sign * table[column].to_numpy() for column, sign in (signs or {"risk": 1}).items()]
+    )
+
+
+def fertility(table: pa.Table, selection: Selection) -> NDArray[np.bool_]:
+    """Who can be a parent or a donor: all that selection reads of them is finite."""
+    metrics = list(selection.objectives) if selection.scheme == "pareto" else []
+    metrics += [selection.sharing] if selection.sharing else []
+    columns = [table[name].to_numpy() for name in ("risk", *(f"metric_{metric}" for metric in metrics))]
+    return np.asarray(np.isfinite(columns).all(0))
 
 
 def best_row(table: pa.Table, so_far: Row | None = None) -> Row | None:

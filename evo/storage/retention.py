@@ -73,7 +73,9 @@ def _remove_others(writer: Writer, prefix: str, files: list[str], kept: list[Row
 
 
 def _parents(run: StoredRun, generation: int) -> list[Row]:
-    ids = set(individuals.parent_ids(individuals.read_generation(run, generation + 1)).tolist())
+    """And donors."""
+    children = individuals.read_generation(run, generation + 1)
+    ids = {*individuals.parent_ids(children).tolist(), *individuals.donor_links(children)[1].tolist()}
     return [row for row in weighted_rows(run, generation) if row["id"] in ids]
 
 

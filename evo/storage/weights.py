@@ -13,12 +13,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
 from evo.errors import MOUNT_FAULTS, RunFailed, WorkerFault, error_number
 from evo.rules import LATEST, RULES, Rules
-from evo.storage import model_state
+from evo.storage import model_state, scores
 from evo.storage.model_state import Tensors
 from evo.storage.run import StoredRun, shared_name, weights_of
 
@@ -56,6 +57,7 @@ class Checkpoint:
     So the hash does not depend on which are shared.
     """
     shared: Shared | None = None
+    scores: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -85,11 +87,13 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 recorded = file.metadata() or {}
+            by_case = tensors.pop(scores.TENSOR).numpy() if scores.DIGEST in recorded else None
             checkpoint = cls(
                 {name: tensor for name, tensor in tensors.items() if not name.startswith(_OPTIMIZER)},
                 {n.removeprefix(_OPTIMIZER): t for n, t in tensors.items() if n.startswith(_OPTIMIZER)},
                 frozenset(json.loads(recorded.get("frozen", "[]"))),
                 Shared(**json.loads(recorded["shared"])) if "shared" in recorded else None,
+                by_case,
             )
             sound = recorded == checkpoint._metadata() and sha256 in (None, checkpoint.sha256)
         except FileNotFoundError as error:
@@ -129,7 +133,8 @@ class Checkpoint:
 
     def write(self, path: Path) -> None:
         optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
-        tensors = {name: t.cpu().contiguous() for name, t in {**self.weights, **optimizer}.items()}
+        by_case = {} if self.scores is None else {scores.TENSOR: torch.tensor(self.scores)}
+        tensors = {name: t.cpu().contiguous() for name, t in {**self.weights, **optimizer, **by_case}.items()}
         # The call behind safetensors.torch.save_file, whose checks take longer than a small model's write.
         specs = {
             name: TensorSpec(
@@ -164,6 +169,8 @@ class Checkpoint:
 
     def _metadata(self) -> dict[str, str]:
         fields = {"weights_sha256": self.sha256, "optimizer_sha256": _sha256(self.optimizer, {})}
+        if self.scores is not None:
+            fields[scores.DIGEST] = scores.digest(self.scores)
         if self.frozen:
             fields["frozen"] = json.dumps(sorted(self.frozen))
         if self.shared:

@@ -16,7 +16,11 @@ from evo.storage.record import Origin, Stretch
 from evo.storage.run import StoredRun, absence, runs_under
 from evo.storage.stores import open_store
 
-DRAWING = tuple(f"selection.{name}" for name in Selection.model_fields if name not in ("risk", "maximize"))
+_MEASURING = ("risk", "maximize", "objectives", "sharing")
+DRAWING = (
+    *(f"selection.{name}" for name in Selection.model_fields if name not in _MEASURING),
+    "reproduction.mate",
+)
 """The settings that say how parents are drawn, which a neutral control does not share."""
 # A run that is cut short is the same run as far as it goes.
 _WITHOUT_EFFECT = ("checkpoint.", "resources.", "stopping.hours", "development.on_error")
@@ -42,7 +46,10 @@ class Condition:
 
     @property
     def neutral(self) -> bool:
-        return self.config.selection.strength == 0 and not self.config.selection.elites
+        chosen, mating = self.config.selection, self.config.reproduction
+        return (
+            chosen.strength == 0 and not chosen.elites and (mating.mate == "fitness" or mating.parents == 1)
+        )
 
     @property
     def is_baseline(self) -> bool:

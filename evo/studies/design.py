@@ -18,6 +18,7 @@ from evo.population.selection import Selection
 from evo.runs.amending import amend
 from evo.runs.creation import check_same
 from evo.runs.definition import Definition, Source, load_definition
+from evo.settings import flattened
 from evo.storage.drafts import check_vacant, is_unfinished
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
@@ -27,7 +28,7 @@ from evo.studies.replicates import Replicates
 MAX_RUNS = 1000
 _NAME_LENGTH = 80
 _TWINS = {
-    name: {key: getattr(chosen, key.removeprefix("selection.")) for key in DRAWING}
+    name: {key: flattened(Config(selection=chosen).model_dump())[key] for key in DRAWING}
     for name, chosen in (("neutral", Selection(strength=0)), ("baseline", Selection(scheme="none")))
 }
 # A baseline is compared at the generation that its twin reached, so it must not end earlier.
@@ -135,6 +136,8 @@ def _swept(config: Config, trait: str, values: Sequence[Any], given: Sequence[st
         "generations": 0,
         "population.size": len(values),
         "selection.elites": 0,
+        **({"population.islands": 1, "population.migration": {}} if config.population.islands > 1 else {}),
+        **({"reproduction": {}} if config.reproduction.parents > 1 else {}),
         f"traits.{trait}.grid": list(values),
         f"traits.{trait}.initial": None,
     }

@@ -107,6 +107,9 @@ def create_specialists(run: Located, out: Located, corpus: Corpora = ()) -> list
     alone = {
         "generations": state.generation if state.early_end else config.generations,
         "population.size": 1,
+        "population.islands": 1,
+        "population.migration": {},
+        "reproduction": {},
         "traits": traits,
         "base.traits": {name: value for name, value in config.base.traits.items() if name in traits},
         "selection": Selection().model_dump(),

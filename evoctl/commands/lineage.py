@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ecology import InputError
 from ecology.writing import write_whole
 from evoctl.options import Individual, Run, Source, opened
 from evoctl.output import JsonFlag, print_json, print_table, say, shown
@@ -68,9 +67,23 @@ def show(run: Run, individual: Individual, redis: Source = None, as_json: JsonFl
 
 
 @app.command()
-def ancestors(run: Run, individual: Individual, redis: Source = None, as_json: JsonFlag = False) -> None:
+def ancestors(
+    run: Run,
+    individual: Individual,
+    donors: Annotated[bool, typer.Option("--donors", help="Also its donors, and all behind them.")] = False,
+    redis: Source = None,
+    as_json: JsonFlag = False,
+) -> None:
     """From an individual back to its founder: the schedule by which it was trained."""
-    _print_rows(opened(run, redis).ancestors(individual), as_json)
+    _print_rows(opened(run, redis).ancestors(individual, donors=donors), as_json)
+
+
+@app.command()
+def front(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
+    """The individuals that no other beats on all of selection.objectives."""
+    genealogy = opened(run, redis)
+    objectives = [f"metric_{name}" for name in genealogy.record.config.selection.objectives]
+    _print_rows(genealogy.front().to_pylist(), as_json, objectives)
 
 
 @app.command()
@@ -138,15 +151,11 @@ def export(
     redis: Source = None,
 ) -> None:
     """Write the ancestry of the last generation and of the best individual, for another tool."""
-    from evo.genealogy.exports import FORMATS
     from evo.runs.view import check_outside_runs
 
     if out:
         check_outside_runs(out)
-    table = opened(run, redis).tree(everyone=everyone, fold=fold, with_best=True)
-    if not len(table):
-        raise InputError("the run has no individuals yet")
-    pieces = (piece.encode() for piece in FORMATS[format](table))
+    pieces = (piece.encode() for piece in opened(run, redis).exported(format, everyone=everyone, fold=fold))
     if out:
         write_whole(out, pieces)
     else:
@@ -174,8 +183,9 @@ def _print_rows(rows: Sequence[Row], as_json: bool, also: Sequence[str] = ()) ->
     if not rows:
         return typer.echo("None.")
     traits, metrics = ([key for key in rows[0] if key.startswith(kind)] for kind in ("trait_", "metric_"))
-    keys = ["id", "generation", "parent_id", "risk", "fitness", *traits, *metrics[:_METRICS_IN_A_TABLE]]
-    keys = list(dict.fromkeys([*keys, *also]))
+    extra = [key for key in ("donor_ids", "island") if key in rows[0]]
+    keys = ["id", "generation", "parent_id", *extra, "risk", "fitness", *traits]
+    keys = list(dict.fromkeys([*keys, *metrics[:_METRICS_IN_A_TABLE], *also]))
     print_table(keys, ([row[key] for key in keys] for row in rows))
     if len(metrics) > _METRICS_IN_A_TABLE:
         typer.echo(f"--json has all {len(metrics)} metrics.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from evoctl.report import selection, trees, trends, worlds
+from evoctl.report import breeding, selection, trees, trends, worlds
 from evoctl.report.data import ReportData
 
 TITLES = {
@@ -10,6 +10,7 @@ TITLES = {
     "genealogy": "Genealogy",
     "survivors": "Survivors' tree",
     "founders": "Muller plot",
+    "front": "Pareto front",
     "selection": "Selection",
     "ecology": "Worlds told apart",
     "metrics": "Metrics",
@@ -18,7 +19,7 @@ TITLES = {
 
 def caption(figure: str, data: ReportData) -> str:
     sentences = _SENTENCES[figure](data)
-    if data.marks:
+    if data.marks and figure != "front":
         sentences["Any dotted line marks the last generation before a fork or a change of settings."] = True
     return " ".join(sentence for sentence, holds in sentences.items() if holds)
 
@@ -51,7 +52,11 @@ def _genealogy(data: ReportData) -> dict[str, bool]:
         ),
         "Dark lines lead from parent to child into the last generation.": data.last > 0,
         "The red one leads to the winner.": len(data.line) > 1,
-        "Height has no meaning.": True,
+        "Dashed orange lines come from donors; where there are many, only those of the winner's line.": bool(
+            len(data.donor_links[0])
+        ),
+        "Blue lines part the islands, with island 0 at the bottom.": bool(data.shores),
+        "Otherwise height has no meaning." if data.shores else "Height has no meaning.": True,
     }
 
 
@@ -67,6 +72,13 @@ def _founders(data: ReportData) -> dict[str, bool]:
     return {
         "Each band holds the descendants of one founder.": True,
         "From the dashed line on, all descend from one.": bool(data.pedigree.fixation()),
+    }
+
+
+def _front(data: ReportData) -> dict[str, bool]:
+    return {
+        "No individual of the run beats one of the front on all objectives.": True,
+        "Of a large run, some are drawn.": len(breeding.scatters(data)[0].ids) < (~data.diverged).sum(),
     }
 
 
@@ -101,6 +113,7 @@ _SENTENCES = {
     "genealogy": _genealogy,
     "survivors": _survivors,
     "founders": _founders,
+    "front": _front,
     "selection": _selection,
     "ecology": _ecology,
     "metrics": _metrics,

@@ -5,10 +5,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from evo.genealogy.pedigree import Ids
 from evo.genealogy.snapshot import Snapshot
 from evo.genealogy.statistics import floats
 from evo.population.selection import Goal
 from evoctl.report.curves import Census, Quantity, Spread
+from evoctl.report.layout import Window
+
+MOST_DONATIONS = 400
 
 
 class ReportData(Snapshot):
@@ -30,6 +34,30 @@ class ReportData(Snapshot):
     def diverged(self) -> NDArray[np.bool_]:
         """By id."""
         return np.isnan(floats(self.table, "risk"))
+
+    @cached_property
+    def islands(self) -> Ids | None:
+        """By id."""
+        return self.table["island"].to_numpy() if "island" in self.table.column_names else None
+
+    @cached_property
+    def shores(self) -> list[float]:
+        """The heights between islands, as they are in the last generation."""
+        if self.islands is None:
+            return []
+        sizes = np.bincount(self.islands[self.pedigree.living])
+        return [float(height) for height in sizes.cumsum()[:-1] / sizes.sum()]
+
+    def window(self, last: int, width: int, also: int | None = None) -> Window:
+        return Window.of(self.pedigree, self.winner["id"], last, width, also, self.islands)
+
+    def donations(self, window: Window, line: Ids) -> tuple[Ids, Ids]:
+        """The places in the window of children and of their donors: all, or if they are many, this line's."""
+        children, donors = self.donor_links
+        shown = np.isin(children, window.ids) & np.isin(donors, window.ids)
+        if shown.sum() > MOST_DONATIONS:
+            shown &= np.isin(children, line)
+        return window.ids.searchsorted(children[shown]), window.ids.searchsorted(donors[shown])
 
     @cached_property
     def marks(self) -> dict[int, str]:

@@ -16,7 +16,7 @@ from evo.locations import Location
 from evo.runs.view import RunView, described_change, described_times, read_file, remove_file, write_file
 from evo.settings import flattened
 from evoctl.output import shown
-from evoctl.report import PAGE, captions, selection, style, trees, trends, worlds
+from evoctl.report import PAGE, breeding, captions, selection, style, trees, trends, worlds
 from evoctl.report.curves import evenly
 from evoctl.report.data import ReportData
 from evoctl.report.findings import findings
@@ -74,6 +74,8 @@ def _figures(data: ReportData, view: RunView, trait: str | None) -> Iterator[tup
     yield "genealogy", trees.genealogy(data, colour)
     yield "survivors", trees.survivors(data, colour)
     yield "founders", trees.muller(data)
+    if figure := trends.front(data):
+        yield "front", figure
     if figure := selection.diagnostics(data):
         yield "selection", figure
     if view.config.ecology.measure and (tau := view.tau()) is not None:
@@ -112,7 +114,7 @@ def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str])
         '<div class="facts">',
         *(f"<p><b>{escape(value)}</b>{escape(label)}</p>" for label, value in facts.items()),
         "</div><ul>",
-        *(f"<li>{escape(line)}</li>" for line in [*notes, *findings(data.summary)]),
+        *(f"<li>{escape(line)}</li>" for line in [*notes, *breeding.notes(data), *findings(data.summary)]),
         "</ul>",
     ]
 
@@ -134,7 +136,8 @@ def _tables(data: ReportData) -> list[str]:
     columns = ["risk", *data.traits, *data.metrics]
     rows = [row for column in columns for row in _first_last_and_best(data, column)]
     rows += [["partition", None, None, data.winner["partition"]]] if "partition" in data.winner else []
-    keys = ["generation", "id", "risk", "fitness", *data.traits]
+    sources = [key for key in ("donor_ids", "island") if key in data.winner]
+    keys = ["generation", "id", *sources, "risk", "fitness", *data.traits]
     line = data.table.select(keys).take(data.line[evenly(len(data.line), _TABLE_ROWS)]).to_pylist()
     some = f"{len(line)} of its {len(data.line):,} members. " if len(line) < len(data.line) else ""
     return [

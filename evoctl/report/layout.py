@@ -14,14 +14,13 @@ from evoctl.report.curves import evenly
 MAX_ROWS = 250
 
 
-def heights(pedigree: Pedigree) -> Floats:
-    """By id, between 0 and 1. Children stand in the order of their parents."""
+def heights(pedigree: Pedigree, islands: Ids | None = None) -> Floats:
+    """By id, between 0 and 1. Within their island, children stand in the order of their parents."""
     height = np.empty(len(pedigree))
     for generation in pedigree.generations():
         size = generation.stop - generation.start
-        order = (
-            height[pedigree.parents[generation]].argsort(kind="stable") if generation.start else slice(None)
-        )
+        above = height[pedigree.parents[generation]] if generation.start else np.zeros(size)
+        order = (above if islands is None else above + islands[generation]).argsort(kind="stable")
         height[generation][order] = (np.arange(size) + 0.5) / size
     return height
 
@@ -42,12 +41,20 @@ class Window:
     """The size of the largest generation."""
 
     @classmethod
-    def of(cls, pedigree: Pedigree, winner: int, last: int, width: int, also: int | None = None) -> Self:
+    def of(
+        cls,
+        pedigree: Pedigree,
+        winner: int,
+        last: int,
+        width: int,
+        also: int | None = None,
+        islands: Ids | None = None,
+    ) -> Self:
         """`width` generations, or as many as there are, that end at `last` or as soon after it as can be.
 
         The line of the individual `also` is kept like the winner's.
         """
-        height, starts = heights(pedigree), pedigree.starts
+        height, starts = heights(pedigree, islands), pedigree.starts
         end = min(max(last + 1, width), len(starts) - 1)
         edges = np.array(starts[max(end - width, 0) : end + 1])
         line = pedigree.line(winner)

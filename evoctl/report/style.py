@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from evo.genealogy.statistics import Floats
 from evoctl.report.curves import Spread
 
-INK, GREY, FAINT, WINNER = "#20242b", "#79808a", "#d9dce1", "#d7263d"
+INK, GREY, FAINT, WINNER, DONOR = "#20242b", "#79808a", "#d9dce1", "#d7263d", "#e8912d"
 COLOURS = ("#2f6db3", "#e8912d", "#2a9d74", "#9467bd", "#56b4e9", "#a6611a", "#d677b0", "#9aa53a")
 WIDTH_INCHES = 10.5
 

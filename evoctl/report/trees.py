@@ -35,7 +35,7 @@ def genealogy(data: ReportData, quantity: Quantity) -> Figure:
 
 def draw_genealogy(axes: Axes, data: ReportData, quantity: Quantity) -> None:
     born = data.winner["generation"]
-    window = Window.of(data.pedigree, data.winner["id"], born + _GENERATIONS // 6, _GENERATIONS)
+    window = data.window(born + _GENERATIONS // 6, _GENERATIONS)
     first, last = window.generations[[0, -1]]
     places = np.column_stack([window.generations, window.heights])
     edges = np.stack([np.column_stack([window.generations - 1, window.parent_heights]), places], axis=1)
@@ -55,6 +55,13 @@ def draw_genealogy(axes: Axes, data: ReportData, quantity: Quantity) -> None:
         pieces = edges[chosen & (window.generations > first)]
         path = np.pad(pieces, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2)
         axes.plot(*path.T, color=colour, linewidth=width)
+    if len((links := data.donations(window, data.line))[0]):
+        pieces = list(np.stack([places[ends] for ends in links], axis=1))
+        axes.add_collection(
+            LineCollection(pieces, colors=style.DONOR, linewidths=0.7, linestyles="--", zorder=1.9)
+        )
+    for height in data.shores:
+        axes.axhline(height, color=style.COLOURS[4], linewidth=1.2)
     _star(axes, data, *places[window.winning][-1])
     part = "" if last - first == data.last else f", generations {first:,} to {last:,}"
     some = f" ({MAX_ROWS} of each {window.rows:,})" if window.rows > MAX_ROWS else ""

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evo.genealogy.statistics import Floats
-from evoctl.report import style
+from evoctl.report import breeding, style
 from evoctl.report.curves import Quantity, evenly
 from evoctl.report.data import ReportData
 
@@ -75,6 +75,21 @@ def shares(axes: Axes, data: ReportData, quantity: Quantity, **placing: Any) -> 
     style.legend(axes, areas[::-1], names[::-1], fontsize=7, **(placing or {"loc": "lower right"}))
     style.over_generations(axes, f"{style.short(quantity.name, 24)}: shares", data.marks)
     axes.set(ylim=(0, 1), xmargin=0)
+
+
+def front(data: ReportData) -> Figure | None:
+    if not (drawn := breeding.scatters(data)[:MAX_PANELS]):
+        return None
+    figure, panels = style.panels(len(drawn), height=4 if len(drawn) < 3 else 3)
+    for axes, points in zip(panels, drawn, strict=True):
+        for chosen, colour, label in (
+            (~points.on_front, style.FAINT, "dominated"),
+            (points.on_front, style.COLOURS[0], "front"),
+        ):
+            axes.plot(points.x[chosen], points.y[chosen], "o", color=colour, markersize=4, label=label)
+        axes.set(xlabel=style.short(points.names[0]), ylabel=style.short(points.names[1]))
+    panels[0].legend()
+    return figure
 
 
 def metrics(data: ReportData) -> Figure | None:

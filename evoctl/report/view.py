@@ -10,9 +10,10 @@ import numpy as np
 from ecology import InputError
 from evo.genealogy.queries import Genealogy
 from evo.runs.view import described_change
+from evoctl.report import breeding
 from evoctl.report.data import ReportData
 from evoctl.report.findings import findings
-from evoctl.report.layout import MAX_ROWS, Window
+from evoctl.report.layout import MAX_ROWS
 
 _MARKS, _GENERATIONS = 6_000, 50
 
@@ -48,7 +49,7 @@ def _view(
     # In the table's order: a live page should not change its colours as selection goes on.
     traits = [name for name in data.table.column_names if name.startswith("trait_")]
     columns = [*traits, "risk", "fitness", *data.metrics]
-    columns += ["partition"] if "partition" in data.table.column_names else []
+    columns += [name for name in ("island", "partition") if name in data.table.column_names]
     if (column := column or columns[0]) not in columns:
         raise InputError(f"the run has no column {column} to colour by")
     colour = data.quantity(column)
@@ -57,7 +58,7 @@ def _view(
         is_recent = chosen is None or chosen["generation"] > data.last - width
         last = data.last if chosen is None or is_recent else chosen["generation"] + width // 4
     traced = (chosen or data.winner)["id"]
-    window = Window.of(data.pedigree, data.winner["id"], last, width, also=traced)
+    window = data.window(last, width, also=traced)
     values = colour.values[window.ids]
     flags = {"diverged": data.diverged[window.ids], "traced": np.isin(window.ids, data.pedigree.line(traced))}
     return {
@@ -67,9 +68,13 @@ def _view(
         "goal": asdict(data.goal),
         "findings": [
             *(f"{described_change(turn)}." for turn in data.record.turns()),
+            *breeding.notes(data),
             *findings(data.summary),
         ],
         "marks": list(data.marks),
+        "shores": data.shores,
+        "donations": np.transpose(data.donations(window, data.pedigree.line(traced))).tolist(),
+        "scatters": [_lists(asdict(points)) for points in breeding.scatters(data)[:2]],
         "columns": columns,
         "colour": {
             "column": column,

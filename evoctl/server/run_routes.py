@@ -100,12 +100,24 @@ def run_router(runs: Runs) -> APIRouter:
         return _json(genealogy.individual(individual))
 
     @router.get("/runs/{run}/individuals/{individual}/ancestors")
-    async def ancestors(run: Large, individual: Individual, limit: Limit = None) -> Response:
+    async def ancestors(
+        run: Large,
+        individual: Individual,
+        limit: Limit = None,
+        donors: Annotated[bool, Query(description="Also its donors, and all behind them.")] = False,
+    ) -> Response:
         """Rows, from the individual itself back to its founder."""
-        rows = run.generations if limit is None else min(run.generations, limit)
-        return await turns.answer(
-            rows, lambda: exports.plain_json(run.genealogy.ancestor_table(individual, limit))
+        rows = (
+            run.individuals if donors else min(run.generations, run.generations if limit is None else limit)
         )
+        return await turns.answer(
+            rows, lambda: exports.plain_json(run.genealogy.ancestor_table(individual, limit, donors=donors))
+        )
+
+    @router.get("/runs/{run}/front")
+    async def front(run: Large) -> Response:
+        """The rows that no other dominates on `selection.objectives`, or without those on the risk."""
+        return await turns.answer(run.individuals, lambda: exports.plain_json(run.genealogy.front()))
 
     @router.get("/runs/{run}/individuals/{individual}/descendants")
     async def descendants(run: Large, individual: Individual) -> Response:
@@ -157,10 +169,11 @@ def run_router(runs: Runs) -> APIRouter:
         """The last generation and its ancestors, or everyone."""
 
         def pieces() -> Iterator[str]:
-            table = run.genealogy.tree(everyone=everyone, fold=fold, with_best=format is not None)
-            if not len(table):
+            if format:
+                return run.genealogy.exported(format, everyone=everyone, fold=fold)
+            if not len(table := run.genealogy.tree(everyone=everyone, fold=fold)):
                 raise InputError("the run has no individuals yet")
-            return exports.FORMATS[format or "json"](table)
+            return exports.plain_json(table)
 
         return await turns.answer(run.individuals, pieces, _MEDIA.get(format or "json", "text/plain"))
 

@@ -57,6 +57,8 @@ class Trial:
             "development.steps": 1,
             "resources.retries": 10_000,
         }
+        if self.settings["population.inherit"] == "weights" and choose([False, True]):
+            self.settings["reproduction"] = {"parents": 2, "method": "wobbly_organism:note_donor"}
         self.path = evo.create(self.config, folder / "run", overrides=self.settings)
         self.store = STORES[kind](self.world, self.path)
         self.stored = StoredRun(self.path, store=self.store.plain)
@@ -141,6 +143,8 @@ class Trial:
                 assert row["metric_started_from"] == rows[row["parent_id"]]["risk"], (
                     "a child of a dropped parent"
                 )
+            for donor in row.get("donor_ids", ()):
+                assert row["metric_donor_had"] == rows[donor]["risk"], "a child of a dropped donor"
         if not self.settings["task.wobble"]:
             twin = StoredRun(evo.create(self.config, self.folder / "twin", overrides=self.settings))
             process = Process(World(0, faults=0), lambda process: self._undisturbed(process, twin))

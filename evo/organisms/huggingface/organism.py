@@ -14,11 +14,12 @@ from torch.nn.functional import cross_entropy
 
 from ecology import Ecology, InputError
 from evo.corpora.empirical import corpus_ecology
-from evo.corpora.mixing import CorpusSettings
+from evo.corpora.mixing import CorpusSettings, with_world_scores
 from evo.corpora.prose import world_texts
 from evo.corpora.splitting import split
+from evo.organisms import distillation
 from evo.organisms.huggingface import library
-from evo.organisms.interface import Arrays, Organism
+from evo.organisms.interface import Arrays, Distilling
 from evo.population.traits import Traits
 from evo.randomness import stream
 
@@ -49,7 +50,7 @@ class HuggingFaceSettings(CorpusSettings):
         return Path(model) if is_folder else str(model)
 
 
-class HuggingFaceOrganism(Organism):
+class HuggingFaceOrganism(Distilling):
     Settings = HuggingFaceSettings
     settings: HuggingFaceSettings
     training_settings = frozenset({"train_weights", "batch_size", "precision"})
@@ -111,13 +112,27 @@ class HuggingFaceOrganism(Organism):
         return library.read_model(self._model_folder, self.settings.pretrained)
 
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor:
-        mix = self.settings.training_mix(self.worlds, traits)
-        drawn = rng.choice(len(mix), int(traits.get("batch_size", self.settings.batch_size)), p=mix)
-        batch = np.stack([rng.choice(self.data[f"training_{index}"]) for index in drawn])
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.precision == "bfloat16"):
+        batch = self._batch(traits, rng)
+        with self._autocast():
             return self._mean_loss(model, batch)
 
-    def evaluate(self, model: Any, traits: Traits) -> Mapping[str, float]:
+    def distillation_loss(
+        self, model: Any, teachers: Sequence[Any], traits: Traits, rng: np.random.Generator
+    ) -> torch.Tensor:
+        tokens, imitation = self._tensor(self._batch(traits, rng)), self.config.reproduction.imitation
+        with self._autocast():
+            logits = (library.logits(one, tokens[:, :-1]).flatten(0, 1) for one in (model, *teachers))
+            return distillation.token_losses(next(logits), tokens[:, 1:].flatten(), logits, imitation).mean()
+
+    def _batch(self, traits: Traits, rng: np.random.Generator) -> Tokens:
+        mix = self.settings.training_mix(self.worlds, traits)
+        drawn = rng.choice(len(mix), int(traits.get("batch_size", self.settings.batch_size)), p=mix)
+        return np.stack([rng.choice(self.data[f"training_{index}"]) for index in drawn])
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.precision == "bfloat16")
+
+    def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
         """Always in float32: bfloat16's rounding is as large as the differences between siblings."""
         losses = {}
         for world in self.worlds:
@@ -126,11 +141,12 @@ class HuggingFaceOrganism(Organism):
                 float(self._mean_loss(model, batch)) * len(batch) for batch in self._batches(sequences)
             )
             losses[world] = total / len(sequences)
-        return self.settings.loss_metrics(losses)
+        return with_world_scores(self.settings.loss_metrics(losses), self.config, self.worlds)
 
     @property
     def metrics(self) -> Collection[str]:
-        return list(self.settings.loss_metrics(dict.fromkeys(self.worlds, 0.0)))
+        metrics = self.settings.loss_metrics(dict.fromkeys(self.worlds, 0.0))
+        return list(with_world_scores(metrics, self.config, self.worlds))
 
     @property
     def worlds(self) -> Sequence[str]:

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from pydantic import Field, model_validator
 from ecology import Ecology, InputError
 from evo.corpora import prose
 from evo.corpora.empirical import held_out_ecology
-from evo.corpora.mixing import CorpusSettings
+from evo.corpora.mixing import CorpusSettings, with_world_scores
 from evo.errors import RunFailed
-from evo.organisms.interface import Arrays, Life, Organism
+from evo.organisms.interface import Arrays, Distilling, Life
 from evo.organisms.microgpt import native
 from evo.organisms.microgpt.kernel import Kernel, Sequences
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
@@ -55,7 +55,7 @@ class MicroGPTSettings(CorpusSettings):
         return self
 
 
-class MicroGPTOrganism(Organism):
+class MicroGPTOrganism(Distilling):
     Settings = MicroGPTSettings
     settings: MicroGPTSettings
     training_settings = frozenset({"train_weights", "init_sd", "kernel"})
@@ -107,14 +107,20 @@ class MicroGPTOrganism(Organism):
         def draw(life: Life, count: int) -> Sequences:
             return self.task.draw(life.traits, life.rng, count)
 
-        self.kernel.train(lives, self.config.optimizer, draw)
+        if untaught := [life for life in lives if not life.teachers]:
+            self.kernel.train(untaught, self.config.optimizer, draw)
+        for life in (life for life in lives if life.teachers):  # Under either kernel, alone and in torch.
+            kernel = TorchKernel(self.device, self.heartbeat, imitation=self.config.reproduction.imitation)
+            kernel.train([life], self.config.optimizer, draw)
 
-    def evaluate(self, model: MicroGPT, traits: Traits) -> Mapping[str, float]:
-        return self.task.evaluate(partial(self.kernel.losses, model), self.config.evaluation.sequences)
+    def evaluate(self, model: MicroGPT, traits: Traits) -> Mapping[str, Any]:
+        metrics = self.task.evaluate(partial(self.kernel.losses, model), self.config.evaluation.sequences)
+        return with_world_scores(metrics, self.config, self.worlds)
 
     @property
     def metrics(self) -> Collection[str]:
-        return list(self.task.evaluate(lambda sequences: np.zeros(sequences[:, 1:].shape), limit=1))
+        metrics = self.task.evaluate(lambda sequences: np.zeros(sequences[:, 1:].shape), limit=1)
+        return list(with_world_scores(metrics, self.config, self.worlds))
 
     @property
     def worlds(self) -> Sequence[str]:

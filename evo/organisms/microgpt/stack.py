@@ -9,18 +9,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evo.config import Optimizer
+from evo.organisms import distillation
 from evo.organisms.interface import Life
 from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
-from evo.organisms.microgpt.model import PADDING, MicroGPT, token_losses
+from evo.organisms.microgpt.model import PADDING, MicroGPT, logits, token_losses
 
 # Sequences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.
 _BATCH = {"cpu": 48, "cuda": 4096}
 
 
 class TorchKernel:
-    def __init__(self, device: torch.device, heartbeat: Callable[[], None], rows: int = 1) -> None:
-        """A stack of fewer than `rows` lives is filled up with stand-ins."""
-        self._device, self._heartbeat, self._rows = device, heartbeat, rows
+    def __init__(
+        self, device: torch.device, heartbeat: Callable[[], None], rows: int = 1, imitation: float = 0
+    ) -> None:
+        """A stack of fewer than `rows` lives is filled up with stand-ins. `imitation` is for one life."""
+        self._device, self._heartbeat, self._rows, self._imitation = device, heartbeat, rows, imitation
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
         if (spare := self._rows - len(lives)) > 0:
@@ -29,7 +32,7 @@ class TorchKernel:
         for batch in zip(*(batches(life, draw) for life in lives), strict=True):
             sequences, rates = (np.stack(parts, 1) for parts in zip(*batch, strict=True))
             for step_sequences, step_rates in zip(self._tensor(sequences), rates.tolist(), strict=True):
-                stack.backward(step_sequences)
+                stack.backward(step_sequences, self._imitation)
                 stack.update(step_rates)
                 self._heartbeat()
         stack.hand_back()
@@ -75,10 +78,16 @@ class Stack:
         self._decays = [float(life.traits.get("weight_decay", adam.weight_decay)) for life in lives]
         self._rows = [list(table) for table in (self._weights, self._gradients, *self._moments, self._steps)]
 
-    def backward(self, sequences: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def backward(self, sequences: Tensor, imitation: float = 0) -> tuple[Tensor, list[Tensor]]:
         """Each individual's mean loss on its row of `sequences`, and the gradients of the weights."""
         counts = (sequences[:, 1:] != PADDING).sum(1)
-        losses = token_losses(self._leaves, self._heads, sequences[:, None]).sum((1, 2)) / counts
+        if imitation:
+            (life,), given = self._lives, sequences[:, :-1]
+            own = logits(self._leaves, self._heads, given[None])[0, 0]
+            taught = (teacher(given)[0] for teacher in life.teachers)
+            losses = distillation.token_losses(own, sequences[0, 1:], taught, imitation).sum() / counts
+        else:
+            losses = token_losses(self._leaves, self._heads, sequences[:, None]).sum((1, 2)) / counts
         # The sum, not the mean: an individual's gradient must not depend on the size of its stack.
         gradients = torch.autograd.grad(losses.sum(), self._leaves)
         torch.cat([gradient.flatten(1) for gradient in gradients], 1, out=self._gradients)

@@ -83,6 +83,29 @@ function drawCurve(svg, { generations, mean, low, high, log }, marks) {
   );
 }
 
+/** Two objectives against each other, with the front in blue. */
+export function drawFronts(parent, scatters, choose) {
+  const frames = scatters.map(() => shape("svg"));
+  const title = ({ names }) => element("h2", `Front: ${names[1]} against ${names[0]}`);
+  parent.hidden = !scatters.length;
+  parent.replaceChildren(...scatters.flatMap((points, i) => [title(points), frames[i]]));
+  scatters.forEach(({ ids, x, y, on_front }, frame) => {
+    const { width, height } = frames[frame].getBoundingClientRect();
+    const [across, up] = [x, y].map((values) => [Math.min(...values), Math.max(...values)]);
+    const [left, top] = [scale(...across, 50, width - 16), scale(...up, height - 26, 8)];
+    const dot = (i) => {
+      const made = shape("circle", { class: on_front[i] ? "front" : "dominated", r: 3.5, cx: left(x[i]), cy: top(y[i]) });
+      return Object.assign(made, { onclick: () => choose(ids[i]) });
+    };
+    if (!ids.length) return;
+    frames[frame].append(
+      ...ticks(...across, width / 80).map((value) => shape("text", { x: left(value), y: height - 4, "text-anchor": "middle" }, shown(value))),
+      ...ticks(...up, 5).map((value) => shape("text", { x: 42, y: top(value) + 4, "text-anchor": "end" }, shown(value))),
+      ...[...ids.keys()].sort((a, b) => on_front[a] - on_front[b]).map(dot),
+    );
+  });
+}
+
 function painter({ labels, range, log }) {
   if (labels) return (code) => KINDS[code] ?? GREY;
   const position = scale(...range, 0, RAMP.length - 1, log);
@@ -106,7 +129,7 @@ export function drawKey(parent, { labels, range }) {
   parent.replaceChildren(...parts);
 }
 
-export function drawTree(svg, { window: tree, colour, winner, chosen, marks }, choose) {
+export function drawTree(svg, { window: tree, colour, winner, chosen, marks, shores, donations }, choose) {
   svg.classList.toggle("crowded", tree.rows > 60);
   const { width, height } = svg.getBoundingClientRect();
   const [first, last] = [tree.generations[0], tree.generations.at(-1)];
@@ -116,6 +139,7 @@ export function drawTree(svg, { window: tree, colour, winner, chosen, marks }, c
   const everyone = [...tree.ids.keys()];
   const place = (i) => ({ cx: x(tree.generations[i]), cy: y(tree.heights[i]) });
   const edge = (i) => `M${x(tree.generations[i] - 1)},${y(tree.parent_heights[i])}L${place(i).cx},${place(i).cy}`;
+  const at = (i) => `${place(i).cx},${place(i).cy}`;
   const edges = (kind, wanted) => {
     const children = everyone.filter((i) => tree.generations[i] > first && wanted(i));
     return shape("path", { class: kind, d: children.map(edge).join("") });
@@ -131,6 +155,8 @@ export function drawTree(svg, { window: tree, colour, winner, chosen, marks }, c
   svg.replaceChildren(
     ...turns(marks, first, last, x, height),
     edges("traced", (i) => tree.traced[i]),
+    ...shores.map((height) => shape("path", { class: "shore", d: `M0,${y(height)}H${width}` })),
+    shape("path", { class: "donation", d: donations.map(([a, b]) => `M${at(a)}L${at(b)}`).join("") }),
     edges("dead", (i) => !tree.surviving[i]),
     edges("surviving", (i) => tree.surviving[i]),
     edges("winning", (i) => tree.winning[i]),

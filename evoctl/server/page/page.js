@@ -1,7 +1,7 @@
 // Follows the run that the address names. Controls change the address, and the page follows from that.
 
 import { hashOf, queryOf, readAddress } from "./address.js";
-import { drawCurves, drawKey, drawTree, element } from "./drawing.js";
+import { drawCurves, drawFronts, drawKey, drawTree, element } from "./drawing.js";
 import { showAncestry, showDetails } from "./panel.js";
 
 const ANCESTORS = 200;
@@ -161,7 +161,7 @@ function ancestorsOf(run, id) {
   return get(`${run.path}/individuals/${encodeURIComponent(id)}/ancestors`, { limit: ANCESTORS }, VIEW_WAIT);
 }
 
-function showControls({ columns, colour, findings, generation, goal, window: tree }) {
+function showControls({ columns, colour, findings, generation, goal, shores, donations, window: tree }) {
   const named = (column) => (column === "risk" ? goal.name : column.replace("_", ": "));
   offer($("column"), columns.map((column) => [named(column), column]), colour.column);
   $("findings").replaceChildren(...findings.map((line) => element("li", line)));
@@ -171,6 +171,8 @@ function showControls({ columns, colour, findings, generation, goal, window: tre
   $("drawn").textContent = [
     last - first < generation && `Generations ${first} to ${last} of ${generation} are drawn.`,
     tree.rows > tree.most_rows && `Only about ${tree.most_rows} of a generation's ${tree.rows} individuals are drawn.`,
+    donations.length && "Dashed lines come from donors.",
+    shores.length && "Blue lines part the islands.",
     tree.diverged.includes(true) && "A cross is one that diverged or failed.",
   ].filter(Boolean).join(" ");
 }
@@ -179,6 +181,7 @@ function draw({ view }) {
   drawCurves($("curves"), view.curves, view.marks);
   drawKey($("key"), view.colour);
   drawTree($("tree"), view, choose);
+  drawFronts($("fronts"), view.scatters, choose);
 }
 
 function go(changes) {

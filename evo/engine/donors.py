@@ -1,0 +1,102 @@
+"""The steps by which a child takes from its donors."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from evo.engine.births import Parent
+from evo.engine.devices import seed_globals
+from evo.engine.merging import Weights
+from evo.engine.work import Work
+from evo.storage import model_state
+from evo.storage.run import shared_name
+
+
+def merge_with_donors(work: Work) -> None:
+    """After the child has inherited from its parent, whose optimiser's state it keeps."""
+    birth, module = work.birth, work.model.module
+    assert birth.parent is not None and work.merge is not None
+    state, own = module.state_dict(keep_vars=True), work.source(birth.parent).weights
+    buffers = {id(buffer) for buffer in module.buffers()}
+    names = [
+        name
+        for name, tensor in state.items()
+        if name in own
+        and isinstance(tensor, torch.Tensor)
+        and (tensor.is_floating_point() or tensor.is_complex())
+        and (tensor.requires_grad or id(tensor) in buffers)
+    ]
+    passive = frozenset(name for name in names if not state[name].requires_grad)
+    parents = [
+        Weights(names, passive, partial(_tensor, work, one)) for one in (birth.parent, *birth.donors.values())
+    ]
+    seed_globals(work.stream("merge globals"), work.organism.device)
+    with torch.no_grad():
+        merged = work.merge(parents, work.life.traits, work.stream("merge"))
+        if not isinstance(merged, Mapping):
+            raise TypeError(f"reproduction.method must return a dict of tensors, not {merged!r:.100}")
+        for name, given in merged.items():
+            if name not in parents[0]:
+                raise ValueError(
+                    f"reproduction.method returned {name!r}, which is not among what it was given"
+                )
+            if (tensor := torch.as_tensor(given)).shape != state[name].shape:
+                raise ValueError(
+                    f"reproduction.method returned {name} as {model_state.described(tensor)}, "
+                    f"and the model has {model_state.described(state[name])}"
+                )
+            state[name].copy_(tensor)
+
+
+def _tensor(work: Work, source: Parent, name: str) -> torch.Tensor:
+    checkpoint = work.source(source)
+    if name in checkpoint.weights:
+        return checkpoint.weights[name]
+    assert checkpoint.shared is not None  # A buffer that training has not changed in this one.
+    sha256 = checkpoint.shared.sha256
+    return work.checkpoints.named(shared_name(sha256), sha256, work.birth.generation).weights[name]
+
+
+def take_teachers(work: Work) -> None:
+    """Gives the life its donors' models."""
+    teachers: list[torch.nn.Module] = []
+    for donor in work.birth.donors.values():
+        model = work.builder.blank(work.stream("build"))
+        if _trained(model.module) & _trained(work.model.module):  # `build` returns a model that it keeps.
+            model = replace(model, module=copy.deepcopy(model.module))
+        work.builder.load(model, work.source(donor))
+        teachers.append(model.module.to(work.organism.device).eval())
+        for parameter in (p for p in teachers[-1].parameters() if not is_lazy(p)):
+            parameter.requires_grad_(False)
+    work.life.teachers = teachers
+
+
+def _trained(module: torch.nn.Module) -> set[int]:
+    return {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+
+
+def warn_of_strangers(work: Work) -> None:
+    """For an inspection. Networks that were trained from other random weights order their units otherwise."""
+    config = work.organism.config
+    if config.founders.checkpoints or not config.training_in(config.founders).steps or not config.generations:
+        return
+
+    def first_weights(purpose: str) -> list[float]:
+        try:
+            module = work.builder.new(work.stream(purpose), share=False).module
+        except (Exception, SystemExit):  # The first birth will say so.
+            return []
+        return [
+            float(p.detach().abs().sum()) for p in module.parameters() if p.requires_grad and not is_lazy(p)
+        ]
+
+    if first_weights("build") != first_weights("another build"):
+        work.warnings.append(
+            f"the founders start from independent random weights and are trained before reproduction.method "
+            f'= "{config.reproduction.method}" mixes them, which rarely works: start them from one model '
+            'with founders.checkpoints, set founders.steps = 0, or use "distil"'
+        )

@@ -1,0 +1,59 @@
+"""A birth under way, as its steps see it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from evo.engine.births import Birth, Description, Measurement, Parent
+from evo.engine.building import Builder, Model
+from evo.engine.checkpoints import Borrow, Checkpoints
+from evo.engine.merging import Method
+from evo.organisms.interface import Life, Organism
+from evo.randomness import stream
+from evo.storage.record import GenerationSettings
+from evo.storage.weights import Checkpoint
+
+
+@dataclass
+class Work:
+    """One birth under way. Each step reads it and adds to it."""
+
+    birth: Birth
+    organism: Organism
+    settings: GenerationSettings
+    builder: Builder
+    merge: Method | None
+    checkpoints: Checkpoints
+    borrow: Borrow
+    model: Model = field(init=False)
+    life: Life = field(init=False)
+    """Made by `build`, as the model is."""
+    measurement: Measurement = field(default_factory=lambda: Measurement({}))
+    before_mutation: Measurement | None = None
+    checkpoint: Checkpoint | None = None
+    """What is handed over to be stored."""
+    warnings: list[str] = field(default_factory=list)
+    description: Description | None = None
+    storage_seconds: float = 0
+
+    @contextmanager
+    def storing(self) -> Iterator[None]:
+        """The block's time counts as storage."""
+        started = time.perf_counter()
+        yield
+        self.storage_seconds += time.perf_counter() - started
+
+    def stream(self, purpose: str) -> np.random.Generator:
+        """The birth's own random numbers for a purpose."""
+        birth = self.birth
+        if not birth.is_individual:
+            purpose = f"{birth.role} {purpose}"
+        return stream(self.organism.config.seed, purpose, birth.generation, birth.slot)
+
+    def source(self, source: Parent) -> Checkpoint:
+        """Of the parent or a donor."""
+        with self.storing():
+            return self.checkpoints.of_source(source, self.borrow)

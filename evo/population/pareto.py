@@ -1,0 +1,59 @@
+"""Several objectives. Arrays are [individual, objective], with lower values better."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+def front(objectives: Floats) -> NDArray[np.bool_]:
+    """Those whom nobody dominates. Equal ones stay together; one with a value that is not finite is out."""
+    finite = np.isfinite(objectives).all(1)
+    points, point_of = np.unique(objectives[finite], axis=0, return_inverse=True)
+    found = np.zeros(len(objectives), bool)
+    found[finite] = _undominated(points)[point_of]
+    return found
+
+
+def standings(objectives: Floats) -> Floats:
+    """The number of each one's front, from 0, plus up to a half for how crowded it is there.
+
+    Of equal ones, the first has their place's room and the others none. NaN where a value is not finite.
+    """
+    finite = np.flatnonzero(np.isfinite(objectives).all(1))
+    points, firsts, point_of = np.unique(objectives[finite], axis=0, return_index=True, return_inverse=True)
+    ranks, room, left = np.empty(len(points)), np.empty(len(points)), np.arange(len(points))
+    for rank in range(len(points)):
+        if not len(left):
+            break
+        is_in = _undominated(points[left])
+        ranks[left[is_in]], room[left[is_in]] = rank, _crowding_distances(points[left[is_in]])
+        left = left[~is_in]
+    found = np.full(len(objectives), np.nan)
+    found[finite] = ranks[point_of] + 0.5
+    found[finite[firsts]] = ranks + 0.5 / (1 + room)
+    return found
+
+
+def _undominated(points: Floats) -> NDArray[np.bool_]:
+    """Of distinct points in lexical order, where none can dominate an earlier one."""
+    found = np.zeros(len(points), bool)
+    if points.shape[1] == 2:
+        found[:] = points[:, 1] < np.minimum.accumulate(np.append(np.inf, points[:-1, 1]))[: len(points)]
+        return found
+    left = np.arange(len(points))
+    while len(left):
+        found[left[0]] = True
+        left = left[(points[left] < points[left[0]]).any(1)]
+    return found
+
+
+def _crowding_distances(points: Floats) -> Floats:
+    """The mean over objectives of the gap between a point's neighbours, as a share of the front's span."""
+    distances = np.zeros(len(points))
+    for values in points.T / 2:  # So that no difference overflows.
+        order = np.argsort(values, kind="stable")
+        if span := values[order[-1]] - values[order[0]]:
+            distances[order[1:-1]] += (values[order[2:]] - values[order[:-2]]) / span
+            distances[order[[0, -1]]] = np.inf
+    return distances / points.shape[1] if len(points) > 1 else np.full(1, np.inf)
