@@ -6,8 +6,9 @@ import pyarrow as pa
 
 import ecology
 import evo
-from tests import support
+from tests import own, support
 from tests.evo.genealogy import made_up
+from tests.evo.runs.combinations import MEMBERS, METHOD
 
 CHOICES = {
     "kind": {"kind": "choice", "choices": ["plain", "fancy"]},
@@ -72,3 +73,14 @@ def many_worlds(folder):
 def partitions():
     """They differ in the middle alone."""
     return [ecology.format_partition([WORLDS[:cut], WORLDS[cut:]]) for cut in (13, 15)]
+
+
+def bred(folder):
+    """Donors, two islands and two objectives."""
+    settings = {
+        "generations": 8,
+        "population": {"size": 10, "islands": 2, "migration": {"every": 3}},
+        "reproduction": {"parents": 2, "rate": 0.5},
+        "selection": {"scheme": "pareto", "objectives": {"loss": "min", "size": "max"}, "elites": 1},
+    }
+    return own.evolved(folder, MEMBERS, METHOD, **settings)

@@ -256,3 +256,21 @@ def test_without_transformers_the_message_names_the_extra(tmp_path, create, monk
     monkeypatch.delattr(evo.organisms, "huggingface", raising=False)
     with pytest.raises(evo.InputError, match=r"pip install '\.\[huggingface\]'"):
         create(tmp_path / "run")
+
+
+def test_a_child_is_distilled_toward_its_donor_and_worlds_are_shared_cases(tmp_path, create):
+    settings = {"reproduction": {"parents": 2, "method": "distil", "imitation": 1}, "generations": 1}
+    settings |= {"selection.sharing": "worlds", "founders.steps": 20, "development.steps": 20}
+    evo.evolve(
+        run := create(tmp_path / "run", **settings, **{"founders.one_world": True, "checkpoint.keep_last": 2})
+    )
+    row, organism, child = last(run)
+    tokens = torch.tensor(organism.data["held_out_0"][:6]).long()
+    child, parent, donor = (
+        model(tokens).logits.log_softmax(-1)
+        for model in (child, evo.load_model(run, row["parent_id"]), evo.load_model(run, row["donor_ids"][0]))
+    )
+    assert (donor.exp() * (donor - child)).sum() < 0.5 * (donor.exp() * (donor - parent)).sum()
+    losses = [row[f"metric_loss_{world}"] for world in ("north", "south", "west")]
+    assert row["metric_worlds"] == pytest.approx(np.exp(-np.array(losses)).mean())
+    assert evo.replay(run, row["id"])["equal"]

@@ -121,3 +121,16 @@ def test_extending_a_study_brings_its_reports_up_to_date(page, tmp_path):
     support.in_process(*study, "--set", "generations=3")
     page.goto(report.as_uri())
     assert "3 of 3\ngenerations, finished" in page.inner_text("body")
+
+
+def test_donors_islands_and_the_front_are_told_and_drawn(page, tmp_path):
+    run = odd_runs.bred(tmp_path)
+    text, genealogy = opened(page, run), evo.open_genealogy(run)
+    founder, share = next(iter(genealogy.contributions().items()))
+    assert f"the winner's weights are {100 * share:.3g}% from founder {founder}" in text
+    assert "Selection was within each of 2 islands, with 1 from each moving on every 3 generations" in text
+    assert f"{len(genealogy.front())} individuals are on the front of loss, size" in text
+    assert "Dashed orange lines come from donors" in text
+    assert {"loss (min)", "size (max)", "front"} <= set(words_in(page, "Pareto front"))
+    plain = opened(page, odd_runs.neutral(tmp_path))
+    assert not re.search("donor|island|front", plain)

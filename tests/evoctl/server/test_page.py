@@ -186,3 +186,19 @@ def test_odd_runs_on_a_phone(page, serving, tmp_path):
     page.select_option("#run", label="forked")
     expect(page.locator("#findings")).to_contain_text("selection.strength = 0.0 (was 20.0)")
     expect(page.locator("#tree .turn")).to_have_count(1)
+
+
+def test_donors_islands_and_the_front_are_drawn(page, serving, tmp_path):
+    run = odd_runs.bred(tmp_path)
+    rows, front = support.genealogy(run), evo.open_genealogy(run).front()["id"].to_pylist()
+    page.goto(serving(run))
+    shows(page, "run", 90)
+    expect(page.locator("#tree .shore")).to_have_count(1)
+    assert page.get_attribute("#tree .donation", "d").count("M") == sum(len(r["donor_ids"]) for r in rows)
+    places = "dots => dots.map(dot => [Number(dot.dataset.id), dot.getBoundingClientRect().y])"
+    height = dict(page.eval_on_selector_all("#tree [data-id]", places))
+    lower, upper = ([height[r["id"]] for r in rows if r["island"] == island] for island in (0, 1))
+    assert max(upper) < min(lower)
+    expect(page.locator("#fronts circle.front")).to_have_count(len(front))
+    page.locator("#fronts circle.front").last.dispatch_event("click")
+    expect(page).to_have_url(re.compile(rf"={front[-1]}\b"))

@@ -181,3 +181,19 @@ def test_without_the_native_kernel_nothing_falls_back_silently(create, monkeypat
     run = create()
     assert StoredRun(run).config.task["kernel"] == "torch"
     assert evo.evolve(run) == "finished"
+
+
+def test_a_child_is_distilled_toward_its_donor_and_worlds_are_shared_cases(create):
+    settings = {"reproduction": {"parents": 2, "method": "distil", "imitation": 1, "rate": 0.7}}
+    settings |= {"selection.sharing": "worlds", "founders.one_world": True, "generations": 1}
+    evo.evolve(run := create(**settings, **{"development.steps": 100}))
+    row = next(row for row in support.genealogy(run) if row["donor_ids"])
+    tokens = torch.randint(26, (50, 12), generator=torch.Generator().manual_seed(0))
+    child, parent, donor = (
+        evo.load_model(run, key)(tokens).log_softmax(-1)
+        for key in (row["id"], row["parent_id"], *row["donor_ids"])
+    )
+    assert (donor.exp() * (donor - child)).sum() < 0.5 * (donor.exp() * (donor - parent)).sum()
+    losses = [row[f"metric_loss_{world}"] for world in ("north", "south", "west")]
+    assert row["metric_worlds"] == pytest.approx(np.exp(-np.array(losses)).mean())
+    assert evo.replay(run, row["id"])["equal"]
