@@ -17,7 +17,7 @@ class Digits(evo.Organism):
         return {"pixels": pixels.astype(np.float32), "labels": labels}
 
     def build(self):
-        model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+        model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(inplace=True), nn.Linear(256, 10))
         for parameter in model.parameters():
             nn.init.normal_(parameter, std=0.01)
         return model
