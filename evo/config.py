@@ -90,6 +90,7 @@ class Mutation(Settings):
 class Evaluation(Settings):
     sequences: int | None = Field(None, ge=1)
     before_mutation: bool = False
+    resample: bool = False
 
 
 class Behaviour(Settings):
@@ -185,6 +186,11 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.evaluation.resample and self.stopping.patience:
+            raise ValueError(
+                "stopping.patience compares the risks of different generations, which evaluation.resample "
+                "rules out"
+            )
         if self.optimizer.inherit and self.population.inherit != "weights":
             raise ValueError('optimizer.inherit needs population.inherit = "weights"')
         for name, value in self.base.traits.items():
@@ -200,6 +206,10 @@ class Config(Settings):
     def passes_on_weights(self) -> bool:
         """Whether children need the last generation's, of their parents or their donors."""
         return self.population.inherit == "weights" or self.reproduction.parents > 1
+
+    def comparable_since(self, generation: int) -> int:
+        """The first generation whose risks mean what this one's do."""
+        return generation if self.evaluation.resample else 0
 
     def breeding(self, rules: Rules, selection: Selection | None = None) -> Breeding:
         """`selection` is the config's own with its defaults filled in."""

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
+from types import UnionType
 from typing import TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
@@ -78,6 +79,8 @@ def _keys(model: type[BaseModel], place: list[str]) -> Iterator[str]:
         table, stem = field.annotation, name
         if get_origin(table) is dict:
             table, stem = get_args(table)[1], f"{name}.{place[1] if place[1:] else 'NAME'}"
+        if get_origin(table) is UnionType:  # A table that may be left out.
+            table = get_args(table)[0]
         if isinstance(table, type) and issubclass(table, BaseModel):
             yield from (f"{stem}.{key}" for key in _keys(table, []))
         else:

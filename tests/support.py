@@ -151,13 +151,15 @@ def train_tokenizer(corpus):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token=END, eos_token=END)
 
 
-def write_tiny_model(folder, corpus):
+def write_tiny_model(folder, corpus, **shape):
     """A Hugging Face model with its tokenizer. It has dropout, and its head is tied to its embedding."""
     import torch
     import transformers
 
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(transformers.GPT2Config(**SHAPE)).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(transformers.GPT2Config(**SHAPE | shape)).save_pretrained(
+        folder
+    )
     train_tokenizer(corpus).save_pretrained(folder)
     return folder
 

@@ -64,6 +64,10 @@ class CorpusSettings(Settings):
         mix = mix if mix.any() else fixed
         return mix / float(mix.sum())
 
+    def evaluation_mix(self, worlds: Sequence[str]) -> NDArray[np.float64]:
+        weights = _weights(worlds, self.evaluation_weights)
+        return weights / float(weights.sum())
+
     def loss_metrics(self, losses: Mapping[str, float]) -> dict[str, float]:
         """Each world's loss, and their weighted mean as `loss`."""
         weights = _weights(list(losses), self.evaluation_weights)

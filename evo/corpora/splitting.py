@@ -35,3 +35,11 @@ def split(
         overlaps = held_starts.searchsorted(ends[part]) > held_ends.searchsorted(starts[part], side="right")
         unusable[part] = overlaps | np.array([row in seen for row in rows[part].tolist()])
     return np.flatnonzero(~unusable), rng.permutation(np.flatnonzero(held))
+
+
+def evaluated(count: int, limit: int | None, at_random: bool) -> Indices:
+    """Which of so many held-out pieces an evaluation takes: the first, or a draw by NumPy's global generator.
+
+    The engine seeds that alike for all who are compared.
+    """
+    return np.random.permutation(count)[:limit] if at_random else np.arange(count)[:limit]

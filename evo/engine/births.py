@@ -24,11 +24,11 @@ class Parent:
 class Birth:
     """It names all its inputs, so any worker can do it, and do it again, with the same result.
 
-    Three roles make no individual: `inspection` looks at a new model for what would go wrong, `base` trains
-    the shared base model, and `calibration` the model that sets tau.
+    Four roles make no individual: `inspection` looks at a new model for what would go wrong, `base` trains
+    the shared base model, `calibration` the model that sets tau, and `winning` gives the best's answers.
     """
 
-    role: Literal["inspection", "base", "calibration", "founder", "child", "survivor", "elite"]
+    role: Literal["inspection", "base", "calibration", "winning", "founder", "child", "survivor", "elite"]
     traits: Mapping[str, Value]
     id: int = -1
     generation: int = 0
@@ -56,7 +56,7 @@ class Birth:
 
     @property
     def is_individual(self) -> bool:
-        return self.role not in ("inspection", "base", "calibration")
+        return self.role not in ("inspection", "base", "calibration", "winning")
 
     def __str__(self) -> str:
         if not self.is_individual:
@@ -90,6 +90,7 @@ class Description:
     own_bytes: int = 0
     """Of each individual's checkpoint."""
     shared_bytes: int = 0
+    has_answers: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Outcome:
     """Set, with no weights and no metrics, where the organism's error is recorded."""
     warnings: Sequence[str] = ()
     description: Description | None = None
+    answers: Sequence[Mapping[str, str | None]] = ()
 
 
 @dataclass(frozen=True)

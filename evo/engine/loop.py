@@ -11,7 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 from evo.engine import disk
-from evo.engine.births import Birth, Outcome, Workers
+from evo.engine.births import Birth, Description, Outcome, Parent, Workers
 from evo.engine.committing import Committer
 from evo.engine.dispatch import CheckpointLost, Dispatcher
 from evo.engine.planning import births_after
@@ -19,11 +19,11 @@ from evo.engine.rows import Rows, fitness_under
 from evo.engine.state import LoopState
 from evo.engine.symptoms import Symptoms
 from evo.errors import RunFailed
-from evo.population.traits import founder_traits
+from evo.population.traits import founder_traits, traits_in
 from evo.storage import individuals, retention
 from evo.storage.lease import LAST_SECONDS
 from evo.storage.record import GenerationSettings
-from evo.storage.run import CALIBRATION, WEIGHTS
+from evo.storage.run import ANSWERS, CALIBRATION, WEIGHTS
 from evo.storage.writer import Writer
 
 
@@ -62,10 +62,10 @@ class Loop:
 
         That is on this process's monotonic clock. At least one generation is made, whatever it takes.
         """
-        self._committer.on_commit, has_time = on_progress, True
+        self._committer.on_commit, has_time, described = on_progress, True, Description()
         while has_time and not self._state.complete:
             settings = self._settings_after(self._state)
-            self._inspect(settings)
+            described = self._inspect(settings)
             on_progress()
             self._train_shared_models(settings)
             try:
@@ -75,6 +75,8 @@ class Loop:
                 raise
             finally:
                 self._committer.write_times()
+        if described.has_answers:
+            self._store_answers()
         return self._state.complete
 
     def _settings_after(self, state: LoopState) -> GenerationSettings:
@@ -119,7 +121,7 @@ class Loop:
                 made.writes.result()
                 return made.outcome
 
-    def _inspect(self, settings: GenerationSettings) -> None:
+    def _inspect(self, settings: GenerationSettings) -> Description:
         config = settings.config
         outcome = self._alone(Birth("inspection", founder_traits(config.traits, config.seed, slot=0)))
         for message in outcome.warnings:
@@ -127,6 +129,21 @@ class Loop:
         assert outcome.description is not None
         self._dispatcher.stack_size = outcome.description.stack_size
         disk.announce(self._writer, outcome.description, self._state.generation)
+        return outcome.description
+
+    def _store_answers(self) -> None:
+        """A worker makes them, as the report runs no model. The run is whole without them."""
+        best = self._state.best
+        assert best is not None
+        parent = Parent(best["generation"], best["slot"], best["weights_sha256"])
+        try:
+            outcome = self._alone(Birth("winning", traits_in(best, self._run.config.traits), parent=parent))
+        except RunFailed as error:
+            self._writer.warn(f"the report will lack the winner's answers, as {error}")
+        else:
+            self._writer.store.replace(
+                ANSWERS, json.dumps({"id": best["id"], "answers": outcome.answers}).encode()
+            )
 
     def _train_shared_models(self, settings: GenerationSettings) -> None:
         config = settings.config

@@ -15,10 +15,12 @@ from evo.population.traits import Traits
 from evo.randomness import stream
 
 
-def measure(organism: Organism, model: torch.nn.Module, traits: Traits) -> Measurement:
+def measure(organism: Organism, model: torch.nn.Module, traits: Traits, generation: int = 0) -> Measurement:
     config = organism.config
-    # Everybody is evaluated on the same random numbers, so equal weights have equal metrics.
-    seed_globals(stream(config.seed, "evaluate"), organism.device)
+    # All who are compared are evaluated on the same random numbers, so equal weights have equal metrics.
+    seed_globals(
+        stream(config.seed, "evaluate", generation if config.evaluation.resample else 0), organism.device
+    )
     with torch.no_grad():
         reported = organism.evaluate(model.eval(), traits)
         cases, scores = config.selection.sharing, None

@@ -40,7 +40,7 @@ class LoopState:
                 self._record_risk, self._record_generation = risk, number
         self.generation = int(numbers[-1])
         self.last = table.slice(starts[-1])
-        self.best = individuals.best_row(table, self.best)
+        self.best = individuals.best_row(table, self.config, self.best)
 
     @property
     def on_plateau(self) -> bool:

@@ -40,6 +40,8 @@ def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
         blends = mating.parents > 1 and mating.rate and mating.method in ("average", "slerp", "crossover")
         return Steps([inspect, donors.warn_of_strangers] if blends else [inspect], [], trains=False)
     before = [build, *_inheritance(birth, config), *_donation(birth, config), move_to_device]
+    if birth.role == "winning":
+        return Steps(before, [answer], trains=False)
     if birth.role == "calibration":
         return Steps([*before, confine_to_first_world], [calibrate])
     if birth.role == "base":
@@ -88,7 +90,7 @@ def inspect(work: Work) -> None:
     own, shared = work.builder.sizes(module, all_shared=given)
     if config.optimizer.inherit:  # As for Adam.
         own += 2 * sum(p.nbytes for p in module.parameters() if p.requires_grad and not is_lazy(p))
-    work.description = Description(organism.stack_size, own, shared)
+    work.description = Description(organism.stack_size, own, shared, organism._evo_has_answers)
 
 
 def build(work: Work) -> None:
@@ -174,7 +176,9 @@ def add_noise(work: Work) -> None:
 
 
 def evaluate(work: Work) -> None:
-    work.measurement = measure(work.organism, work.life.model, TraitValues(work.birth.traits))
+    work.measurement = measure(
+        work.organism, work.life.model, TraitValues(work.birth.traits), work.birth.generation
+    )
 
 
 def keep_as_before_mutation(work: Work) -> None:
@@ -183,6 +187,11 @@ def keep_as_before_mutation(work: Work) -> None:
 
 def calibrate(work: Work) -> None:
     work.measurement = Measurement({"tau": calibrated_tau(work.organism, work.life.model)})
+
+
+def answer(work: Work) -> None:
+    with torch.no_grad():
+        work.answers = work.organism._evo_answers(work.life.model.eval())
 
 
 def take_checkpoint(work: Work) -> None:

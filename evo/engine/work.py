@@ -37,6 +37,7 @@ class Work:
     """What is handed over to be stored."""
     warnings: list[str] = field(default_factory=list)
     description: Description | None = None
+    answers: list[dict[str, str | None]] = field(default_factory=list)
     storage_seconds: float = 0
 
     @contextmanager

@@ -88,6 +88,7 @@ class Worker:
             storage_seconds=work.storage_seconds,
             warnings=work.warnings,
             description=work.description,
+            answers=work.answers,
         )
 
     def _take(self, work: Work, chosen: Sequence[Step]) -> None:

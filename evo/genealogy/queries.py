@@ -14,8 +14,7 @@ from ecology import InputError
 from evo.genealogy import donations, exports, filtering, statistics, verdicts
 from evo.genealogy.pedigree import Ids, Pedigree
 from evo.locations import Located
-from evo.population import pareto
-from evo.storage.individuals import Row, objectives
+from evo.storage.individuals import Row, front_rows
 from evo.storage.readers import RunReader, TableReader
 from evo.storage.record import Record
 
@@ -116,9 +115,7 @@ class Genealogy:
 
     def front(self) -> pa.Table:
         """The rows that no other dominates on `selection.objectives`, or without those on the risk; by id."""
-        if not len(table := self.table()):
-            return table
-        return table.filter(pareto.front(objectives(table, self.record.config.selection)))
+        return front_rows(self.table(), self.record.config)
 
     def descendants(self, individual: Individual) -> list[Row]:
         """Its children, their children and so on, by id."""

@@ -15,7 +15,10 @@ def curves(table: pa.Table, record: Record) -> dict[str, Floats]:
         for quantity, rows in quantities.items()
         for column in ("mean", "price", "selection", "z")
     }
-    found["risk/best"] = np.fmin.accumulate(np.fmin.reduceat(floats(table, "risk"), _starts(born)))
+    found["risk/best"] = best = np.fmin.reduceat(floats(table, "risk"), _starts(born))
+    for generation in range(1, len(best)):
+        if record.config.comparable_since(generation) < generation:
+            best[generation] = np.fmin(best[generation - 1], best[generation])
     found["population/effective_size"] = floats(quantities["risk"], "effective_size")
     for column in (name for name in table.column_names if name.startswith("metric_")):
         found[f"metrics/{column.removeprefix('metric_')}"] = group_means(floats(table, column), born)

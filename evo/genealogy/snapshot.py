@@ -3,20 +3,18 @@
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from evo.genealogy import donations, statistics, verdicts
 from evo.genealogy.pedigree import Ids, Pedigree
-from evo.population import pareto
-from evo.storage.individuals import best_row, donor_links, objectives, parent_ids
+from evo.storage.individuals import best_row, donor_links, front_rows, parent_ids
 from evo.storage.record import Record
 
 
 class Snapshot:
     def __init__(self, table: pa.Table, record: Record) -> None:
         """The table has at least the founders."""
-        winner = best_row(table)
+        winner = best_row(table, record.config)
         assert winner is not None  # No generation is committed without a finite risk.
         self.table = table
         self.record = record
@@ -46,4 +44,5 @@ class Snapshot:
 
     @cached_property
     def front(self) -> Ids:
-        return np.flatnonzero(pareto.front(objectives(self.table, self.record.config.selection)))
+        ids: Ids = front_rows(self.table, self.record.config)["id"].to_numpy()
+        return ids

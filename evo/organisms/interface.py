@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,6 +39,17 @@ class Life:
     """With `reproduction.method = "distil"`: the donors' models, frozen and in eval mode."""
 
 
+@dataclass(frozen=True)
+class Saved:
+    """A model that a user already has."""
+
+    name: str
+    """As the config gives it."""
+    tensors: Mapping[str, Any]
+    folder: Path
+    """Where a description of it may lie."""
+
+
 class Organism:
     """Subclass this with `build`, `loss` and `evaluate`; the rest is optional.
 
@@ -60,6 +72,10 @@ class Organism:
     _evo_rules: Rules = RULES[LATEST]
     _evo_prepared: tuple[str, ...] = ()
     """The attributes that come from `prepare`."""
+    _evo_function_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of `[task]` that may name a `module:function`, which is then stored with the run."""
+    _evo_functions: Mapping[str, Callable[..., Any]] = MappingProxyType({})
+    """Those functions, by their keys."""
 
     def __init__(self, config: Config, folder: Path, device: torch.device) -> None:
         self.config = config
@@ -158,6 +174,22 @@ class Organism:
     def export(self, model: Any, folder: Path) -> bool:
         """For `evoctl export`: write the model in a format of its own and return True, or return False."""
         return False
+
+    def _evo_adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
+        """Each of `founders.checkpoints`, as a state dict of what `build` makes."""
+        return (saved.tensors for saved in models)
+
+    def _evo_merged(self, model: Any) -> torch.nn.Module:
+        """For `evoctl export --merged`: the base model with this adapter's update in its weights."""
+        raise InputError("--merged is for a run with task.adapter")
+
+    @property
+    def _evo_has_answers(self) -> bool:
+        return False
+
+    def _evo_answers(self, model: Any) -> list[dict[str, str | None]]:
+        """For the report: a few rows of `prompt`, `expected`, the `base` model's answer and its `answer`."""
+        return []
 
 
 class Distilling(Organism):

@@ -125,7 +125,20 @@ def open_organism(
     code = run.store.local(settings.code)
     kind = stored(settings.config.organism, code)
     with _explaining(settings.config.organism, code):
-        return instance(kind, settings.config, run.data, device, settings.rules)
+        organism = instance(kind, settings.config, run.data, device, settings.rules)
+    give_functions(organism, [code])
+    return organism
+
+
+def task_functions(kind: type[Organism], config: Config) -> dict[str, str]:
+    """The user's own that `[task]` names, by their keys."""
+    return {key: name for key in kind._evo_function_keys if ":" in (name := str(config.task.get(key)))}
+
+
+def give_functions(organism: Organism, folders: Sequence[Path]) -> None:
+    """Before any birth, as an import may draw random numbers."""
+    names = task_functions(type(organism), organism.config)
+    organism._evo_functions = {key: function(name, folders)[0] for key, name in names.items()}
 
 
 def instance(

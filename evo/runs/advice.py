@@ -69,6 +69,11 @@ def _ignored(config: Config) -> Iterator[str]:
             'without population.inherit = "base"',
         ),
         (["stopping.min_delta"], config.stopping.patience is None, "without stopping.patience"),
+        (
+            ["evaluation.resample"],
+            ":" not in config.organism and config.evaluation.sequences is None,
+            "on the cases without evaluation.sequences, as each generation then gets them all",
+        ),
         (["ecology.tau"], not config.ecology.measure, "without ecology.measure"),
         (
             ["development.schedule_over"],

@@ -18,7 +18,7 @@ from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.packing import Packed, pack
 from evo.organisms.sources import package_files, root_of, top
-from evo.runs import donation
+from evo.runs import functions
 from evo.runs.changing import base_name, changed_config, stretched_schedule
 from evo.runs.verification import lost_rows
 from evo.runs.view import described_change
@@ -98,9 +98,9 @@ def _amend(
     ):
         raise InputError("a resume cannot give a run donors, for which its table has no column: fork it")
     if packed:
-        packed = donation.together(packed, donation.function_sources(config, _source_folders(run)))
+        packed = functions.together(packed, functions.sources(config, kind, _source_folders(run)))
     else:
-        donation.check_has_function(config, run.code)
+        functions.check_stored(config, kind, run.code)
     if packed and not packed.files:
         raise InputError(
             f"{name} is installed, so the run has no copy to update: each start takes it as it is"

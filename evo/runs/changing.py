@@ -12,8 +12,7 @@ from evo.organisms import fingerprint, loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.population.traits import Trait, traits_in
-from evo.runs.definition import overridden, with_task
-from evo.runs.donation import check_can_distil
+from evo.runs.definition import check_can_distil, overridden, with_task
 from evo.settings import validated
 from evo.storage import individuals
 from evo.storage.record import Record
@@ -88,7 +87,11 @@ def _check_allowed(old: Config, new: Config, kind: type[Organism], who: str) -> 
         if not key.startswith("task."):
             return False
         name = key.split(".")[1]
-        return name in kind.training_settings or name not in old.task or name not in new.task
+        # The user's own updated code may bring a key, or drop one.
+        comes_or_goes = (
+            name not in old.task or name not in new.task
+        ) and old.organism not in loading.BUILT_IN
+        return name in kind.training_settings or comes_or_goes
 
     if old.founders.checkpoints != new.founders.checkpoints:
         raise InputError(f"{who} cannot change founders.checkpoints: they are read when a run is made")

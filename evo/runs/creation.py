@@ -17,6 +17,7 @@ from evo.errors import RunFailed, warn
 from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.organisms.blame import blaming
+from evo.organisms.huggingface.settings import HuggingFaceSettings
 from evo.organisms.interface import Organism
 from evo.organisms.preparing import prepare
 from evo.population import selection
@@ -114,6 +115,8 @@ def _fill(draft: StoredRun, definition: Definition) -> None:
     task = organism.settings
     if config.organism not in loading.BUILT_IN:
         inputs += identity.files_sha256(identity.named_files(task))
+    elif isinstance(task, HuggingFaceSettings) and task.data:
+        inputs += identity.files_sha256([task.data])
     has_corpus = isinstance(task, CorpusSettings) and task.corpus
     draft.record = draft.record.model_copy(
         update={

@@ -6,7 +6,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,10 @@ from evo import presets
 from evo.config import Config
 from evo.locations import located
 from evo.organisms import loading
-from evo.organisms.interface import Organism
+from evo.organisms.interface import Distilling, Organism
 from evo.organisms.packing import Packed, note_prepared, pack
 from evo.organisms.sources import root_of
-from evo.runs import donation
+from evo.runs import functions
 from evo.runs.config_files import MAX_DEPTH, check_depth, read_config
 from evo.settings import validated
 
@@ -35,11 +35,10 @@ class Definition:
     """The folder of the organism's source, unless it is installed."""
     from_memory: bool = False
     """Whether the caller gave the class, and not its name."""
-    function: Packed = field(default_factory=lambda: Packed({}, None, None))
-    """The sources of its own `reproduction.method`."""
+    function_sources: Packed = functions.NOTHING
 
     def packed(self) -> Packed:
-        return donation.together(self._packed_organism(), self.function)
+        return functions.together(self._packed_organism(), self.function_sources)
 
     def _packed_organism(self) -> Packed:
         return pack(self.organism, self.config.organism, self.code_root, from_memory=self.from_memory)
@@ -49,7 +48,7 @@ class Definition:
         """The code as it is before a block that runs the class's `prepare`."""
         packed = self._packed_organism()
         try:
-            yield donation.together(packed, self.function)
+            yield functions.together(packed, self.function_sources)
         finally:
             if self.from_memory:
                 note_prepared(self.organism, packed)
@@ -64,12 +63,11 @@ def load_definition(
     if organism is not None:
         overrides["organism"] = loading.reference(loading.checked(organism))
     config = validated(Config, overridden(tables, overrides))
-    function = donation.function_sources(config, [folder, Path.cwd()])
     if organism is None:
         organism, code_root = loading.find(config.organism, [folder, Path.cwd()])
     else:
         code_root = root_of(organism.__module__)
-    donation.check_can_distil(config, organism)
+    check_can_distil(config, organism)
     task = {
         key: _beside(folder, value) if _is_path(organism, key) and f"task.{key}" not in overrides else value
         for key, value in config.task.items()
@@ -79,7 +77,19 @@ def load_definition(
     config = config.model_copy(
         update={"founders": config.founders.model_copy(update={"checkpoints": checkpoints})}
     )
-    return Definition(with_task(config, organism, task), organism, code_root, from_memory, function)
+    config = with_task(config, organism, task)
+    sources = functions.sources(config, organism, [folder, Path.cwd()])
+    if sources.files and not from_memory:  # Loading them has made the process forget the organism's modules.
+        organism = loading.find(config.organism, [folder, Path.cwd()])[0]
+    return Definition(config, organism, code_root, from_memory, sources)
+
+
+def check_can_distil(config: Config, kind: type[Organism]) -> None:
+    mating = config.reproduction
+    if mating.parents > 1 and mating.method == "distil" and not issubclass(kind, Distilling):
+        raise InputError(
+            f'reproduction.method = "distil" needs an evo.Distilling, which {config.organism} is not'
+        )
 
 
 def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any]) -> Config:

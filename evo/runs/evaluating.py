@@ -22,7 +22,14 @@ from evo.runs.models import built, find_model, lacks_data
 from evo.settings import validated
 from evo.storage.run import StoredRun
 
-_FREE = ("task.", "evaluation.sequences", "resources.device", "resources.threads", "seed")
+_FREE = (
+    "task.",
+    "evaluation.sequences",
+    "evaluation.resample",
+    "resources.device",
+    "resources.threads",
+    "seed",
+)
 
 
 def evaluate(
@@ -59,8 +66,10 @@ def evaluate(
             with blaming(f"individual {row['id']} could not be evaluated", stored.code, RunFailed):
                 # One for each, in case its code changes the data.
                 organism = loading.instance(kind, config, data, device, stored.record.settings.rules)
+                loading.give_functions(organism, [stored.code, Path.cwd()])
                 model = built(stored, weights(), organism)[1]
-                metrics = measure(organism, model, TraitValues(traits_in(row, config.traits))).metrics
+                traits = TraitValues(traits_in(row, config.traits))
+                metrics = measure(organism, model, traits, row["generation"]).metrics
             scores.append({"id": row["id"]} | {f"metric_{name}": metrics[name] for name in sorted(metrics)})
     return scores
 

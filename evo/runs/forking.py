@@ -8,8 +8,8 @@ from evo.engine.rows import fitness_under
 from evo.engine.state import LoopState
 from evo.locations import Located, Location, located
 from evo.organisms import loading
+from evo.runs import functions
 from evo.runs.changing import base_name, changed_config
-from evo.runs.donation import check_has_function
 from evo.runs.replaying import offer, with_weights
 from evo.runs.verification import generation_damage
 from evo.storage import copying, individuals, retention
@@ -40,10 +40,9 @@ def fork(
         message = f"{run} has no weights for generation {at}; the generations available are: {listed}"
         raise InputError(f"{message}. {offer(source, rows)}" if rows else message)
     old = source.record
-    config = changed_config(
-        source, at, overrides or {}, loading.stored(old.config.organism, source.code), "a fork"
-    )
-    check_has_function(config, source.code)
+    kind = loading.stored(old.config.organism, source.code)
+    config = changed_config(source, at, overrides or {}, kind, "a fork")
+    functions.check_stored(config, kind, source.code)
     here = Origin(id=old.id, name=source.name, generation=at, changes=old.changes, **old.stretch_fields())
     record = Record(
         **old.stretch_fields() | {"config": config, "base": base_name(old, config)},

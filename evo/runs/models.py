@@ -83,7 +83,13 @@ def sample(
 
 
 def export(
-    run: Location, individual: Individual, out: Location, *, replay: bool = False, data: bool = True
+    run: Location,
+    individual: Individual,
+    out: Location,
+    *,
+    replay: bool = False,
+    data: bool = True,
+    merged: bool = False,
 ) -> Row:
     """Make `out` a folder from which the individual's model loads without the run.
 
@@ -94,7 +100,7 @@ def export(
         checkpoint = kept_checkpoint(folder, row, replay=replay)
         organism, model = built(folder, checkpoint, None)
         with blaming("the export failed", folder.code, RunFailed):
-            own_format = organism.export(model, draft)
+            own_format = organism.export(organism._evo_merged(model) if merged else model, draft)
         if not own_format:
             replace(checkpoint, optimizer={}, scores=None).write(draft / _WEIGHTS)
             # `build` may read the data, as for a vocabulary.

@@ -5,7 +5,9 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,8 @@ from torch.nn.parameter import is_lazy
 from ecology import InputError
 from evo.engine.frozen import frozen_names
 from evo.genealogy.queries import open_genealogy
-from evo.locations import Address, located
-from evo.organisms.interface import Organism
+from evo.locations import Address, Location, located
+from evo.organisms.interface import Organism, Saved
 from evo.runs.definition import split_checkpoint
 from evo.runs.models import kept_checkpoint
 from evo.storage import model_state, nested
@@ -39,20 +41,26 @@ _HARMLESS: list[Any] = [
     np.zeros(0).__reduce__()[0],
 ]
 _HARMLESS += [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
-_IN_A_FOLDER = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_IN_A_FOLDER = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
 
 
 def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
     """Stores each checkpoint as the organism's model holds it, and returns their hashes."""
-    hashes = []
-    for slot, given in enumerate(draft.config.founders.checkpoints):
+    hashes, names = [], draft.config.founders.checkpoints
+    states = iter(organism._evo_adopted(map(_read, names)) if names else ())
+    for slot, given in enumerate(names):
         model = organism.build()
         try:
-            _load(model, _read(given))
+            with _naming(given):
+                _load(model, next(states))
         except InputError as error:
             raise InputError(f"founders.checkpoints: {error}") from error
-        except (OSError, ValueError, RuntimeError, EOFError, SafetensorError, zipfile.BadZipFile) as error:
-            raise InputError(f"founders.checkpoints: {given} cannot be used: {error}") from error
         checkpoint, common = Checkpoint.of(model, {}, frozen_names(model)).split()
         files = {starting_weights(draft.config, slot): checkpoint}
         for name, part in (files | {shared_name(common.sha256): common} if common else files).items():
@@ -62,11 +70,29 @@ def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
     return hashes
 
 
-def _read(given: str) -> Mapping[str, Any]:
+@contextmanager
+def _naming(given: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, EOFError, SafetensorError, zipfile.BadZipFile) as error:
+        raise InputError(f"{given} cannot be used: {error}") from error
+
+
+def _read(given: str) -> Saved:
     name, individual = split_checkpoint(given)
     path = located(name)
-    if individual or StoredRun.exists(path):
-        return kept_checkpoint(StoredRun(path), open_genealogy(path).individual(individual or "best")).weights
+    with _naming(given):
+        if individual or StoredRun.exists(path):
+            run, row = StoredRun(path), open_genealogy(path).individual(individual or "best")
+            return Saved(given, kept_checkpoint(run, row).weights, run.data)
+        file = _file(path)
+        return Saved(given, _tensors(file), file.parent)
+
+
+def _file(path: Location) -> Path:
+    name = path
     if isinstance(path, Address):
         path = open_store(path.parent).local(path.name)
         if not path.exists():
@@ -76,7 +102,11 @@ def _read(given: str) -> Mapping[str, Any]:
     if path.is_dir():
         if not (files := [path / name for name in _IN_A_FOLDER if (path / name).exists()]):
             raise InputError(f"{path} is neither a run nor an export: it has no {_IN_A_FOLDER[0]}")
-        path = files[0]
+        return files[0]
+    return path
+
+
+def _tensors(path: Path) -> Mapping[str, Any]:
     if path.name.endswith(".index.json"):
         shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
         return {name: tensor for shard in shards for name, tensor in load_file(path.with_name(shard)).items()}

@@ -15,7 +15,7 @@ from evo.errors import RunFailed
 from evo.locations import Located, Location
 from evo.storage import handover, individuals, lease, times
 from evo.storage.keeper import LeaseStatus
-from evo.storage.run import DRIVER_LOG, WARNING, StoredRun
+from evo.storage.run import ANSWERS, DRIVER_LOG, WARNING, StoredRun
 from evo.storage.status import status
 from evo.storage.stores import open_store
 
@@ -110,6 +110,10 @@ class RunView:
 
     def time_shares(self) -> dict[str, float] | None:
         return times.read(self._run).shares()
+
+    def answers(self) -> dict[str, Any] | None:
+        """The `answers` of the individual `id`, which was the best when the run last ended."""
+        return json.loads(read_file(self.path / ANSWERS) or "null")  # type: ignore[no-any-return]
 
     def ecology(self) -> Ecology:
         return self._run.ecology()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ecology import InputError
 from evo.config import Config
 from evo.errors import WorkerFault, is_mount_fault, warn
+from evo.population import pareto
 from evo.population.selection import Selection
 from evo.storage.run import TABLE, StoredRun
 from evo.storage.writer import Writer
@@ -171,8 +172,21 @@ def fertility(table: pa.Table, selection: Selection) -> NDArray[np.bool_]:
     return np.asarray(np.isfinite(columns).all(0))
 
 
-def best_row(table: pa.Table, so_far: Row | None = None) -> Row | None:
-    """The row of lowest finite risk, the latest on a tie, in a table and an earlier best."""
+def comparable(table: pa.Table, config: Config) -> pa.Table:
+    """The rows whose risks can be compared with the last one's."""
+    since = config.comparable_since(table["generation"][-1].as_py()) if len(table) else 0
+    return table.slice(table["generation"].to_numpy().searchsorted(since)) if since else table
+
+
+def best_row(table: pa.Table, config: Config, so_far: Row | None = None) -> Row | None:
+    """The comparable row of lowest finite risk, the latest on a tie, in a table and an earlier best."""
+    table = comparable(table, config)
+    if (
+        so_far
+        and len(table)
+        and so_far["generation"] < config.comparable_since(table["generation"][-1].as_py())
+    ):
+        so_far = None
     risks = table["risk"].to_numpy()
     risks = np.where(np.isfinite(risks), risks, math.inf)
     lowest = risks.min(initial=math.inf)
@@ -180,6 +194,12 @@ def best_row(table: pa.Table, so_far: Row | None = None) -> Row | None:
         return so_far
     row: Row = table.slice(np.flatnonzero(risks == lowest)[-1], 1).to_pylist()[0]
     return row
+
+
+def front_rows(table: pa.Table, config: Config) -> pa.Table:
+    """The comparable rows that no other dominates."""
+    table = comparable(table, config)
+    return table.filter(pareto.front(objectives(table, config.selection))) if len(table) else table
 
 
 def joined(tables: Iterable[pa.Table]) -> pa.Table:

@@ -20,7 +20,7 @@ FORMAT = 2
 def library_versions() -> dict[str, str]:
     """The versions on which a run's exact bits depend."""
     versions = {"python": platform.python_version()}
-    for package in ("evo-ecology", "torch", "numpy", "transformers"):
+    for package in ("evo-ecology", "torch", "numpy", "transformers", "peft"):
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions

@@ -28,6 +28,15 @@ def estimate(replicates: Iterable[float]) -> Estimate:
     return {"mean": mean, "low": mean - margin, "high": mean + margin, "values": values}
 
 
+def in_words(replicates: Iterable[float], form: str = ".3f") -> str:
+    """As "mean ± margin"."""
+    found = estimate(replicates)
+    mean, high = found["mean"], found["high"]
+    if mean is None:
+        return "-"
+    return f"{mean:{form}}" if high is None else f"{mean:{form}} ± {high - mean:{form.lstrip('+')}}"
+
+
 def combined_p(p_values: Iterable[float | None]) -> float | None:
     """Fisher's: the chance that as many uniform numbers have so small a product. None is left out."""
     known = [p for p in p_values if p is not None]

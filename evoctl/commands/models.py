@@ -48,6 +48,9 @@ def export(
     data: Annotated[
         bool, typer.Option(help="Include the run's prepared data, held-out part and all.")
     ] = True,
+    merged: Annotated[
+        bool, typer.Option("--merged", help="Of an adapter: the whole model with its update.")
+    ] = False,
 ) -> None:
     """Write an individual's weights, with what is needed to load them."""
     from evo.genealogy.queries import open_genealogy
@@ -56,7 +59,7 @@ def export(
     out = out or Path(f"{run.resolve().name}-{found}")
     from evo.runs import models
 
-    models.export(run, found, out, replay=replay, data=data)
+    models.export(run, found, out, replay=replay, data=data, merged=merged)
     say(f"Individual {found} is in {out}.")
 
 
@@ -64,7 +67,7 @@ def export(
 def sample(
     run: RunOrExport,
     individual: Individual = "best",
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    prompt: Annotated[str, typer.Option(help="The text to continue, or a chat's message.")] = "",
     tokens: Annotated[int, typer.Option(min=0, max=1_000_000, help="The most new tokens.")] = 200,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,

@@ -1,4 +1,4 @@
-"""What a run with donors, islands or several objectives adds to its findings, and the points of its front."""
+"""What a run's ways of breeding and scoring add to its findings, and the points of its front."""
 
 from dataclasses import dataclass
 
@@ -53,6 +53,11 @@ def notes(data: ReportData) -> list[str]:
         )
     if len(objectives := config.selection.objectives) > 1:
         lines.append(f"{len(data.front):,} individuals are on the front of {', '.join(objectives)}.")
+    if config.evaluation.resample:
+        lines.append(
+            "Each generation was evaluated on cases of its own, so the winner is the best of the last, "
+            "and part of each change from one generation to the next is that of the cases."
+        )
     if config.selection.sharing:
         lines.append(
             f"Fitness was shared over the cases of {config.selection.sharing}, so it is not the risk's alone."

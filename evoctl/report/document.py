@@ -42,7 +42,7 @@ def write(run: Location, out: Location | None, trait: str | None) -> Location:
                     write_file(out / f"{name}.{suffix}", image)
                 stale.discard(name)
                 body.append(_section(name, data, images["svg"]))
-        body += _tables(data)
+        body += [*_answers(data, view.answers()), *_tables(data)]
     else:
         body.append(f"<p>The run is {status['state']}, and has no individuals yet.</p>")
     settings = flattened(view.config.model_dump(mode="json", exclude_none=True))
@@ -130,6 +130,25 @@ def _section(name: str, data: ReportData, svg: bytes) -> str:
     if name == "ecology" and (letters := worlds.short_names(data)):
         section += _table(["", "partition"], map(reversed, letters.items()), kind="table wrapping")
     return section
+
+
+def _answers(data: ReportData, stored: dict[str, Any] | None) -> list[str]:
+    if not stored:
+        return []
+    who = (
+        "the winner" if stored["id"] == data.winner["id"] else f"individual {stored['id']}, an earlier winner"
+    )
+    titles = {"prompt": "prompt", "expected": "expected", "base": "the base model", "answer": who}
+    keys = [key for key in titles if any(row[key] is not None for row in stored["answers"])]
+    return [
+        "<h2>Answers</h2>",
+        '<p class="note">To the first few held-out prompts, with the likeliest token at each step.</p>',
+        _table(
+            [titles[key] for key in keys],
+            ([row[key] for key in keys] for row in stored["answers"]),
+            "table answers",
+        ),
+    ]
 
 
 def _tables(data: ReportData) -> list[str]:

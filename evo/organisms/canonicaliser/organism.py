@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ecology import InputError
+from evo.corpora.splitting import evaluated
 from evo.organisms.canonicaliser.corpus import GrammarName, grammar_named
 from evo.organisms.canonicaliser.grammar import CAPS, END, PADDING, Grammar, Mask, Rows, Target, Tokens
 from evo.organisms.canonicaliser.model import Autoencoder
@@ -93,8 +94,11 @@ class Canonicaliser(Organism):
         return ["tokens_seen", *(_prefix(split) + name for split in self._splits for name in names)]
 
     def evaluate(self, model: Autoencoder, traits: Traits) -> Mapping[str, float]:
-        limit = self.config.evaluation.sequences
-        return self.score(model, {name: rows[:limit] for name, rows in self.data.items() if name != "corpus"})
+        limit, at_random = self.config.evaluation.sequences, self.config.evaluation.resample
+        sets = {name: rows for name, rows in self.data.items() if name != "corpus"}
+        return self.score(
+            model, {name: rows[evaluated(len(rows), limit, at_random)] for name, rows in sets.items()}
+        )
 
     def score(self, model: Autoencoder, test_sets: Mapping[str, Rows]) -> dict[str, float]:
         metrics = {"tokens_seen": float(model.tokens_seen)}

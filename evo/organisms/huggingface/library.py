@@ -2,8 +2,9 @@
 
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,24 @@ import torch
 
 from ecology import InputError
 
+MISSING_EXTRA = (
+    "this organism needs the extra huggingface: in evo-ecology's folder, pip install '.[huggingface]'"
+)
+
 try:
     import transformers
 except ModuleNotFoundError as error:
-    raise InputError(
-        "this organism needs the extra huggingface: in evo-ecology's folder, pip install '.[huggingface]'"
-    ) from error
+    raise InputError(MISSING_EXTRA) from error
+
+_LIMITS = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_sequence_length",
+    "max_target_positions",
+    "seq_length",
+)
+"""What models call the most tokens that they read."""
+_GREEDY_BELOW = 1e-6
 
 Source = str | Path
 """A name on the hub, or a folder."""
@@ -41,8 +54,8 @@ def read_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def read_model(source: Source, pretrained: bool) -> Any:
-    """In float32, whatever it was saved in, and in eval mode."""
+def read_model(source: Source, pretrained: bool, precision: str = "float32") -> Any:
+    """In that precision, whatever it was saved in, and in eval mode."""
     causal: Any = transformers.AutoModelForCausalLM
     if not pretrained:
         layout = read_layout(source)
@@ -50,7 +63,7 @@ def read_model(source: Source, pretrained: bool) -> Any:
             return causal.from_config(layout, dtype=torch.float32, trust_remote_code=False).eval()
     with _reading(source) as options:
         model, report = causal.from_pretrained(
-            source, dtype=torch.float32, output_loading_info=True, **options
+            source, dtype=getattr(torch, precision), output_loading_info=True, **options
         )
     if missing := report["missing_keys"]:
         raise InputError(f"{source} is not a whole causal language model: it lacks {min(missing)}")
@@ -84,13 +97,50 @@ def logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     return scores.float()
 
 
+def generated(
+    model: Any, tokenizer: Any, prompts: Sequence[list[int]], most: int, temperature: float = 0
+) -> list[list[int]]:
+    """The new tokens after each prompt, up to one that ends a text, and no more than the model can read.
+
+    Of the model's own settings for generation, only those ending tokens count.
+    """
+    own, longest = model.generation_config, max(map(len, prompts))
+    listed = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+    endings = sorted({tokenizer.eos_token_id, *listed} - {None})
+    drawing = {"do_sample": True, "temperature": float(temperature), "top_k": 0, "top_p": 1.0}
+    model.generation_config = transformers.GenerationConfig(
+        eos_token_id=endings or None, pad_token_id=endings[0] if endings else None
+    )
+    try:
+        with quietly():
+            texts = model.generate(
+                torch.tensor([[0] * (longest - len(one)) + one for one in prompts], device=model.device),
+                attention_mask=torch.tensor(
+                    [[0] * (longest - len(one)) + [1] * len(one) for one in prompts], device=model.device
+                ),
+                max_new_tokens=min(most, positions(model.config) - longest),
+                **(drawing if temperature >= _GREEDY_BELOW else {"do_sample": False}),
+            )
+    finally:
+        model.generation_config = own
+    return [list(takewhile(lambda token: token not in endings, text)) for text in texts[:, longest:].tolist()]
+
+
+def is_whole(model: Any) -> bool:
+    return isinstance(model, transformers.PreTrainedModel)
+
+
+def is_linear(layer: torch.nn.Module) -> bool:
+    return isinstance(layer, torch.nn.Linear | transformers.Conv1D)
+
+
 def vocabulary(model: Any) -> int:
     return len(model.get_input_embeddings().weight)
 
 
 def positions(layout: Any) -> int:
     """The most tokens that a model reads. Recurrent ones have no limit, and some say -1 for that."""
-    limit = getattr(layout.get_text_config(), "max_position_embeddings", None) or 0
+    limit = next(filter(None, (getattr(layout.get_text_config(), name, None) for name in _LIMITS)), 0)
     return limit if limit > 0 else 2**31
 
 

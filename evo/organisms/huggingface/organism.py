@@ -1,156 +1,99 @@
-"""A causal language model from Hugging Face, on the natural text of a corpus."""
+"""A causal language model from Hugging Face, whole or through an adapter, on a corpus or on examples."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field, field_validator
-from torch.nn.functional import cross_entropy
 
 from ecology import Ecology, InputError
 from evo.corpora.empirical import corpus_ecology
-from evo.corpora.mixing import CorpusSettings, with_world_scores
-from evo.corpora.prose import world_texts
-from evo.corpora.splitting import split
 from evo.organisms import distillation
 from evo.organisms.huggingface import library
-from evo.organisms.interface import Arrays, Distilling
+from evo.organisms.huggingface.examples import Examples
+from evo.organisms.huggingface.prose import Prose
+from evo.organisms.huggingface.settings import MAX_BATCH, HuggingFaceSettings
+from evo.organisms.huggingface.task import IGNORED, Batch, Task, mean_loss, model_folder
+from evo.organisms.huggingface.tokenising import tokenised
+from evo.organisms.interface import Arrays, Distilling, Saved
 from evo.population.traits import Traits
 from evo.randomness import stream
 
-Tokens = NDArray[np.int32]
-
-_MIN_SEQUENCES = 5
-_MAX_BATCH = 65_536
-# A tokenizer takes about a hundred times a text's size, so it gets pieces that end between two words.
-_PIECE = re.compile(r".{1,50000}(?:\Z|(?<=\w)(?= \w))|.{50000}", re.DOTALL)
-# Predictions over a large vocabulary are large: 10,000 of GPT-2's are 2 GB.
-_MAX_PROBABILITIES, _ENOUGH_PREFIXES = 2**25, 200
-_GREEDY_BELOW = 1e-6
-
-
-class HuggingFaceSettings(CorpusSettings):
-    model: str | Path
-    pretrained: bool = True
-    context: int = Field(128, ge=16)
-    batch_size: int = Field(4, ge=1, le=_MAX_BATCH)
-    precision: Literal["float32", "bfloat16"] = "float32"
-
-    @field_validator("model")
-    @classmethod
-    def _folder_or_name(cls, model: str | Path) -> str | Path:
-        if not model:
-            raise ValueError("give a name on the hub or a folder")
-        is_folder = str(model).startswith((".", "/", "~")) or Path(model).is_dir()
-        return Path(model) if is_folder else str(model)
+if TYPE_CHECKING:  # PEFT is imported only for a run that has an adapter.
+    from evo.organisms.huggingface.adapters import Base
 
 
 class HuggingFaceOrganism(Distilling):
     Settings = HuggingFaceSettings
     settings: HuggingFaceSettings
     training_settings = frozenset({"train_weights", "batch_size", "precision"})
-
-    @property
-    def _model_folder(self) -> Path:
-        return self.folder / "model"
+    _evo_function_keys = ("reward",)
 
     def prepare(self, rng: np.random.Generator) -> Arrays:
         settings = self.settings
-        texts = world_texts(settings.required_corpus(), settings.worlds, settings.encoding)
-        settings.check(self.config, list(texts))
+        if not (settings.corpus or settings.data):
+            raise InputError(
+                "task.corpus must name a folder of texts, or task.data a file of examples, "
+                "as in --set task.data=FILE"
+            )
         layout, tokenizer = library.read_layout(settings.model), library.read_tokenizer(settings.model)
         if settings.context > (limit := library.positions(layout)):
             raise InputError(
                 f"task.context is {settings.context}, but the model reads at most {limit} tokens"
             )
-        arrays: dict[str, NDArray[Any]] = {}
-        for index, (world, text) in enumerate(texts.items()):
-            arrays[f"training_{index}"], arrays[f"held_out_{index}"] = self._split(world, text, tokenizer)
-        model = library.read_model(settings.model, settings.pretrained)
-        if max(tokens.max() for tokens in arrays.values()) >= (size := library.vocabulary(model)):
+        arrays, tokens = self._task.prepare(tokenizer, limit)
+        model = library.read_model(settings.model, settings.pretrained, self._precision)
+        if tokens.max() >= (size := library.vocabulary(model)):
             raise InputError(f"the tokenizer of {settings.model} has more tokens than the model's {size}")
-        library.check_causal(settings.model, model, self._tensor(arrays["held_out_0"][0]))
-        library.write(self._model_folder, model if settings.pretrained else layout, tokenizer)
-        return arrays | {"worlds": np.array(list(texts))}
+        library.check_causal(settings.model, model, self._task.tensor(np.resize(tokens[:8], 8)))
+        library.write(model_folder(self.folder), model if settings.pretrained else layout, tokenizer)
+        if settings.adapter:
+            from evo.organisms.huggingface.adapters import Base
 
-    def _split(self, world: str, text: str, tokenizer: Any) -> tuple[Tokens, Tokens]:
-        """Training and held-out sequences [sequence, context]. Each opens with the model's opening token."""
-        pieces = [
-            np.array(library.encoded(tokenizer, piece[0]), np.int32)
-            for piece in _PIECE.finditer(text.strip())
-        ]
-        tokens = np.concatenate([np.zeros(0, np.int32), *pieces])
-        opening = np.array(library.opening(tokenizer), np.int32)
-        length = self.settings.context - len(opening)
-        count = len(tokens) // length
-        if count < _MIN_SEQUENCES:
-            raise InputError(
-                f"the world {world!r} is too small: it has {len(tokens)} tokens, and needs "
-                f"{_MIN_SEQUENCES * length} at this task.context"
-            )
-        sequences = np.hstack([np.tile(opening, (count, 1)), tokens[: count * length].reshape(count, length)])
-        starts = np.arange(count)
-        training, held_out = split(
-            starts, starts + 1, sequences, 1, stream(self.config.seed, f"split {world}")
-        )
-        if not len(training):
-            raise InputError(f"the world {world!r} only repeats itself, so none of it can be held out")
-        return sequences[training], sequences[held_out]
+            Base(model, settings.adapter).write_config(self.folder, str(settings.model))
+        return arrays
 
     def check(self) -> None:
-        self.settings.check(self.config, self.worlds)
-        self.config.check_trait_range("batch_size", 1, _MAX_BATCH)
+        self._task.check()
+        self.config.check_trait_range("batch_size", 1, MAX_BATCH)
         if (trait := self.config.traits.get("batch_size")) and trait.type is not int:
             raise InputError('traits.batch_size needs kind = "integer", or whole numbers as choices')
 
     def build(self) -> Any:
-        return library.read_model(self._model_folder, self.settings.pretrained)
+        if not self.settings.adapter:
+            return library.read_model(model_folder(self.folder), self.settings.pretrained)
+        from evo.organisms.huggingface.adapters import Adapted
+
+        return Adapted(self._new_factors, self._shared_base)
 
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor:
         batch = self._batch(traits, rng)
         with self._autocast():
-            return self._mean_loss(model, batch)
+            return mean_loss(model, batch)
 
     def distillation_loss(
         self, model: Any, teachers: Sequence[Any], traits: Traits, rng: np.random.Generator
     ) -> torch.Tensor:
-        tokens, imitation = self._tensor(self._batch(traits, rng)), self.config.reproduction.imitation
+        (tokens, targets), imitation = self._batch(traits, rng), self.config.reproduction.imitation
         with self._autocast():
-            logits = (library.logits(one, tokens[:, :-1]).flatten(0, 1) for one in (model, *teachers))
-            return distillation.token_losses(next(logits), tokens[:, 1:].flatten(), logits, imitation).mean()
-
-    def _batch(self, traits: Traits, rng: np.random.Generator) -> Tokens:
-        mix = self.settings.training_mix(self.worlds, traits)
-        drawn = rng.choice(len(mix), int(traits.get("batch_size", self.settings.batch_size)), p=mix)
-        return np.stack([rng.choice(self.data[f"training_{index}"]) for index in drawn])
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.precision == "bfloat16")
+            logits = (library.logits(one, tokens).flatten(0, 1) for one in (model, *teachers))
+            losses = distillation.token_losses(next(logits), targets.flatten(), logits, imitation)
+            return losses.sum() / (targets != IGNORED).sum()
 
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
-        """Always in float32: bfloat16's rounding is as large as the differences between siblings."""
-        losses = {}
-        for world in self.worlds:
-            sequences = self._held_out(world)[: self.config.evaluation.sequences]
-            total = sum(
-                float(self._mean_loss(model, batch)) * len(batch) for batch in self._batches(sequences)
-            )
-            losses[world] = total / len(sequences)
-        return with_world_scores(self.settings.loss_metrics(losses), self.config, self.worlds)
+        """Never under autocast: bfloat16's rounding is as large as the differences between siblings."""
+        return self._task.evaluate(self._whole(model))
 
     @property
     def metrics(self) -> Collection[str]:
-        metrics = self.settings.loss_metrics(dict.fromkeys(self.worlds, 0.0))
-        return list(with_world_scores(metrics, self.config, self.worlds))
+        return self._task.metrics
 
     @property
     def worlds(self) -> Sequence[str]:
-        return list(map(str, self.data["worlds"]))
+        return self._task.worlds
 
     @property
     def training_worlds(self) -> Sequence[str]:
@@ -165,63 +108,111 @@ class HuggingFaceOrganism(Distilling):
     def predictions(
         self, model: Any, world: str, lengths: Sequence[int], limit: int
     ) -> Iterable[NDArray[np.floating]]:
-        """Lengths count the model's own tokens. Every held-out sequence is cut into many prefixes."""
-        sequences, opening, longest = (
-            self._held_out(world),
-            len(library.opening(self._tokenizer)),
-            max(lengths),
-        )
-        starts = range(opening, sequences.shape[1] - longest + 1, longest)
-        prefixes = np.vstack([sequences[:, np.r_[:opening, start : start + longest]] for start in starts])
-        affordable = max(_MAX_PROBABILITIES // library.vocabulary(model), _ENOUGH_PREFIXES)
-        places = [opening + length - 1 for length in lengths]
-        after = [
-            library.logits(model, self._tensor(batch))[:, places].softmax(-1).cpu().numpy()
-            for batch in self._batches(prefixes[: min(limit, affordable)])
-        ]
-        return list(np.concatenate(after).swapaxes(0, 1))
+        assert isinstance(self._task, Prose)
+        return self._task.predictions(self._whole(model), world, lengths, limit)
 
     def sample(self, model: Any, prompt: str, tokens: int, temperature: float) -> str:
-        tokenizer = self._tokenizer
-        given = library.opening(tokenizer) + library.encoded(tokenizer, prompt)
+        """Where the run's examples are chats, the answer to a user's message. Otherwise the text goes on."""
+        tokenizer, model, is_chat = (
+            self._task.tokenizer,
+            self._whole(model),
+            self.data.get("has_chats", False),
+        )
+        try:
+            given = tokenised(
+                tokenizer, [{"role": "user", "content": prompt}] if is_chat else prompt, None
+            ).tokens
+        except ValueError as error:
+            raise InputError(f"the prompt cannot be used, as {error}") from None
         if not given:
             raise InputError("this model has no token that opens a text, so it needs a prompt")
-        if (room := library.positions(model.config) - len(given)) < 1:
+        if len(given) >= library.positions(model.config):
             raise InputError(f"the prompt has {len(given)} tokens, which leaves this model no room for more")
         if not tokens:
-            return prompt
-        drawing = {"do_sample": True, "temperature": float(temperature), "top_k": 0, "top_p": 1.0}
-        inputs = self._tensor(np.array([given]))
-        with library.quietly():
-            (text,) = model.generate(
-                inputs,
-                attention_mask=torch.ones_like(inputs),
-                max_new_tokens=min(tokens, room),
-                **(drawing if temperature >= _GREEDY_BELOW else {"do_sample": False}),
-            )
-        return str(tokenizer.decode(text, skip_special_tokens=True))
+            return "" if is_chat else prompt
+        (new,) = library.generated(model, tokenizer, [given], tokens, temperature)
+        return str(tokenizer.decode(new if is_chat else given + new, skip_special_tokens=True))
 
     def export(self, model: Any, folder: Path) -> bool:
-        library.write(folder, model, self._tokenizer)
+        if library.is_whole(model):
+            library.write(folder, model, self._task.tokenizer)
+        else:
+            library.write(folder, self._task.tokenizer)
+            self._base.write_config(folder, str(self.settings.model))
+            model.write(folder)
         return True
 
+    def _evo_adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
+        if adapter := self.settings.adapter:
+            from evo.organisms.huggingface.adopting import adopted
+
+            mating = self.config.reproduction
+            merges = mating.parents > 1 and mating.method != "distil"
+            yield from adopted(models, self._new_factors, adapter, merges=merges)
+            return
+        for saved in models:
+            if any(".lora_" in str(name) for name in saved.tensors):
+                raise InputError(f"{saved.name} is an adapter, so the run needs task.adapter")
+            yield saved.tensors
+
+    def _evo_merged(self, model: Any) -> torch.nn.Module:
+        """In float32, as bfloat16 would round a small update away."""
+        if not self.settings.adapter:
+            return super()._evo_merged(model)
+        merged: torch.nn.Module = self._read_base("float32").holding(model).merge_and_unload()
+        return merged
+
+    @property
+    def _evo_has_answers(self) -> bool:
+        return isinstance(self._task, Examples) and len(self._task.shown) > 0
+
+    def _evo_answers(self, model: Any) -> list[dict[str, str | None]]:
+        task = self._task
+        assert isinstance(task, Examples)
+        models = (self.build().to(self.device).eval(), model)
+        before, after = (task.answers(self._whole(one), task.shown) for one in models)
+        return [
+            task.described(entry) | {"base": base, "answer": answer}
+            for entry, base, answer in zip(task.shown, before, after, strict=True)
+        ]
+
     @cached_property
-    def _tokenizer(self) -> Any:
-        return library.read_tokenizer(self._model_folder)
+    def _task(self) -> Task:
+        return Examples(self) if self.settings.data else Prose(self)
 
-    def _held_out(self, world: str) -> Tokens:
-        return self.data[f"held_out_{self.worlds.index(world)}"]
+    def _batch(self, traits: Traits, rng: np.random.Generator) -> Batch:
+        mix = self.settings.training_mix(self.worlds or [""], traits)
+        drawn = rng.choice(len(mix), int(traits.get("batch_size", self.settings.batch_size)), p=mix)
+        return self._task.batch([rng.choice(self.data[f"training_{index}"]) for index in drawn])
 
-    def _batches(self, sequences: Tokens) -> Iterator[Tokens]:
-        """Each has as many tokens as a training batch, so evaluation fits wherever training does."""
-        size = self.settings.batch_size * self.settings.context // sequences.shape[1]
-        for start in range(0, len(sequences), size):
-            self.heartbeat()
-            yield sequences[start : start + size]
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.precision == "bfloat16")
 
-    def _mean_loss(self, model: Any, sequences: Tokens) -> torch.Tensor:
-        tokens = self._tensor(sequences)
-        return cross_entropy(library.logits(model, tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+    def _whole(self, model: Any) -> Any:
+        """As transformers has it, with the adapter's layers inside."""
+        return model.peft().get_base_model() if self.settings.adapter else model
 
-    def _tensor(self, tokens: NDArray[np.integer]) -> torch.Tensor:
-        return torch.from_numpy(tokens).to(self.device, torch.long)
+    @property
+    def _precision(self) -> str:
+        return self.settings.adapter.base_precision if self.settings.adapter else "float32"
+
+    def _read_base(self, precision: str) -> "Base":
+        from evo.organisms.huggingface.adapters import Base
+
+        assert self.settings.adapter is not None
+        # It is read within whichever birth comes first, whose random numbers it must not move.
+        with torch.random.fork_rng([]):
+            return Base(library.read_model(model_folder(self.folder), True, precision), self.settings.adapter)
+
+    @cached_property
+    def _base(self) -> "Base":
+        return self._read_base(self._precision)
+
+    def _shared_base(self) -> "Base":
+        """A model holds this method and not the base, so that its blueprint does not hold that either."""
+        return self._base
+
+    @cached_property
+    def _new_factors(self) -> dict[str, torch.Tensor]:
+        """The same for all founders, so that their descendants can be merged."""
+        return self._base.new_factors(stream(self.config.seed, "adapter"))

@@ -114,7 +114,8 @@ class MicroGPTOrganism(Distilling):
             kernel.train([life], self.config.optimizer, draw)
 
     def evaluate(self, model: MicroGPT, traits: Traits) -> Mapping[str, Any]:
-        metrics = self.task.evaluate(partial(self.kernel.losses, model), self.config.evaluation.sequences)
+        chosen = self.config.evaluation
+        metrics = self.task.evaluate(partial(self.kernel.losses, model), chosen.sequences, chosen.resample)
         return with_world_scores(metrics, self.config, self.worlds)
 
     @property

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from evo.corpora import code, prose
 from evo.corpora.mixing import CorpusSettings
+from evo.corpora.splitting import evaluated
 from evo.organisms.interface import Arrays
 from evo.organisms.microgpt.kernel import Sequences
 from evo.organisms.microgpt.model import CONTEXT, PADDING
@@ -25,7 +26,7 @@ class Task(Protocol):
     def draw(self, traits: Traits, rng: np.random.Generator, count: int) -> Sequences:
         """Training sequences, padded to a length that depends on nothing."""
 
-    def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]: ...
+    def evaluate(self, losses: Scorer, limit: int | None, at_random: bool = False) -> dict[str, float]: ...
 
 
 class Prose:
@@ -55,8 +56,8 @@ class Prose:
         first = np.cumsum(self._sizes) - self._sizes
         return self._training[first[world] + rng.integers(self._sizes[world])]  # type: ignore[no-any-return]
 
-    def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]:
-        capped = [sequences[:limit] for sequences in self.held_out.values()]
+    def evaluate(self, losses: Scorer, limit: int | None, at_random: bool = False) -> dict[str, float]:
+        capped = [held[evaluated(len(held), limit, at_random)] for held in self.held_out.values()]
         totals = np.split(losses(np.concatenate(capped)), np.cumsum([len(part) for part in capped])[:-1])
         return self._settings.loss_metrics(
             {
@@ -91,11 +92,13 @@ class CodeValidation:
         kept = rng.random((count, 1)) < traits.get("alpha", 1)
         return _padded(_opened(np.where(kept, windows, code.scrubbed(windows))))
 
-    def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]:
-        balanced, unbalanced = (
-            float(losses(_opened(twin[:limit])).mean()) for twin in self._data["held_out"]
-        )
+    def evaluate(self, losses: Scorer, limit: int | None, at_random: bool = False) -> dict[str, float]:
+        balanced, unbalanced = (float(losses(_opened(twin)).mean()) for twin in self._twins(limit, at_random))
         return {"loss": balanced, "discrimination": unbalanced - balanced}
+
+    def _twins(self, limit: int | None, at_random: bool) -> NDArray[Any]:
+        twins = self._data["held_out"]
+        return twins.take(evaluated(twins.shape[1], limit, at_random), axis=1)
 
 
 class BalanceChecking(CodeValidation):
@@ -110,8 +113,8 @@ class BalanceChecking(CodeValidation):
         labels = np.where(rng.random(count) < traits.get("alpha", 1), code.BALANCED + twin, PADDING)
         return _padded(_opened(windows, labels))
 
-    def evaluate(self, losses: Scorer, limit: int | None) -> dict[str, float]:
-        twins = self._data["held_out"][:, :limit]
+    def evaluate(self, losses: Scorer, limit: int | None, at_random: bool = False) -> dict[str, float]:
+        twins = self._twins(limit, at_random)
         labels = np.repeat([code.BALANCED, code.UNBALANCED], twins.shape[1])
         each = losses(_opened(np.concatenate(twins), labels))
         return {"loss": float(each[:, :-1].mean()), "label_loss": float(each[:, -1].mean())}

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import evo
+from evo.runs import models
 from evoctl.report import style, trees, write_report
 from evoctl.report.data import ReportData
-from tests import support
+from tests import language, support
 from tests.evoctl import odd_runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -134,3 +135,18 @@ def test_donors_islands_and_the_front_are_told_and_drawn(page, tmp_path):
     assert {"loss (min)", "size (max)", "front"} <= set(words_in(page, "Pareto front"))
     plain = opened(page, odd_runs.neutral(tmp_path))
     assert not re.search("donor|island|front", plain)
+
+
+def test_the_winners_answers_stand_beside_the_base_models_as_text(page, tmp_path, corpus):
+    examples = [{"prompt": f"<i>{n}", "completion": " kani"} for n in range(10)]
+    model = language.write_model(tmp_path / "model", corpus)
+    settings = {"development.steps": 30, "evaluation.resample": True, "generations": 1}
+    run = language.evolved(tmp_path / "run", model, examples=examples, **settings)
+    assert "the winner is the best of the last" in opened(page, run)
+    table = cells(page)
+    assert table["prompt"] == ["expected", "the base model", "the winner"]
+    answered = {prompt: row for prompt, row in table.items() if prompt.startswith("<i>")}
+    assert len(answered) == 2 and not page.locator("i").count()
+    for prompt, (expected, base, answer) in answered.items():
+        assert expected == " kani" and base != answer
+        assert prompt + answer == models.sample(run, "best", prompt, 4, 0, 0)

@@ -1,0 +1,126 @@
+"""The rows of a JSON Lines, CSV or Parquet file, each with its place in that file."""
+
+import csv
+import io
+import itertools
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ecology import InputError
+from ecology.text import decoded
+from evo.corpora.files import MAX_BYTES
+from evo.errors import warn
+
+Rows = Iterator[tuple[str, dict[str, Any]]]
+"""Each with a place such as "line 7"."""
+
+_HEADER_WITHIN = 100
+_REMEDY = "save it as UTF-8, or set task.encoding"
+_LIMIT = f"is past the limit of {MAX_BYTES // 2**20} MiB"
+
+
+def read_rows(path: Path, encoding: str | None, known: Collection[str]) -> Rows:
+    """The columns that are `known` may be spelt in any case. A CSV's header is the first line with one."""
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} {_LIMIT}")
+    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"):
+        raise InputError(f"{path} must be a .jsonl, .json, .csv, .tsv or .parquet file")
+    if suffix == ".parquet":
+        rows = _parquet(path)
+    else:
+        try:
+            text = decoded(path.read_bytes(), str(path), encoding, remedy=_REMEDY, warn=warn)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        rows = _json(text) if "json" in suffix else _csv(text, known)
+    try:
+        for place, row in rows:
+            yield place, dict(zip(_names(list(row), known, place), row.values(), strict=True))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _names(given: Sequence[str], known: Collection[str], place: str) -> list[str]:
+    names = [plain if (plain := name.strip().lower()) in known else name for name in given]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{place} has the column {twice[0]} twice")
+    return names
+
+
+def _json(text: str) -> Rows:
+    """Objects one after another, or in one array."""
+    if text.lstrip().startswith("["):
+        items = ((f"item {number}", item) for number, item in enumerate(_parsed(text, 1), start=1))
+    else:  # Not `splitlines`, which also ends a line within a JSON string.
+        lines = enumerate(io.StringIO(text), start=1)
+        items = ((f"line {n}", _parsed(line.strip(), n)) for n, line in lines if line.strip())
+    for place, item in items:
+        if not isinstance(item, dict):
+            raise InputError(f"{place} is not an object in braces")
+        yield place, item
+
+
+def _parsed(text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(
+            f"line {line} is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        ) from None
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"line {first_line} cannot be read: {error}") from None
+
+
+def _csv(text: str, known: Collection[str]) -> Rows:
+    csv.field_size_limit(MAX_BYTES)
+    lines = io.StringIO(text, newline="")
+    before, delimiter, header, is_padded = _header(lines, known)
+    reader, start = (
+        csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, strict=True),
+        before + 1,
+    )
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise InputError(
+                    f"line {start} has {len(cells)} cells, but the header has {len(header)}: "
+                    f"put quotes around a cell that holds {delimiter!r}"
+                )
+            if any(cell.strip() for cell in cells) and cells != header:
+                yield f"line {start}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            start = before + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"line {start} has a quote out of place ({error})") from None
+
+
+def _header(lines: Iterator[str], known: Collection[str]) -> tuple[int, str, list[str], bool]:
+    """Its line's number, the delimiter, its cells, and whether a space follows each delimiter."""
+    for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), start=1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if set(_names(cells, known, f"line {number}")) & set(known):
+                return number, delimiter, cells, 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+    raise InputError(f"none of the first {_HEADER_WITHIN} lines is a header with one of: {', '.join(known)}")
+
+
+def _parquet(path: Path) -> Rows:
+    try:
+        with path.open("rb") as file:
+            size, numbers = 0, itertools.count(1)
+            for batch in pq.ParquetFile(file).iter_batches(256):
+                if (size := size + batch.nbytes) > MAX_BYTES:
+                    raise InputError(f"unpacked, it {_LIMIT}")
+                yield from ((f"row {next(numbers)}", row) for row in batch.to_pylist())
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"it is not a readable Parquet file: {error}") from None

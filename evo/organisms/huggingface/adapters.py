@@ -1,0 +1,115 @@
+"""LoRA through PEFT. An individual is its adapter alone, and a worker's one base model serves them all."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from ecology import InputError
+from evo.organisms.huggingface import library
+from evo.organisms.huggingface.settings import Adapter
+
+try:
+    import peft
+except ModuleNotFoundError as error:
+    raise InputError(library.MISSING_EXTRA) from error
+
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+"""How the names of a layer's two factors end. Its update is scale × UP @ DOWN."""
+
+
+class Base:
+    """A frozen model with PEFT's layers in it, which compute with whichever adapter was put in last."""
+
+    def __init__(self, model: Any, settings: Adapter) -> None:
+        modules = list(settings.modules or ())
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=settings.rank,
+            lora_alpha=settings.scale * settings.rank,  # type: ignore[arg-type]
+            lora_dropout=settings.dropout,
+            target_modules="all-linear" if modules in ([], ["all-linear"]) else modules,
+        )
+        _check_modules(model, [name for name in modules if name != "all-linear"])
+        with warnings.catch_warnings(action="ignore"):  # Of the settings that PEFT itself corrects.
+            self._peft: Any = peft.get_peft_model(model, config)
+        self._factors = {
+            f"{name.removesuffix('.default')}.weight": layer
+            for name, layer in self._peft.named_modules()
+            if name.endswith((".lora_A.default", ".lora_B.default"))
+        }
+        """By their names in an adapter's file."""
+        self._peft.eval()
+
+    def new_factors(self, rng: np.random.Generator) -> dict[str, torch.Tensor]:
+        """As PEFT starts them, with an update of 0."""
+        factors = {name: torch.zeros(layer.weight.shape) for name, layer in self._factors.items()}
+        for down in (factor for name, factor in factors.items() if name.endswith(DOWN)):
+            down.copy_(torch.from_numpy(rng.uniform(-1, 1, tuple(down.shape))) / math.sqrt(down.shape[1]))
+        return factors
+
+    def holding(self, adapter: torch.nn.Module) -> Any:
+        """The PeftModel, on the adapter's device and in its mode."""
+        for name, factor in adapter.named_parameters():
+            self._factors[name].weight = factor
+        if self._peft.get_input_embeddings().weight.device != factor.device:
+            self._peft.to(factor.device)
+        if self._peft.training != adapter.training:
+            self._peft.train(adapter.training)
+        return self._peft
+
+    def write_config(self, folder: Path, base_name: str) -> None:
+        config = self._peft.peft_config["default"]
+        config.base_model_name_or_path = base_name
+        config.target_modules = sorted(config.target_modules)
+        config.save_pretrained(folder)
+
+
+class Adapted(torch.nn.Module):
+    """An adapter's factors, under the names of PEFT's files. It is called as its whole model is."""
+
+    def __init__(self, factors: Mapping[str, torch.Tensor], base: Callable[[], Base]) -> None:
+        super().__init__()
+        self._base = base
+        for name, factor in factors.items():
+            *path, last = name.split(".")
+            holder: torch.nn.Module = self
+            for part in path:
+                if part not in holder._modules:
+                    holder.add_module(part, torch.nn.Module())
+                holder = holder.get_submodule(part)
+            holder.register_parameter(last, torch.nn.Parameter(factor.clone()))
+
+    def peft(self) -> Any:
+        """The whole model. Adapters that share a base share this, so it holds until another one is used."""
+        return self._base().holding(self)
+
+    def forward(self, *given: Any, **named: Any) -> Any:
+        return self.peft()(*given, **named)
+
+    def generate(self, *given: Any, **named: Any) -> Any:
+        return self.peft().generate(*given, **named)
+
+    def write(self, folder: Path) -> None:
+        """The weights, beside a config that is there."""
+        save_file(self.state_dict(), weights := folder / "adapter_model.safetensors", {"format": "pt"})
+        weights.chmod(
+            (folder / "adapter_config.json").stat().st_mode
+        )  # safetensors lets only the owner read.
+
+
+def _check_modules(model: Any, wanted: list[str]) -> None:
+    """PEFT passes over a name that matches nothing, as long as another does."""
+    head = model.get_output_embeddings()
+    linear = [n for n, layer in model.named_modules() if library.is_linear(layer) and layer is not head]
+    for name in wanted:
+        if not any(f".{own}".endswith(f".{name}") for own in linear):
+            known = ", ".join(dict.fromkeys(own.rpartition(".")[2] for own in linear))
+            raise InputError(
+                f"task.adapter.modules has {name}, but the model's inner linear layers are: {known}"
+            )

@@ -1,0 +1,100 @@
+"""The natural text of a corpus, cut into sequences of one length."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecology import InputError
+from evo.corpora.mixing import with_world_scores
+from evo.corpora.prose import world_texts
+from evo.corpora.splitting import split
+from evo.organisms.huggingface import library
+from evo.organisms.huggingface.task import Batch, Task, Tokens, mean_loss
+from evo.organisms.interface import Arrays
+from evo.randomness import stream
+
+_MIN_SEQUENCES = 5
+# A tokenizer takes about a hundred times a text's size, so it gets pieces that end between two words.
+_PIECE = re.compile(r".{1,50000}(?:\Z|(?<=\w)(?= \w))|.{50000}", re.DOTALL)
+# Predictions over a large vocabulary are large: 10,000 of GPT-2's are 2 GB.
+_MAX_PROBABILITIES, _ENOUGH_PREFIXES = 2**25, 200
+
+
+class Prose(Task):
+    """An entry of its data is a sequence of tokens."""
+
+    def prepare(self, tokenizer: Any, positions: int) -> tuple[Arrays, Tokens]:
+        settings = self.settings
+        texts = world_texts(settings.corpus, settings.worlds, settings.encoding)
+        settings.check(self.config, list(texts))
+        arrays: dict[str, NDArray[Any]] = {}
+        for index, (world, text) in enumerate(texts.items()):
+            arrays[f"training_{index}"], arrays[f"held_out_{index}"] = self._split(world, text, tokenizer)
+        tokens = np.concatenate([sequences.ravel() for sequences in arrays.values()])
+        return arrays | {"worlds": np.array(list(texts))}, tokens
+
+    def _split(self, world: str, text: str, tokenizer: Any) -> tuple[Tokens, Tokens]:
+        """Training and held-out sequences [sequence, context]. Each opens with the model's opening token."""
+        pieces = [
+            np.array(library.encoded(tokenizer, piece[0]), np.int32)
+            for piece in _PIECE.finditer(text.strip())
+        ]
+        tokens = np.concatenate([np.zeros(0, np.int32), *pieces])
+        opening = np.array(library.opening(tokenizer), np.int32)
+        length = self.settings.context - len(opening)
+        count = len(tokens) // length
+        if count < _MIN_SEQUENCES:
+            raise InputError(
+                f"the world {world!r} is too small: it has {len(tokens)} tokens, and needs "
+                f"{_MIN_SEQUENCES * length} at this task.context"
+            )
+        sequences = np.hstack([np.tile(opening, (count, 1)), tokens[: count * length].reshape(count, length)])
+        starts = np.arange(count)
+        training, held_out = split(
+            starts, starts + 1, sequences, 1, stream(self.config.seed, f"split {world}")
+        )
+        if not len(training):
+            raise InputError(f"the world {world!r} only repeats itself, so none of it can be held out")
+        return sequences[training], sequences[held_out]
+
+    def batch(self, drawn: Iterable[Any]) -> Batch:
+        tokens = self.tensor(np.stack(list(drawn)))
+        return tokens[:, :-1], tokens[:, 1:]
+
+    def evaluate(self, model: Any) -> Mapping[str, Any]:
+        losses = {}
+        for index, world in enumerate(self.worlds):
+            sequences = self.evaluated(index)
+            total = sum(
+                float(mean_loss(model, self.batch(part))) * len(part) for part in self._parts(sequences)
+            )
+            losses[world] = total / len(sequences)
+        return with_world_scores(self.settings.loss_metrics(losses), self.config, self.worlds)
+
+    @property
+    def metrics(self) -> list[str]:
+        metrics = self.settings.loss_metrics(dict.fromkeys(self.worlds, 0.0))
+        return list(with_world_scores(metrics, self.config, self.worlds))
+
+    def predictions(
+        self, model: Any, world: str, lengths: Sequence[int], limit: int
+    ) -> list[NDArray[np.floating]]:
+        """Lengths count the model's own tokens. Every held-out sequence is cut into many prefixes."""
+        sequences = self.organism.data[f"held_out_{self.worlds.index(world)}"]
+        opening, longest = len(library.opening(self.tokenizer)), max(lengths)
+        starts = range(opening, sequences.shape[1] - longest + 1, longest)
+        prefixes = np.vstack([sequences[:, np.r_[:opening, start : start + longest]] for start in starts])
+        affordable = max(_MAX_PROBABILITIES // library.vocabulary(model), _ENOUGH_PREFIXES)
+        places = [opening + length - 1 for length in lengths]
+        after = [
+            library.logits(model, self.tensor(part))[:, places].softmax(-1).cpu().numpy()
+            for part in self._parts(prefixes[: min(limit, affordable)])
+        ]
+        return list(np.concatenate(after).swapaxes(0, 1))
+
+    def _parts(self, sequences: Tokens) -> Iterable[Tokens]:
+        """Each has as many tokens as a training batch, so evaluation fits wherever training does."""
+        return self.pieces(sequences, self.settings.batch_size * self.settings.context // sequences.shape[1])

@@ -1,0 +1,76 @@
+"""The `[task]` table of a Hugging Face model."""
+
+import re
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from evo.corpora.mixing import CorpusSettings
+from evo.settings import Settings
+
+MAX_BATCH = 65_536
+Precision = Literal["float32", "bfloat16"]
+
+
+class Adapter(Settings):
+    rank: int = Field(8, ge=1, le=4096)
+    scale: float = Field(2.0, gt=0)
+    dropout: float = Field(0.0, ge=0, lt=1)
+    modules: tuple[str, ...] | None = Field(None, min_length=1)
+    base_precision: Precision = "float32"
+
+    @field_validator("modules", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: object) -> object:
+        return [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+
+
+class HuggingFaceSettings(CorpusSettings):
+    """The keys from `adapter` on default to None, so that a stored run without them has an equal config."""
+
+    model: str | Path
+    pretrained: bool = True
+    context: int = Field(128, ge=16)
+    batch_size: int = Field(4, ge=1, le=MAX_BATCH)
+    precision: Precision = "float32"
+    adapter: Adapter | None = None
+    data: Path | None = None
+    held_out: float | None = Field(None, gt=0, le=1)
+    reward: str | None = None
+    answer_tokens: int | None = Field(None, ge=1)
+
+    @field_validator("model")
+    @classmethod
+    def _folder_or_name(cls, model: str | Path) -> str | Path:
+        if not model:
+            raise ValueError("give a name on the hub or a folder")
+        is_folder = str(model).startswith((".", "/", "~")) or Path(model).is_dir()
+        return Path(model) if is_folder else str(model)
+
+    @field_validator("reward")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        if name not in (None, "exact_match") and not re.fullmatch(
+            r"\w+(\.\w+)*(?<!\.py):\w+(\.\w+)*", name or ""
+        ):
+            raise ValueError(f'{name!r} is neither exact_match nor "my_module:my_function" of your own')
+        return name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.data and self.corpus:
+            raise ValueError("give corpus or data, not both")
+        if self.corpus and (keys := [k for k in ("held_out", "reward", "answer_tokens") if getattr(self, k)]):
+            raise ValueError(f"{keys[0]} needs a file of examples as task.data, in place of task.corpus")
+        if self.adapter and not self.pretrained:
+            raise ValueError("an adapter needs a pretrained model")
+        return self
+
+    @property
+    def held_out_share(self) -> float:
+        return self.held_out or 0.2
+
+    @property
+    def longest_answer(self) -> int:
+        return self.answer_tokens or 64

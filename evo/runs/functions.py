@@ -1,0 +1,47 @@
+"""The user's own functions that a config names, such as a way of reproducing or a reward: their sources."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ecology import InputError
+from evo.config import Config
+from evo.organisms import loading
+from evo.organisms.interface import Organism
+from evo.organisms.packing import Packed
+from evo.organisms.sources import travelling_sources
+
+NOTHING = Packed({}, None, None)
+
+
+def sources(config: Config, kind: type[Organism], folders: Sequence[Path]) -> Packed:
+    """The files of those that are not installed."""
+    packed = NOTHING
+    for name in _names(config, kind):
+        if root := loading.function(name, folders)[1]:
+            found = travelling_sources(root, [name.partition(":")[0]], loading.added_paths)
+            packed = together(
+                packed, Packed({path: file.read_bytes() for path, file in found.items()}, None, root)
+            )
+    return packed
+
+
+def together(code: Packed, more: Packed) -> Packed:
+    if clash := [path for path, text in more.files.items() if code.files.get(path, text) != text]:
+        raise InputError(f"the config's organism and functions have different modules called {clash[0]}")
+    return replace(code, files=code.files | more.files, source=code.source or more.source)
+
+
+def check_stored(config: Config, kind: type[Organism], code: Path) -> None:
+    """For settings that are changed without new code."""
+    for name in _names(config, kind):
+        try:
+            root = loading.function(name, [code])[1]
+        except InputError as error:
+            raise InputError(f"{error}. `resume --update-code` gives a run new code") from error
+        if root not in (None, code):
+            raise InputError(f"the run has no copy of {name}: set it with `resume --update-code`")
+
+
+def _names(config: Config, kind: type[Organism]) -> list[str]:
+    return [*filter(None, [config.reproduction.own_function]), *loading.task_functions(kind, config).values()]

@@ -1,0 +1,138 @@
+"""Files of examples, as people save them."""
+
+import json
+import random
+import re
+
+import pandas as pd
+import pytest
+
+from ecology import InputError
+from evo.corpora import tables
+from evo.corpora.examples import held_out_questions, read_examples
+
+ROWS = [
+    {
+        "prompt": 'Où est "Malmö", déjà?\nDis-le; vite.',
+        "completion": " Là-bas, près de la côte",
+        "world": "fr",
+    },
+    {"prompt": "6 times 7", "completion": "42", "world": "sums"},
+    {"prompt": "Say NA", "completion": "NA", "world": "en"},
+]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+def lines(rows, end="\n"):
+    return "".join(json.dumps(row, ensure_ascii=False) + end for row in rows)
+
+
+def table(**options):
+    return pd.DataFrame(ROWS).to_csv(index=False, **options)
+
+
+def read(folder, name, contents):
+    (folder / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+    return read_examples(folder / name, None)
+
+
+SAVED = {
+    "plain.jsonl": lines(ROWS),
+    "windows.JSONL": ("\n" + lines(ROWS, "\r\n\r\n")).encode("utf-8-sig"),
+    "powershell.jsonl": lines(ROWS).encode("utf-16"),
+    "number.jsonl": lines(ROWS).replace('"42"', "42").rstrip(),
+    "array.json": json.dumps(ROWS, indent=2),
+    "plain.csv": table(),
+    "excel.csv": ("sep=;\n" + table(sep=";") + ";;\n").replace("\n", "\r\n").encode("cp1252"),
+    "titled.csv": "My examples,,\n\n" + table(header=["Prompt", " COMPLETION ", "World"]),
+    "indexed.csv": pd.DataFrame(ROWS).to_csv(),
+    "tabs.tsv": table(sep="\t").encode("utf-16"),
+    "plain.parquet": pd.DataFrame(ROWS).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_each_form_gives_the_same_examples(tmp_path, name):
+    found = read(tmp_path, name, SAVED[name])
+    assert [(one.prompt, one.completion, one.world) for one in found] == [tuple(r.values()) for r in ROWS]
+
+
+def test_each_form_of_a_chat(tmp_path):
+    frame = pd.DataFrame([{"messages": CHAT}])
+    forms = {
+        "a.jsonl": lines([{"messages": CHAT}]),
+        "b.jsonl": lines([{"prompt": CHAT[:1], "completion": CHAT[1:]}]),
+        "c.jsonl": lines([{"prompt": CHAT[:1], "completion": "Hello"}]),
+        "d.parquet": frame.to_parquet(),
+        "e.csv": frame.map(json.dumps).to_csv(index=False),
+    }
+    for name, contents in forms.items():
+        assert [(one.prompt, one.completion) for one in read(tmp_path, name, contents)] == [
+            (CHAT[:1], "Hello")
+        ]
+
+
+def test_a_line_separator_within_a_text_is_text(tmp_path):
+    assert [one.completion for one in read(tmp_path, "a.jsonl", lines([{"text": "a\u2028b"}]))] == [
+        "a\u2028b"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.jsonl", lines(ROWS) + '\n{"prompt": "cut', "line 5 is not JSON: Unterminated string"),
+        ("a.jsonl", lines([ROWS[0], "text"]), "line 2 is not an object"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1 cannot be read"),
+        ("a.jsonl", lines([{"question": "a", "answer": "b"}]), "line 1 needs text, .* has: question, answer"),
+        ("a.jsonl", lines([*ROWS, {"text": "a"}]), "line 4 has no world"),
+        ("a.jsonl", lines([{"prompt": "a", "completion": {"b": 1}}]), "line 1 has a dict as its completion"),
+        (
+            "a.jsonl",
+            lines([{"messages": [{"from": "human"}]}]),
+            "line 1 lacks the role or the content of message 1",
+        ),
+        ("a.jsonl", lines([{"messages": "Hello"}]), "line 1 needs its messages as a list"),
+        ("a.jsonl", lines([{"messages": CHAT[1:]}]), "line 1 has no message before"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1 has half of a character"),
+        ("a.jsonl", "\n", "has no examples"),
+        ("a.csv", table() + "a,b,c,d\n", "line 6 has 4 cells, but the header has 3"),
+        ("a.csv", table() + '"open,b,c\nx,y,z\n', "line 6 has a quote out of place"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 1 has the column prompt twice"),
+        ("a.csv", "question,answer\na,b\n", "is a header with one of: text, prompt"),
+        ("a.parquet", "no", "not a readable Parquet file"),
+        ("a.xlsx", "no", "must be a .jsonl"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_fault_is_named_with_its_file_and_line(tmp_path, name, contents, message):
+    with pytest.raises(InputError, match=f"^{re.escape(str(tmp_path / name))}.*{message}"):
+        read(tmp_path, name, contents)
+
+
+def test_a_file_past_the_limit_is_refused_packed_or_not(tmp_path, monkeypatch):
+    with (tmp_path / "huge.jsonl").open("wb") as file:
+        file.truncate(5 * 2**30)
+    with pytest.raises(InputError, match="past the limit of 256 MiB"):
+        read_examples(tmp_path / "huge.jsonl", None)
+    monkeypatch.setattr(tables, "MAX_BYTES", 50_000)
+    with pytest.raises(InputError, match="unpacked, it is past the limit"):
+        read(tmp_path, "a.parquet", pd.DataFrame({"text": ["a" * 1000] * 100}).to_parquet())
+
+
+def test_a_prompt_is_on_one_side_in_all_its_spellings_and_worlds_whatever_the_order(tmp_path):
+    rows = [{"prompt": f"Ask {n}", "completion": "a", "world": "many"} for n in range(50)]
+    rows += [{"prompt": f"ask  {n} ", "completion": "b", "world": "few"} for n in range(5)]
+    rows += [
+        {"messages": [{"role": "user", "content": f"ASK {n}"}, *CHAT[1:], *CHAT], "world": "few"}
+        for n in range(5)
+    ]
+    examples = read(tmp_path, "a.jsonl", lines(rows))
+    held = held_out_questions(examples, 0.2, seed=0)
+    assert [sum(one.question in held for one in examples if one.world == w) for w in ("many", "few")] == [
+        10,
+        2,
+    ]
+    random.Random(0).shuffle(examples)
+    assert held_out_questions(examples, 0.2, seed=0) == held != held_out_questions(examples, 0.2, seed=1)
+    assert len(held_out_questions(examples, 1, seed=0)) == 50
