@@ -10,6 +10,7 @@ from typing import Any
 
 from ecology import InputError
 from evo.corpora.tables import read_rows
+from evo.errors import warn
 
 COLUMNS = ("text", "prompt", "completion", "messages", "world")
 Chat = list[dict[str, Any]]
@@ -48,6 +49,10 @@ def read_examples(path: Path, encoding: str | None) -> list[Example]:
         raise InputError(f"{path} has no examples")
     if any(one.world for one in examples) and (lacking := [one for one in examples if not one.world]):
         raise InputError(f"{path}: {lacking[0].place} has no world, though others have")
+    spellings: dict[str, str] = {}
+    for world in sorted({one.world for one in examples}):
+        if (other := spellings.setdefault(world.casefold(), world)) != world:
+            warn(f"{path} has the worlds {other!r} and {world!r}, which stay two")
     return examples
 
 

@@ -152,7 +152,10 @@ def _worlds(run: StoredRun, corpus: Corpora) -> list[list[_World]]:
     organism = open_organism(run, _CPU)
     if not (isinstance(organism.settings, CorpusSettings) and organism.worlds):
         raise InputError(f"{run.name} cannot be probed, as its task has no worlds of text")
-    own = organism.settings.corpus
+    if not (own := organism.settings.corpus):
+        raise InputError(
+            f"{run.name} cannot be probed, as it has no task.corpus: `evoctl evaluate` takes other examples"
+        )
     # A heritable share can bring a world into training that the task's weights leave out.
     shared = [world for world in organism.worlds if f"share_{world}" in run.config.traits]
     trained = {*organism.training_worlds, *shared}

@@ -136,3 +136,8 @@ def test_a_prompt_is_on_one_side_in_all_its_spellings_and_worlds_whatever_the_or
     random.Random(0).shuffle(examples)
     assert held_out_questions(examples, 0.2, seed=0) == held != held_out_questions(examples, 0.2, seed=1)
     assert len(held_out_questions(examples, 1, seed=0)) == 50
+
+
+def test_worlds_that_differ_in_case_alone_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="the worlds 'FR' and 'fr', which stay two"):
+        read(tmp_path, "a.jsonl", lines([ROWS[0], ROWS[0] | {"world": "FR"}]))
