@@ -1,19 +1,23 @@
 """Everything that defines a run. docs/configuration.md describes each key."""
 
-from typing import Annotated, Literal, Self
+import json
+from functools import lru_cache
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from ecology import InputError
+from evo.population import eras
+from evo.population.eras import Era
 from evo.population.islands import Migration
 from evo.population.plan import Breeding
 from evo.population.reproduction import Reproduction
 from evo.population.selection import Selection
-from evo.population.traits import Trait, Traits, Value, flattened_traits
+from evo.population.traits import Trait, Traits, Value, fit_changed, flattened_traits
 from evo.rules import Rules
-from evo.settings import Settings, flattened
+from evo.settings import Settings, flattened, validated, with_keys
 
 MAX_POPULATION = 100_000
 MAX_STEPS = 100_000_000
@@ -45,6 +49,7 @@ class Development(Settings):
     warmup: Steps = 0
     lr_decay: float = Field(1.0, gt=0, le=1)
     on_error: Literal["fail", "record"] = "fail"
+    sampled_share: float = Field(0.0, ge=0, le=1)
 
 
 class EarlyStage(Settings):
@@ -91,6 +96,7 @@ class Evaluation(Settings):
     sequences: int | None = Field(None, ge=1)
     before_mutation: bool = False
     resample: bool = False
+    samples: int | None = Field(None, ge=1, le=1_000_000)
 
 
 class Behaviour(Settings):
@@ -146,6 +152,13 @@ class Config(Settings):
     stopping: Stopping = Stopping()
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()
+    eras: tuple[Era, ...] = ()
+
+    @field_validator("eras")
+    @classmethod
+    def _in_order(cls, given: tuple[Era, ...]) -> tuple[Era, ...]:
+        eras.check(given)
+        return given
 
     @field_validator("traits", mode="before")
     @classmethod
@@ -204,12 +217,34 @@ class Config(Settings):
 
     @property
     def passes_on_weights(self) -> bool:
-        """Whether children need the last generation's, of their parents or their donors."""
-        return self.population.inherit == "weights" or self.reproduction.parents > 1
+        """Whether children need the last generation's, of their parents or of others."""
+        from_others = self.reproduction.parents > 1 or self.development.sampled_share > 0
+        return self.population.inherit == "weights" or from_others
 
-    def comparable_since(self, generation: int) -> int:
-        """The first generation whose risks mean what this one's do."""
-        return generation if self.evaluation.resample else 0
+    def tables(self) -> dict[str, Any]:
+        """To be changed and validated again. A default that follows from other keys is left out."""
+        tables, chosen = self.model_dump(mode="json"), self.selection
+        if chosen.elites == (self.population.least_island // 2 if chosen.scheme == "pareto" else 0):
+            del tables["selection"]["elites"]
+        return tables
+
+    def at(self, generation: int) -> "Config":
+        """With what the eras have set by then. Raises InputError if that is no valid config."""
+        begun = eras.begun(self.eras, generation)
+        return _after_eras(json.dumps(self.tables()), begun, generation > 0) if begun else self
+
+    @property
+    def in_all_eras(self) -> list["Config"]:
+        """Each config that can be in force."""
+        return [self.at(generation) for generation in eras.telling_generations(self.eras)]
+
+    @property
+    def has_donors(self) -> bool:
+        return any(own.reproduction.parents > 1 for own in self.in_all_eras)
+
+    @property
+    def records_errors(self) -> bool:
+        return any(own.development.on_error == "record" for own in self.in_all_eras)
 
     def breeding(self, rules: Rules, selection: Selection | None = None) -> Breeding:
         """`selection` is the config's own with its defaults filled in."""
@@ -266,6 +301,16 @@ class Config(Settings):
             return 0, self.training_in(stage).steps
         founders, each = self.training_in(self.founders).steps, self.development.steps
         return (0 if stage else founders + (generation - 1) * each), founders + self.generations * each
+
+
+@lru_cache(256)
+def _after_eras(encoded: str, begun: tuple[int, ...], has_founders: bool) -> Config:
+    tables = json.loads(encoded)
+    before = Config.model_validate(tables)
+    for place in begun:
+        tables = with_keys(tables, before.eras[place].set)
+    fit_changed(tables["traits"], before.traits, has_founders=has_founders)
+    return validated(Config, tables)
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:

@@ -18,7 +18,9 @@ class Rules:
     """A birth does not see what an earlier one did to `self.data`."""
     reuses_builds: bool = True
     """Frozen tensors are hashed and stored once, and a large model is not built anew for each child."""
+    traits_shape_models: bool = True
+    """`build` gets the traits if it takes them, and microgpt reads `width` and `layers` there."""
 
 
-RULES = {1: Rules(False, False, False, False, False, False), 2: Rules()}
+RULES = {1: Rules(False, False, False, False, False, False, False), 2: Rules()}
 LATEST = max(RULES)

@@ -1,9 +1,10 @@
 """The base of every table in a config, and the one message that a wrong table gets."""
 
+import copy
 import difflib
 from collections.abc import Iterator, Mapping
 from types import UnionType
-from typing import TypeVar, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
@@ -64,6 +65,29 @@ def flattened(tables: Mapping[str, object], prefix: str = "") -> dict[str, objec
     return flat
 
 
+def with_keys(tables: Mapping[str, Any], dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of nested tables, in which these dotted keys have these values."""
+    result = copy.deepcopy(dict(tables))
+    for key, value in dotted.items():
+        *parents, leaf = _path_of(key, result)
+        table = result
+        for name in parents:
+            if not isinstance(table.get(name), dict):
+                table[name] = {}
+            table = table[name]
+        table[leaf] = copy.deepcopy(value) if isinstance(value, dict) else value
+    return result
+
+
+def _path_of(key: str, tables: object) -> list[str]:
+    """A dotted key's parts. A name with dots in it, as a nested trait has once it is stored, is one part."""
+    if not isinstance(tables, dict):
+        return key.split(".")
+    known = (name for name in tables if f"{key}.".startswith(f"{name}."))
+    first = max(known, key=len, default=key.partition(".")[0])
+    return [first] if first == key else [first, *_path_of(key[len(first) + 1 :], tables.get(first))]
+
+
 def _given_part(place: list[str], values: object) -> Iterator[str]:
     """The keys of a fault's place, without the names of union members that pydantic appends."""
     for part in place:
@@ -79,6 +103,8 @@ def _keys(model: type[BaseModel], place: list[str]) -> Iterator[str]:
         table, stem = field.annotation, name
         if get_origin(table) is dict:
             table, stem = get_args(table)[1], f"{name}.{place[1] if place[1:] else 'NAME'}"
+        if get_origin(table) is tuple and place[1:]:  # A list of tables.
+            table, stem = get_args(table)[0], f"{name}.{place[1]}"
         if get_origin(table) is UnionType:  # A table that may be left out.
             table = get_args(table)[0]
         if isinstance(table, type) and issubclass(table, BaseModel):

@@ -24,9 +24,10 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
     else:
         lines = [f"{path} finished at generation {total}."]
     founders, last, best = next(run.generations()), reached.last, reached.best
-    goal = run.config.selection.goal
+    goal, summary = run.config.selection.goal, open_genealogy(path).summary()
     means = (f"{goal.sign * finite_risks(generation).mean():.4f}" for generation in (founders, last))
-    lines.append(f"  mean {goal.name}: {' -> '.join(means)}")
+    shifted = " (across changes of the evaluation ecology)" if summary["evaluation_shifts"] else ""
+    lines.append(f"  mean {goal.name}: {' -> '.join(means)}{shifted}")
     for name, trait in run.config.traits.items():
         (kind, first), (_, final) = (average(generation, name, trait) for generation in (founders, last))
         lines.append(f"  {kind} {name}: {first} -> {final}")
@@ -34,7 +35,6 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
     lines.append(f"  best: {place}, {goal.name} {goal.sign * best['risk']:.4f}")
     if traits := [f"{name} {shown(best[f'trait_{name}'])}" for name in run.config.traits]:
         lines.append(f"  its traits: {', '.join(traits)}")
-    summary = open_genealogy(path).summary()
     lines += [f"  {line}" for line in verdicts(summary) if reached.generation]
     if summary["diverged"]:
         lines.append(f"  without a finite {goal.name}: {summary['diverged']:,} of {summary['individuals']:,}")

@@ -11,6 +11,8 @@ from evo.corpora.prose import BOUNDARY, LETTERS, long_enough, read_worlds
 
 PREFIX_LENGTHS = (3, 5, 8)
 """The contexts of a corpus's ecology, and those in which models' predictions are compared."""
+CONTEXTS = tuple(f"r={length}" for length in PREFIX_LENGTHS)
+TOKENS = (*LETTERS, "<end>")
 
 
 def corpus_ecology(
@@ -26,16 +28,14 @@ def corpus_ecology(
 
 
 def held_out_ecology(held_out: Mapping[str, NDArray[np.int8]]) -> Ecology:
-    counts = np.zeros((len(held_out), len(PREFIX_LENGTHS), BOUNDARY + 1), np.int64)
-    for w, (name, sequences) in enumerate(held_out.items()):
-        for c, length in enumerate(PREFIX_LENGTHS):
-            following = sequences[long_enough(sequences, length), length + 1]
-            if len(following) < 2:
-                raise InputError(f"the world {name!r} is too small: too few chunks have {length} letters")
-            counts[w, c] = np.bincount(following, minlength=BOUNDARY + 1)
-    return Ecology.from_counts(
-        worlds=tuple(held_out),
-        contexts=tuple(f"r={length}" for length in PREFIX_LENGTHS),
-        tokens=(*LETTERS, "<end>"),
-        counts=counts,
-    )
+    counts = np.array([following_counts(sequences) for sequences in held_out.values()])
+    for world, context in np.argwhere(counts.sum(2) < 2):
+        name, length = list(held_out)[world], PREFIX_LENGTHS[context]
+        raise InputError(f"the world {name!r} is too small: too few chunks have {length} letters")
+    return Ecology.from_counts(worlds=tuple(held_out), contexts=CONTEXTS, tokens=TOKENS, counts=counts)
+
+
+def following_counts(sequences: NDArray[np.int8]) -> NDArray[np.int64]:
+    """[context, token]"""
+    following = (sequences[long_enough(sequences, length), length + 1] for length in PREFIX_LENGTHS)
+    return np.array([np.bincount(tokens, minlength=BOUNDARY + 1) for tokens in following])

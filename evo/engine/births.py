@@ -18,6 +18,8 @@ class Parent:
     """None until its checkpoint is stored."""
     ticket: int | None = field(default=None, compare=False)
     """Under which a worker may hold its checkpoint."""
+    traits: Mapping[str, Value] = field(default_factory=dict, compare=False)
+    """Its own, where its model is to be built."""
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,23 @@ class Birth:
     """Tells this attempt from every other, as two may come out differently on a GPU."""
     donors: Mapping[int, Parent] = field(default_factory=dict)
     """By id, in the order in which they give."""
+    speakers: Mapping[int, Parent] = field(default_factory=dict)
+    """By id: the one whose text it trains on, if any."""
+    before: int = 0
+    """Of one that makes no individual: the generation whose settings it has."""
 
     @property
     def sources(self) -> dict[int, Parent]:
         """All whose weights it needs, by id."""
         own = {} if self.parent is None or self.parent_id is None else {self.parent_id: self.parent}
-        return {**own, **self.donors}
+        return {**own, **self.speakers, **self.donors}
 
     def located(self, where: Callable[[int, Parent], Parent]) -> "Birth":
         """With each of its sources as a function of that one's id gives it."""
         found = {key: where(key, source) for key, source in self.sources.items()}
         parent = self.parent if self.parent_id is None else found.get(self.parent_id)
-        return replace(self, parent=parent, donors={key: found[key] for key in self.donors})
+        donors, speakers = ({key: found[key] for key in group} for group in (self.donors, self.speakers))
+        return replace(self, parent=parent, donors=donors, speakers=speakers)
 
     @property
     def is_individual(self) -> bool:

@@ -8,10 +8,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from evo.engine import reshaping
 from evo.engine.blueprint import Blueprint, NoBlueprint
 from evo.engine.devices import seed_globals
 from evo.engine.frozen import Checksum, FrozenTensors, checksum, frozen_names
 from evo.organisms.interface import Organism
+from evo.population.traits import Traits, founder_traits
 from evo.randomness import stream
 from evo.rules import Rules
 from evo.storage import model_state
@@ -49,10 +51,10 @@ class Builder:
         self._constants: Shared | None = None
         self._after_build: dict[str, tuple[object, ...]] = {}
 
-    def new(self, rng: np.random.Generator, *, share: bool) -> Model:
+    def new(self, rng: np.random.Generator, traits: Traits, *, share: bool) -> Model:
         """What `build` returns. With `share`, its constant tensors are the worker's one copy."""
         survey = self._survey
-        model = Model(self._build(rng))
+        model = Model(self._build(rng, traits))
         if share and survey.constant:
             if self._constants is None:
                 state = model.module.state_dict()
@@ -62,17 +64,26 @@ class Builder:
                 self._give(model, shared)
         return model
 
-    def blank(self, rng: np.random.Generator) -> Model:
+    def blank(self, rng: np.random.Generator, traits: Traits) -> Model:
         """A model that is of no use until a checkpoint is loaded into it."""
         blueprint = self._survey.blueprint
         # If training has changed the organism, it may be `build` that resets it.
         if blueprint and _is_same(self._after_build, _attributes(self._organism)):
             return Model(blueprint.model())
-        return Model(self._build(rng))
+        return Model(self._build(rng, traits))
 
     def load(self, model: Model, checkpoint: Checkpoint) -> None:
         common = self._give(model, checkpoint.shared) if checkpoint.shared else {}
-        replace(checkpoint, weights={**common, **checkpoint.weights}).load_into(model.module, self._rules)
+        whole = replace(checkpoint, weights={**common, **checkpoint.weights})
+        if self._organism._evo_is_shaped:
+            whole = reshaping.fitted(whole, model.module)
+        whole.load_into(model.module, self._rules)
+
+    def optimizer_state(self, model: Model, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+        """A copy of the checkpoint's, for a model that it has been loaded into."""
+        if self._organism._evo_is_shaped:
+            return reshaping.fitted_optimizer(checkpoint.optimizer, checkpoint.weights, model.module)
+        return {name: tensor.clone() for name, tensor in checkpoint.optimizer.items()}
 
     def checkpoint(self, model: Model, optimizer: Tensors) -> Checkpoint:
         """Of a model that is done with. It leaves out the shared tensors that are still as they were."""
@@ -102,9 +113,9 @@ class Builder:
             model.module, shared, self._survey.frozen, copy=self._organism.stack_size > 1
         )
 
-    def _build(self, rng: np.random.Generator) -> torch.nn.Module:
+    def _build(self, rng: np.random.Generator, traits: Traits) -> torch.nn.Module:
         seed_globals(rng, self._organism.device)
-        module = self._organism.build()
+        module = self._organism._evo_built(traits)
         self._after_build = _attributes(self._organism)
         return module
 
@@ -125,7 +136,9 @@ class Builder:
 
     def _sample(self, index: int) -> tuple[dict[str, Checksum], Blueprint | None] | None:
         """Of a new model's frozen tensors, and its blueprint. None if neither would save any time."""
-        module = self._build(stream(self._organism.config.seed, "survey", 0, index))
+        config = self._organism.config
+        traits = founder_traits(config.traits, config.seed, slot=0)
+        module = self._build(stream(config.seed, "survey", 0, index), traits)
         try:
             size = sum(tensor.nbytes for tensor in model_state.tensors_of(module).values())
         except TypeError:  # The inspection refuses such a model.
@@ -135,7 +148,7 @@ class Builder:
             return None
         blueprint = None
         with suppress(NoBlueprint):
-            blueprint = Blueprint(module, self._organism)
+            blueprint = None if self._organism._evo_is_shaped else Blueprint(module, self._organism)
         return {name: checksum(state[name]) for name in names}, blueprint
 
 

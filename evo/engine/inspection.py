@@ -28,6 +28,11 @@ def inspect_organism(organism: Organism, model: torch.nn.Module, traits: Traits,
     except TypeError as error:
         raise Unsuitable(f"the model of {organism.config.organism} cannot be stored: {error}") from None
     found = [*_lost_noise(model, organism.config.mutation.weight_sigma), *_lost_state(model, rules)]
+    mating, parameters = organism.config.reproduction, list(model.parameters())
+    if mating.parents > 1 and parameters and not any(parameter.requires_grad for parameter in parameters):
+        found.append(
+            "donors give no parameter, as all are frozen: leave requires_grad on for those that should evolve"
+        )
     if type(organism).optimizer is not Organism.optimizer:
         try:
             own = optimizers.UniformOptimizer(organism.optimizer, model, traits, organism.config)

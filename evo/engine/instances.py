@@ -13,7 +13,7 @@ from evo.engine.building import Builder
 from evo.engine.frozen import FrozenTensors
 from evo.errors import RunFailed
 from evo.organisms.interface import Organism
-from evo.organisms.loading import BUILT_IN, open_organism
+from evo.organisms.loading import BUILT_IN, give_functions, open_organism
 from evo.storage.record import GenerationSettings
 from evo.storage.writer import Writer
 
@@ -50,10 +50,9 @@ class Instances:
 
     def _open(self, settings: GenerationSettings) -> None:
         # First, as loading code makes the process forget the modules that it loaded last.
-        self.merge = merging.method_of(
-            settings.config.reproduction, self._writer.run.store.local(settings.code)
-        )
-        self._organism = open_organism(self._writer.run, self._device, settings)
+        code = self._writer.run.store.local(settings.code)
+        self.merge = merging.method_of(settings.config.reproduction, code)
+        self._organism = give_functions(open_organism(self._writer.run, self._device, settings), [code])
         self._organism.heartbeat = self._heartbeat
         self.builder = Builder(self._organism, settings.rules, self._frozen)
         self._settings = settings

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,7 +31,7 @@ from evo.storage.writer import Writer
 def recover(writer: Writer) -> LoopState:
     """Read the past, and finish what a crash left undone, in the weights and after a change of settings."""
     run = writer.run
-    if run.config.development.on_error == "record":
+    if run.config.records_errors:
         individuals.add_error_column(writer)
     state = LoopState.read(run)
     retention.prune(writer, retention.stored_generations(run), state.generation, state.best)
@@ -63,9 +64,11 @@ class Loop:
         That is on this process's monotonic clock. At least one generation is made, whatever it takes.
         """
         self._committer.on_commit, has_time, described = on_progress, True, Description()
+        inspected: list[GenerationSettings] = []
         while has_time and not self._state.complete:
-            settings = self._settings_after(self._state)
-            described = self._inspect(settings)
+            if (settings := self._settings_after(self._state)) not in inspected:
+                described = self._inspect(settings)
+                inspected.append(settings)
             on_progress()
             self._train_shared_models(settings)
             try:
@@ -114,6 +117,7 @@ class Loop:
 
     def _alone(self, birth: Birth) -> Outcome:
         """Of a birth that makes no individual, once its checkpoint is written."""
+        birth = replace(birth, before=self._state.generation + 1)
         while True:
             with suppress(CheckpointLost):
                 (made,) = self._dispatcher.develop([birth])

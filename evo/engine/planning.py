@@ -76,9 +76,20 @@ def _scores(run: StoredRun, last: pa.Table, is_fertile: np.ndarray) -> Floats:
 
 def _births(config: Config, generation: int, planned: list[Planned], last: pa.Table | None) -> list[Birth]:
     """The plan, with ids and with the checkpoints that each individual needs."""
-    rows = [] if last is None else last.select(["id", "weights_sha256"]).to_pylist()
+    rows = (
+        []
+        if last is None
+        else last.select(["id", "weights_sha256", *(f"trait_{n}" for n in config.traits)]).to_pylist()
+    )
     first_id = rows[-1]["id"] + 1 if rows else 0
-    sources = [Parent(generation - 1, slot, row["weights_sha256"]) for slot, row in enumerate(rows)]
+    sources = [
+        Parent(generation - 1, slot, row["weights_sha256"], traits=traits_in(row, config.traits))
+        for slot, row in enumerate(rows)
+    ]
+    heard = None
+    if last is not None and config.development.sampled_share:
+        is_fertile = individuals.fertility(last, config.selection)
+        heard = plan.speakers(config.seed, config.population.islands, generation, planned, is_fertile)
     births = []
     for slot, one in enumerate(planned):
         parent, parent_id = None, None
@@ -87,7 +98,9 @@ def _births(config: Config, generation: int, planned: list[Planned], last: pa.Ta
             if config.population.inherit == "weights" or one.role == "elite":
                 parent = sources[one.parent_slot]
         donors = {rows[donor]["id"]: sources[donor] for donor in one.donor_slots}
+        speakers = {rows[heard[slot]]["id"]: sources[heard[slot]]} if heard and one.role != "elite" else {}
+        place = first_id + slot, generation, slot
         births.append(
-            Birth(one.role, one.traits, first_id + slot, generation, slot, parent, parent_id, donors=donors)
+            Birth(one.role, one.traits, *place, parent, parent_id, donors=donors, speakers=speakers)
         )
     return births

@@ -15,7 +15,7 @@ from evo.engine import behaviour
 from evo.engine.births import Birth, Measurement, Outcome, Workers
 from evo.engine.planning import SCORES, candidates
 from evo.errors import RunFailed
-from evo.population import islands, plan, selection
+from evo.population import eras, islands, plan, selection
 from evo.population.selection import Selection
 from evo.storage import individuals
 from evo.storage.individuals import Row
@@ -32,7 +32,8 @@ def resolved_selection(run: StoredRun, config: Config) -> Selection:
 
 
 def fitness_under(run: StoredRun, config: Config, generation: pa.Table) -> NDArray[np.float64]:
-    """A generation's fitness is a claim about the next, so it follows the config that governs that one."""
+    """A generation's fitness is a claim about the next, so it follows what a run's config is in that one."""
+    config = config.at(generation["generation"][0].as_py() + 1)
     breeding = config.breeding(run.record.settings.rules, resolved_selection(run, config))
     last = candidates(run, config, generation)
     try:
@@ -56,6 +57,7 @@ class Rows:
     def __init__(self, run: StoredRun, config: Config, workers: Workers) -> None:
         self._run, self._config, self._workers = run, config, workers
         self.selection = resolved_selection(run, config)
+        self._later = [own.selection for own in run.config.in_all_eras if own.selection != config.selection]
         self._worlds = run.ecology().worlds if config.ecology.measure else ()
 
     def table(self, births: Sequence[Birth], outcomes: Sequence[Outcome], last: pa.Table | None) -> pa.Table:
@@ -75,7 +77,7 @@ class Rows:
         by_slot = dict(zip(sound, measured, strict=True))
         scored = [by_slot.get(slot) or unmeasured | {"error": o.error} for slot, o in enumerate(outcomes)]
         homes = islands.of_slots(len(births), self._config.population.islands).tolist()
-        traits = self._config.traits
+        traits, era = self._config.traits, eras.number(self._config.eras, births[0].generation)
         for row, birth, outcome in zip(scored, births, outcomes, strict=True):
             row |= {f"trait_{name}": traits[name].to_cell(value) for name, value in birth.traits.items()}
             row |= {
@@ -85,13 +87,18 @@ class Rows:
                 "parent_id": birth.parent_id,
                 "donor_ids": list(birth.donors),
                 "island": homes[birth.slot],
+                "era": era,
                 "time_train": outcome.train_seconds,
                 "time_evaluate": outcome.evaluate_seconds,
             }
         table = self._with_scores(pa.Table.from_pylist(scored, schema), births, outcomes)
-        breeding = self._config.breeding(self._run.record.settings.rules, self.selection)
+        following = self._run.record.settings_at(births[0].generation + 1)
+        config = following.config
+        chosen = self.selection if config == self._config else resolved_selection(self._run, config)
         try:
-            fitness = plan.fitness(breeding, candidates(self._run, self._config, table))
+            fitness = plan.fitness(
+                config.breeding(following.rules, chosen), candidates(self._run, config, table)
+            )
         except RunFailed as error:
             raise RunFailed(f"in generation {births[0].generation}, {error}") from None
         return table.set_column(table.column_names.index("fitness"), "fitness", pa.array(fitness))
@@ -123,6 +130,8 @@ class Rows:
         for row, own in zip(rows, metrics, strict=True):
             row |= {f"metric_{name}": value for name, value in own.items()}
             row["risk"] = selection.risk(self.selection, own)
+            for later in self._later:  # So that a misspelt objective does not wait for its era.
+                selection.risk(later, own)
         return rows
 
     def _schema(self, births: Sequence[Birth], rows: Sequence[Row], last: pa.Table | None) -> pa.Schema:
@@ -139,5 +148,5 @@ class Rows:
                     "evaluate() must return the same names every time"
                 )
         if last is None:
-            return individuals.schema(self._config, sorted(expected))
+            return individuals.schema(self._run.config, sorted(expected))
         return pa.schema(field for field in last.schema if field.name != SCORES)

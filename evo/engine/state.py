@@ -10,12 +10,13 @@ import pyarrow as pa
 from evo.config import Config
 from evo.storage import individuals
 from evo.storage.individuals import Row
+from evo.storage.record import Record
 from evo.storage.run import StoredRun
 
 
 @dataclass
 class LoopState:
-    config: Config
+    record: Record
     generation: int = -1
     """The last committed one."""
     last: pa.Table | None = None
@@ -25,22 +26,27 @@ class LoopState:
 
     @classmethod
     def read(cls, run: StoredRun) -> Self:
-        state = cls(run.config)
+        state = cls(run.record)
         for block in individuals.blocks(run):
             state.add(block)
         return state
+
+    @property
+    def config(self) -> Config:
+        return self.record.config
 
     def add(self, table: pa.Table) -> None:
         """Take in the next whole generations."""
         risks = table["risk"].to_numpy()
         numbers, starts = np.unique(table["generation"].to_numpy(), return_index=True)
         lowest = np.minimum.reduceat(np.where(np.isfinite(risks), risks, math.inf), starts)
+        since = self.record.comparable_since(int(numbers[-1]))
         for number, risk in zip(numbers, lowest, strict=True):
-            if risk < self._record_risk - self.config.stopping.min_delta:
+            if number == since or risk < self._record_risk - self.config.stopping.min_delta:
                 self._record_risk, self._record_generation = risk, number
         self.generation = int(numbers[-1])
         self.last = table.slice(starts[-1])
-        self.best = individuals.best_row(table, self.config, self.best)
+        self.best = individuals.best_row(table, self.record, self.best)
 
     @property
     def on_plateau(self) -> bool:

@@ -68,9 +68,8 @@ def _inheritance(birth: Birth, config: Config) -> list[Step]:
 
 
 def _donation(birth: Birth, config: Config) -> list[Step]:
-    if not birth.donors:
-        return []
-    return [donors.take_teachers if config.reproduction.method == "distil" else donors.merge_with_donors]
+    giving = donors.take_teachers if config.reproduction.method == "distil" else donors.merge_with_donors
+    return [*([giving] if birth.donors else []), *([donors.take_speaker] if birth.speakers else [])]
 
 
 def inspect(work: Work) -> None:
@@ -80,7 +79,7 @@ def inspect(work: Work) -> None:
     given = bool(config.founders.checkpoints) or config.population.inherit == "base"
     work.description = Description(organism.stack_size)
     try:
-        module = work.builder.new(work.stream("build"), share=not given).module
+        module = work.builder.new(work.stream("build"), work.birth.traits, share=not given).module
         module.state_dict()
     except RunFailed:
         raise
@@ -97,9 +96,9 @@ def build(work: Work) -> None:
     """Makes the life: a new model, and the learning rates of the birth's role. An elite has none."""
     birth, config = work.birth, work.organism.config
     if _inheritance(birth, config):
-        work.model = work.builder.blank(work.stream("build"))
+        work.model = work.builder.blank(work.stream("build"), birth.traits)
     else:  # What is frozen in the base model is shared once that is trained.
-        work.model = work.builder.new(work.stream("build"), share=birth.is_individual)
+        work.model = work.builder.new(work.stream("build"), birth.traits, share=birth.is_individual)
     stage = {"base": config.base, "calibration": config.founders, "founder": config.founders}
     rates = config.learning_rates(stage.get(birth.role), birth.generation, birth.traits)
     work.life = Life(
@@ -117,7 +116,7 @@ def inherit_from_parent(work: Work) -> None:
     with work.storing():
         work.builder.load(work.model, parent)
         if work.organism.config.optimizer.inherit:
-            work.life.optimizer_state = {name: tensor.clone() for name, tensor in parent.optimizer.items()}
+            work.life.optimizer_state = work.builder.optimizer_state(work.model, parent)
 
 
 def inherit_from_base(work: Work) -> None:
@@ -160,7 +159,7 @@ def train(stack: Sequence[Work]) -> None:
         first.organism.train([work.life for work in stack])
         for work in stack:
             work.warnings += work.life.warnings
-            work.life.teachers = ()
+            work.life.teachers, work.life.speaker = (), None
         if first.organism.device.type == "cuda":
             torch.cuda.synchronize()
 

@@ -39,7 +39,7 @@ class Worker:
         Their checkpoints may still be being written: `checkpoints.stored` says when they are.
         """
         record, births, first = self._writer.run.record, batch.births, batch.births[0]
-        settings = record.settings_at(first.generation) if first.is_individual else record.settings
+        settings = record.settings_at(first.generation if first.is_individual else first.before)
         stack_size = self._instances.under(settings).stack_size
         attempt = partial(
             ON_ERROR[settings.config.development.on_error],

@@ -115,7 +115,7 @@ class Genealogy:
 
     def front(self) -> pa.Table:
         """The rows that no other dominates on `selection.objectives`, or without those on the risk; by id."""
-        return front_rows(self.table(), self.record.config)
+        return front_rows(self.table(), self.record)
 
     def descendants(self, individual: Individual) -> list[Row]:
         """Its children, their children and so on, by id."""
@@ -155,7 +155,7 @@ class Genealogy:
 
     def exported(self, format: str, *, everyone: bool = False, fold: bool = False) -> Iterator[str]:
         """The text, in pieces, of the tree with the best individual, and donors where they can be shown."""
-        has_donors = any(one.config.reproduction.parents > 1 for one in (self.record, *self.record.past))
+        has_donors = any(one.config.has_donors for one in (self.record, *self.record.past))
         table = self.tree(
             everyone=everyone, fold=fold, with_best=True, donors=has_donors and "newick" not in format
         )

@@ -17,7 +17,7 @@ def curves(table: pa.Table, record: Record) -> dict[str, Floats]:
     }
     found["risk/best"] = best = np.fmin.reduceat(floats(table, "risk"), _starts(born))
     for generation in range(1, len(best)):
-        if record.config.comparable_since(generation) < generation:
+        if record.comparable_since(generation) < generation:
             best[generation] = np.fmin(best[generation - 1], best[generation])
     found["population/effective_size"] = floats(quantities["risk"], "effective_size")
     for column in (name for name in table.column_names if name.startswith("metric_")):

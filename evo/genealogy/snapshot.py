@@ -14,7 +14,7 @@ from evo.storage.record import Record
 class Snapshot:
     def __init__(self, table: pa.Table, record: Record) -> None:
         """The table has at least the founders."""
-        winner = best_row(table, record.config)
+        winner = best_row(table, record)
         assert winner is not None  # No generation is committed without a finite risk.
         self.table = table
         self.record = record
@@ -44,5 +44,5 @@ class Snapshot:
 
     @cached_property
     def front(self) -> Ids:
-        ids: Ids = front_rows(self.table, self.record.config)["id"].to_numpy()
+        ids: Ids = front_rows(self.table, self.record)["id"].to_numpy()
         return ids

@@ -113,6 +113,9 @@ def per_generation(table: pa.Table, record: Record) -> pa.Table:
     independent = np.array(
         [record.settings_at(g).config.selection.independent for g in range(1, count)], bool
     )
+    turns = {*record.era_starts(count - 1), *(one.generation + 1 for one in record.past if one.config.eras)}
+    # The steps across which an era has changed what the risk means.
+    shifts = [g - 1 for g in turns if 0 < g < count and record.shifts_evaluation(g)]
     parts = []
     with np.errstate(all="ignore"):  # What is undefined or overflows becomes null.
         effective_size = 1 / generations.sum(generations.chances**2)[:-1]
@@ -126,6 +129,8 @@ def per_generation(table: pa.Table, record: Record) -> pa.Table:
                 before = np.full(len(table), np.nan)
             steps = generations.steps(values, before) | {"effective_size": effective_size}
             steps |= {name: np.where(independent, steps[name], np.nan) for name in ("sd", "z")}
+            for name in ("change", "transmission", "development") if quantity == "risk" else ():
+                steps[name][shifts] = np.nan
             columns = {name: np.append(np.nan, column) for name, column in steps.items()}
             columns["mean"] = generations.mean(values)
             fields = {name: pa.array(column, mask=~np.isfinite(column)) for name, column in columns.items()}

@@ -19,6 +19,8 @@ _FEW_PARENTS = 24
 """With fewer individuals that could be parents, not even a strong effect shows reliably."""
 
 Totals = dict[str, Any]
+_MOST_ERAS = 8
+"""More are judged together: each would be too short to tell, and some would pass by chance."""
 
 
 def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
@@ -30,9 +32,11 @@ def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
         "diverged": int(np.isnan(statistics.floats(table, "risk")).sum()),
     }
     if not len(table):
-        return found | {"tested_generations": 0, "stretches": []}
+        return found | {"tested_generations": 0, "evaluation_shifts": 0, "stretches": []}
     last, generations = table["generation"][-1].as_py(), table["generation"].to_numpy()
-    firsts = sorted({0, *(one.generation for one in record.past if 0 < one.generation < last)})
+    turns = {0, *(one.generation for one in record.past if 0 < one.generation < last)}
+    with_eras = turns | {start - 1 for start in record.era_starts(last)}
+    firsts = sorted(with_eras if len(with_eras - turns) <= _MOST_ERAS else turns)
     tests = dropping.tests(table, record, firsts)
     selects = np.abs(table["fitness"].to_numpy() - 1) > 1e-9
     log_rows = _of_logarithms(table, record)
@@ -41,7 +45,7 @@ def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
         """Of the steps from generation `first` to generation `end`."""
         totals, log_totals = (_totals_between(part, first, end) for part in (rows, log_rows))
         parents = (generations >= first) & (generations < end)
-        is_off = all(record.settings_at(g + 1).config.selection.is_off for g in firsts if first <= g < end)
+        is_off = all(record.settings_at(g + 1).config.selection.is_off for g in with_eras if first <= g < end)
         stretch = _Stretch(
             len(by_trait), int(parents.sum()), is_off, bool(selects[parents].any()), first < tests.generations
         )
@@ -59,6 +63,7 @@ def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
         "risk": found["risk"] | whole["risk"],
         "traits": {name: found["traits"].get(name, no_totals) | one for name, one in whole["traits"].items()},
         "tested_generations": tests.generations,
+        "evaluation_shifts": sum(record.shifts_evaluation(g + 1) for g in with_eras if g < last),
         "stretches": [{"first": a + 1, "last": b} | judged(a, b, part) for a, b, part in stretches],
     }
 

@@ -1,8 +1,9 @@
 """The little that the generation loop knows about a model and its task."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from ecology import Ecology, InputError
 from evo import settings
 from evo.config import Config
 from evo.organisms import optimizers
-from evo.population.traits import Traits
+from evo.population.traits import Traits, TraitValues
 from evo.rules import LATEST, RULES, Rules
 from evo.storage.arrays import read_arrays
 
@@ -37,6 +38,8 @@ class Life:
     """Training may add to these. The run's user sees each distinct one once."""
     teachers: Sequence[Any] = ()
     """With `reproduction.method = "distil"`: the donors' models, frozen and in eval mode."""
+    speaker: Any = None
+    """With `development.sampled_share`: the model whose text this life trains on, frozen and in eval mode."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Organism:
     _evo_rules: Rules = RULES[LATEST]
     _evo_prepared: tuple[str, ...] = ()
     """The attributes that come from `prepare`."""
+    _evo_learns_from_samples: ClassVar[bool] = False
+    """Whether it follows `development.sampled_share` and `evaluation.samples`."""
     _evo_function_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of `[task]` that may name a `module:function`, which is then stored with the run."""
     _evo_functions: Mapping[str, Callable[..., Any]] = MappingProxyType({})
@@ -102,7 +107,7 @@ class Organism:
         """Raise InputError if the config does not suit the data. Called after `prepare`, and for a fork."""
 
     def build(self) -> torch.nn.Module:
-        """A newly initialised model, on the CPU."""
+        """A newly initialised model, on the CPU. As `build(self, traits)`, its shapes may follow those."""
         raise NotImplementedError(f"{type(self).__name__} must define build(self)")
 
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor:
@@ -175,6 +180,19 @@ class Organism:
         """For `evoctl export`: write the model in a format of its own and return True, or return False."""
         return False
 
+    @property
+    def _evo_is_shaped(self) -> bool:
+        """Whether `build` gets an individual's traits."""
+        return self._evo_rules.traits_shape_models and _takes_traits(type(self).build)
+
+    def _evo_built(self, traits: Traits) -> torch.nn.Module:
+        build: Callable[..., torch.nn.Module] = self.build
+        return (
+            build(traits=TraitValues(traits) if type(traits) is dict else traits)
+            if self._evo_is_shaped
+            else build()
+        )
+
     def _evo_adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
         """Each of `founders.checkpoints`, as a state dict of what `build` makes."""
         return (saved.tensors for saved in models)
@@ -202,6 +220,11 @@ class Distilling(Organism):
         raise NotImplementedError(
             f"{type(self).__name__} must define distillation_loss(self, model, teachers, traits, rng)"
         )
+
+
+@lru_cache(64)
+def _takes_traits(build: Callable[..., object]) -> bool:
+    return "traits" in inspect.signature(build).parameters
 
 
 def _backward(organism: Organism, life: Life) -> None:

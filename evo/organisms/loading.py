@@ -125,9 +125,7 @@ def open_organism(
     code = run.store.local(settings.code)
     kind = stored(settings.config.organism, code)
     with _explaining(settings.config.organism, code):
-        organism = instance(kind, settings.config, run.data, device, settings.rules)
-    give_functions(organism, [code])
-    return organism
+        return instance(kind, settings.config, run.data, device, settings.rules)
 
 
 def task_functions(kind: type[Organism], config: Config) -> dict[str, str]:
@@ -135,10 +133,11 @@ def task_functions(kind: type[Organism], config: Config) -> dict[str, str]:
     return {key: name for key in kind._evo_function_keys if ":" in (name := str(config.task.get(key)))}
 
 
-def give_functions(organism: Organism, folders: Sequence[Path]) -> None:
-    """Before any birth, as an import may draw random numbers."""
+def give_functions(organism: Organism, folders: Sequence[Path]) -> Organism:
+    """For one that is to evaluate. It comes before any birth, as an import may draw random numbers."""
     names = task_functions(type(organism), organism.config)
     organism._evo_functions = {key: function(name, folders)[0] for key, name in names.items()}
+    return organism
 
 
 def instance(

@@ -102,6 +102,15 @@ def roles(breeding: Breeding, generation: int, is_fertile: NDArray[np.bool_]) ->
     return islands.migrated(broods, breeding.migration.migrants(generation))
 
 
+def speakers(
+    seed: int, count: int, generation: int, planned: Sequence[Planned], is_fertile: NDArray[np.bool_]
+) -> list[int]:
+    """For each slot, whose text it trains on: any of its parent's island. There are `count` islands."""
+    homes, rng = islands.of_slots(len(is_fertile), count), stream(seed, "speakers", generation)
+    able = [np.flatnonzero(is_fertile & (homes == island)) for island in range(count)]
+    return [int(rng.choice(able[homes[one.parent_slot or 0]])) for one in planned]
+
+
 def _sources(breeding: Breeding, is_fertile: NDArray[np.bool_]) -> Iterator[tuple[NDArray[np.intp], int]]:
     """For each island: the slots that its offspring come from, and their number."""
     homes = islands.of_slots(len(is_fertile), breeding.islands)

@@ -32,8 +32,7 @@ class Reproduction(Settings):
 
     @property
     def own_function(self) -> str | None:
-        """The user's, if the run needs it."""
-        return self.method if self.parents > 1 and self.method not in METHODS else None
+        return None if self.method in METHODS else self.method
 
 
 def donors(

@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, JsonValue, PositiveFloat, ValidationInfo, field_validator, model_validator
 
+from ecology import InputError
 from evo.randomness import stream
 from evo.rules import LATEST, RULES, Rules
-from evo.settings import Settings
+from evo.settings import Settings, validated
 
 Cell = bool | int | float | str
 """A value as the table holds it. A list is JSON text there."""
@@ -230,6 +231,27 @@ def mutated_traits(
 def traits_in(row: Mapping[str, Any], traits: Mapping[str, Trait]) -> dict[str, Value]:
     """An individual's values, from its row of the table."""
     return {name: trait.from_cell(row[f"trait_{name}"]) for name, trait in traits.items()}
+
+
+def fit_changed(tables: object, old: Mapping[str, Trait], *, has_founders: bool) -> None:
+    """Mends, in place, the tables of traits that have been changed in a run."""
+    for name, table in tables.items() if isinstance(tables, dict) else ():
+        if name in old and isinstance(table, dict):
+            _fit_trait(table, old[name], has_founders=has_founders)
+
+
+def _fit_trait(table: dict[str, Any], old: Trait, *, has_founders: bool) -> None:
+    """Narrowing a trait must not change its column's type, nor fail on the values that its founders had."""
+    choices = table.get("choices")
+    if old.type is float and isinstance(choices, list) and all(type(choice) is int for choice in choices):
+        table["choices"] = [float(choice) for choice in choices]
+    before = old.model_dump(mode="json")
+    for key in ("initial", "grid") if has_founders else ():
+        if table.get(key) is not None and table[key] == before[key]:
+            try:
+                validated(Trait, table)
+            except InputError:
+                table[key] = None
 
 
 def flattened_traits(tables: Mapping[str, object], prefix: str = "") -> dict[str, object]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from evo.config import Config, EarlyStage
+from evo.population import eras
 
 _LOWER_IS_BETTER = re.compile(r"(^|_)(loss|error|perplexity|nll|mse|rmse|mae)($|_)")
 _HIGHER_IS_BETTER = re.compile(r"(^|_)(accuracy|acc|f1|auc|reward|exact_match)($|_)")
@@ -13,7 +14,21 @@ _DEFAULT = Config()
 
 
 def config_warnings(config: Config) -> list[str]:
-    return [*_ignored(config), *_schedules(config), *_selection(config), *_traits(config)]
+    configs = config.in_all_eras
+    idle = [message for message in _ignored(configs[0]) if all(message in _ignored(own) for own in configs)]
+    idle += [
+        f"{message}, in era {eras.number(config.eras, era.start)}"
+        for era in config.eras
+        for message in _ignored(config.at(era.start))
+        if message.partition(" ")[0] in era.set and message not in idle
+    ]
+    harmful = [m for own in configs for m in (*_schedules(own), *_selection(own), *_traits(own))]
+    late = [
+        f"the era from generation {era.start} has no effect within generations = {config.generations}"
+        for era in config.eras
+        if era.start > config.generations
+    ]
+    return list(dict.fromkeys([*idle, *harmful, *late]))
 
 
 def _ignored(config: Config) -> Iterator[str]:
@@ -74,6 +89,7 @@ def _ignored(config: Config) -> Iterator[str]:
             ":" not in config.organism and config.evaluation.sequences is None,
             "on the cases without evaluation.sequences, as each generation then gets them all",
         ),
+        (["development.sampled_share"], not config.development.steps, "without development.steps"),
         (["ecology.tau"], not config.ecology.measure, "without ecology.measure"),
         (
             ["development.schedule_over"],
@@ -116,7 +132,8 @@ def _schedules(config: Config) -> Iterator[str]:
 
 def _selection(config: Config) -> Iterator[str]:
     chosen = config.selection
-    for name, weight in chosen.metric_weights.items() if len(chosen.metric_weights) == 1 else ():
+    by_the_risk_alone = len(chosen.metric_weights) == 1 and chosen.scheme != "pareto"
+    for name, weight in chosen.metric_weights.items() if by_the_risk_alone else ():
         lower, higher = (bool(words.search(name.lower())) for words in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
         if chosen.maximize and weight < 0 and lower and not higher:
             yield f"selection.maximize selects the highest {name}: name the metric in selection.risk"

@@ -18,6 +18,7 @@ from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.packing import Packed, pack
 from evo.organisms.sources import package_files, root_of, top
+from evo.population.traits import traits_in
 from evo.runs import functions
 from evo.runs.changing import base_name, changed_config, stretched_schedule
 from evo.runs.verification import lost_rows
@@ -91,12 +92,10 @@ def _amend(
         kind = loading.stored(name, run.code)
     config = changed_config(run, state.generation, overrides, kind, "a resume")
     config = config.model_copy(update={"organism": name})
-    if (
-        config.reproduction.parents > 1
-        and state.last
-        and individuals.DONORS.name not in state.last.column_names
-    ):
-        raise InputError("a resume cannot give a run donors, for which its table has no column: fork it")
+    if state.last and (lacking := individuals.lacking_columns(state.last, config)):
+        raise InputError(
+            f"a resume cannot give a run's table the column {lacking[0].name}, which this needs: fork it"
+        )
     if packed:
         packed = functions.together(packed, functions.sources(config, kind, _source_folders(run)))
     else:
@@ -162,7 +161,8 @@ def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed
     with loading.unpacked(config.organism, packed.files) as kind:
         if state.last is None:
             return
-        checkpoint = Checkpoint.of_row(run, retention.weighted_rows(run, state.generation)[0])
+        row = retention.weighted_rows(run, state.generation)[0]
+        checkpoint = Checkpoint.of_row(run, row)
         with (
             blaming(f"the new code of {config.organism} cannot go on with this run", None),
             torch.random.fork_rng([]),
@@ -170,7 +170,7 @@ def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed
             organism = loading.instance(
                 kind, config, run.data, torch.device("cpu"), run.record.settings.rules
             )
-            checkpoint.load_into(organism.build())
+            checkpoint.load_into(organism._evo_built(traits_in(row, config.traits)))
             named = {f"metric_{name}" for name in organism.metrics or ()}
         if new := sorted(named - set(state.last.column_names)):
             raise InputError(

@@ -13,7 +13,7 @@ from evo.config import Config, differences
 from evo.corpora.files import digest
 from evo.corpora.mixing import CorpusSettings
 from evo.engine.devices import reproducible, seed_globals
-from evo.errors import RunFailed, warn
+from evo.errors import warn
 from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.organisms.blame import blaming
@@ -23,6 +23,7 @@ from evo.organisms.preparing import prepare
 from evo.population import selection
 from evo.randomness import stream
 from evo.runs import identity
+from evo.runs.allowed import in_each_era
 from evo.runs.definition import Definition, Source, load_definition
 from evo.runs.starting import copy_starting_weights
 from evo.storage.drafts import new_run, write_files
@@ -109,6 +110,11 @@ def _fill(draft: StoredRun, definition: Definition) -> None:
         write_files(draft.code, packed.files)
         organism = prepared(definition.organism, config, draft.data)
     organism.check()
+    if config.eras:
+        rules = draft.record.settings.rules
+        in_each_era(
+            config, lambda own: loading.instance(definition.organism, own, draft.data, _CPU, rules).check()
+        )
     with reproducible(_CPU, config.resources.threads):
         seed_globals(stream(config.seed, "starting weights"), _CPU)
         inputs = copy_starting_weights(draft, organism)
@@ -128,13 +134,12 @@ def _fill(draft: StoredRun, definition: Definition) -> None:
     )
     if (known := organism.metrics) is not None:
         measured = ["classes", "excess"] if config.ecology.measure else []
-        try:
-            selection.risk(config.selection, dict.fromkeys([*known, *measured], 0.0))
-        except RunFailed as error:
-            raise InputError(str(error)) from None
+        in_each_era(
+            config, lambda own: selection.risk(own.selection, dict.fromkeys([*known, *measured], 0.0))
+        )
     if config.founders.one_world and not organism.worlds:
         raise InputError("founders.one_world needs a task with worlds of text")
     if config.ecology.measure:
         ecology.save(organism.ecology(), draft.folder / ECOLOGY)
-    elif config.selection.form == "linear" and config.selection.ceiling is None:
+    elif any(own.selection.form == "linear" and own.selection.ceiling is None for own in config.in_all_eras):
         raise InputError("the default selection.ceiling needs ecology.measure = true")

@@ -1,6 +1,5 @@
 """From what a user gives (a preset, a TOML file or a dict, and overrides) to a validated config."""
 
-import copy
 import difflib
 import os
 import tomllib
@@ -17,12 +16,13 @@ from evo import presets
 from evo.config import Config
 from evo.locations import located
 from evo.organisms import loading
-from evo.organisms.interface import Distilling, Organism
+from evo.organisms.interface import Organism
 from evo.organisms.packing import Packed, note_prepared, pack
 from evo.organisms.sources import root_of
 from evo.runs import functions
+from evo.runs.allowed import check_able, check_eras
 from evo.runs.config_files import MAX_DEPTH, check_depth, read_config
-from evo.settings import validated
+from evo.settings import validated, with_keys
 
 Source = str | Path | Mapping[str, Any]
 
@@ -67,7 +67,7 @@ def load_definition(
         organism, code_root = loading.find(config.organism, [folder, Path.cwd()])
     else:
         code_root = root_of(organism.__module__)
-    check_can_distil(config, organism)
+    check_able(config, organism)
     task = {
         key: _beside(folder, value) if _is_path(organism, key) and f"task.{key}" not in overrides else value
         for key, value in config.task.items()
@@ -78,18 +78,11 @@ def load_definition(
         update={"founders": config.founders.model_copy(update={"checkpoints": checkpoints})}
     )
     config = with_task(config, organism, task)
+    check_eras(config, organism)
     sources = functions.sources(config, organism, [folder, Path.cwd()])
     if sources.files and not from_memory:  # Loading them has made the process forget the organism's modules.
         organism = loading.find(config.organism, [folder, Path.cwd()])[0]
     return Definition(config, organism, code_root, from_memory, sources)
-
-
-def check_can_distil(config: Config, kind: type[Organism]) -> None:
-    mating = config.reproduction
-    if mating.parents > 1 and mating.method == "distil" and not issubclass(kind, Distilling):
-        raise InputError(
-            f'reproduction.method = "distil" needs an evo.Distilling, which {config.organism} is not'
-        )
 
 
 def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any]) -> Config:
@@ -101,27 +94,10 @@ def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any])
 
 def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     check_depth(tables)
-    result = copy.deepcopy(dict(tables))
     for key, value in overrides.items():
         check_depth(value, MAX_DEPTH - key.count(".") - 1)
-        *parents, leaf = _path_of(key, result)
-        table = result
-        for name in parents:
-            if not isinstance(table.get(name), dict):
-                table[name] = {}
-            table = table[name]
-        table[leaf] = value
-    plain: dict[str, Any] = _plain(result)
+    plain: dict[str, Any] = _plain(with_keys(tables, overrides))
     return plain
-
-
-def _path_of(key: str, tables: object) -> list[str]:
-    """A dotted key's parts. A name with dots in it, as a nested trait has once it is stored, is one part."""
-    if not isinstance(tables, dict):
-        return key.split(".")
-    known = (name for name in tables if f"{key}.".startswith(f"{name}."))
-    first = max(known, key=len, default=key.partition(".")[0])
-    return [first] if first == key else [first, *_path_of(key[len(first) + 1 :], tables.get(first))]
 
 
 def _read(source: Source) -> tuple[Mapping[str, Any], Path]:

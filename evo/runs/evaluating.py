@@ -5,8 +5,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ecology import InputError
 from evo.config import Config, differences
+from evo.corpora.mixing import CorpusSettings
 from evo.engine.devices import choose_device, reproducible
 from evo.engine.measuring import measure
 from evo.errors import RunFailed, warn
@@ -55,6 +58,10 @@ def evaluate(
     # A wrong id should be refused before any long work.
     found = [find_model(path, individual, replay) for individual in wanted]
     stored = found[0][0]
+    # All are scored as the latest of them was, in its era and on its cases, so that they can be compared.
+    latest = max(row["generation"] for _, row, _ in found)
+    in_force = stored.config.at(latest).model_copy(update={"eras": ()})
+    stored = StoredRun(stored.path, stored.record.model_copy(update={"config": in_force}))
     kind = loading.stored(stored.config.organism, stored.code)
     config = _config(stored, kind, overrides or {})
     device, scores = choose_device(config.resources), []
@@ -67,9 +74,9 @@ def evaluate(
                 # One for each, in case its code changes the data.
                 organism = loading.instance(kind, config, data, device, stored.record.settings.rules)
                 loading.give_functions(organism, [stored.code, Path.cwd()])
-                model = built(stored, weights(), organism)[1]
+                model = built(stored, row, weights(), organism)[1]
                 traits = TraitValues(traits_in(row, config.traits))
-                metrics = measure(organism, model, traits, row["generation"]).metrics
+                metrics = measure(organism, model, traits, latest).metrics
             scores.append({"id": row["id"]} | {f"metric_{name}": metrics[name] for name in sorted(metrics)})
     return scores
 
@@ -89,9 +96,13 @@ def _config(run: StoredRun, kind: type[Organism], overrides: Mapping[str, Any]) 
 def _data(run: StoredRun, kind: type[Organism], config: Config) -> Iterator[Path]:
     """The run's own data folder, unless `prepare` may depend on a setting that has changed."""
     changed = [key for key in config.task if config.task[key] != run.config.task.get(key)]
-    if not (changed := [key for key in changed if key not in kind.training_settings]):
+    is_built_in = config.organism in loading.BUILT_IN
+    unread = {*kind.training_settings, *(["evaluation_weights"] if is_built_in else [])}
+    if not (changed := [key for key in changed if key not in unread]):
         if lacks_data(run):
             raise InputError(f"{run.path} was exported without its data: evaluate the run, or --set a task.*")
+        if is_built_in and isinstance(task := kind.Settings.model_validate(config.task), CorpusSettings):
+            task.check(config, loading.open_organism(run, torch.device("cpu")).worlds)
         yield run.data
         return
     with ExitStack() as stack:
@@ -100,7 +111,11 @@ def _data(run: StoredRun, kind: type[Organism], config: Config) -> Iterator[Path
             own_seed = config.model_copy(update={"seed": run.config.seed})
             folder = stack.enter_context(prepared_anew(kind, own_seed)).folder
         except InputError as error:
-            if fingerprint.mentioned(kind, "prepare") & set(changed) or _can_prepare(run, kind):
+            if (
+                is_built_in
+                or fingerprint.mentioned(kind, "prepare") & set(changed)
+                or _can_prepare(run, kind)
+            ):
                 raise
             warn(
                 f"the run's own data is used, which is right only if prepare() ignores "

@@ -12,12 +12,13 @@ from evo.organisms.packing import Packed
 from evo.organisms.sources import travelling_sources
 
 NOTHING = Packed({}, None, None)
+_REMEDY = "First store it with `resume --update-code`, setting only the key that names it"
 
 
 def sources(config: Config, kind: type[Organism], folders: Sequence[Path]) -> Packed:
     """The files of those that are not installed."""
     packed = NOTHING
-    for name in _names(config, kind):
+    for name in names(config, kind):
         if root := loading.function(name, folders)[1]:
             found = travelling_sources(root, [name.partition(":")[0]], loading.added_paths)
             packed = together(
@@ -34,14 +35,15 @@ def together(code: Packed, more: Packed) -> Packed:
 
 def check_stored(config: Config, kind: type[Organism], code: Path) -> None:
     """For settings that are changed without new code."""
-    for name in _names(config, kind):
+    for name in names(config, kind):
         try:
             root = loading.function(name, [code])[1]
         except InputError as error:
-            raise InputError(f"{error}. `resume --update-code` gives a run new code") from error
+            raise InputError(f"{error}. {_REMEDY}") from error
         if root not in (None, code):
-            raise InputError(f"the run has no copy of {name}: set it with `resume --update-code`")
+            raise InputError(f"the run has no copy of {name}. {_REMEDY}")
 
 
-def _names(config: Config, kind: type[Organism]) -> list[str]:
-    return [*filter(None, [config.reproduction.own_function]), *loading.task_functions(kind, config).values()]
+def names(config: Config, kind: type[Organism]) -> list[str]:
+    methods = dict.fromkeys(own.reproduction.own_function for own in config.in_all_eras)
+    return [*filter(None, methods), *loading.task_functions(kind, config).values()]

@@ -17,6 +17,7 @@ from evo.locations import Located, Location, located
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.loading import open_organism
+from evo.population.traits import traits_in
 from evo.runs.replaying import offer, with_weights
 from evo.storage import retention
 from evo.storage.drafts import new_folder
@@ -41,7 +42,7 @@ def load_model(run: Located, individual: Individual = "best", *, replay: bool = 
 
 def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple[Organism, torch.nn.Module]:
     """The run's organism and the row's model, in eval mode, on the organism's device (by default the CPU)."""
-    return built(run, kept_checkpoint(run, row), organism)
+    return built(run, row, kept_checkpoint(run, row), organism)
 
 
 def kept_checkpoint(run: StoredRun, row: Row, *, replay: bool = False) -> Checkpoint:
@@ -98,7 +99,7 @@ def export(
     folder, row = StoredRun(run), open_genealogy(run).individual(individual)
     with new_folder(out, _DESCRIPTION) as draft:
         checkpoint = kept_checkpoint(folder, row, replay=replay)
-        organism, model = built(folder, checkpoint, None)
+        organism, model = built(folder, row, checkpoint, None)
         with blaming("the export failed", folder.code, RunFailed):
             own_format = organism.export(organism._evo_merged(model) if merged else model, draft)
         if not own_format:
@@ -157,10 +158,10 @@ def find_model(
 
 
 def _loaded(path: Location, individual: Individual, replay: bool) -> tuple[Organism, torch.nn.Module]:
-    run, _, weights = find_model(path, individual, replay)
+    run, row, weights = find_model(path, individual, replay)
     checkpoint = weights()
     try:
-        return built(run, checkpoint, None)
+        return built(run, row, checkpoint, None)
     except InputError as error:
         if lacks_data(run):
             raise InputError(
@@ -174,10 +175,10 @@ def lacks_data(run: StoredRun) -> bool:
 
 
 def built(
-    run: StoredRun, checkpoint: Checkpoint, organism: Organism | None
+    run: StoredRun, row: Row, checkpoint: Checkpoint, organism: Organism | None
 ) -> tuple[Organism, torch.nn.Module]:
     organism = organism or open_organism(run, torch.device("cpu"))
     with torch.random.fork_rng([]), blaming("the model cannot be loaded", run.code):
-        model = organism.build()
+        model = organism._evo_built(traits_in(row, run.config.traits))
         checkpoint.load_into(model)
     return organism, model.to(organism.device).eval()

@@ -72,25 +72,31 @@ def _shrunk(config: Config) -> dict[str, object]:
         "founders": config.founders.steps,
         "development": config.development.steps,
     }
+    # A user's method may count on the number of its parents.
+    parents = (
+        config.reproduction.parents
+        if config.reproduction.own_function
+        else min(config.reproduction.parents, 2)
+    )
+    # Where errors are expected, there must be some founders without.
+    size = min(config.population.size, 8) if config.records_errors else 2
     return {
         **{f"{name}.steps": min(steps, _STEPS) for name, steps in stages.items() if steps is not None},
         # Within a long warm-up, a few steps would move nothing.
         **{f"{name}.warmup": 0 for name in stages},
         "generations": 1,
-        # Where errors are expected, there must be some founders without.
-        "population.size": 2
-        if config.development.on_error == "fail"
-        else max(min(config.population.size, 8), 2),
+        "population.size": max(size, parents, 2),
         "evaluation.sequences": min(config.evaluation.sequences or _SEQUENCES, _SEQUENCES),
         "ecology.prefixes": _SEQUENCES,
         "population.islands": 1,
-        "reproduction.parents": min(config.reproduction.parents, 2),
+        "reproduction.parents": parents,
         "reproduction.rate": 1,
         "selection.elites": 0,
         "selection.form": "exponential",  # Barely trained models may all be above a ceiling.
         "selection.scheme": "wright-fisher",
         "selection.strength": 0,  # Two of them say nothing of how strong selection will be.
         "stopping": {},
+        "eras": [],
     }
 
 

@@ -21,12 +21,13 @@ from evo.engine.frozen import frozen_names
 from evo.genealogy.queries import open_genealogy
 from evo.locations import Address, Location, located
 from evo.organisms.interface import Organism, Saved
+from evo.population.traits import founder_traits
 from evo.runs.definition import split_checkpoint
 from evo.runs.models import kept_checkpoint
 from evo.storage import model_state, nested
 from evo.storage.run import StoredRun, shared_name, starting_weights
 from evo.storage.stores import open_store
-from evo.storage.weights import Checkpoint
+from evo.storage.weights import Checkpoint, plain
 
 # Where training scripts put the state dict, and what DataParallel, torch.compile and Lightning put before
 # its names.
@@ -55,13 +56,18 @@ def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
     hashes, names = [], draft.config.founders.checkpoints
     states = iter(organism._evo_adopted(map(_read, names)) if names else ())
     for slot, given in enumerate(names):
-        model = organism.build()
+        model = organism._evo_built(founder_traits(draft.config.traits, draft.config.seed, slot))
         try:
             with _naming(given):
-                _load(model, next(states))
+                tensors = _named_as_in(model, next(states))
+                if not organism._evo_is_shaped:
+                    model_state.load(model, tensors)
         except InputError as error:
             raise InputError(f"founders.checkpoints: {error}") from error
-        checkpoint, common = Checkpoint.of(model, {}, frozen_names(model)).split()
+        if organism._evo_is_shaped:  # Each founder that is dealt it takes its own overlap.
+            checkpoint, common = Checkpoint({name: plain(tensor) for name, tensor in tensors.items()}), None
+        else:
+            checkpoint, common = Checkpoint.of(model, {}, frozen_names(model)).split()
         files = {starting_weights(draft.config, slot): checkpoint}
         for name, part in (files | {shared_name(common.sha256): common} if common else files).items():
             (draft.folder / name).parent.mkdir(exist_ok=True)
@@ -127,8 +133,8 @@ def _tensors(path: Path) -> Mapping[str, Any]:
     return next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), saved)
 
 
-def _load(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
-    """As `load_state_dict` would, but a tied tensor may come under any of its names."""
+def _named_as_in(model: torch.nn.Module, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """With the model's names and types. A tied tensor may come under any of its names."""
     state = model.state_dict()
     while prefix := next((p for p in _PREFIXES if _all_start(saved, p) and not _all_start(state, p)), None):
         saved = {name.removeprefix(prefix): value for name, value in saved.items()}
@@ -143,7 +149,7 @@ def _load(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
         raise ValueError(
             f"it has names such as {next(iter(saved))}, and the model such as {next(iter(state))}"
         )
-    model_state.load(model, tensors)
+    return tensors
 
 
 def _all_start(names: Mapping[str, Any], prefix: str) -> bool:

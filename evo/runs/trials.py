@@ -10,7 +10,7 @@ from evo.engine.devices import seed_globals
 from evo.engine.measuring import measure
 from evo.organisms.blame import described
 from evo.organisms.interface import Life, Organism, in_train_mode, parts_kept_in_eval_mode
-from evo.organisms.loading import open_organism
+from evo.organisms.loading import give_functions, open_organism
 from evo.population.traits import Traits, TraitValues, traits_in
 from evo.randomness import stream
 from evo.storage import retention
@@ -46,7 +46,7 @@ class Trials:
         self._run, self._config, self._findings = run, run.config, findings
         self._traits = TraitValues(traits_in(retention.weighted_rows(run, 0)[0], run.config.traits))
         self._device = device
-        first, second = open_organism(run, device), open_organism(run, device)
+        first, second = self._opened(), self._opened()
         self._organisms = (first, first, second)
 
     def run(self) -> None:
@@ -75,6 +75,9 @@ class Trials:
             )
         findings.notes += self._idle_traits()
 
+    def _opened(self) -> Organism:
+        return give_functions(open_organism(self._run, self._device), [self._run.code])
+
     def _idle_traits(self) -> Iterator[str]:
         """Each trait is tried at the ends of its range, or at its first few choices, the others held."""
         for name, trait in sorted(self._config.traits.items()):
@@ -94,7 +97,7 @@ class Trials:
 
     def _result(self, values: Traits) -> str:
         """The weights and metrics after training, as text. The instance is new, as its data may change."""
-        organism, traits = open_organism(self._run, self._device), TraitValues(values)
+        organism, traits = self._opened(), TraitValues(values)
         model = self._trained(organism, traits=traits)
         return _hash(model) + repr(measure(organism, model, traits))
 
@@ -114,15 +117,17 @@ class Trials:
         if _hash(self._trained(organism, model)) != _hash(self._trained(organism, child)):
             raise Problem(f"the weights do not round-trip: once loaded, a model trains differently. {advice}")
 
-    def _built(self, organism: Organism, generation: int = 0) -> torch.nn.Module:
+    def _built(
+        self, organism: Organism, generation: int = 0, traits: Traits | None = None
+    ) -> torch.nn.Module:
         seed_globals(stream(self._config.seed, "build", generation), organism.device)
-        return organism.build().to(organism.device)
+        return organism._evo_built(self._traits if traits is None else traits).to(organism.device)
 
     def _trained(
         self, organism: Organism, model: torch.nn.Module | None = None, traits: Traits | None = None
     ) -> torch.nn.Module:
         config, traits = self._config, self._traits if traits is None else traits
-        model = self._built(organism) if model is None else model
+        model = self._built(organism, traits=traits) if model is None else model
         rates = max(
             (config.learning_rates(stage, born, traits) for stage, born in ((None, 1), (config.founders, 0))),
             key=len,

@@ -20,13 +20,13 @@ def copy_inputs(source: StoredRun, draft: StoredRun) -> None:
 
 def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray) -> None:
     """Up to generation `at`, which gets a new fitness."""
-    last, has_donors = individuals.block_name(at), draft.config.reproduction.parents > 1
+    last = individuals.block_name(at)
+    lacking = individuals.lacking_columns(individuals.read_block(source, last), draft.config)
     for name in (name for name in individuals.block_names(source) if name <= last):
-        if name < last and not has_donors:
+        if name < last and not lacking:
             _copy(source, draft, name)
             continue
-        block = individuals.read_block(source, name)
-        block = individuals.with_donor_column(block) if has_donors else block
+        block = individuals.with_columns_for(individuals.read_block(source, name), draft.config)
         if name == last:
             block = block.slice(0, block["generation"].to_numpy().searchsorted(at + 1))
             block = individuals.with_last_fitness(block, fitness)

@@ -18,6 +18,7 @@ from evo.config import Config
 from evo.errors import WorkerFault, is_mount_fault, warn
 from evo.population import pareto
 from evo.population.selection import Selection
+from evo.storage.record import Record
 from evo.storage.run import TABLE, StoredRun
 from evo.storage.writer import Writer
 
@@ -28,6 +29,7 @@ Row = dict[str, Any]
 
 ERROR = pa.field("error", pa.string())
 DONORS = pa.field("donor_ids", pa.list_(pa.field("element", pa.int64())))
+ERA = pa.field("era", pa.int64())
 _TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: pa.string()}
 
 
@@ -40,8 +42,9 @@ def schema(config: Config, metrics: Sequence[str]) -> pa.Schema:
     return pa.schema(
         [
             *((name, pa.int64()) for name in ("id", "generation", "slot", "parent_id")),
-            *([DONORS] if config.reproduction.parents > 1 else ()),
+            *([DONORS] if config.has_donors else ()),
             *([("island", pa.int64())] if config.population.islands > 1 else ()),
+            *([ERA] if config.eras else ()),
             ("risk", pa.float64()),
             ("fitness", pa.float64()),
             ("weights_sha256", pa.string()),
@@ -49,7 +52,7 @@ def schema(config: Config, metrics: Sequence[str]) -> pa.Schema:
             *((f"metric_{name}", pa.float64()) for name in metrics),
             *(behaviour if config.ecology.measure else ()),
             *((name, pa.float64()) for name in TIMES),
-            *([ERROR] if config.development.on_error == "record" else ()),
+            *([ERROR] if config.records_errors else ()),
         ]
     )
 
@@ -148,12 +151,19 @@ def donor_links(table: pa.Table) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return np.repeat(table["id"].to_numpy(), lists.value_lengths().to_numpy()), lists.flatten().to_numpy()
 
 
-def with_donor_column(table: pa.Table) -> pa.Table:
-    if DONORS.name in table.column_names:
-        return table
-    return table.add_column(
-        table.column_names.index("parent_id") + 1, DONORS, pa.array([[]] * len(table), DONORS.type)
-    )
+def lacking_columns(table: pa.Table, config: Config) -> list[pa.Field]:
+    """Those that a run's rows need once it has this config."""
+    wanted = [field for field in schema(config, []) if field in (DONORS, ERA)]
+    return [field for field in wanted if field.name not in table.column_names]
+
+
+def with_columns_for(table: pa.Table, config: Config) -> pa.Table:
+    """The rows of a run's past, in which nobody had donors and no era had begun."""
+    for field in lacking_columns(table, config):
+        names = table.column_names
+        place = names.index("risk") if field == ERA else names.index("parent_id") + 1
+        table = table.add_column(place, field, pa.array([0 if field == ERA else []] * len(table), field.type))
+    return table
 
 
 def objectives(table: pa.Table, selection: Selection) -> NDArray[np.float64]:
@@ -172,19 +182,19 @@ def fertility(table: pa.Table, selection: Selection) -> NDArray[np.bool_]:
     return np.asarray(np.isfinite(columns).all(0))
 
 
-def comparable(table: pa.Table, config: Config) -> pa.Table:
+def comparable(table: pa.Table, record: Record) -> pa.Table:
     """The rows whose risks can be compared with the last one's."""
-    since = config.comparable_since(table["generation"][-1].as_py()) if len(table) else 0
+    since = record.comparable_since(table["generation"][-1].as_py()) if len(table) else 0
     return table.slice(table["generation"].to_numpy().searchsorted(since)) if since else table
 
 
-def best_row(table: pa.Table, config: Config, so_far: Row | None = None) -> Row | None:
+def best_row(table: pa.Table, record: Record, so_far: Row | None = None) -> Row | None:
     """The comparable row of lowest finite risk, the latest on a tie, in a table and an earlier best."""
-    table = comparable(table, config)
+    table = comparable(table, record)
     if (
         so_far
         and len(table)
-        and so_far["generation"] < config.comparable_since(table["generation"][-1].as_py())
+        and so_far["generation"] < record.comparable_since(table["generation"][-1].as_py())
     ):
         so_far = None
     risks = table["risk"].to_numpy()
@@ -196,10 +206,13 @@ def best_row(table: pa.Table, config: Config, so_far: Row | None = None) -> Row 
     return row
 
 
-def front_rows(table: pa.Table, config: Config) -> pa.Table:
+def front_rows(table: pa.Table, record: Record) -> pa.Table:
     """The comparable rows that no other dominates."""
-    table = comparable(table, config)
-    return table.filter(pareto.front(objectives(table, config.selection))) if len(table) else table
+    table = comparable(table, record)
+    if not len(table):
+        return table
+    chosen = record.config.at(table["generation"][-1].as_py()).selection
+    return table.filter(pareto.front(objectives(table, chosen)))
 
 
 def joined(tables: Iterable[pa.Table]) -> pa.Table:

@@ -83,7 +83,7 @@ class TableReader(ABC):
         return table.take(ids)
 
     def best(self) -> Row | None:
-        return individuals.best_row(self.table(), self.record().config)
+        return individuals.best_row(self.table(), self.record())
 
 
 class RunReader(TableReader):

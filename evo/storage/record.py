@@ -11,6 +11,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from evo.config import Config, changed_keys
+from evo.population.eras import EVALUATION
 from evo.rules import LATEST, RULES, Rules
 from evo.settings import Settings
 
@@ -111,11 +112,45 @@ class Record(Stretch):
 
     @property
     def settings(self) -> GenerationSettings:
-        """Those of the generations still to come."""
-        return self._settings_of(self)
+        """Those of the generations still to come, before any era changes them."""
+        return GenerationSettings(self.config, RULES[self.rules], self.code, self.base)
 
     def settings_at(self, generation: int) -> GenerationSettings:
-        return self._settings_of(next((one for one in self.past if generation <= one.generation), self))
+        stretch = self._stretch_at(generation)
+        return GenerationSettings(
+            stretch.config.at(generation), RULES[self.rules], stretch.code, stretch.base
+        )
+
+    def era_starts(self, last: int) -> list[int]:
+        """The generations, from 1 up to `last`, at which an era began."""
+        return sorted(
+            {
+                start
+                for stretch in (*self.past, self)
+                for era in stretch.config.eras
+                for start in era.starts(last)
+                if start and self._stretch_at(start) is stretch
+            }
+        )
+
+    def comparable_since(self, generation: int) -> int:
+        """The first of the generations up to this one whose risks all mean what this one's do."""
+        if self.config.evaluation.resample:
+            return generation
+        past = self.past
+        shifting = [era for one in (*past, self) for era in one.config.eras if era.sets_evaluation]
+        while shifting and generation > 0:
+            turns = [era.began(generation) or 0 for era in shifting]
+            turn = max(turns + [one.generation + 1 for one in past if one.generation < generation])
+            if turn and self.shifts_evaluation(turn):
+                return turn
+            generation = turn - 1
+        return 0
+
+    def shifts_evaluation(self, generation: int) -> bool:
+        """Whether an era gives this generation another evaluation ecology than the one before had."""
+        before, now = (self.settings_at(g).config.task for g in (generation - 1, generation))
+        return before.get(key := EVALUATION.removeprefix("task.")) != now.get(key)
 
     def changes_made(self) -> list[dict[str, Any]]:
         """Each change in place: the first `generation` under it, the keys that it `set`, and `new_code`."""
@@ -139,5 +174,5 @@ class Record(Stretch):
     def encoded(self) -> bytes:
         return self.model_dump_json(indent=2).encode()
 
-    def _settings_of(self, stretch: Stretch) -> GenerationSettings:
-        return GenerationSettings(stretch.config, RULES[self.rules], stretch.code, stretch.base)
+    def _stretch_at(self, generation: int) -> Stretch:
+        return next((one for one in self.past if generation <= one.generation), self)

@@ -72,7 +72,7 @@ class _Curves:
         table = _with_shares(table, run.config)
         generations = table["generation"].to_numpy()
         self.generation = int(generations[-1])
-        self._table, self._config = table, run.config
+        self._table, self._record = table, run.record
         self.founders = table.slice(0, generations.searchsorted(1))
         metrics = [name for name in table.column_names if name.startswith("metric_")]
         self.means = {
@@ -96,7 +96,7 @@ class _Curves:
 
     def best(self, name: str, generation: int) -> float:
         """A quantity of the best individual up to a generation."""
-        row = individuals.best_row(self._table.slice(0, self.count(generation)), self._config)
+        row = individuals.best_row(self._table.slice(0, self.count(generation)), self._record)
         assert row is not None  # No generation is committed without a finite risk.
         return float(row[name])
 

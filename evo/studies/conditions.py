@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -46,14 +47,16 @@ class Condition:
 
     @property
     def neutral(self) -> bool:
-        chosen, mating = self.config.selection, self.config.reproduction
-        return (
-            chosen.strength == 0 and not chosen.elites and (mating.mate == "fitness" or mating.parents == 1)
+        return all(
+            own.selection.strength == 0
+            and not own.selection.elites
+            and (own.reproduction.mate == "fitness" or own.reproduction.parents == 1)
+            for own in self.config.in_all_eras
         )
 
     @property
     def is_baseline(self) -> bool:
-        return self.config.selection.scheme == "none"
+        return all(own.selection.scheme == "none" for own in self.config.in_all_eras)
 
     @property
     def kind(self) -> str:
@@ -68,7 +71,11 @@ class Condition:
         return self.is_baseline and not other.kind and self._apart_from(own) == other._apart_from(own)
 
     def _apart_from(self, keys: Collection[str]) -> dict[str, object]:
-        return {key: value for key, value in self.settings.items() if key not in keys}
+        return {key: value for key, value in self.settings.items() if _without_era(key) not in keys}
+
+
+def _without_era(key: str) -> str:
+    return re.sub(r"^era\d+\.", "", key)
 
 
 def runs_in(path: Location) -> list[Location]:
@@ -123,10 +130,17 @@ def _settings(run: StoredRun) -> dict[str, object]:
 def _effective(run: StoredRun, stretch: Stretch) -> dict[str, object]:
     config = stretch.config
     left_out = {"seed"} if config.total_shapes_rates else {"seed", "generations"}
-    flat = flattened(config.model_dump(mode="json", exclude=left_out))
+    flat = flattened(config.model_dump(mode="json", exclude={*left_out, "eras"}))
+    for number, era in enumerate(config.eras, start=1):
+        flat |= {
+            f"era{number}.{key}": value
+            for key, value in {"start": era.start, "every": era.every, **era.set}.items()
+        }
     version = sorted(code.stored_version(run, stretch).items())
     flat[_CODE] = hashlib.sha256(repr(version).encode()).hexdigest()[:8] if version else ""
-    return {key: value for key, value in flat.items() if not key.startswith(_WITHOUT_EFFECT)}
+    # An older run lacks the keys of `[task]` that came later, and those are None by default.
+    kept = {key: value for key, value in flat.items() if not (value is None and key.startswith("task."))}
+    return {key: value for key, value in kept.items() if not key.startswith(_WITHOUT_EFFECT)}
 
 
 def _label(condition: Condition, everyone: list[Condition]) -> str:
@@ -134,13 +148,13 @@ def _label(condition: Condition, everyone: list[Condition]) -> str:
 
     def rivals(key: str) -> list[Condition]:
         """Those from which it is this key that must tell it."""
-        if key in DRAWING:
+        if _without_era(key) in DRAWING:
             return [other for other in everyone if other.kind == condition.kind]
         if key in _STOPPING:
             return [other for other in everyone if other.is_baseline == condition.is_baseline]
         # A digest goes without saying where the organism's name, or the task, is another.
         named = {
-            _CODE: ("organism",),
+            _CODE: ("organism", "task.reward", "reproduction.method"),
             "rules": ("organism",),
             _INPUTS: ("organism", "task.", "founders.checkpoints"),
         }
@@ -149,9 +163,20 @@ def _label(condition: Condition, everyone: list[Condition]) -> str:
             other for other in everyone if all(other.settings.get(k) == condition.settings[k] for k in said)
         ]
 
+    of_tasks = (
+        key
+        for other in everyone
+        if other.config.organism == condition.config.organism
+        for key in other.settings
+    )
+    unset = [
+        key
+        for key in of_tasks
+        if key.count(".") == 1 and condition.config.task.get(key.removeprefix("task."), 0) is None
+    ]
     parts = [
         f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-        for key, value in condition.settings.items()
+        for key, value in (condition.settings | dict.fromkeys(unset)).items()
         if any(other.settings.get(key) != value for other in rivals(key))
     ]
     if any(part.startswith(("task.corpus=", "task.worlds=")) for part in parts):

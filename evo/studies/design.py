@@ -180,7 +180,13 @@ def _conditions(
     for kind, own in twins.items():
         for point in points:
             kept = {key: value for key, value in point.items() if key not in own}
-            candidates.append((f"{_named(kept)}{kind}_", fixed | kept | own))
+            eras = [  # They must not bring selection back.
+                era.model_dump() | {"set": {key: value for key, value in era.set.items() if key not in own}}
+                for era in define(fixed | kept).config.eras
+            ]
+            candidates.append(
+                (f"{_named(kept)}{kind}_", fixed | kept | own | ({"eras": eras} if eras else {}))
+            )
     seen = set()
     for name, settings in candidates:
         if (resolved := define(settings).config.model_dump_json()) not in seen:

@@ -1,5 +1,6 @@
 """Adding runs to a study so that they are replicates of those that it has: the same code, data and rules."""
 
+import json
 from collections.abc import Sequence
 
 from ecology import InputError
@@ -7,9 +8,10 @@ from evo.config import Config
 from evo.errors import warn
 from evo.locations import Location
 from evo.organisms import fingerprint, loading
-from evo.runs import identity
+from evo.runs import functions, identity
 from evo.runs.creation import make_run, prepared_anew
 from evo.runs.definition import Definition
+from evo.storage import code
 from evo.storage.arrays import ARRAYS, read_arrays
 from evo.storage.drafts import discard
 from evo.storage.run import StoredRun
@@ -49,7 +51,16 @@ class Replicates:
         if not (same_organism := [run for run in self._siblings if run.config.organism == name]):
             return {}
         old, packed = same_organism[0], definition.packed()
-        if edited := identity.other_code(old, old.record, packed):
+        own = functions.names(definition.config, definition.organism)
+        # Runs that name other functions have other files.
+        peer = next(
+            (run for run in same_organism if functions.names(run.config, definition.organism) == own), None
+        )
+        edited = identity.other_code(old := peer or old, old.record, packed)
+        if not peer:
+            one_sided = code.read(old, old.record).keys() ^ packed.files.keys()
+            edited = [name for name in edited if name not in one_sided]
+        if edited:
             raise InputError(
                 f"the code has changed since {old.path} was made ({', '.join(edited)}): {_ELSEWHERE}"
             )
@@ -66,7 +77,8 @@ class Replicates:
 
 
 def _source(config: Config) -> str:
-    return config.model_dump_json(include={"organism": True, "task": True, "founders": {"checkpoints"}})
+    task = {key: value for key, value in config.task.items() if value is not None}
+    return json.dumps([config.organism, task, config.founders.checkpoints, config.reproduction.own_function])
 
 
 def _check_data(definition: Definition, old: StoredRun) -> str | None:

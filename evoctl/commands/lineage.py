@@ -183,7 +183,7 @@ def _print_rows(rows: Sequence[Row], as_json: bool, also: Sequence[str] = ()) ->
     if not rows:
         return typer.echo("None.")
     traits, metrics = ([key for key in rows[0] if key.startswith(kind)] for kind in ("trait_", "metric_"))
-    extra = [key for key in ("donor_ids", "island") if key in rows[0]]
+    extra = [key for key in ("donor_ids", "island", "era") if key in rows[0]]
     keys = ["id", "generation", "parent_id", *extra, "risk", "fitness", *traits]
     keys = list(dict.fromkeys([*keys, *metrics[:_METRICS_IN_A_TABLE], *also]))
     print_table(keys, ([row[key] for key in keys] for row in rows))

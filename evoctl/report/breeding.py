@@ -1,5 +1,6 @@
 """What a run's ways of breeding and scoring add to its findings, and the points of its front."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,7 @@ class Scatter:
 
 def scatters(data: ReportData) -> list[Scatter]:
     """The first objective against each other. Of the front, and of the rest, they have a bounded number."""
-    objectives = data.record.config.selection.objectives
+    objectives = data.record.config.at(data.last).selection.objectives
     if len(objectives) < 2:
         return []
     ids = np.union1d(data.front[evenly(len(data.front), _POINTS)], evenly(len(data.table), _POINTS))
@@ -40,7 +41,7 @@ def scatters(data: ReportData) -> list[Scatter]:
 
 
 def notes(data: ReportData) -> list[str]:
-    config, lines = data.record.config, []
+    config, lines = data.record.config.at(data.last), []
     if len(data.donor_links[0]):
         lines.append(f"{len(np.unique(data.donor_links[0])):,} children had donors. {_contributions(data)}")
     if data.islands is not None:
@@ -53,6 +54,10 @@ def notes(data: ReportData) -> list[str]:
         )
     if len(objectives := config.selection.objectives) > 1:
         lines.append(f"{len(data.front):,} individuals are on the front of {', '.join(objectives)}.")
+    for number, era in enumerate(config.eras, start=1):
+        keys = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in era.set.items())
+        again = f" and again every {era.every:,}" if era.every else ""
+        lines.append(f"Era {number}, from generation {era.start:,}{again}: {keys or 'no change'}.")
     if config.evaluation.resample:
         lines.append(
             "Each generation was evaluated on cases of its own, so the winner is the best of the last, "

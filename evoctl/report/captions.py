@@ -20,7 +20,9 @@ TITLES = {
 def caption(figure: str, data: ReportData) -> str:
     sentences = _SENTENCES[figure](data)
     if data.marks and figure != "front":
-        sentences["Any dotted line marks the last generation before a fork or a change of settings."] = True
+        sentences[
+            "Any dotted line marks the last generation before a fork, an era or a change of settings."
+        ] = True
     return " ".join(sentence for sentence, holds in sentences.items() if holds)
 
 

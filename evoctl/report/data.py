@@ -14,6 +14,8 @@ from evoctl.report.layout import Window
 
 MOST_DONATIONS = 400
 
+_MOST_ERAS_MARKED = 60
+
 
 class ReportData(Snapshot):
     @cached_property
@@ -61,9 +63,10 @@ class ReportData(Snapshot):
 
     @cached_property
     def marks(self) -> dict[int, str]:
-        """The generations after which the run was forked or changed, with which of the two."""
+        """The generations after which the run was forked or changed, or an era began, with which."""
         turns = self.record.turns()
         found = {turn["generation"] - 1: "fork" if "forked_from" in turn else "change" for turn in turns}
+        found = {start - 1: "era" for start in self.record.era_starts(self.last)[-_MOST_ERAS_MARKED:]} | found
         return {generation: word for generation, word in found.items() if 0 <= generation <= self.last}
 
     @cached_property

@@ -155,7 +155,7 @@ def _tables(data: ReportData) -> list[str]:
     columns = ["risk", *data.traits, *data.metrics]
     rows = [row for column in columns for row in _first_last_and_best(data, column)]
     rows += [["partition", None, None, data.winner["partition"]]] if "partition" in data.winner else []
-    sources = [key for key in ("donor_ids", "island") if key in data.winner]
+    sources = [key for key in ("donor_ids", "island", "era") if key in data.winner]
     keys = ["generation", "id", *sources, "risk", "fitness", *data.traits]
     line = data.table.select(keys).take(data.line[evenly(len(data.line), _TABLE_ROWS)]).to_pylist()
     some = f"{len(line)} of its {len(data.line):,} members. " if len(line) < len(data.line) else ""

@@ -16,6 +16,12 @@ def findings(summary: dict[str, Any]) -> list[str]:
         _course(risk, **summary["goal"]),
         f"The effective population size was {summary['effective_size']:.3g} (harmonic mean).",
     ]
+    if shifts := summary["evaluation_shifts"]:
+        lines.append(
+            f"Eras changed the evaluation ecology {'once' if shifts == 1 else f'{shifts:,} times'}. Risks on "
+            "the two sides of such a change cannot be compared, so the parts above leave those steps out, "
+            "and the winner is the best since the last."
+        )
     if risk["draws"]:
         lines.append(
             f"Parents against their odds: rms z {risk['rms_z']:.2f} and 95% coverage {risk['coverage']:.2f} "

@@ -49,7 +49,7 @@ def _view(
     # In the table's order: a live page should not change its colours as selection goes on.
     traits = [name for name in data.table.column_names if name.startswith("trait_")]
     columns = [*traits, "risk", "fitness", *data.metrics]
-    columns += [name for name in ("island", "partition") if name in data.table.column_names]
+    columns += [name for name in ("island", "era", "partition") if name in data.table.column_names]
     if (column := column or columns[0]) not in columns:
         raise InputError(f"the run has no column {column} to colour by")
     colour = data.quantity(column)

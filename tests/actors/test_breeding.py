@@ -55,3 +55,30 @@ def test_through_the_kill_of_a_worker_and_of_the_driver(cluster, subject):
     run.resume("--address", cluster.address, "--workers", 2, more=3)
     run.finish()
     assert support.genealogy(run.path) == run.undisturbed()
+
+
+def test_eras_shapes_and_sampled_text_on_0_1_and_3_workers(tmp_path, cluster, corpus):
+    cycle = [
+        {
+            "start": 1,
+            "every": 2,
+            "set": {"task.evaluation_weights": {"north": 1}, "development.sampled_share": 0.5},
+        },
+        {"start": 2, "every": 2, "set": {"task.evaluation_weights": {"west": 1}, "reproduction.parents": 2}},
+    ]
+    settings = {"task.corpus": corpus, "generations": 4, "population.size": 6, "eras": cycle, **ISLANDS}
+    settings |= {
+        "traits.width": {"kind": "choice", "choices": [16, 32], "resample": 0.5},
+        "optimizer.inherit": True,
+    }
+    settings |= {
+        "evaluation": {"sequences": 5, "samples": 9},
+        "ecology.measure": False,
+        "resources.device": "cpu",
+    }
+    here, *others = (evo.create("languages", tmp_path / name, overrides=settings) for name in "013")
+    evo.evolve(here)
+    for run in others:
+        actors.evolve(run, workers=int(run.name), address=cluster.address)
+        assert repr(support.genealogy(run)) == repr(support.genealogy(here))
+    assert evo.replay(run, 29)["equal"] and evo.replay(run, 17)["births"] > 2

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -27,13 +28,15 @@ _OTHER_KINDS = (
 _CHANGING_THE_BASE = ("pissa", "olora", "loftq", "corda")
 
 
-def adopted(models: Iterable[Saved], new: Factors, settings: Adapter, *, merges: bool) -> Iterator[Factors]:
+def adopted(
+    models: Iterable[Saved], new: Factors, settings: Adapter, base: str, *, merges: bool
+) -> Iterator[Factors]:
     """`new` is an adapter of the run's with an update of 0.
 
     Where the rank has room, each gets rows of its own in one DOWN factor that all have alike. A mean of
     their factors is then the mean of their updates.
     """
-    given = [(saved.name, *_factors(saved, new, settings)) for saved in models]
+    given = [(saved.name, *_factors(saved, new, settings, base)) for saved in models]
     ranks = {name: rank for name, _, rank in given}
     starts = {name: sum(list(ranks.values())[:place]) for place, name in enumerate(ranks)}
     side_by_side = sum(ranks.values()) <= settings.rank
@@ -58,9 +61,9 @@ def _equal(these: list[torch.Tensor], those: list[torch.Tensor]) -> bool:
     return len(these) == len(those) and all(map(torch.equal, these, those))
 
 
-def _factors(saved: Saved, new: Factors, settings: Adapter) -> tuple[Factors, int]:
+def _factors(saved: Saved, new: Factors, settings: Adapter, base: str) -> tuple[Factors, int]:
     """At the run's scale, and their rank."""
-    rank, scale = _rank_and_scale(saved)
+    rank, scale = _rank_and_scale(saved, base)
     if rank > settings.rank:
         raise InputError(
             f"{saved.name} has the rank {rank}, which is above task.adapter.rank = {settings.rank}"
@@ -88,7 +91,7 @@ def _factors(saved: Saved, new: Factors, settings: Adapter) -> tuple[Factors, in
     return factors, rank
 
 
-def _rank_and_scale(saved: Saved) -> tuple[int, float]:
+def _rank_and_scale(saved: Saved, base: str) -> tuple[int, float]:
     file = saved.folder / "adapter_config.json"
     if not file.exists():
         raise InputError(f"{saved.name} is not an adapter, as it has no {file.name} to give its scale")
@@ -103,6 +106,9 @@ def _rank_and_scale(saved: Saved) -> tuple[int, float]:
         )
         if odd:
             raise InputError(f"{saved.name} is no plain LoRA: it has {odd[0]} = {config.get(odd[0])}")
+        made_for = config.get("base_model_name_or_path")
+        if made_for and PurePath(made_for).name.casefold() != PurePath(base).name.casefold():
+            warn(f"{saved.name} was made for the model {made_for}, and task.model is {base}")
         rank = int(config["r"])
         return rank, config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
     except InputError:

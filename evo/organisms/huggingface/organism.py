@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ecology import Ecology, InputError
 from evo.corpora.empirical import corpus_ecology
+from evo.errors import warn
 from evo.organisms import distillation
 from evo.organisms.huggingface import library
 from evo.organisms.huggingface.examples import Examples
@@ -61,6 +62,20 @@ class HuggingFaceOrganism(Distilling):
         self.config.check_trait_range("batch_size", 1, MAX_BATCH)
         if (trait := self.config.traits.get("batch_size")) and trait.type is not int:
             raise InputError('traits.batch_size needs kind = "integer", or whole numbers as choices')
+        config, trains = (
+            self.config,
+            self.config.development.steps or self.config.training_in(self.config.founders).steps,
+        )
+        varies = trains or config.mutation.weight_sigma or len(set(config.founders.checkpoints)) > 1
+        if (
+            self.settings.pretrained
+            and config.generations
+            and not (varies or config.eras or config.reproduction.own_function)
+        ):
+            warn(
+                "every individual will be the same model: give founders.checkpoints two or more, "
+                "or set development.steps or mutation.weight_sigma"
+            )
 
     def build(self) -> Any:
         if not self.settings.adapter:
@@ -148,7 +163,7 @@ class HuggingFaceOrganism(Distilling):
 
             mating = self.config.reproduction
             merges = mating.parents > 1 and mating.method != "distil"
-            yield from adopted(models, self._new_factors, adapter, merges=merges)
+            yield from adopted(models, self._new_factors, adapter, str(self.settings.model), merges=merges)
             return
         for saved in models:
             if any(".lora_" in str(name) for name in saved.tensors):

@@ -55,8 +55,15 @@ def _chat_parts(tokenizer: Any, prompt: Chat, completion: str | None) -> list[tu
             parts += [(asked[done : len(before)], False), (after[len(before) :], True)]
             done = len(after)
     whole = asked if completion is None else text(len(chat), False)
-    alike = next((at for at, (a, b) in enumerate(zip(asked, whole, strict=False)) if a != b), len(asked))
-    parts += [(asked[done:], False), (whole[alike:], True)]
+    start = len(asked)
+    if not whole.startswith(
+        asked
+    ):  # As where the system's message goes into the last turn, if it is a user's.
+        chat[-1] = chat[-1] | {"content": _BREAK * 2}
+        start = text(len(chat), False).find(_BREAK * 2)
+        if start < 0:
+            raise ValueError("the model's chat template leaves its answer out")
+    parts += [(asked[done:], False), (whole[start:], True)]
     return [(_with_special_tokens(tokenizer, part), is_learnt) for part, is_learnt in parts]
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from evo.config import Optimizer
 from evo.organisms.interface import Life
@@ -35,3 +37,24 @@ def batches(life: Life, draw: Draw) -> Iterator[tuple[Sequences, NDArray[np.floa
     for first in range(0, len(life.learning_rates), _BATCH_STEPS):
         rates = life.learning_rates[first : first + _BATCH_STEPS]
         yield draw(life, len(rates)), rates
+
+
+def by_parameter(state: dict[str, Tensor], model: MicroGPT) -> dict[str, Tensor]:
+    """A kernel's optimiser state, named so that the engine can fit it to another shape."""
+    found, parameters = {}, dict(model.named_parameters())
+    for moment in MOMENTS if state else ():
+        parts = state[moment].split([parameter.numel() for parameter in parameters.values()])
+        for (name, parameter), part in zip(parameters.items(), parts, strict=True):
+            found[f"AdamW/{name}/{moment}"] = part.view_as(parameter)
+    return found | {key: value for key, value in state.items() if key not in MOMENTS}
+
+
+def in_rows(state: dict[str, Tensor], model: MicroGPT) -> dict[str, Tensor]:
+    """The inverse of `by_parameter`. A new parameter's moments are 0."""
+    found = {key: value for key, value in state.items() if "/" not in key}
+    for moment in MOMENTS if state else ():
+        parts = (
+            state.get(f"AdamW/{name}/{moment}", torch.zeros(p.shape)) for name, p in model.named_parameters()
+        )
+        found[moment] = torch.cat([part.flatten() for part in parts])
+    return found

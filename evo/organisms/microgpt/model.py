@@ -13,34 +13,71 @@ _EPSILON = 1e-5
 
 
 class MicroGPT(nn.Module):
-    """One individual. Matrices are [input, output]; there are no biases and no gains."""
+    """One individual. Matrices are [input, output]; there are no biases and no gains.
 
-    def __init__(self, vocabulary: int, width: int, layers: int, heads: int, init_sd: float) -> None:
+    With `experts`, an MLP's hidden units are those of all its experts side by side, which a router weighs.
+    With `by_head`, attention's matrices have axes for the heads, so that a model of another width overlaps
+    them head by head.
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        width: int,
+        layers: int,
+        heads: int,
+        init_sd: float,
+        *,
+        experts: int = 0,
+        active: int = 0,
+        by_head: bool = False,
+    ) -> None:
         super().__init__()
-        self.layers, self.heads = layers, heads
+        self.layers, self.heads, self.active = layers, heads, active
+        hidden = 4 * width * (experts or 1)
         shapes = {"tokens": (vocabulary, width), "positions": (CONTEXT, width)}
         for layer in range(layers):
             shapes |= {
                 f"attention_in_{layer}": (width, 3 * width),
                 f"attention_out_{layer}": (width, width),
-                f"mlp_in_{layer}": (width, 4 * width),
-                f"mlp_out_{layer}": (4 * width, width),
+                f"mlp_in_{layer}": (width, hidden),
+                f"mlp_out_{layer}": (hidden, width),
             }
         self.shapes = shapes | {"head": (width, vocabulary)}
+        self.shapes |= {f"router_{layer}": (width, experts) for layer in range(layers) if experts}
+        split = (
+            {"attention_in": (width, 3, heads, -1), "attention_out": (heads, -1, width)} if by_head else {}
+        )
         for name, shape in self.shapes.items():
-            self.register_parameter(name, nn.Parameter(torch.empty(shape).normal_(std=init_sd)))
+            values = torch.empty(shape).normal_(std=init_sd).view(split.get(name.rpartition("_")[0], shape))
+            self.register_parameter(name, nn.Parameter(values))
 
     @property
     def weights(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.shapes]
+        """As matrices."""
+        own = ((getattr(self, name), shape) for name, shape in self.shapes.items())
+        return [weight if weight.ndim == 2 else weight.view(shape) for weight, shape in own]
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Logits [sequence, place, token] for tokens [sequence, place]."""
-        return logits([weight[None] for weight in self.weights], self.heads, tokens[None])[0]
+        return logits([weight[None] for weight in self.weights], self.heads, tokens[None], self.active)[0]
+
+    def routes(self, tokens: Tensor) -> Tensor:
+        """Which experts are active: [layer, sequence, place, expert]."""
+        found: list[Tensor] = []
+        logits([weight[None] for weight in self.weights], self.heads, tokens[None], self.active, found)
+        return torch.cat(found).view(self.layers, *tokens.shape, -1)
 
 
-def logits(weights: Sequence[Tensor], heads: int, tokens: Tensor) -> Tensor:
-    """Logits [individual, sequence, place, token] for tokens [individual, sequence, place]."""
+def logits(
+    weights: Sequence[Tensor], heads: int, tokens: Tensor, active: int = 0, routes: list[Tensor] | None = None
+) -> Tensor:
+    """Logits [individual, sequence, place, token] for tokens [individual, sequence, place].
+
+    With `active` experts, the weights end in a router for each layer, and `routes` gains each layer's choice.
+    """
+    dense = len(weights) - (len(weights) - 3) // 5 if active else len(weights)
+    weights, routers = weights[:dense], weights[dense:]
     embedding, positions, *layers, head = weights
     individuals, sequences, places = tokens.shape
     vocabulary, width = embedding.shape[1:]
@@ -59,13 +96,22 @@ def logits(weights: Sequence[Tensor], heads: int, tokens: Tensor) -> Tensor:
         scores = torch.baddbmm(future, query, key.mT, alpha=(width // heads) ** -0.5)
         attended = torch.bmm(scores.softmax(-1), value).view(-1, heads, places, width // heads)
         x = torch.baddbmm(x, attended.transpose(1, 2).reshape(x.shape), attention_out)
-        x = torch.baddbmm(x, torch.bmm(_normalised(x), mlp_in).relu_(), mlp_out)
+        given = _normalised(x)
+        hidden = torch.bmm(given, mlp_in).relu_()
+        if routers:
+            # As in Switch Transformer, odds are not renormalised: a lone route then has a gradient.
+            odds = torch.bmm(given, routers[first // 4]).softmax(-1)
+            is_active = odds.argsort(descending=True, stable=True, dim=-1).argsort(-1) < active
+            hidden = (hidden.unflatten(-1, (odds.shape[-1], -1)) * (odds * is_active)[..., None]).flatten(-2)
+            if routes is not None:
+                routes.append(is_active)
+        x = torch.baddbmm(x, hidden, mlp_out)
     return torch.bmm(x, head).view(*tokens.shape, vocabulary)
 
 
-def token_losses(weights: Sequence[Tensor], heads: int, sequences: Tensor) -> Tensor:
+def token_losses(weights: Sequence[Tensor], heads: int, sequences: Tensor, active: int = 0) -> Tensor:
     """The loss [individual, sequence, place - 1] of each token after the first; 0 on padding."""
-    predicted = logits(weights, heads, sequences[..., :-1])
+    predicted = logits(weights, heads, sequences[..., :-1], active)
     targets = sequences[..., 1:]
     losses = functional.cross_entropy(
         predicted.flatten(0, 2), targets.flatten(), ignore_index=PADDING, reduction="none"

@@ -1,6 +1,7 @@
 """microgpt as an organism."""
 
 import socket
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, Self
@@ -16,18 +17,20 @@ from evo.corpora.empirical import held_out_ecology
 from evo.corpora.mixing import CorpusSettings, with_world_scores
 from evo.errors import RunFailed
 from evo.organisms.interface import Arrays, Distilling, Life
-from evo.organisms.microgpt import native
-from evo.organisms.microgpt.kernel import Kernel, Sequences
+from evo.organisms.microgpt import native, routing, samples
+from evo.organisms.microgpt.kernel import Kernel, Sequences, by_parameter, in_rows
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
 from evo.organisms.microgpt.stack import TorchKernel
 from evo.organisms.microgpt.tasks import BalanceChecking, CodeValidation, Prose, Task
 from evo.population.traits import Traits
+from evo.settings import validated
 
 _TASKS: dict[str, type[Prose] | type[CodeValidation]] = {
     "prose": Prose,
     "code-validation": CodeValidation,
     "balance-checking": BalanceChecking,
 }
+_SHAPING = ("width", "layers")
 _NO_NATIVE = (
     'task.kernel is "native", but evo-ecology was installed on {host} without its C kernel: '
     "install a C compiler there and reinstall, or make a new run or a fork with --set task.kernel=torch"
@@ -46,12 +49,25 @@ class MicroGPTSettings(CorpusSettings):
         default_factory=lambda: "native" if native.library() else "torch"
     )
 
+    # None, so that a stored run without these keys has an equal config.
+    experts: int | None = Field(None, ge=1, le=64)
+    active_experts: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _experts_take_torch(cls, given: Any) -> Any:
+        return {"kernel": "torch"} | given if isinstance(given, dict) and given.get("experts") else given
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"heads ({self.heads}) must divide width ({self.width})")
         if self.kind != "prose" and self.worlds:
             raise ValueError("only the prose task has worlds")
+        if (self.active_experts or 0) > (self.experts or 0):
+            raise ValueError("active_experts needs at least as many experts")
+        if self.experts and self.kernel == "native":
+            raise ValueError('experts need kernel = "torch"')
         return self
 
 
@@ -60,6 +76,7 @@ class MicroGPTOrganism(Distilling):
     settings: MicroGPTSettings
     training_settings = frozenset({"train_weights", "init_sd", "kernel"})
     stack_size = 20
+    _evo_learns_from_samples = True
 
     def prepare(self, rng: np.random.Generator) -> Arrays:
         if self.settings.kind == "prose":
@@ -69,6 +86,8 @@ class MicroGPTOrganism(Distilling):
     def check(self) -> None:
         self.settings.check(self.config, self.worlds)
         self.config.check_trait_range("alpha", 0, 1)
+        if self._evo_is_shaped:
+            self._check_shapes()
         if (
             self.settings.kernel == "native"
             and self.config.resources.device != "cuda"
@@ -97,31 +116,86 @@ class MicroGPTOrganism(Distilling):
         """Building and sampling go by this alone, so that they need no data."""
         return _TASKS[self.settings.kind]
 
-    def build(self) -> MicroGPT:
-        settings = self.settings
+    @property
+    def _evo_is_shaped(self) -> bool:
+        return super()._evo_is_shaped and not self.config.traits.keys().isdisjoint(_SHAPING)
+
+    def _check_shapes(self) -> None:
+        if self.settings.experts:
+            raise InputError("task.experts cannot be combined with the traits width and layers")
+        for name, trait in (
+            (name, self.config.traits[name]) for name in _SHAPING if name in self.config.traits
+        ):
+            if trait.type is not int or (name == "width" and not trait.choices):
+                kind = '"choice", with multiples of 16' if name == "width" else '"integer"'
+                raise InputError(f"traits.{name} needs kind = {kind}")
+            for value in trait.choices or trait.bounds:
+                try:
+                    validated(MicroGPTSettings, self.config.task | {name: value})
+                except InputError as error:
+                    raise InputError(f"traits.{name}: {error}") from None
+
+    def build(self, traits: Traits | None = None) -> MicroGPT:
+        settings, traits = self.settings, traits or {}
         return MicroGPT(
-            self._kind.vocabulary, settings.width, settings.layers, settings.heads, settings.init_sd
+            self._kind.vocabulary,
+            traits.get("width", settings.width),
+            traits.get("layers", settings.layers),
+            settings.heads,
+            settings.init_sd,
+            experts=settings.experts or 0,
+            active=settings.active_experts or bool(settings.experts),
+            by_head=self._evo_is_shaped,
         )
 
     def train(self, lives: Sequence[Life]) -> None:
-        def draw(life: Life, count: int) -> Sequences:
-            return self.task.draw(life.traits, life.rng, count)
+        stacks = defaultdict(list)
+        for life in lives:
+            if self._evo_is_shaped:
+                life.optimizer_state = in_rows(life.optimizer_state, life.model)
+            if life.teachers:  # Under either kernel, alone and in torch.
+                kernel = TorchKernel(
+                    self.device, self.heartbeat, imitation=self.config.reproduction.imitation
+                )
+                kernel.train([life], self.config.optimizer, self._draw)
+            else:
+                stacks[tuple(life.model.shapes.values())].append(life)
+        for stack in stacks.values():
+            self.kernel.train(stack, self.config.optimizer, self._draw)
+        for life in lives if self._evo_is_shaped else ():
+            life.optimizer_state = by_parameter(life.optimizer_state, life.model)
 
-        if untaught := [life for life in lives if not life.teachers]:
-            self.kernel.train(untaught, self.config.optimizer, draw)
-        for life in (life for life in lives if life.teachers):  # Under either kernel, alone and in torch.
-            kernel = TorchKernel(self.device, self.heartbeat, imitation=self.config.reproduction.imitation)
-            kernel.train([life], self.config.optimizer, draw)
+    def _draw(self, life: Life, count: int) -> Sequences:
+        sequences = self.task.draw(life.traits, life.rng, count)
+        if life.speaker is not None:
+            heard = life.rng.random(count) < self.config.development.sampled_share
+            sequences[heard] = samples.sampled(self.kernel, life.speaker, int(heard.sum()), life.rng)
+        return sequences
 
     def evaluate(self, model: MicroGPT, traits: Traits) -> Mapping[str, Any]:
         chosen = self.config.evaluation
         metrics = self.task.evaluate(partial(self.kernel.losses, model), chosen.sequences, chosen.resample)
+        if self._evo_is_shaped:
+            metrics["parameters"] = sum(weight.numel() for weight in model.weights)
+        if self.settings.experts and self.worlds:
+            first = {world: sequences[: chosen.sequences] for world, sequences in self._held_out.items()}
+            metrics |= routing.route_metrics(model, first)
+        if chosen.samples:
+            rng = np.random.default_rng(np.random.randint(2**31))
+            metrics |= samples.against_the_real(
+                samples.sampled(self.kernel, model, chosen.samples, rng), self._held_out
+            )
         return with_world_scores(metrics, self.config, self.worlds)
 
     @property
     def metrics(self) -> Collection[str]:
-        metrics = self.task.evaluate(lambda sequences: np.zeros(sequences[:, 1:].shape), limit=1)
-        return list(with_world_scores(metrics, self.config, self.worlds))
+        settings = self.settings
+        losses = self.task.evaluate(lambda sequences: np.zeros(sequences[:, 1:].shape), limit=1)
+        names = list(with_world_scores(losses, self.config, self.worlds))
+        names += ["parameters"] if self._evo_is_shaped else []
+        if settings.experts and self.worlds:
+            names += routing.route_names(self.worlds, settings.layers, settings.experts)
+        return names + (["sample_js", "sample_entropy"] if self.config.evaluation.samples else [])
 
     @property
     def worlds(self) -> Sequence[str]:

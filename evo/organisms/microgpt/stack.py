@@ -47,7 +47,9 @@ class TorchKernel:
         for batch in np.array_split(order, -(-len(order) // _BATCH[self._device.type])):
             length = lengths[batch[-1]]
             tokens = self._tensor(sequences[batch, :length])
-            losses[batch, : length - 1] = token_losses(weights, model.heads, tokens[None])[0].cpu().numpy()
+            losses[batch, : length - 1] = (
+                token_losses(weights, model.heads, tokens[None], model.active)[0].cpu().numpy()
+            )
             self._heartbeat()
         return losses
 
@@ -65,7 +67,7 @@ class Stack:
 
     def __init__(self, lives: Sequence[Life], adam: Optimizer) -> None:
         self._lives, self._adam = lives, adam
-        self._heads = lives[0].model.heads
+        self._heads, self._active = lives[0].model.heads, lives[0].model.active
         self._shapes = [weight.shape for weight in lives[0].model.weights]
         self._sizes = [shape.numel() for shape in self._shapes]
         self._weights = torch.stack(
@@ -83,11 +85,13 @@ class Stack:
         counts = (sequences[:, 1:] != PADDING).sum(1)
         if imitation:
             (life,), given = self._lives, sequences[:, :-1]
-            own = logits(self._leaves, self._heads, given[None])[0, 0]
+            own = logits(self._leaves, self._heads, given[None], self._active)[0, 0]
             taught = (teacher(given)[0] for teacher in life.teachers)
             losses = distillation.token_losses(own, sequences[0, 1:], taught, imitation).sum() / counts
         else:
-            losses = token_losses(self._leaves, self._heads, sequences[:, None]).sum((1, 2)) / counts
+            losses = (
+                token_losses(self._leaves, self._heads, sequences[:, None], self._active).sum((1, 2)) / counts
+            )
         # The sum, not the mean: an individual's gradient must not depend on the size of its stack.
         gradients = torch.autograd.grad(losses.sum(), self._leaves)
         torch.cat([gradient.flatten(1) for gradient in gradients], 1, out=self._gradients)

@@ -43,7 +43,7 @@ def _differences(run: StoredRun, client: redis.Redis) -> Iterator[str]:
                 parents[8 * total : 8 * (total + len(shared))], expected
             ):
                 yield f"Redis differs from Parquet in ids {total} to {total + len(shared) - 1}; {mend}"
-            best_row = individuals.best_row(shared, run.config, best_row)
+            best_row = individuals.best_row(shared, run.record, best_row)
         total += len(block)
     if count > total or (count < total and not live):
         yield f"Redis holds {count} individuals and Parquet {total}; {mend}"

@@ -155,7 +155,7 @@ class RedisCopy:
         best = json.loads(self._client.hget(self._keys.rows, best_id) or "null") if count else None
         for block in individuals.blocks(self._run, start):
             for batch in _batches(block):
-                best = individuals.best_row(batch, self._run.config, best)
+                best = individuals.best_row(batch, self._run.record, best)
                 assert best is not None  # No generation is committed without a finite risk.
                 numbers, sizes = np.unique(batch["generation"].to_numpy(), return_counts=True)
                 if not self._call(

@@ -18,7 +18,7 @@ export function showDetails(own, isBest, goal) {
   const lines = (names) => names.map((column) => row("td", [label(column, goal), value(own, column, goal)]));
   const group = (title, names) => (names.length ? [row("th", [title, ""]), ...lines(names)] : []);
   $("details").replaceChildren(
-    ...lines(["generation", "parent_id", ...columnsOf(own, "donor_ids"), ...columnsOf(own, "island"), "risk", "fitness", ...columnsOf(own, "partition")]),
+    ...lines(["generation", "parent_id", ...columnsOf(own, "donor_ids"), ...columnsOf(own, "island"), ...columnsOf(own, "era"), "risk", "fitness", ...columnsOf(own, "partition")]),
     ...lines(own.error ? ["error"] : []),
     ...group("Traits", columnsOf(own, "trait_")),
     ...group("Metrics", columnsOf(own, "metric_")),

@@ -52,6 +52,17 @@ CHOICES = {
     "checkpoint.keep_every": [0, 3],
     "traits.frail": [{"low": 0.0, "high": 1.0, "sigma": 0.2}],
     "traits.lr": [{"kind": "log", "low": 1e-3, "high": 0.1}],
+    "evaluation.resample": [False, True],
+    "eras": [
+        [],
+        [
+            {
+                "start": 3,
+                "set": {"population.size": 8, "selection.elites": 2, "development.on_error": "record"},
+            }
+        ],
+        [{"start": n, "every": 2, "set": {"reproduction.parents": n}} for n in (1, 2)],
+    ],
 }
 
 
@@ -66,3 +77,17 @@ def steps_in_turn(folder, settings):
     while evo.evolve(run) != "finished":
         pass
     return run
+
+
+SHAPED = """
+def build(self, traits):
+    width, model = traits["width"], nn.Sequential()
+    model.add_module("first", nn.Linear(4, width))
+    nn.init.constant_(model.first.bias, 0.25)
+    for layer in range(traits["depth"]):
+        inner = nn.Sequential(nn.BatchNorm1d(width), nn.Dropout(0.1), nn.Linear(width, width))
+        model.add_module(f"inner{layer}", inner)
+    model.add_module("last", nn.Linear(width, 1))
+    model.last.bias.requires_grad_(False).zero_()
+    return model
+"""

@@ -5,7 +5,10 @@ import pytest
 import torch
 
 import evo
+from evo.runs.preflight import check
 from evo.runs.verification import verify
+from evo.storage.run import StoredRun
+from evo.storage.weights import Checkpoint
 from tests import own, support
 from tests.evo.runs.combinations import MEMBERS, METHOD, drawn, steps_in_turn
 
@@ -160,7 +163,7 @@ def test_a_fork_may_bring_in_donors_and_objectives_and_a_resume_is_told_to_fork(
             evo.fork(run, 1, tmp_path / "refused", overrides={key: value})
     fork = evo.fork(run, 1, tmp_path / "fork", overrides={"reproduction.parents": 2, **PARETO})
     evo.evolve(fork)
-    assert [len(row["donor_ids"]) for row in support.genealogy(fork)] == [0] * 8 + [1] * 4
+    assert [len(row["donor_ids"]) for row in support.genealogy(fork)] == [0] * 10 + [1] * 2
     assert not verify(fork).problems
 
 
@@ -193,3 +196,58 @@ def test_studies_and_checks_take_such_a_config(tmp_path):
     neutral = support.genealogy(runs[1])
     assert {row["fitness"] for row in neutral} == {1}
     assert not any(row["donor_ids"] for row in support.genealogy(runs[2]))
+
+
+def test_a_change_to_pareto_or_of_its_size_keeps_half_as_elites(tmp_path):
+    run = own.evolved(tmp_path, MEMBERS, METHOD, **{"population.size": 4})
+    first = evo.fork(run, 1, tmp_path / "first", overrides=PARETO)
+    second = evo.fork(first, 1, tmp_path / "second", overrides={"population.size": 10})
+    assert [StoredRun(path).config.selection.elites for path in (first, second)] == [2, 5]
+
+
+def test_the_advice_for_giving_a_run_a_method_of_ones_own_works(tmp_path):
+    run, method = own.evolved(tmp_path), {"reproduction.method": "ways:mix"}
+    (tmp_path / "project" / "ways.py").write_text("def mix(parents, traits, rng): return dict(parents[1])")
+    with pytest.raises(evo.InputError, match="First store it with `resume --update-code`"):
+        evo.fork(run, 1, tmp_path / "fork", overrides=method | {"reproduction.parents": 2})
+    evo.amend(run, overrides=method, update_code=True)
+    assert (
+        evo.evolve(evo.fork(run, 1, tmp_path / "fork", overrides={"reproduction.parents": 2})) == "finished"
+    )
+
+
+def test_a_study_over_methods_in_files_of_their_own_can_be_extended(tmp_path):
+    config = own.write(tmp_path, **{"reproduction.parents": 2})
+    for name in ("one", "two"):
+        (tmp_path / f"{name}.py").write_text("def mix(parents, traits, rng): return {}")
+    methods = ["average", "one:mix", "two:mix"]
+    for seeds in (1, 2):
+        runs = evo.create_study(
+            config, tmp_path / "study", seeds=seeds, grid={"reproduction.method": methods[: seeds + 1]}
+        )
+    assert len(runs) == 6
+    (tmp_path / "two.py").write_text("def mix(parents, traits, rng): return dict(parents[1])")
+    with pytest.raises(evo.InputError, match=r"the code has changed .*two\.py"):
+        evo.create_study(config, tmp_path / "study", seeds=3, grid={"reproduction.method": methods})
+
+
+@pytest.mark.slow
+def test_a_check_gives_a_users_method_all_its_parents(tmp_path):
+    method = "def third(parents, traits, rng): return dict(parents[2])\n"
+    settings = {"population.size": 5, "reproduction": {"parents": 3, "method": "mine:third"}}
+    assert check(own.write(tmp_path, above=method, **settings), {}).problem is None
+
+
+@pytest.mark.parametrize("method", ["average", "mine:dice"])
+def test_a_checkpoint_that_does_not_fit_the_cache_is_not_read_for_each_tensor(tmp_path, monkeypatch, method):
+    reads, read = [], Checkpoint.read
+    monkeypatch.setattr(Checkpoint, "read", lambda *given: reads.append(given) or read(*given))
+    settings = {"reproduction": {"parents": 2, "method": method}, "resources.checkpoint_mb": 0}
+    own.evolved(tmp_path, above=METHOD, generations=1, **settings)
+    assert 0 < len(reads) <= 2 * 4
+
+
+def test_donors_of_a_model_that_is_all_frozen_get_a_warning(tmp_path):
+    members = "def build(self): return Plain.build(self).requires_grad_(False)"
+    (said,) = own.warnings(tmp_path, members, **{"reproduction.parents": 2, "development.steps": 0})
+    assert "donors give no parameter" in said

@@ -33,8 +33,8 @@ def test_the_best_is_the_last_generations_everywhere(tmp_path, redis_url):
     assert not verify(run).problems and evo.replay(run, 10)["equal"]
 
     assert evo.evaluate(run)[0]["metric_loss"] == rows[best]["risk"]
-    common = evo.evaluate(run, [4, best], overrides={"evaluation.resample": False}, replay=True)
-    assert common[0]["metric_drawn"] == common[1]["metric_drawn"]
+    common = evo.evaluate(run, [4, best], replay=True)
+    assert common[0]["metric_drawn"] == common[1]["metric_drawn"] == rows[best]["metric_drawn"]
 
 
 def test_patience_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """Means and intervals, against sums over the rows."""
 
+import json
 import math
 import statistics
 
@@ -7,6 +8,7 @@ import mpmath
 import pytest
 
 import evo
+from evo.studies.conditions import conditions
 from evo.studies.intervals import estimate, t_95
 from evoctl.report.overlay import write_overlay
 from tests import support
@@ -116,9 +118,20 @@ def test_a_sweep_is_summarised_by_value(tmp_path):
 def test_the_command_prints_and_draws(study, tmp_path):
     printed = support.in_process("compare", study, "--metric", "loss", "--figure", tmp_path / "both.svg")
     last = evo.compare(study)[0]["quantities"]["trait_alpha"]["last"]
-    assert f"{last['mean']:.4g} ± {last['high'] - last['mean']:.2g}" in printed
+    assert f"{last['mean']:.2f} ± {last['high'] - last['mean']:.2f}" in printed
     drawn = (tmp_path / "both.svg").read_text()
     assert all(f"{text}<" in drawn for text in ("mean risk", "mean alpha", "mean loss", "neutral"))
     assert "they have: loss" in support.evoctl("compare", study, "--metric", "los", status=2).stderr
     with pytest.raises(evo.InputError, match="no such folder"):
         evo.compare(tmp_path / "none")
+
+
+def test_a_run_from_before_a_key_of_the_task_is_a_replicate_of_one_that_leaves_it_unset(tmp_path):
+    settings = {"generations": 0, "population.size": 1, "development.steps": 0, "evaluation.sequences": 1}
+    runs = evo.create_study("quickstart", tmp_path / "study", seeds=2, overrides=settings)
+    record = json.loads((runs[0] / "run.json").read_text())
+    del record["config"]["task"]["experts"], record["config"]["eras"]
+    (runs[0] / "run.json").write_text(json.dumps(record))
+    for run in runs:
+        evo.evolve(run)
+    assert [list(condition.runs) for condition in conditions(runs)] == [[0, 1]]

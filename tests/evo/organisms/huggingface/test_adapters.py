@@ -1,6 +1,7 @@
 """Adapters, against PEFT alone."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -153,3 +154,11 @@ def test_a_whole_model_trains_on_examples_and_has_nothing_to_merge(tmp_path, mod
     assert json.loads((run / "answers.json").read_text())["id"] == evo.open_genealogy(run).best()["id"]
     with pytest.raises(evo.InputError, match=r"--merged is for a run with task\.adapter"):
         support.in_process("export", run, "best", "--out", tmp_path / "merged", "--merged")
+
+
+def test_a_merge_of_one_adapter_and_one_for_another_model_get_warnings(tmp_path, model):
+    elsewhere(tmp_path / "given", shutil.copytree(model, tmp_path / "cousin"), 0)
+    said = support.warnings_of(
+        language.create, tmp_path / "run", model, "merge", **{"founders.checkpoints": tmp_path / "given"}
+    )
+    assert ["will be the same model" in said[0], "made for the model" in said[1]] == [True, True]

@@ -192,3 +192,31 @@ def test_a_run_from_before_these_keys_is_the_same_run_and_cannot_gain_them(tmp_p
     assert evo.create("huggingface", run, overrides=settings, exist_ok=True) == run
     with pytest.raises(evo.InputError, match=r"cannot change task\.adapter"):
         evo.amend(run, overrides={"task.adapter.rank": 2})
+
+
+def test_a_template_that_moves_the_system_message_still_learns_the_answer_alone(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    moved = "{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}"
+    tokenizer.chat_template = language.TEMPLATE.replace("in messages", "in messages[1:]").replace(
+        "{{ m.content }}", moved
+    )
+    found = tokenised(tokenizer, [{"role": "system", "content": "lu "}, *chat("ka")], "sa")
+    assert tokenizer.decode(found.tokens) == f"u:lu ka{END}a:sa{END}"
+    assert tokenizer.decode(np.array(found.tokens)[found.learnt]) == f"sa{END}"
+
+
+def test_a_model_is_used_without_its_reward_and_never_scored_on_other_data_than_asked(tmp_path, model):
+    run = language.evolved(
+        tmp_path / "run", model, "reward", generations=0, **{"task.reward": "scoring:vowels"}
+    )
+    (tmp_path / "run-project" / "data.jsonl").unlink()
+    (found,) = evo.evaluate(run, overrides={"task.evaluation_weights": {"two": 1}})
+    assert found["metric_reward"] == pytest.approx(found["metric_reward_two"])
+    for key, value, cause in (
+        ("worlds", ["two"], "does not exist"),
+        ("evaluation_weights", {"no": 1}, "no world"),
+    ):
+        with pytest.raises(evo.InputError, match=cause):
+            evo.evaluate(run, overrides={f"task.{key}": value})
+    (run / "code" / "scoring.py").write_text("import a_judge_that_is_not_here")
+    assert evo.load_model(run)(torch.tensor([[1]])).logits.shape == (1, 1, support.VOCABULARY)

@@ -1,0 +1,86 @@
+"""`[[eras]]`: settings that change at given generations, perhaps in a cycle."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from pydantic import Field, JsonValue, field_validator
+
+from evo.settings import Settings
+
+EVALUATION = "task.evaluation_weights"
+"""Where an era changes this, risks before and after it cannot be compared."""
+_OF_THE_RUN = ("generations", "eras", "founders", "base", "stopping", "checkpoint", "resources")
+
+
+class Era(Settings):
+    start: int = Field(ge=0)
+    set: dict[str, JsonValue]
+    every: int | None = Field(None, ge=1)
+
+    @field_validator("set")
+    @classmethod
+    def _dotted(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        keys = dict(_leaves(given))
+        if fixed := [key for key in keys if key.partition(".")[0] in _OF_THE_RUN]:
+            raise ValueError(f"{fixed[0]} belongs to the whole run, so an era cannot set it")
+        return keys
+
+    def began(self, generation: int) -> int | None:
+        """When it last did, as of this generation."""
+        if generation < self.start:
+            return None
+        return generation - (generation - self.start) % self.every if self.every else self.start
+
+    def starts(self, last: int) -> range:
+        """Up to generation `last`."""
+        return range(self.start, last + 1, self.every or last + 1)
+
+    @property
+    def sets_evaluation(self) -> bool:
+        return any(f"{key}.".startswith(f"{EVALUATION}.") for key in self.set)
+
+
+def check(eras: Sequence[Era]) -> None:
+    """Raises ValueError."""
+    if any(earlier.start >= later.start for earlier, later in pairwise(eras)):
+        raise ValueError("each era must start later than the one before")
+    cycle = [era for era in eras if era.every]
+    if len({era.every for era in cycle}) > 1:
+        raise ValueError("the eras that come again make one cycle, so they need the same `every`")
+    if cycle and cycle[-1].start - cycle[0].start >= (cycle[0].every or 0):
+        raise ValueError(f"the eras of a cycle must start within its {cycle[0].every} generations")
+
+
+def begun(eras: Sequence[Era], generation: int) -> tuple[int, ...]:
+    """The places of those that have begun by a generation. The one that began last comes last."""
+    began = ((era.began(generation), place) for place, era in enumerate(eras))
+    return tuple(place for _, place in sorted((at, place) for at, place in began if at is not None))
+
+
+def number(eras: Sequence[Era], generation: int) -> int:
+    """Of the era that began last, from 1; 0 before any."""
+    return (begun(eras, generation) or (-1,))[-1] + 1
+
+
+def telling_generations(eras: Sequence[Era]) -> list[int]:
+    """A few at which, together, every combination of the eras occurs."""
+    found = {0}
+    for era in eras:
+        # The turns of a cycle repeat themselves, but for the first after each other start.
+        for other in eras if era.every else ():
+            last = era.began(max(other.start, era.start)) or era.start
+            found |= {last + turn * (era.every or 0) for turn in (1, 2)}
+        found.add(era.start)
+    return sorted({begun(eras, at): at for at in sorted(found, reverse=True)}.values())
+
+
+def _leaves(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted key. A table that the user names the entries of, such as of weights, is one value."""
+    for name, value in tables.items():
+        key = prefix + name
+        is_whole = key.startswith("task.") or key in ("selection.objectives", "selection.risk")
+        if isinstance(value, dict) and not is_whole:
+            yield from _leaves(value, f"{key}.")
+        else:
+            yield key, value
