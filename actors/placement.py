@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import ray
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
-from ray.exceptions import TaskUnschedulableError
+from ray.exceptions import ActorUnschedulableError
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -92,10 +92,9 @@ def live_nodes() -> list[Node]:
 
 def gpus_can_come() -> bool:
     """Ray does not say what nodes its autoscaler can add, so this asks for a GPU and sees what it does."""
-    probe, started = (
-        ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(lambda: True).remote(),
-        time.monotonic(),
-    )
+    # An actor, as cancelling a task just when a node takes it crashes Ray 2.61 in the caller.
+    asker: Any = ray.remote(num_cpus=0, num_gpus=1)(type("Probe", (), {})).remote()
+    probe, started = asker.__ray_ready__.remote(), time.monotonic()
     gcs: Any = internal_kv_get_gcs_client()
     try:
         while not ray.wait([probe], timeout=0.5)[0]:
@@ -108,10 +107,10 @@ def gpus_can_come() -> bool:
             if waited > _ROUND_SECONDS and (state.pending_instances or state.pending_instance_requests):
                 return True
         return bool(ray.get(probe))
-    except TaskUnschedulableError:
+    except ActorUnschedulableError:
         return False
     finally:
-        ray.cancel(probe)
+        ray.kill(asker)
 
 
 def private_cpus(config: Config, workers: WorkerCount) -> int | None:
