@@ -19,11 +19,13 @@ from reproduction import table
 from reproduction.brackets import BalanceChecking, CodeValidation
 from reproduction.exact import Identities, MergePath
 from reproduction.experiment import Experiment, Setup
+from reproduction.predictions import Experts, FrequencyDependence, NicheConstruction, RedQueen, Shortcuts
 from reproduction.prose import OffEcology, Static, WrightFisher
 from reproduction.timing import Costs
 
 # The longest runs start first, so that no core is left alone with one at the end.
 EXPERIMENTS = (CodeValidation, WrightFisher, BalanceChecking, OffEcology, Static, MergePath, Identities)
+PREDICTIONS = (Experts, NicheConstruction, RedQueen, Shortcuts, FrequencyDependence)
 _CREATION, _ANALYSIS = "creation", "analysis"
 
 Corpus = Annotated[Path | None, typer.Option(metavar="FOLDER", exists=True, rich_help_panel="Single corpora")]
@@ -46,7 +48,7 @@ def reproduce(
     voynich: Corpus = None,
     lisp: Corpus = None,
     only: Annotated[
-        str | None, typer.Option(metavar="LETTERS", help="As in DFG. Default: all that have their corpora.")
+        str | None, typer.Option(metavar="LETTERS", help="As in DFG. Default: A to G, if they have corpora.")
     ] = None,
     paper_seeds: Annotated[
         bool, typer.Option("--paper-seeds", help="F and G on one seed without controls, as in the paper.")
@@ -56,7 +58,7 @@ def reproduce(
         float, typer.Option(min=0, max=1, help="A share of the steps and generations, for a trial.")
     ] = 1.0,
 ) -> None:
-    """Run the paper's experiments A to G, and write a table of published against measured, with figures."""
+    """Run the paper's experiments A to G, or its predictions H to L, and write a table with figures."""
     started = time.monotonic()
     named = {"alice": alice, "commedia": commedia, "manifesto": manifesto, "voynich": voynich, "lisp": lisp}
     found = {name: corpora / name for name in named if corpora and (corpora / name).exists()}
@@ -79,12 +81,13 @@ def reproduce(
 
 
 def _chosen(setup: Setup, only: str | None) -> list[Experiment]:
-    letters = {kind.letter for kind in EXPERIMENTS}
-    asked = letters if only is None else set(only.upper()) - set(", ")
+    kinds = (*EXPERIMENTS, *PREDICTIONS)
+    letters = {kind.letter for kind in kinds}
+    asked = {kind.letter for kind in EXPERIMENTS} if only is None else set(only.upper()) - set(", ")
     if not asked or asked - letters:
-        raise evo.InputError(f"--only takes letters from A to G, not {only!r}")
+        raise evo.InputError(f"--only takes letters from A to L, not {only!r}")
     chosen = []
-    for kind in (kind for kind in EXPERIMENTS if kind.letter in asked):
+    for kind in (kind for kind in kinds if kind.letter in asked):
         if not (missing := [name for name in kind.needs if name not in setup.corpora]):
             chosen.append(kind(setup))
         elif only is None:

@@ -41,7 +41,7 @@ _STATIC = {
 }
 
 
-def _long_training(corpus: Path, worlds: tuple[str, ...], models: int) -> dict[str, Any]:
+def long_training(corpus: Path, worlds: tuple[str, ...], models: int) -> dict[str, Any]:
     """Independent models on one split of the text: founders, and no generation after them."""
     return {
         "generations": 0,
@@ -67,7 +67,7 @@ class Static(Experiment):
                     size: self.run(
                         f"{name}-{size}",
                         "languages",
-                        _long_training(corpus, _LANGUAGES[:size], 5) | {"ecology.prefixes": _EVERY},
+                        long_training(corpus, _LANGUAGES[:size], 5) | {"ecology.prefixes": _EVERY},
                     )
                     for size in sizes
                 }
@@ -175,7 +175,7 @@ class OffEcology(Experiment):
     def create(self) -> list[Path]:
         corpora = self.setup.corpora
         self.further = [corpora[name] for name in ("alice", "voynich") if name in corpora]
-        settings = _long_training(corpora["alice"], _LANGUAGES[:3], 10) | {"ecology.measure": False}
+        settings = long_training(corpora["alice"], _LANGUAGES[:3], 10) | {"ecology.measure": False}
         self.generalists = self.run("generalists", "languages", settings)
         specialists = evo.create_specialists(self.generalists, self.folder / "specialists", self.further)
         return [self.generalists, *specialists]

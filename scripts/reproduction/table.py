@@ -1,8 +1,9 @@
 """Published against measured, as Markdown."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
+from reproduction.claims import Claim
 from reproduction.experiment import Experiment, Finding
 
 _VERDICTS = {True: "yes", False: "**no**", None: ""}
@@ -11,7 +12,7 @@ _VERDICTS = {True: "yes", False: "**no**", None: ""}
 @dataclass(frozen=True)
 class Row:
     experiment: Experiment
-    findings: list[Finding]
+    findings: Sequence[Finding | Claim]
     runs: int
     seconds: float
     cpu_seconds: float
@@ -22,6 +23,10 @@ def markdown(rows: Sequence[Row], scale: float) -> str:
         [row.experiment.letter, f.quantity, f.published, f.measured, f.expected, _VERDICTS[f.holds]]
         for row in rows
         for f in row.findings
+        if isinstance(f, Finding)
+    ]
+    claims = [
+        [row.experiment.letter, *astuple(c)] for row in rows for c in row.findings if isinstance(c, Claim)
     ]
     costs = [
         [f"{r.experiment.letter}. {r.experiment.title}", r.runs, round(r.cpu_seconds), round(r.seconds)]
@@ -32,7 +37,8 @@ def markdown(rows: Sequence[Row], scale: float) -> str:
         "# The paper's experiments",
         f"**A trial at scale {scale:g}: its models are not the paper's.**" * (scale != 1),
         "In nats. ± is a 95% interval over seeds.",
-        _table(["", "Quantity", "Published", "Measured", "Expected", "Holds"], results),
+        _table(["", "Quantity", "Published", "Measured", "Expected", "Holds"], results) if results else "",
+        _table(["", "Quantity", "Measured", "The paper predicts", "Verdict"], claims) if claims else "",
         "Times are sums over an experiment's runs, which may have overlapped, and over all sittings.",
         _table(["Experiment", "Runs", "CPU seconds", "Clock seconds"], costs),
         *(f"![{row.experiment.title}]({row.experiment.letter}.png)" for row in rows),

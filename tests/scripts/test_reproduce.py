@@ -1,5 +1,6 @@
 """scripts/reproduce, scaled down, on generated corpora."""
 
+import re
 import runpy
 import shutil
 import sys
@@ -71,3 +72,38 @@ def test_every_experiment_runs_and_resumes(reproduce, corpus, tmp_path):
 def test_a_missing_corpus_is_named(reproduce, tmp_path):
     assert "G needs --lisp" in reproduce("--out", tmp_path / "out", "--only", "AG", status=2).err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_every_prediction_runs_and_gets_a_verdict(reproduce, corpus, tmp_path):
+    (tmp_path / "alice").mkdir()
+    texts = sorted(corpus.iterdir())
+    for index, stem in enumerate(["en", "fr", "de", "it", "fi"]):
+        (tmp_path / "alice" / f"{stem}.txt").write_text(texts[index % 3].read_text()[: 4000 + 100 * index])
+    out = tmp_path / "out"
+    table = reproduce(
+        "--out", out, "--corpora", tmp_path, "--only", "HIJKL", "--scale", 0.002, "--jobs", 1
+    ).out
+    for letter in "HIJKL":
+        assert re.search(
+            rf"^\| {letter} \|.* ± .*\| (supported|not supported|undecided) \|$", table, re.MULTILINE
+        )
+        assert (out / f"{letter}.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("differences", "bounds", "verdict"),
+    [
+        ([-3, -4, -5], {"high": 0}, "supported"),
+        ([3, 4, 5], {"high": 0}, "not supported"),
+        ([-3, -4, 5], {"high": 0}, "undecided"),
+        ([-0.1, 0, 0.1], {"low": -0.5, "high": 0.5}, "supported"),
+        ([-1, 0, 1], {"low": -0.5, "high": 0.5}, "undecided"),
+        ([9], {"low": 0}, "undecided"),
+    ],
+)
+def test_a_verdict_needs_the_whole_interval(monkeypatch, differences, bounds, verdict):
+    monkeypatch.syspath_prepend(support.ROOT / "scripts")
+    from reproduction.claims import Claim
+
+    assert Claim.between("", differences, **bounds).verdict == verdict
