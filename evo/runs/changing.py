@@ -31,7 +31,10 @@ def changed_config(
     tables = overridden(tables, overrides)
     fit_changed(tables["traits"], old.traits, has_founders=at >= 0)
     new = validated(Config, tables)
-    if new.task != old.task or kind.Settings.model_fields.keys() - old.task.keys():
+    has_new_keys = (
+        old.organism not in loading.BUILT_IN and kind.Settings.model_fields.keys() - old.task.keys()
+    )
+    if new.task != old.task or has_new_keys:
         new = with_task(new, kind, new.task)
     check_change(old, new, kind, who)
     check_eras(new, kind)

@@ -1,6 +1,5 @@
 """`evoctl runs` and `evoctl prune`: looking after the runs that one has."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,19 +14,25 @@ app = typer.Typer()
 
 @app.command()
 def runs(
+    context: typer.Context,
     folder: Annotated[
         Any, typer.Argument(metavar="[FOLDER]", parser=location, help="Default: the working folder.")
     ] = None,
     redis: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Those that Redis holds. Default: EVO_REDIS_URL, without FOLDER."),
+        typer.Option(
+            metavar="URL",
+            envvar="EVO_REDIS_URL",
+            help="Those that Redis holds. With FOLDER, only if it is typed.",
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the runs in a folder or on a Redis server, with how far each is and its best individual."""
     from evo.runs.listing import runs_in_folder, runs_in_redis
 
-    redis = redis or (None if folder else os.environ.get("EVO_REDIS_URL"))
+    if folder and (source := context.get_parameter_source("redis")) and source.name == "ENVIRONMENT":
+        redis = None
     folder = folder or (None if redis else Path())
     held = [*(runs_in_folder(folder) if folder else ()), *(runs_in_redis(redis) if redis else ())]
     if as_json:

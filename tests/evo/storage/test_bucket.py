@@ -56,8 +56,9 @@ def test_a_killed_run_is_resumed_from_elsewhere_by_one_of_two_racers_and_outlast
         rig.kill_all(map(rig.psutil.Process, (racer.pid for racer in racers if racer.poll() is None)))
     run.switch("slow", on=False)
     evo.evolve(run.path, generations=run.generation + 2)
-    assert support.genealogy(run.path) == run.undisturbed() and verify(run.path).problems == []
-    assert read_by_duckdb(run.path) == [(row["id"], row["risk"]) for row in run.undisturbed()]
+    rows = run.undisturbed()
+    assert support.genealogy(run.path) == rows and verify(run.path).problems == []
+    assert read_by_duckdb(run.path) == [(row["id"], row["risk"]) for row in rows]
     assert not any(s3.secret.encode() in contents for contents in s3.contents(run.path).values())
     assert not list(elsewhere.iterdir())
 
