@@ -6,7 +6,7 @@ as likely as the real one, and rides along with winning lines just as much.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -118,7 +118,7 @@ class _Drops:
             trait = self._trait
         before = self._table.slice(self._starts[generation - 1], np.diff(self._starts)[generation - 1])
         fertile = fertility(before, settings.config.selection)
-        breeding = settings.config.breeding(settings.rules)
+        breeding = replace(settings.config.breeding(settings.rules), size=values.shape[1])
         mutates = np.array(plan.roles(breeding, generation, fertile)) == "child"
         values = many_values.admitted(trait, values, self._listed, rng)
         values[:, mutates] = many_values.mutated(trait, values[:, mutates], self._listed, rng, settings.rules)
