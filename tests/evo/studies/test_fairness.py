@@ -141,7 +141,7 @@ def test_the_baseline_is_random_search_and_best_is_set_against_best(tmp_path):
         "neutral",
     )
     assert selected["quantities"]["metric_loss"]["above_baseline"]["values"] == pytest.approx(gaps)
-    assert "Best against best" in printed and f"{np.mean(gaps):.4g} ±" in printed
+    assert "Best against best" in printed and f"{np.mean(gaps):.2f} ±" in printed
 
 
 def test_in_a_baseline_a_diverged_line_is_replaced_by_an_unmutated_copy(tmp_path):
