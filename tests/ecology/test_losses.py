@@ -13,6 +13,7 @@ SEEDS = range(32)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_every_partition_loses_the_floor_plus_its_excess(seed):
     ecology = awkward(seed)
     literal = Literal(ecology)

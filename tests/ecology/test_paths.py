@@ -32,6 +32,7 @@ def check_path(ecology):
 
 
 @pytest.mark.parametrize("seed", range(32))
+@pytest.mark.slow
 def test_the_path_equals_brute_force(seed):
     check_path(awkward(seed, worlds=8 if seed % 5 == 1 else 4 + seed % 3, contexts=2))
 

@@ -92,6 +92,7 @@ def test_init_prints_the_preset():
 @pytest.mark.parametrize(
     "command", ["--help", "status run", "lineage best run", "stats run", "ecology --help"]
 )
+@pytest.mark.slow
 def test_reading_imports_neither_torch_nor_ray_nor_the_organism(evolved, command):
     run = evolved()
     log = support.evoctl(*command.split(), cwd=run.parent, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr

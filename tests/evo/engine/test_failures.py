@@ -51,6 +51,7 @@ def test_a_notebooks_error_names_the_line_of_its_cell(tmp_path):
         ("sys.exit(3)", "SystemExit: its code called exit(3)"),
     ],
 )
+@pytest.mark.slow
 def test_a_recorded_error_gives_the_risk_nan_and_the_run_goes_on(tmp_path, redis_url, fault, error):
     run = own.create(tmp_path, TOO_LARGE(fault), generations=3, **RECORD, **SIZES, **{"population.size": 6})
     assert evo.evolve(run, redis=redis_url) == "finished"

@@ -116,17 +116,20 @@ def size(folder):
 
 
 @pytest.mark.parametrize("kind", ORGANISMS)
+@pytest.mark.slow
 def test_every_individual_is_what_building_and_storing_it_whole_gives(tmp_path, monkeypatch, kind):
     on_error = {"development.on_error": "record" if "fails" in kind else "fail"}
     equals_a_run_that_reuses_nothing(tmp_path, monkeypatch, members(*ORGANISMS[kind]), **on_error)
 
 
+@pytest.mark.slow
 def test_the_lives_of_a_stack_do_not_share_what_they_change(tmp_path, monkeypatch):
     code = "stack_size = 3\n" + members(loss="model.wide.weight.data.mul_(1 - traits['alpha'] / 9)")
     equals_a_run_that_reuses_nothing(tmp_path, monkeypatch, code)
 
 
 @pytest.mark.parametrize("start", ["build", "recipe", "base", "checkpoint"])
+@pytest.mark.slow
 def test_what_is_frozen_is_stored_once_wherever_it_comes_from(tmp_path, monkeypatch, start):
     random = "pass" if start in ("build", "recipe") else "model.wide.weight.data += torch.randn(5000, 4) / 20"
     settings = (
@@ -164,6 +167,7 @@ def test_a_large_model_with_nothing_frozen_is_not_built_for_a_child_and_keeps_th
         assert opened.metadata().keys() == {"weights_sha256", "optimizer_sha256"}
 
 
+@pytest.mark.slow
 def test_resume_fork_replay_and_export_see_whole_models(tmp_path):
     code = members(*ORGANISMS["one element changed by some"])
     unbroken = own.evolved(tmp_path / "unbroken", code, ABOVE, **SETTINGS)
@@ -183,6 +187,7 @@ def test_resume_fork_replay_and_export_see_whole_models(tmp_path):
 
 
 @pytest.mark.parametrize("harm", ["missing", "damaged"])
+@pytest.mark.slow
 def test_a_harmed_shared_file_is_named(tmp_path, harm):
     run = own.evolved(tmp_path, members(), ABOVE)
     (file,) = (run / "weights" / "shared").iterdir()

@@ -106,6 +106,7 @@ def test_base_children_start_from_one_model_and_recipe_children_each_from_their_
     assert all(row["trait_alpha"] == recipe[row["parent_id"]]["trait_alpha"] for row in recipe[6:])
 
 
+@pytest.mark.slow
 def test_weight_mutation_is_gaussian_noise_of_the_given_size(evolved):
     run = evolved(generations=1, **STILL | {"population.size": 200, "mutation.weight_sigma": 0.5})
     rows = support.genealogy(run)
@@ -142,6 +143,7 @@ def test_retention_keeps_the_last_every_nth_and_the_best(evolved):
         ("exhaust", "individual 18 .* out of memory"),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_run_names_the_cause_and_stays_resumable(evolved, tmp_path, switch, cause):
     run = evolved(generations=2, **{"task.switches": str(tmp_path)})
     (tmp_path / switch).touch()

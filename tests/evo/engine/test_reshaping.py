@@ -46,6 +46,7 @@ def test_a_child_has_its_parents_overlap_in_its_weights_and_moments(tmp_path):
     assert kinds == {"new", "moment", -1, 0, 1}
 
 
+@pytest.mark.slow
 def test_a_donor_of_another_shape_gives_its_overlap(tmp_path):
     run = own.evolved(tmp_path, SHAPED, **SETTINGS, **{"development.steps": 0, "reproduction.parents": 2})
     for row in support.genealogy(run)[6:]:
@@ -66,6 +67,7 @@ def test_a_donor_of_another_shape_gives_its_overlap(tmp_path):
         {"reproduction": {"parents": 3, "method": "crossover"}},
     ],
 )
+@pytest.mark.slow
 def test_such_a_run_trains_forks_replays_exports_and_starts_another(tmp_path, more):
     run = own.evolved(tmp_path, SHAPED, METHOD, **SETTINGS, **more)
     evo.evolve(fork := evo.fork(run, 1, tmp_path / "fork"))

@@ -39,6 +39,7 @@ def with_weights(run):
 
 
 @pytest.mark.parametrize(("bound", "births"), [(None, 8), (0.25, 3), (0, 1)])
+@pytest.mark.slow
 def test_a_stuck_disk_holds_the_run_at_one_generation_ahead_or_at_the_bound(
     tmp_path, monkeypatch, bound, births
 ):
@@ -79,6 +80,7 @@ def test_an_error_does_not_cost_the_generation_that_is_still_being_stored(tmp_pa
 
 
 @pytest.mark.parametrize(("last", "every"), [(1, 0), (1, 2), (9, 0)])
+@pytest.mark.slow
 def test_parents_keeps_those_with_children_the_best_and_the_last_generation(evolved, tmp_path, last, every):
     policy = {"checkpoint.keep_last": last, "checkpoint.keep_every": every}
     run, whole = evolved(**PARENTS | policy), evolved("all", **PARENTS | policy | {"checkpoint.keep": "all"})

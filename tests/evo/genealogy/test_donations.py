@@ -39,6 +39,7 @@ def behind(rows, individual):
     return {individual}.union(*(behind(rows, source) for source in sources(rows[individual])))
 
 
+@pytest.mark.slow
 def test_ancestors_follow_donors_only_when_asked(run, opened):
     genealogy, rows = opened(run), support.genealogy(run)
     assert genealogy.table()["donor_ids"].to_pylist() == [row["donor_ids"] for row in rows]

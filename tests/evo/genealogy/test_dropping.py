@@ -70,6 +70,7 @@ def test_idle_traits_pass_at_the_tests_level_however_strong_selection_is(monkeyp
         ("number", lambda value: 2 * value, "lowered number"),
     ],
 )
+@pytest.mark.slow
 def test_a_trait_that_matters_is_found(name, effect, words):
     run = simulated.evolved(0, TRAITS, {"scheme": "rank"}, lambda values: effect(values[name]), size=32)
     found = summary(*run)

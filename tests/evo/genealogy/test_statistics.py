@@ -68,6 +68,7 @@ def test_fair_draws_have_rms_z_1_and_95_percent_coverage(tmp_path):
     assert risk["coverage"] == pytest.approx(0.95, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_verdict_tells_selection_from_drift(tmp_path):
     def verdicts(strength):
         runs = (

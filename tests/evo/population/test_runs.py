@@ -50,6 +50,7 @@ def probe():
 
 @pytest.mark.parametrize("elites", [0, 2])
 @pytest.mark.parametrize("scheme", ["wright-fisher", "rank", "tournament", "truncation"])
+@pytest.mark.slow
 def test_best_is_by_raw_risk_and_nan_never_breeds(tmp_path, scheme, elites):
     chosen = {"scheme": scheme, "elites": elites, "risk": "score", "maximize": True}
     alpha = {"low": 0, "high": 1, "grid": [0.5, 0.6, 0.6, 0.2]}
@@ -124,6 +125,7 @@ def test_a_child_whose_rate_mutated_to_zero_does_not_move(tmp_path, corpus, orga
 
 
 @pytest.mark.parametrize("method", ["adam", "sgd"])
+@pytest.mark.slow
 def test_with_an_inherited_optimiser_a_lineage_is_one_unbroken_training(tmp_path, method):
     def final(name, steps, generations, inherit):
         overrides = {"population.size": 1, "mutation.weight_sigma": 0, "optimizer.inherit": inherit}
@@ -174,6 +176,7 @@ def test_traits_keep_their_bounds_and_types_through_200_generations_of_large_mut
             assert set(map(type, values)) == {int if trait.get("kind") == "integer" else float}
 
 
+@pytest.mark.slow
 def test_a_choice_among_lists_and_a_nested_name(tmp_path):
     members = """
     def optimizer(self, model, traits): return torch.optim.SGD(model.parameters(), **traits["optimizer"])

@@ -69,6 +69,7 @@ def test_a_setting_that_does_nothing_or_harm_is_named(overrides, words):
         (BFLOAT16.replace(".bfloat16()", ""), {"mutation.weight_sigma": 0.001, "development.steps": 0}, None),
     ],
 )
+@pytest.mark.slow
 def test_a_run_and_check_say_the_same(tmp_path, members, overrides, words, monkeypatch):
     said = own.warnings(tmp_path, members, **overrides)
     assert [words in message for message in said] == ([True] if words else [])

@@ -99,6 +99,7 @@ def test_a_failed_run_is_resumed_with_record_then_with_new_code_and_is_evaluated
         ({}, {"traits.alpha.high": 0.2}),
     ],
 )
+@pytest.mark.slow
 def test_a_change_in_place_equals_the_fork_that_makes_it(evolved, tmp_path, redis_url, before, changes):
     run = evolved(generations=3, redis=redis_url, **before)
     readers = [evo.open_genealogy(run), evo.open_genealogy("run", redis_url)]
@@ -158,6 +159,7 @@ def test_keeping_more_does_not_owe_what_was_pruned(evolved):
         ({"selection.form": "linear", "selection.ceiling": -1}, "in generation 5.*nobody has any fitness"),
     ],
 )
+@pytest.mark.slow
 def test_a_refused_change_leaves_the_run_as_it_was(evolved, overrides, cause):
     run = evolved()
     record, rows = StoredRun(run).record, support.genealogy(run)
@@ -241,6 +243,7 @@ def test_those_outside_a_narrowed_trait_have_children_within_it(evolved):
     assert verify(run).problems == []
 
 
+@pytest.mark.slow
 def test_extending_a_run_on_a_plateau_says_why_nothing_trains_and_how_to_go_on(evolved):
     run = evolved(generations=9, stopping={"patience": 2, "min_delta": 1e9})
     (message,) = support.warnings_of(evo.evolve, run, generations=20)

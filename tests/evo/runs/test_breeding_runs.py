@@ -22,6 +22,7 @@ def same(run, other):
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 80))]
 )
+@pytest.mark.slow
 def test_a_random_combination_is_refused_by_name_or_resumes_forks_and_replays(tmp_path, seed):
     settings = drawn(seed)
     try:
@@ -186,6 +187,7 @@ def test_a_distilled_child_starts_from_its_own_weights_and_learns_its_donors_out
     assert (child - donor).square().mean() < 0.3 * (parent - donor).square().mean()
 
 
+@pytest.mark.slow
 def test_studies_and_checks_take_such_a_config(tmp_path):
     settings = {"population.size": 4, "population.islands": 2, "reproduction": {"parents": 2, "mate": "best"}}
     config = own.write(tmp_path, MEMBERS, METHOD, **settings, **PARETO, **{"traits.a": {"low": 0, "high": 1}})

@@ -22,6 +22,7 @@ def problems(run):
 
 
 @pytest.mark.parametrize("generations", [5, 50, 53])
+@pytest.mark.slow
 def test_a_table_that_lacks_its_last_file_costs_no_weights(evolved, generations):
     run = evolved(generations=generations, **{"population.size": 2, "task.by_hand": True})
     weights = set(run.glob("weights/*/*"))

@@ -38,6 +38,7 @@ def rows_of(run):
 
 
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: next(iter(change)))
+@pytest.mark.slow
 def test_an_era_equals_the_fork_that_makes_its_change_however_it_is_resumed_or_forked(tmp_path, change):
     plain = own.evolved(tmp_path / "plain", MEMBERS, METHOD, **COMMON)
     evo.evolve(fork := evo.fork(plain, 2, tmp_path / "fork", overrides=change))

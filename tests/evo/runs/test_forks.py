@@ -29,6 +29,7 @@ def test_a_fork_without_changes_equals_the_original_and_outlives_it(evolved, tmp
     assert verify(fork).problems == []
 
 
+@pytest.mark.slow
 def test_a_fork_shares_the_past_and_has_its_own_size_and_fitness(evolved, tmp_path):
     original = evolved(**KEEP)
     changes = ["--set=population.size=9", "--set=selection.strength=0", "--set=generations=6"]
@@ -61,6 +62,7 @@ def test_a_fork_shares_the_past_and_has_its_own_size_and_fitness(evolved, tmp_pa
         (4, {"populaton.size": 3}, "nearest known one is population.size"),
     ],
 )
+@pytest.mark.slow
 def test_a_fork_that_cannot_be_is_refused_by_name(evolved, tmp_path, at, overrides, cause):
     with pytest.raises(evo.InputError, match=cause):
         evo.fork(evolved(**KEEP), at, tmp_path / "fork", overrides=overrides)

@@ -39,6 +39,7 @@ def lost(run):
     return next(row for row in reversed(support.genealogy(run)) if row["id"] not in stored(run))
 
 
+@pytest.mark.slow
 def test_every_individual_comes_out_equal_from_its_nearest_stored_ancestor(pruned):
     before, kept, genealogy = contents(pruned), stored(pruned), evo.open_genealogy(pruned)
     assert len(kept) <= 5

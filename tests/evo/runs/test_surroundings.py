@@ -53,6 +53,7 @@ def test_output_that_cannot_be_written_does_not_end_a_run(tmp_path, output):
 
 
 @pytest.mark.parametrize(("prefix", "inside"), [(".draft-", "runs"), ("evo-data-", "temporary")])
+@pytest.mark.slow
 def test_what_a_killed_command_left_is_removed_by_the_next(tmp_path, monkeypatch, prefix, inside):
     for name in ("runs", "temporary", "temporary/evo-mine", "runs/.draft-mine"):
         (tmp_path / name).mkdir()

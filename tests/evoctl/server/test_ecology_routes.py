@@ -200,6 +200,7 @@ def test_the_docs_list_every_route_and_load_nothing():
     assert not re.search(r"<script|https?:|src=|@import", page)
 
 
+@pytest.mark.slow
 def test_a_real_server():
     program = (
         "import sys, time; from ecology.queries.simplicity import Path; from evoctl.server.app import serve; "

@@ -3,6 +3,7 @@ from tests import support
 from tests.evo.organisms.canonicaliser.small import small_run
 
 
+@pytest.mark.slow
 def test_a_run_stops_on_its_plateau_also_when_resumed_inside_it(tmp_path):
     # The rate falls so fast that the loss soon stops moving.
     settings = {

@@ -30,6 +30,7 @@ def recorded_loss(run, model):
 
 
 @pytest.mark.parametrize(("precision", "error"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+@pytest.mark.slow
 def test_peft_alone_loads_the_export_and_gives_the_recorded_loss(tmp_path, model, precision, error):
     adapter = {"rank": 2, "scale": 1.5, "dropout": 0.1, "base_precision": precision}
     run = language.evolved(tmp_path / "run", model, **{"task.adapter": adapter})

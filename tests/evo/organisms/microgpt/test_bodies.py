@@ -78,6 +78,7 @@ def test_one_shape_as_a_trait_trains_as_the_plain_model_does_with_its_optimiser(
         {"development.sampled_share": 0.5, "evaluation.samples": 20, "task.kernel": "torch"},
     ],
 )
+@pytest.mark.slow
 def test_a_result_does_not_depend_on_the_stack(evolved, monkeypatch, settings):
     together = evolved(**settings)
     monkeypatch.setattr(MicroGPTOrganism, "stack_size", 1)

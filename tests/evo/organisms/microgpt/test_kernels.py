@@ -54,6 +54,7 @@ def bits(life):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_losses_and_predictions_at_every_length(kernel, shape):
     model = new_model(shape)
     sequences = sequences_of(np.random.default_rng(0).permutation(CONTEXT) + 1, shape[0])
