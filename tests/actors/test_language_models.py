@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 CASES = {
     "adapters": {"task.adapter.dropout": 0.1, "traits.share_two": {"low": 0, "high": 3}},
     "reward": {"task.reward": "scoring:vowels", "selection.sharing": "reward", "selection.elites": 1},
-    "merge": {"task.adapter.base_precision": "bfloat16"},
+    "merge": {"task.adapter.base_precision": "bfloat16", "mutation.weight_sigma": 0.001},
     "distilled": {"reproduction": {"parents": 2, "method": "distil"}, "selection.sharing": "worlds"},
 }
 
@@ -27,7 +27,7 @@ def test_on_two_workers_resumed_and_replayed(tmp_path, model, case):
     preset, settings = case.replace("distilled", "adapters"), CASES[case] | {"checkpoint.keep_every": 0}
     if case == "merge":
         experts = [language.evolved(tmp_path / str(seed), model, generations=0, seed=seed) for seed in (1, 2)]
-        settings |= {"founders.checkpoints": [f"{run}:best" for run in experts], "population.size": 8}
+        settings |= {"founders.checkpoints": [f"{run}:best" for run in experts]}
     here = language.evolved(tmp_path / "here", model, preset, **settings, generations=3)
     there = language.create(tmp_path / "there", model, preset, **settings, generations=1)
     evo.evolve(there)

@@ -156,6 +156,7 @@ def test_rate_distortion_is_the_least_excess_within_each_budget(seed):
 
 
 @pytest.mark.parametrize("seed", range(32))
+@pytest.mark.slow
 def test_stability_is_being_a_local_minimum(seed):
     ecology = awkward(seed)
     literal = Literal(ecology)

@@ -19,9 +19,7 @@ def same(run, other):
     return repr(support.genealogy(run)) == repr(support.genealogy(other))
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 80))]
-)
+@pytest.mark.parametrize("seed", range(80))
 @pytest.mark.slow
 def test_a_random_combination_is_refused_by_name_or_resumes_forks_and_replays(tmp_path, seed):
     settings = drawn(seed)

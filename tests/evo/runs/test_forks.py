@@ -72,6 +72,7 @@ def test_a_fork_that_cannot_be_is_refused_by_name(evolved, tmp_path, at, overrid
 @pytest.mark.parametrize(
     "harm", [lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b[:20]], ids=["bit", "cut"]
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_reported_with_a_command_that_goes_on(evolved, harm):
     run = evolved(**KEEP)
     expected = support.genealogy(run)

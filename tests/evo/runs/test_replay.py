@@ -76,6 +76,7 @@ def test_a_pruned_individual_is_exported_and_evaluated(pruned, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["ecology-fitness", "balance-checking", "code-validation"])
+@pytest.mark.slow
 def test_microgpt_replays_alone_what_it_trained_in_stacks(tmp_path, corpus, preset):
     settings = {"generations": 2, "population.size": 3, "development.steps": 3, "evaluation.sequences": 4}
     settings |= (

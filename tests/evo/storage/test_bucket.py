@@ -69,6 +69,10 @@ def read_by_duckdb(address):
     class Bucket(ArrowFSWrapper):
         protocol = "bucket"
 
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("bucket://").strip("/")
+
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
     connection.register_filesystem(Bucket(support.s3_files()))
     files = f"{address}/individuals/*.parquet".replace("s3://", "bucket://")

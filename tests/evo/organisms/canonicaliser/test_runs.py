@@ -1,3 +1,5 @@
+import pytest
+
 import evo
 from tests import support
 from tests.evo.organisms.canonicaliser.small import small_run
