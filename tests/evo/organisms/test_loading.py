@@ -1,6 +1,7 @@
 """A user's organism, from wherever it was written, reaches processes that have only the run folder."""
 
 import codecs
+import importlib
 import shutil
 import subprocess
 import sys
@@ -100,7 +101,8 @@ def test_runs_of_an_edited_organism_each_use_their_own_version(tmp_path):
 def test_a_module_that_the_caller_has_imported_stays_the_callers(tmp_path):
     project(tmp_path / "project", {"mine.py": source("7")})
     sys.path.insert(0, str(tmp_path / "project"))
-    import mine
+    # Not a statement, or every run that stores the package `tests` would look for a module of this name.
+    mine = importlib.import_module("mine")
 
     run = evo.create(CONFIG, tmp_path / "run", organism=mine.Mine)
     assert (kept(run), last_loss(run)) == ({"mine.py"}, 7)
