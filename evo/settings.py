@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
@@ -55,6 +56,11 @@ def validated(model: type[Model], values: Mapping[str, object], prefix: str = ""
         cause = fault["msg"].removeprefix("Value error, ")
         raise InputError(f"{key}: {cause}" if key else cause)
     raise InputError(f"{key} cannot be {fault['input']!r}: {fault['msg'][0].lower()}{fault['msg'][1:]}")
+
+
+def names_a_function(name: str) -> bool:
+    """Whether it has the form `module:function`."""
+    return re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+(\.\w+)*", name) is not None
 
 
 def flattened(tables: Mapping[str, object], prefix: str = "") -> dict[str, object]:

@@ -1,6 +1,5 @@
 """Donors: the sources of a child's weights beside its parent, and how much each gives."""
 
-import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -9,7 +8,7 @@ from pydantic import Field, field_validator
 
 from evo.population.selection import Floats
 from evo.randomness import stream
-from evo.settings import Settings
+from evo.settings import Settings, names_a_function
 
 METHODS = ("average", "slerp", "crossover", "transfer", "distil")
 
@@ -24,7 +23,7 @@ class Reproduction(Settings):
     @field_validator("method")
     @classmethod
     def _known(cls, method: str) -> str:
-        if method not in METHODS and not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+(\.\w+)*", method):
+        if method not in METHODS and not names_a_function(method):
             raise ValueError(
                 f'{method!r} is not one of {", ".join(METHODS)}, nor "my_module:my_function" of your own'
             )

@@ -4,13 +4,12 @@ import json
 import time
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import peft
 import torch
 import transformers
 
 import evo
-from benchmarking.work import Bench, commit_times, duration, ratio, row
+from benchmarking.work import Bench, duration, in_turns, ratio, row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, BATCH, RANK, SIZE = 3, 4, 8, 2
@@ -58,14 +57,8 @@ def adapter(bench: Bench) -> Iterator[str]:
         "evaluation": {"sequences": BATCH},
         "selection": {"scheme": "rank"},
     }
-    run, birth, total = evo.create(config, bench.folder / "adapter"), _bare_loop(), bench.scaled(3, 2)
-    birth()
-    bare, ours = [], []
-    for _ in range(bench.scaled(3)):  # They take turns, so that a slow spell of the machine falls on both.
-        bare += [birth() for _ in range(SIZE * total // 2)]
-        first = len(commit_times(run)) if ours else 0
-        evo.evolve(run, generations=first + total)
-        ours += list(np.diff(commit_times(run)[first:]) / SIZE)
-    yield row("LoRA on SmolLM2-135M, a loop with PEFT alone", duration(float(np.median(bare))))
-    yield row("… as a birth with `task.adapter`", duration(float(np.median(ours))))
-    yield ratio("Birth ÷ that loop", float(np.median(ours) / np.median(bare)), at_most=1.15)
+    run = evo.create(config, bench.folder / "adapter")
+    bare, ours = in_turns(bench, _bare_loop(), run, bench.scaled(3, 2))
+    yield row("LoRA on SmolLM2-135M, a loop with PEFT alone", duration(bare))
+    yield row("… as a birth with `task.adapter`", duration(ours))
+    yield ratio("Birth ÷ that loop", ours / bare, at_most=1.15)

@@ -21,7 +21,7 @@ import actors
 import evo
 from actors.private_ray import environment_with
 from benchmarking.organisms import Language, Sleeper
-from benchmarking.work import CORES, Bench, commit_times, duration, ratio, row
+from benchmarking.work import CORES, Bench, duration, in_turns, ratio, row
 from evo.engine.checkpoints import DEFAULT_BYTES
 from evo.organisms.loading import open_organism
 from evo.storage.run import StoredRun
@@ -126,18 +126,11 @@ def _bare_loop(run: Path) -> Callable[[], float]:
 
 
 def frozen(bench: Bench) -> Iterator[str]:
-    size, total, bare, ours = 4, bench.scaled(4, 2), [], []
-    run = _new_run(bench, Language, size, 0, **{"checkpoint.keep_every": 1})
-    birth = _bare_loop(run)
-    birth()
-    for _ in range(bench.scaled(3)):  # They take turns, so that a slow spell of the machine falls on both.
-        bare += [birth() for _ in range(size * total // 2)]
-        first = len(commit_times(run)) if ours else 0
-        evo.evolve(run, generations=first + total)
-        ours += list(np.diff(commit_times(run)[first:]) / size)
-    yield row("LoRA on distilgpt2, bare loop", duration(float(np.median(bare))))
-    yield row("… as a birth of a user's own organism", duration(float(np.median(ours))))
-    yield ratio("Birth ÷ bare loop", float(np.median(ours) / np.median(bare)), at_most=1.15)
+    run = _new_run(bench, Language, 4, 0, **{"checkpoint.keep_every": 1})
+    bare, ours = in_turns(bench, _bare_loop(run), run, bench.scaled(4, 2))
+    yield row("LoRA on distilgpt2, bare loop", duration(bare))
+    yield row("… as a birth of a user's own organism", duration(ours))
+    yield ratio("Birth ÷ bare loop", ours / bare, at_most=1.15)
     own = _megabytes(run / "weights") - _megabytes(run / "weights" / "shared")
     yield ratio("MB stored an individual", own / len(pq.read_table(run / "individuals")), at_most=1)
     settings = {"task.frozen": 10**7, "task.log": "/dev/null", "checkpoint.keep_every": 1}

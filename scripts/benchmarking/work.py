@@ -1,12 +1,13 @@
 """The work that every contender does, and how it is timed and reported."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow.parquet as pq
 import torch
 
@@ -78,3 +79,17 @@ def ratio(name: str, value: float, *, at_least: float | None = None, at_most: fl
     met = (at_least or 0) <= value <= (at_most or value)
     target = f"at least {at_least}" if at_least else f"at most {at_most}"
     return f"| **{name}** | **{value:.2f}** | {target}: {'met' if met else 'MISSED'} |"
+
+
+def in_turns(
+    bench: Bench, bare_birth: Callable[[], float], run: Path, generations: int
+) -> tuple[float, float]:
+    """The median seconds of a bare loop's birth and of a new run's, which gains `generations` a turn."""
+    size, bare, ours = StoredRun(run).config.population.size, [], []
+    bare_birth()
+    for _ in range(bench.scaled(3)):  # They take turns, so that a slow spell of the machine falls on both.
+        bare += [bare_birth() for _ in range(size * generations // 2)]
+        first = len(commit_times(run)) if ours else 0
+        evo.evolve(run, generations=first + generations)
+        ours += list(np.diff(commit_times(run)[first:]) / size)
+    return float(np.median(bare)), float(np.median(ours))

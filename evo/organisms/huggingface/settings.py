@@ -1,13 +1,12 @@
 """The `[task]` table of a Hugging Face model."""
 
-import re
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from evo.corpora.mixing import CorpusSettings
-from evo.settings import Settings
+from evo.settings import Settings, names_a_function
 
 MAX_BATCH = 65_536
 Precision = Literal["float32", "bfloat16"]
@@ -51,9 +50,7 @@ class HuggingFaceSettings(CorpusSettings):
     @field_validator("reward")
     @classmethod
     def _known(cls, name: str | None) -> str | None:
-        if name not in (None, "exact_match") and not re.fullmatch(
-            r"\w+(\.\w+)*(?<!\.py):\w+(\.\w+)*", name or ""
-        ):
+        if name not in (None, "exact_match") and not names_a_function(name or ""):
             raise ValueError(f'{name!r} is neither exact_match nor "my_module:my_function" of your own')
         return name
 
