@@ -273,6 +273,8 @@ class Config(Settings):
     ) -> NDArray[np.float64]:
         """The rate of each training step in an early stage, or (with None) in a child's development."""
         training = self.training_in(stage)
+        if not training.steps:
+            return np.zeros(0)
         first, span = self.schedule_span(stage, generation)
         step = first + np.arange(training.steps)
         rates = np.full(training.steps, float(traits.get("lr", training.lr)) * training.lr_decay**generation)
@@ -291,7 +293,9 @@ class Config(Settings):
 
     def training_in(self, stage: EarlyStage | None) -> Development:
         """`development`, with what an early stage sets in its place."""
-        own = {key: getattr(stage, key, None) for key in EarlyStage.model_fields}
+        if stage is None:
+            return self.development
+        own = {key: getattr(stage, key) for key in EarlyStage.model_fields}
         return self.development.model_copy(update={k: v for k, v in own.items() if v is not None})
 
     def schedule_span(self, stage: EarlyStage | None, generation: int) -> tuple[int, int]:

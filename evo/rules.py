@@ -3,7 +3,7 @@
 Each flag is a mend that would change an older run's bits. docs/organisms.md tells users of them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,12 @@ class Rules:
     isolates_data: bool = True
     """A birth does not see what an earlier one did to `self.data`."""
     reuses_builds: bool = True
-    """Frozen tensors are hashed and stored once, and a large model is not built anew for each child."""
+    """Frozen tensors are hashed and stored once, and a model is not built anew for each child."""
     traits_shape_models: bool = True
     """`build` gets the traits if it takes them, and microgpt reads `width` and `layers` there."""
+    elites_keep_metrics: bool = True
+    """They are not evaluated again, unless the settings have changed or the evaluation is resampled."""
 
 
-RULES = {1: Rules(False, False, False, False, False, False, False), 2: Rules()}
+RULES = {1: Rules(*[False] * len(fields(Rules))), 2: Rules()}
 LATEST = max(RULES)

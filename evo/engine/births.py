@@ -47,6 +47,8 @@ class Birth:
     """By id: the one whose text it trains on, if any."""
     before: int = 0
     """Of one that makes no individual: the generation whose settings it has."""
+    is_measured: bool = False
+    """Of an elite that takes its parent's metrics, as its evaluation would be the same again."""
 
     @property
     def sources(self) -> dict[int, Parent]:
@@ -54,12 +56,12 @@ class Birth:
         own = {} if self.parent is None or self.parent_id is None else {self.parent_id: self.parent}
         return {**own, **self.speakers, **self.donors}
 
-    def located(self, where: Callable[[int, Parent], Parent]) -> "Birth":
-        """With each of its sources as a function of that one's id gives it."""
+    def located(self, where: Callable[[int, Parent], Parent], ticket: int = 0) -> "Birth":
+        """With a ticket, and each of its sources as a function of that one's id gives it."""
         found = {key: where(key, source) for key, source in self.sources.items()}
         parent = self.parent if self.parent_id is None else found.get(self.parent_id)
         donors, speakers = ({key: found[key] for key in group} for group in (self.donors, self.speakers))
-        return replace(self, parent=parent, donors=donors, speakers=speakers)
+        return replace(self, parent=parent, donors=donors, speakers=speakers, ticket=ticket)
 
     @property
     def is_individual(self) -> bool:

@@ -1,6 +1,6 @@
 """A model without the values of its state, from which others are made without calling `build` again.
 
-A child gets all its state from its parent, so building it would only cost time: seconds, for a large model.
+A child gets all its state from its parent, so building it would only cost time: seconds, for a large one.
 """
 
 import gc
@@ -16,8 +16,10 @@ from typing import Any
 import torch
 
 from evo.engine.frozen import checksum, is_ordinary, overlapping
+from evo.storage.model_state import Tensors, first_names
 
 _OWN_LOADING = ("load_state_dict", "_load_from_state_dict")
+_OWN_SAVING = ("state_dict", "_save_to_state_dict", "get_extra_state", "set_extra_state", "load_state_dict")
 
 
 class NoBlueprint(Exception):
@@ -41,18 +43,19 @@ class _Tensor:
         if values is not None:
             tensor.copy_(values)
         if self.kind is torch.nn.Parameter:
-            tensor = torch.nn.Parameter(tensor, requires_grad=False)
+            tensor = torch.nn.Parameter(tensor, self.requires_grad)
+        elif self.requires_grad:
+            tensor.requires_grad_()
         vars(tensor).update(self.attributes)
-        return tensor.requires_grad_(self.requires_grad)
+        return tensor
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, parts: list[Any]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._parts = parts
+    persistent_load: Any = None
 
-    def persistent_load(self, place: int) -> Any:
-        return self._parts[place]
+    def __init__(self, pickled: bytes, parts: list[Any]) -> None:
+        self.persistent_load = parts.__getitem__
+        super().__init__(io.BytesIO(pickled))
 
 
 class Blueprint:
@@ -69,7 +72,8 @@ class Blueprint:
         if any(map(_loads_its_own_way, model.modules())):
             raise NoBlueprint
         held = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
-        state = held & {id(value) for value in model.state_dict(keep_vars=True).values()}
+        named = model.state_dict(keep_vars=True)
+        state = held & {id(value) for value in named.values()}
         places: dict[object, int] = {}
         tensors: list[torch.Tensor] = []
 
@@ -97,7 +101,12 @@ class Blueprint:
             raise NoBlueprint from error
         if overlapping(tensors):
             raise NoBlueprint
+        tensors.clear()  # The class above would keep them until a full collection.
         self._pickled = pickled.getvalue()
+        self._state: dict[str, int] | None = None
+        """The place of each tensor of a checkpoint, if loading one does nothing but copy them."""
+        if all(map(_only_copies, model.modules())) and all(id(value) in state for value in named.values()):
+            self._state = {name: places[id(named[name])] for name in first_names(named).values()}
 
     def is_like(self, other: "Blueprint") -> bool:
         return (self._pickled, self._keys) == (other._pickled, other._keys)
@@ -107,17 +116,21 @@ class Blueprint:
 
         Such a holder would go on using that part, and not a copy's.
         """
-        gc.collect()
-        return any(original() is not None for original in self._originals)
+        if self._is_held():
+            gc.collect()
+        return self._is_held()
 
-    def model(self) -> torch.nn.Module:
-        """Its state is not initialised."""
+    def model(self) -> tuple[torch.nn.Module, Tensors | None]:
+        """With no values in its state; and the tensors to copy a checkpoint into, if that will do."""
         parts = [
-            part.made(self._values.get(place)) if isinstance(part, _Tensor) else part
+            part.made(self._values.get(place)) if type(part) is _Tensor else part
             for place, part in enumerate(self._parts)
         ]
-        model: torch.nn.Module = _Unpickler(self._pickled, parts).load()
-        return model
+        state = None if self._state is None else {name: parts[place] for name, place in self._state.items()}
+        return _Unpickler(self._pickled, parts).load(), state
+
+    def _is_held(self) -> bool:
+        return any(original() is not None for original in self._originals)
 
     def _add_tensor(self, tensor: torch.Tensor, *, in_state: bool) -> None:
         hooked = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
@@ -146,3 +159,12 @@ def _loads_its_own_way(module: torch.nn.Module) -> bool:
     return bool(module._load_state_dict_pre_hooks) or any(
         not m.__module__.startswith("torch.") for m in methods
     )
+
+
+def _only_copies(module: torch.nn.Module) -> bool:
+    """Whether nothing happens when its state is taken or loaded. BatchNorm's own way is for older files."""
+    kind, plain = type(module), torch.nn.Module
+    hooks = (module._load_state_dict_post_hooks, module._state_dict_hooks, module._state_dict_pre_hooks)
+    loads = (plain._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
+    saves = all(getattr(kind, name) is getattr(plain, name) for name in _OWN_SAVING)
+    return saves and kind._load_from_state_dict in loads and not any(hooks)

@@ -1,9 +1,10 @@
 """How a birth gets its model, and gives its checkpoint, doing nothing twice that is the same for all."""
 
 import gc
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from evo.engine import reshaping
 from evo.engine.blueprint import Blueprint, NoBlueprint
 from evo.engine.devices import seed_globals
 from evo.engine.frozen import Checksum, FrozenTensors, checksum, frozen_names
+from evo.engine.saving import LARGE_BYTES
 from evo.organisms.interface import Organism
 from evo.population.traits import Traits, founder_traits
 from evo.randomness import stream
@@ -19,9 +21,6 @@ from evo.rules import Rules
 from evo.storage import model_state
 from evo.storage.model_state import Tensors
 from evo.storage.weights import Checkpoint, Shared, plain
-
-_LARGE_BYTES = 2**24
-"""A smaller model with nothing frozen is built for each birth."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,8 @@ class Model:
     module: torch.nn.Module
     shared: Shared | None = None
     """The tensors that it had from a shared file before it trained."""
+    state: Tensors | None = None
+    """By their names in a checkpoint, where to load one is to copy into these."""
 
 
 class Builder:
@@ -64,15 +65,18 @@ class Builder:
                 self._give(model, shared)
         return model
 
-    def blank(self, rng: np.random.Generator, traits: Traits) -> Model:
-        """A model that is of no use until a checkpoint is loaded into it."""
+    def blank(self, rng: Callable[[], np.random.Generator], traits: Traits) -> Model:
+        """A model that is of no use until a checkpoint is loaded into it. Mostly, `rng` is not called."""
         blueprint = self._survey.blueprint
         # If training has changed the organism, it may be `build` that resets it.
         if blueprint and _is_same(self._after_build, _attributes(self._organism)):
-            return Model(blueprint.model())
-        return Model(self._build(rng, traits))
+            module, state = blueprint.model()
+            return Model(module, state=state)
+        return Model(self._build(rng(), traits))
 
     def load(self, model: Model, checkpoint: Checkpoint) -> None:
+        if model.state and not checkpoint.shared and model_state.copied(checkpoint.weights, model.state):
+            return
         common = self._give(model, checkpoint.shared) if checkpoint.shared else {}
         whole = replace(checkpoint, weights={**common, **checkpoint.weights})
         if self._organism._evo_is_shaped:
@@ -85,12 +89,13 @@ class Builder:
             return reshaping.fitted_optimizer(checkpoint.optimizer, checkpoint.weights, model.module)
         return {name: tensor.clone() for name, tensor in checkpoint.optimizer.items()}
 
-    def checkpoint(self, model: Model, optimizer: Tensors) -> Checkpoint:
+    def checkpoint(self, model: Model, optimizer: Tensors, scores: np.ndarray | None = None) -> Checkpoint:
         """Of a model that is done with. It leaves out the shared tensors that are still as they were."""
         survey = self._survey
         shared = model.shared and self._tensors.equal_in(model.module, model.shared, survey.frozen)
         # It is written while the next birth trains. Only a model with a blueprint is known to be its alone.
-        return Checkpoint.of(model.module, optimizer, survey.frozen, shared, copy=survey.blueprint is None)
+        copy = survey.blueprint is None
+        return Checkpoint.of(model.module, optimizer, survey.frozen, shared, copy=copy, scores=scores)
 
     def sharing_all(self, checkpoint: Checkpoint) -> Checkpoint:
         """For a model that all individuals start from: all its frozen tensors go into a shared file."""
@@ -124,9 +129,10 @@ class Builder:
         """Its seeds are the run's, so every worker finds the same."""
         if not self._rules.reuses_builds or (first := self._sample(0)) is None:
             return _Survey()
-        gc.collect()
-        before = self._after_build
-        (checksums, blueprint), (others, other) = first, self._sample(1) or ({}, None)
+        before, (checksums, blueprint, size) = self._after_build, first
+        if size >= LARGE_BYTES:
+            gc.collect()
+        others, other, _ = self._sample(1) or ({}, None, 0)
         alike = blueprint and other and blueprint.is_like(other) and _is_same(before, self._after_build)
         return _Survey(
             frozenset(checksums),
@@ -134,8 +140,8 @@ class Builder:
             other if alike and other and not other.outlived_by_its_model() else None,
         )
 
-    def _sample(self, index: int) -> tuple[dict[str, Checksum], Blueprint | None] | None:
-        """Of a new model's frozen tensors, and its blueprint. None if neither would save any time."""
+    def _sample(self, index: int) -> tuple[dict[str, Checksum], Blueprint | None, int] | None:
+        """Of a new model: the checksums of its frozen tensors, its blueprint and its bytes."""
         config = self._organism.config
         traits = founder_traits(config.traits, config.seed, slot=0)
         module = self._build(stream(config.seed, "survey", 0, index), traits)
@@ -144,12 +150,10 @@ class Builder:
         except TypeError:  # The inspection refuses such a model.
             return None
         names, state = frozen_names(module), module.state_dict()
-        if not names and size < _LARGE_BYTES:
-            return None
         blueprint = None
         with suppress(NoBlueprint):
             blueprint = None if self._organism._evo_is_shaped else Blueprint(module, self._organism)
-        return {name: checksum(state[name]) for name in names}, blueprint
+        return {name: checksum(state[name]) for name in names}, blueprint, size
 
 
 def _attributes(organism: Organism) -> dict[str, tuple[object, ...]]:
@@ -160,10 +164,13 @@ def _attributes(organism: Organism) -> dict[str, tuple[object, ...]]:
             return value._version
         return len(value) if isinstance(value, list | dict | set) else None
 
-    cached = {
-        name for name in vars(organism) if isinstance(getattr(type(organism), name, None), cached_property)
-    }
+    cached = _cached_names(type(organism))
     return {name: (value, version(value)) for name, value in vars(organism).items() if name not in cached}
+
+
+@lru_cache(64)
+def _cached_names(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if isinstance(getattr(kind, name, None), cached_property))
 
 
 def _is_same(before: dict[str, tuple[object, ...]], now: dict[str, tuple[object, ...]]) -> bool:

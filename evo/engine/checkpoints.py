@@ -2,8 +2,6 @@
 
 import ctypes
 import math
-import os
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
@@ -11,6 +9,7 @@ from dataclasses import dataclass
 
 from evo.engine.births import Birth, Parent, Stored
 from evo.engine.futures import after
+from evo.engine.saving import LARGE_BYTES, Saver, Write, give_way
 from evo.errors import ParentUnavailable
 from evo.storage.run import weights_name
 from evo.storage.weights import Checkpoint
@@ -19,10 +18,7 @@ from evo.storage.writer import Writer
 DEFAULT_BYTES = 10**9
 """Of checkpoints in memory, or one if that is larger, unless `resources.checkpoint_mb` says otherwise."""
 # A tiny checkpoint's Python objects outweigh its tensors.
-_MOST_HELD = 256
-# A sync mostly waits, and the disk can merge several.
-_SAVERS = 4
-_LARGE_BYTES = 2**24
+_MOST_HELD = 4096
 # The heap keeps gaps between the tensors that outlive a birth: up to a tenth of their size, with distilgpt2.
 _WITH_GAPS = 1.125
 
@@ -37,7 +33,7 @@ class _Held:
     checkpoint: Checkpoint
     needed_until: float
     """The last generation that can start from it."""
-    write: Future[Stored] | None = None
+    write: Write | None = None
 
     @property
     def is_written(self) -> bool:
@@ -53,17 +49,18 @@ class Checkpoints:
         self._held: OrderedDict[int | str, _Held] = OrderedDict()
         """By ticket or by name. The last used comes last."""
         self._bytes = self._largest = 0
-        self._writes: dict[int, tuple[int, Future[Stored]]] = {}
+        self._writes: dict[int, tuple[int, Write]] = {}
         """By ticket, with the generation."""
         self._generation = 0
-        self._savers = savers or ThreadPoolExecutor(_SAVERS, "saver")
-        self._large_savers = ThreadPoolExecutor(_SAVERS, "saver", _give_way)
-        self._fetcher = ThreadPoolExecutor(1, "fetcher", _give_way)
+        self._spent: set[int | str] = set()
+        """The keys of those that no birth needs any more, and that are held until they are written."""
+        self._saver = Saver(writer, savers)
+        self._fetcher = ThreadPoolExecutor(1, "fetcher", give_way)
         self._expected: tuple[Parent, Future[tuple[int | str, Checkpoint]]] | None = None
 
     def close(self) -> None:
-        for threads in (self._savers, self._large_savers, self._fetcher):
-            threads.shutdown(cancel_futures=True)
+        self._saver.close()
+        self._fetcher.shutdown(cancel_futures=True)
 
     def of_source(self, source: Parent, borrow: Borrow) -> Checkpoint:
         """A parent's or a donor's: from this worker's memory, else from its maker, else from the store."""
@@ -75,7 +72,7 @@ class Checkpoints:
     def expect(self, parent: Parent, borrow: Borrow) -> None:
         """Fetch a parent that the next birth will probably need, if that is slow and there is room for it."""
         is_there = parent.ticket in self._held or (self._expected and not self._expected[1].done())
-        if not is_there and _LARGE_BYTES <= self._largest <= self._bound / 3:
+        if not is_there and LARGE_BYTES <= self._largest <= self._bound / 3:
             self._take_in_expected()
             self._expected = parent, self._fetcher.submit(self._found, parent, borrow)
             self._trim()
@@ -88,20 +85,28 @@ class Checkpoints:
         if held := self._held.get(ticket):
             return held.checkpoint
         _, write = self._writes.get(ticket, (0, None))
-        return write.result().sha256 if write and not write.exception() else None
+        return write.result()[ticket].sha256 if write and not write.exception() else None
 
     def save(self, birth: Birth, checkpoint: Checkpoint, *, has_heirs: bool) -> None:
-        """Returns at once. With `has_heirs` it stays in memory once it is written, if there is room."""
-        savers = self._savers if checkpoint.nbytes < _LARGE_BYTES else self._large_savers
-        write = savers.submit(self._write, birth, checkpoint)
+        """With `has_heirs` it stays in memory once it is written, if there is room."""
+        write = self._saver.save(birth, checkpoint)
         self._writes[birth.ticket] = birth.generation, write
-        self._hold(birth.ticket, _Held(checkpoint, birth.generation + 1 if has_heirs else -1, write))
+        if not has_heirs:
+            self._spent.add(birth.ticket)
+        self._hold(birth.ticket, _Held(checkpoint, birth.generation + 1, write))
+
+    def send(self) -> None:
+        """After a batch: the small checkpoints that `save` has gathered begin to be written."""
+        self._saver.send()
 
     def stored(self, tickets: Sequence[int]) -> Future[list[Stored]]:
-        writes = [self._writes.get(ticket, (0, None))[1] for ticket in tickets]
-        return after(
-            [*filter(None, writes)], lambda: [write.result() if write else Stored() for write in writes]
-        )
+        writes = {self._writes[ticket][1] for ticket in tickets if ticket in self._writes}
+
+        def in_order() -> list[Stored]:
+            found = {ticket: one for write in writes for ticket, one in write.result().items()}
+            return [found.get(ticket, Stored()) for ticket in tickets]
+
+        return after(writes, in_order)
 
     def make_room(self, births: Sequence[Birth]) -> None:
         """Before these births begin: waits for writes, until what is held is within the bound."""
@@ -109,15 +114,15 @@ class Checkpoints:
             self._generation = generation
             self._take_in_expected()
             self._writes = {key: made for key, made in self._writes.items() if made[0] >= generation - 2}
-        for key in [
-            k for k, held in self._held.items() if held.needed_until < generation and held.is_written
-        ]:
-            self._drop(key)
-        for key in self._held.keys() & {birth.parent.ticket for birth in births if birth.parent}:
-            self._held.move_to_end(key)
+            self._spent |= {key for key, held in self._held.items() if held.needed_until < generation}
+        self._drop_spent()
+        for birth in births:
+            if birth.parent and birth.parent.ticket in self._held:
+                self._held.move_to_end(birth.parent.ticket)
         while not self._trim():
-            wait([held.write for held in self._held.values() if held.write], return_when="FIRST_COMPLETED")
-        if self._largest >= _LARGE_BYTES:
+            self.send()
+            wait({held.write for held in self._held.values() if held.write}, return_when="FIRST_COMPLETED")
+        if self._largest >= LARGE_BYTES:
             _return_freed_memory()
 
     def _found(self, parent: Parent, borrow: Borrow) -> tuple[int | str, Checkpoint]:
@@ -149,13 +154,6 @@ class Checkpoints:
         chosen = self._writer.run.config.resources.checkpoint_mb
         return max(DEFAULT_BYTES / _WITH_GAPS, self._largest) if chosen is None else chosen * 1e6 / _WITH_GAPS
 
-    def _write(self, birth: Birth, checkpoint: Checkpoint) -> Stored:
-        own = weights_name(birth.generation, birth.slot, checkpoint.sha256)
-        self._writer.store.create(
-            self._writer.run.record.base if birth.role == "base" else own, checkpoint.write
-        )
-        return Stored(checkpoint.sha256, checkpoint.has_nan())
-
     def _hold(self, key: int | str, held: _Held) -> Checkpoint:
         if key not in self._held:
             self._held[key] = held
@@ -174,17 +172,13 @@ class Checkpoints:
             self._drop(key)
         return True
 
+    def _drop_spent(self) -> None:
+        for key in [key for key in self._spent if self._held[key].is_written]:
+            self._drop(key)
+
     def _drop(self, key: int | str) -> None:
+        self._spent.discard(key)
         self._bytes -= self._held.pop(key).checkpoint.nbytes
-
-
-def _give_way() -> None:
-    """Hashing a large checkpoint should not take the core that the next birth is starting on.
-
-    Small ones are mostly Python, and a thread that gives way while it holds the interpreter stops all others.
-    """
-    if sys.platform == "linux":  # Elsewhere this would apply to the whole process.
-        os.nice(10)
 
 
 def _return_freed_memory() -> None:

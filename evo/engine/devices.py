@@ -101,7 +101,10 @@ def noting_nondeterminism(found: list[str]) -> Iterator[None]:
 
 def seed_globals(rng: np.random.Generator, device: torch.device) -> None:
     """Seed the generators that initialisers, dropout and users' own code draw from."""
-    seed = int(rng.integers(2**63))
+    seed_globals_with(int(rng.integers(2**63)), device)
+
+
+def seed_globals_with(seed: int, device: torch.device) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from evo.config import Config
 from evo.engine.births import Batch, Birth, Developed, Failed, Outcome, Parent, Stored, Workers
@@ -171,9 +171,9 @@ class Dispatcher:
             if made.worker != worker and made.worker in ready:
                 lenders[made.ticket] = made.worker
             sha256 = made.stored.sha256 if made.writes.done() else None
-            return replace(source, sha256=sha256, ticket=made.ticket)
+            return Parent(source.generation, source.slot, sha256, made.ticket, source.traits)
 
-        births = [replace(job.birth.located(where), ticket=next(self._tickets)) for job in jobs]
+        births = [job.birth.located(where, next(self._tickets)) for job in jobs]
         upcoming = following.birth.located(where).parent if (following := self._queue.peek(worker)) else None
         is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
         self._busy[worker] = _Running(jobs, [birth.ticket for birth in births], self._clock(), is_doubled)

@@ -87,9 +87,9 @@ def take_speaker(work: Work) -> None:
 
 
 def _frozen_model(work: Work, source: Parent) -> torch.nn.Module:
-    model = work.builder.blank(work.stream("build"), source.traits)
+    model = work.builder.blank(partial(work.stream, "build"), source.traits)
     if _trained(model.module) & _trained(work.model.module):  # `build` returns a model that it keeps.
-        model = replace(model, module=copy.deepcopy(model.module))
+        model = replace(model, module=copy.deepcopy(model.module), state=None)
     work.builder.load(model, work.source(source))
     module = model.module.to(work.organism.device).eval()
     for parameter in (p for p in module.parameters() if not is_lazy(p)):

@@ -1,6 +1,7 @@
 """Evaluating a model: its metrics, and how its predictions differ between worlds."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from evo.corpora.empirical import PREFIX_LENGTHS
 from evo.engine import behaviour
 from evo.engine.births import Measurement
-from evo.engine.devices import seed_globals
+from evo.engine.devices import seed_globals_with
 from evo.organisms.interface import Organism
 from evo.population.traits import Traits
 from evo.randomness import stream
@@ -18,9 +19,7 @@ from evo.randomness import stream
 def measure(organism: Organism, model: torch.nn.Module, traits: Traits, generation: int = 0) -> Measurement:
     config = organism.config
     # All who are compared are evaluated on the same random numbers, so equal weights have equal metrics.
-    seed_globals(
-        stream(config.seed, "evaluate", generation if config.evaluation.resample else 0), organism.device
-    )
+    seed_globals_with(_seed(config.seed, generation if config.evaluation.resample else 0), organism.device)
     with torch.no_grad():
         reported = organism.evaluate(model.eval(), traits)
         cases, scores = config.selection.sharing, None
@@ -38,6 +37,11 @@ def measure(organism: Organism, model: torch.nn.Module, traits: Traits, generati
             return Measurement(metrics, scores=scores)
         averages = [mean_predictions(organism, model, world) for world in organism.worlds]
     return Measurement(metrics, behaviour.distances(averages), scores)
+
+
+@lru_cache(1)
+def _seed(seed: int, generation: int) -> int:
+    return int(stream(seed, "evaluate", generation).integers(2**63))
 
 
 def _scores(name: str, given: Any) -> np.ndarray:

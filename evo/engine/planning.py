@@ -1,5 +1,6 @@
 """From the last generation's rows to the next generation's births."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from evo.engine.births import Birth, Parent
 from evo.population import plan
 from evo.population.plan import Candidates, Planned
 from evo.population.selection import Floats, Selection
-from evo.population.traits import traits_in
+from evo.population.traits import Traits, Value, traits_in
 from evo.storage import individuals, scores
 from evo.storage.record import GenerationSettings
 from evo.storage.run import StoredRun
@@ -26,18 +27,18 @@ def births_after(
     config = settings.config
     generation = 0 if last is None else last["generation"][0].as_py() + 1
     breeding = config.breeding(settings.rules, selection)
-    planned = plan.plan_generation(
-        breeding, generation, None if last is None else candidates(run, config, last)
-    )
-    return _births(config, generation, planned, last)
+    before = None if last is None else candidates(run, config, last)
+    planned = plan.plan_generation(breeding, generation, before)
+    return _births(run, generation, planned, last, before.traits if before else ())
 
 
-def recorded_births(table: pa.Table, last: pa.Table | None, settings: GenerationSettings) -> list[Birth]:
+def recorded_births(run: StoredRun, table: pa.Table, last: pa.Table | None) -> list[Birth]:
     """Those that made a generation's rows. It needs no scores, which may be gone."""
+    settings = run.record.settings_at(table["generation"][0].as_py())
     config, rows = settings.config, table.to_pylist()
     generation, traits = rows[0]["generation"], [traits_in(row, config.traits) for row in rows]
     if last is None:
-        return _births(config, 0, [Planned("founder", None, own) for own in traits], None)
+        return _births(run, 0, [Planned("founder", None, own) for own in traits], None, ())
     first = last["id"][0].as_py()
     roles = plan.roles(
         config.breeding(settings.rules), generation, individuals.fertility(last, config.selection)
@@ -46,18 +47,23 @@ def recorded_births(table: pa.Table, last: pa.Table | None, settings: Generation
         Planned(role, row["parent_id"] - first, own, tuple(key - first for key in row.get("donor_ids", ())))
         for role, row, own in zip(roles, rows, traits, strict=True)
     ]
-    return _births(config, generation, planned, last)
+    return _births(run, generation, planned, last, _traits(config, last))
 
 
 def candidates(run: StoredRun, config: Config, last: pa.Table) -> Candidates:
-    chosen, rows = config.selection, last.select(["id", *(f"trait_{n}" for n in config.traits)]).to_pylist()
+    chosen = config.selection
     is_fertile = individuals.fertility(last, chosen)
     return Candidates(
         np.where(is_fertile, last["risk"].to_numpy(), np.nan),
-        [traits_in(row, config.traits) for row in rows],
+        _traits(config, last),
         individuals.objectives(last, chosen),
         _scores(run, last, is_fertile) if chosen.sharing else None,
     )
+
+
+def _traits(config: Config, table: pa.Table) -> list[dict[str, Value]]:
+    rows = table.select(["id", *(f"trait_{name}" for name in config.traits)]).to_pylist()
+    return [traits_in(row, config.traits) for row in rows]
 
 
 def _scores(run: StoredRun, last: pa.Table, is_fertile: np.ndarray) -> Floats:
@@ -74,18 +80,24 @@ def _scores(run: StoredRun, last: pa.Table, is_fertile: np.ndarray) -> Floats:
     return found
 
 
-def _births(config: Config, generation: int, planned: list[Planned], last: pa.Table | None) -> list[Birth]:
-    """The plan, with ids and with the checkpoints that each individual needs."""
-    rows = (
-        []
-        if last is None
-        else last.select(["id", "weights_sha256", *(f"trait_{n}" for n in config.traits)]).to_pylist()
-    )
+def _keeps_metrics(run: StoredRun, generation: int) -> bool:
+    """Whether an exact copy would be evaluated just as its parent was."""
+    before, now = (run.record.settings_at(number) for number in (generation - 1, generation))
+    return now.rules.elites_keep_metrics and before == now and not now.config.evaluation.resample
+
+
+def _births(
+    run: StoredRun, generation: int, planned: list[Planned], last: pa.Table | None, traits: Sequence[Traits]
+) -> list[Birth]:
+    """The plan, with ids and with the checkpoints that each one needs. `traits` are those of `last`."""
+    config = run.record.settings_at(generation).config
+    rows = [] if last is None else last.select(["id", "weights_sha256"]).to_pylist()
     first_id = rows[-1]["id"] + 1 if rows else 0
     sources = [
-        Parent(generation - 1, slot, row["weights_sha256"], traits=traits_in(row, config.traits))
+        Parent(generation - 1, slot, row["weights_sha256"], traits=traits[slot])
         for slot, row in enumerate(rows)
     ]
+    keeps_metrics = bool(rows) and _keeps_metrics(run, generation)
     heard = None
     if last is not None and config.development.sampled_share:
         is_fertile = individuals.fertility(last, config.selection)
@@ -100,7 +112,17 @@ def _births(config: Config, generation: int, planned: list[Planned], last: pa.Ta
         donors = {rows[donor]["id"]: sources[donor] for donor in one.donor_slots}
         speakers = {rows[heard[slot]]["id"]: sources[heard[slot]]} if heard and one.role != "elite" else {}
         place = first_id + slot, generation, slot
+        is_measured = keeps_metrics and one.role == "elite"
         births.append(
-            Birth(one.role, one.traits, *place, parent, parent_id, donors=donors, speakers=speakers)
+            Birth(
+                one.role,
+                one.traits,
+                *place,
+                parent,
+                parent_id,
+                donors=donors,
+                speakers=speakers,
+                is_measured=is_measured,
+            )
         )
     return births

@@ -21,6 +21,8 @@ from evo.storage import individuals
 from evo.storage.individuals import Row
 from evo.storage.run import StoredRun
 
+_BEFORE_MUTATION = "metric_risk_before_mutation"
+
 
 def resolved_selection(run: StoredRun, config: Config) -> Selection:
     """The config's selection, with the default ceiling filled in: twice the excess of merging everything."""
@@ -33,13 +35,32 @@ def resolved_selection(run: StoredRun, config: Config) -> Selection:
 
 def fitness_under(run: StoredRun, config: Config, generation: pa.Table) -> NDArray[np.float64]:
     """A generation's fitness is a claim about the next, so it follows what a run's config is in that one."""
-    config = config.at(generation["generation"][0].as_py() + 1)
-    breeding = config.breeding(run.record.settings.rules, resolved_selection(run, config))
-    last = candidates(run, config, generation)
+    try:
+        return _fitness(run, config.at(generation["generation"][0].as_py() + 1), generation)
+    except RunFailed as error:
+        raise InputError(str(error)) from error
+
+
+def _fitness(run: StoredRun, following: Config, generation: pa.Table) -> NDArray[np.float64]:
+    breeding = following.breeding(run.record.settings.rules, resolved_selection(run, following))
+    last = candidates(run, following, generation)
     try:
         return plan.fitness(breeding, last)
     except RunFailed as error:
-        raise InputError(f"in generation {generation['generation'][0].as_py()}, {error}") from error
+        raise RunFailed(f"in generation {generation['generation'][0].as_py()}, {error}") from None
+
+
+def _taken_over(births: Sequence[Birth], last: pa.Table | None) -> dict[int, Row]:
+    """By slot: what the elites that are not evaluated have of their parents' rows."""
+    parents = {birth.slot: birth.parent.slot for birth in births if birth.is_measured and birth.parent}
+    if last is None or not parents:
+        return {}
+    kept = [
+        name for name in last.column_names if name.startswith(("risk", "metric_", "partition", "distances"))
+    ]
+    rows = last.select(kept).take(list(parents.values())).to_pylist()
+    # Nothing mutates in an elite.
+    return {slot: row | {_BEFORE_MUTATION: row["risk"]} for slot, row in zip(parents, rows, strict=True)}
 
 
 def as_committed(table: pa.Table, hashes: Sequence[str | None]) -> pa.Table:
@@ -68,13 +89,14 @@ class Rows:
                 f"every individual of generation {births[0].generation} failed, so none can be a parent; "
                 f"{births[0]}: {outcomes[0].error}"
             )
+        sound = [slot for slot in sound if not births[slot].is_measured]
         measured = self._scored([outcomes[slot].measurement for slot in sound])
         if before := [outcome.before_mutation for outcome in outcomes if outcome.before_mutation]:
             for row, earlier in zip(measured, self._scored(before), strict=True):
-                row["metric_risk_before_mutation"] = earlier["risk"]
+                row[_BEFORE_MUTATION] = earlier["risk"]
         schema = self._schema([births[slot] for slot in sound], measured, last)
         unmeasured = {name: math.nan for name in schema.names if name.startswith(("risk", "metric_"))}
-        by_slot = dict(zip(sound, measured, strict=True))
+        by_slot = dict(zip(sound, measured, strict=True)) | _taken_over(births, last)
         scored = [by_slot.get(slot) or unmeasured | {"error": o.error} for slot, o in enumerate(outcomes)]
         homes = islands.of_slots(len(births), self._config.population.islands).tolist()
         traits, era = self._config.traits, eras.number(self._config.eras, births[0].generation)
@@ -92,15 +114,7 @@ class Rows:
                 "time_evaluate": outcome.evaluate_seconds,
             }
         table = self._with_scores(pa.Table.from_pylist(scored, schema), births, outcomes)
-        following = self._run.record.settings_at(births[0].generation + 1)
-        config = following.config
-        chosen = self.selection if config == self._config else resolved_selection(self._run, config)
-        try:
-            fitness = plan.fitness(
-                config.breeding(following.rules, chosen), candidates(self._run, config, table)
-            )
-        except RunFailed as error:
-            raise RunFailed(f"in generation {births[0].generation}, {error}") from None
+        fitness = _fitness(self._run, self._run.record.settings_at(births[0].generation + 1).config, table)
         return table.set_column(table.column_names.index("fitness"), "fitness", pa.array(fitness))
 
     def _with_scores(self, table: pa.Table, births: Sequence[Birth], outcomes: Sequence[Outcome]) -> pa.Table:

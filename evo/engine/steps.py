@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ from evo.storage.run import starting_weights
 
 Step = Callable[[Work], None]
 
+_UNUSED = np.random.default_rng(0)
+"""For a life without steps, which no organism gets."""
+
 
 @dataclass(frozen=True)
 class Steps:
@@ -39,6 +43,8 @@ def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
         mating = config.reproduction
         blends = mating.parents > 1 and mating.rate and mating.method in ("average", "slerp", "crossover")
         return Steps([inspect, donors.warn_of_strangers] if blends else [inspect], [], trains=False)
+    if birth.is_measured:
+        return Steps([copy_parent], [], trains=False)
     before = [build, *_inheritance(birth, config), *_donation(birth, config), move_to_device]
     if birth.role == "winning":
         return Steps(before, [answer], trains=False)
@@ -92,20 +98,27 @@ def inspect(work: Work) -> None:
     work.description = Description(organism.stack_size, own, shared, organism._evo_has_answers)
 
 
+def copy_parent(work: Work) -> None:
+    assert work.birth.parent is not None
+    work.checkpoint = work.source(work.birth.parent).copied()
+    work.measurement = Measurement({}, scores=work.checkpoint.scores)
+
+
 def build(work: Work) -> None:
     """Makes the life: a new model, and the learning rates of the birth's role. An elite has none."""
     birth, config = work.birth, work.organism.config
     if _inheritance(birth, config):
-        work.model = work.builder.blank(work.stream("build"), birth.traits)
+        work.model = work.builder.blank(partial(work.stream, "build"), birth.traits)
     else:  # What is frozen in the base model is shared once that is trained.
         work.model = work.builder.new(work.stream("build"), birth.traits, share=birth.is_individual)
     stage = {"base": config.base, "calibration": config.founders, "founder": config.founders}
     rates = config.learning_rates(stage.get(birth.role), birth.generation, birth.traits)
+    rates = rates[:0] if birth.role == "elite" else rates
     work.life = Life(
         model=work.model.module,
         traits=TraitValues(birth.traits),
-        rng=work.stream("train"),
-        learning_rates=rates[:0] if birth.role == "elite" else rates,
+        rng=work.stream("train") if len(rates) else _UNUSED,
+        learning_rates=rates,
         optimizer_state={},
     )
 
@@ -131,7 +144,9 @@ def start_from_checkpoint(work: Work) -> None:
 
 
 def move_to_device(work: Work) -> None:
-    work.life.model = in_train_mode(work.life.model.to(work.organism.device), work.settings.rules)
+    module, state, device = work.life.model, work.model.state, work.organism.device
+    is_there = state and device.type == "cpu" and all(tensor.is_cpu for tensor in state.values())
+    work.life.model = in_train_mode(module if is_there else module.to(device), work.settings.rules)
 
 
 def confine_to_first_world(work: Work) -> None:
@@ -154,14 +169,13 @@ def _confine(work: Work, chosen: str) -> None:
 def train(stack: Sequence[Work]) -> None:
     """Trains the lives in one call of their organism. All have the same number of steps."""
     first = stack[0]
-    if steps_of(first.birth, first.settings).trains and len(first.life.learning_rates):
-        seed_globals(first.stream("dropout"), first.organism.device)
-        first.organism.train([work.life for work in stack])
-        for work in stack:
-            work.warnings += work.life.warnings
-            work.life.teachers, work.life.speaker = (), None
-        if first.organism.device.type == "cuda":
-            torch.cuda.synchronize()
+    seed_globals(first.stream("dropout"), first.organism.device)
+    first.organism.train([work.life for work in stack])
+    for work in stack:
+        work.warnings += work.life.warnings
+        work.life.teachers, work.life.speaker = (), None
+    if first.organism.device.type == "cuda":
+        torch.cuda.synchronize()
 
 
 def add_noise(work: Work) -> None:
@@ -197,8 +211,12 @@ def take_checkpoint(work: Work) -> None:
     inherited = work.life.optimizer_state if work.organism.config.optimizer.inherit else {}
     with work.storing():
         # The organism's `train` may have given the life another module.
-        checkpoint = work.builder.checkpoint(replace(work.model, module=work.life.model), inherited)
-    work.checkpoint = replace(checkpoint, scores=work.measurement.scores)
+        model = (
+            work.model
+            if work.life.model is work.model.module
+            else replace(work.model, module=work.life.model)
+        )
+        work.checkpoint = work.builder.checkpoint(model, inherited, work.measurement.scores)
 
 
 def share_all_frozen(work: Work) -> None:

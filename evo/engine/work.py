@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from evo.engine.births import Birth, Description, Measurement, Parent
+from evo.engine.births import Birth, Description, Measurement, Outcome, Parent
 from evo.engine.building import Builder, Model
 from evo.engine.checkpoints import Borrow, Checkpoints
 from evo.engine.merging import Method
@@ -38,6 +38,7 @@ class Work:
     warnings: list[str] = field(default_factory=list)
     description: Description | None = None
     answers: list[dict[str, str | None]] = field(default_factory=list)
+    evaluate_seconds: float = 0
     storage_seconds: float = 0
 
     @contextmanager
@@ -58,3 +59,15 @@ class Work:
         """Of the parent or a donor."""
         with self.storing():
             return self.checkpoints.of_source(source, self.borrow)
+
+    def outcome(self, train_seconds: float) -> Outcome:
+        return Outcome(
+            self.measurement,
+            self.before_mutation,
+            train_seconds,
+            self.evaluate_seconds,
+            self.storage_seconds,
+            warnings=self.warnings,
+            description=self.description,
+            answers=self.answers,
+        )

@@ -47,9 +47,12 @@ class Worker:
         )
         outcomes: dict[int, Outcome] = {}
         resources = settings.config.resources
-        with reproducible(self._device, resources.threads, resources.deterministic):
-            for stack in _stacks(births, stack_size):
-                outcomes |= zip((birth.slot for birth in stack), attempt(stack), strict=True)
+        try:
+            with reproducible(self._device, resources.threads, resources.deterministic):
+                for stack in _stacks(births, stack_size):
+                    outcomes |= zip((birth.slot for birth in stack), attempt(stack), strict=True)
+        finally:
+            self.checkpoints.send()
         return [outcomes[birth.slot] for birth in births]
 
     def _develop_stack(
@@ -60,36 +63,30 @@ class Worker:
         stack = [Work(b, organism, settings, builder, merge, self.checkpoints, borrow) for b in births]
         with stack[0].storing():
             self.checkpoints.make_room(births)
+        routes = [steps.steps_of(birth, settings) for birth in births]
         with self._instances.guarding_data(births):
-            for work in stack:
-                self._take(work, steps.steps_of(work.birth, settings).before_training)
+            for work, route in zip(stack, routes, strict=True):
+                self._take(work, route.before_training)
             self._heartbeat()
             if upcoming:
                 self.checkpoints.expect(upcoming, borrow)
-            with naming_failures(self._writer, births), noting_nondeterminism(stack[0].warnings):
-                steps.train(stack)
+            if routes[0].trains and len(stack[0].life.learning_rates):
+                with naming_failures(self._writer, births), noting_nondeterminism(stack[0].warnings):
+                    steps.train(stack)
             seconds = time.perf_counter() - started - sum(work.storage_seconds for work in stack)
-            outcomes = [self._evaluate(work, seconds / len(stack)) for work in stack]
+            for work, route in zip(stack, routes, strict=True):
+                self._evaluate(work, route.after_training)
         for work in stack:
             if work.checkpoint:
-                self.checkpoints.save(
-                    work.birth, work.checkpoint, has_heirs=settings.config.passes_on_weights
-                )
-        return outcomes
+                with work.storing():
+                    has_heirs = settings.config.passes_on_weights
+                    self.checkpoints.save(work.birth, work.checkpoint, has_heirs=has_heirs)
+        return [work.outcome(train_seconds=seconds / len(stack)) for work in stack]
 
-    def _evaluate(self, work: Work, train_seconds: float) -> Outcome:
+    def _evaluate(self, work: Work, chosen: Sequence[Step]) -> None:
         started, storage_before = time.perf_counter(), work.storage_seconds
-        self._take(work, steps.steps_of(work.birth, work.settings).after_training)
-        return Outcome(
-            work.measurement,
-            work.before_mutation,
-            train_seconds,
-            evaluate_seconds=time.perf_counter() - started - (work.storage_seconds - storage_before),
-            storage_seconds=work.storage_seconds,
-            warnings=work.warnings,
-            description=work.description,
-            answers=work.answers,
-        )
+        self._take(work, chosen)
+        work.evaluate_seconds = time.perf_counter() - started - (work.storage_seconds - storage_before)
 
     def _take(self, work: Work, chosen: Sequence[Step]) -> None:
         self._heartbeat()

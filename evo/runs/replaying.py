@@ -85,9 +85,7 @@ def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
         worker = Worker(writer, choose_device(run.config.resources), lambda: None)
         with closing(worker.checkpoints):
             for index, births in enumerate(generations):
-                worker.develop(
-                    Batch([replace(b.located(partial(_as_replayed, hashes)), ticket=b.id) for b in births])
-                )
+                worker.develop(Batch([b.located(partial(_as_replayed, hashes), b.id) for b in births]))
                 stored = worker.checkpoints.stored([birth.id for birth in births]).result()
                 hashes |= {birth.id: one.sha256 for birth, one in zip(births, stored, strict=True)}
                 if index:  # A long line must not fill the disk.
@@ -99,9 +97,8 @@ def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
     """Those of these rows of one generation, and of their ancestors back to stored ones. Oldest first."""
     generation, slots, needed = rows[0]["generation"], {row["slot"] for row in rows}, []
     while slots:
-        settings = run.record.settings_at(generation)
         last = individuals.read_generation(run, generation - 1) if generation else None
-        planned = recorded_births(individuals.read_generation(run, generation), last, settings)
+        planned = recorded_births(run, individuals.read_generation(run, generation), last)
         needed.append([planned[slot] for slot in sorted(slots)])
         parents = {source for birth in needed[-1] for source in birth.sources.values()}
         slots = {

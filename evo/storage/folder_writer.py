@@ -7,8 +7,9 @@ change: there is no moment between a check and an act at which it could have bee
 
 import os
 import shutil
+import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,6 +34,23 @@ class FolderWriter:
                 scratch.write_bytes(contents)
             sync(scratch)
             self._move(scratch, target)
+
+    def create_all(self, files: Mapping[str, bytes]) -> None:
+        """All are on their way to the disk before the first is synced, so that they share one wait for it."""
+        # As text, since making a Path takes as long as writing a small file.
+        targets = [f"{self._root}/{name}" for name in files]
+        with self._scratch(Path(targets[0])) as folder:
+            folder.mkdir()
+            sources = [f"{folder}/{index}" for index in range(len(files))]
+            for source, contents in zip(sources, files.values(), strict=True):
+                _begin_writing(source, contents)
+            for source in sources:
+                sync(source)
+            for source, target in zip(sources, targets, strict=True):
+                try:
+                    os.replace(source, target)  # noqa: PTH105
+                except FileNotFoundError:  # Its folder is new.
+                    self._move(Path(source), Path(target))
 
     def flush(self, prefix: str) -> None:
         with self._scratch(self._root / prefix):
@@ -95,7 +113,18 @@ def write_failure(target: Path, error: Exception) -> RunFailed:
     return kind(f"cannot write {target}: {'the disk is full' if 'No space left' in str(error) else error}")
 
 
-def sync(path: Path) -> None:
+def _begin_writing(path: str, contents: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        while contents:
+            contents = contents[os.write(descriptor, contents) :]
+        if sys.platform == "linux":  # There, this starts the disk's work and does not wait for it.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(descriptor)
+
+
+def sync(path: Path | str) -> None:
     """Make a file's contents, or a folder's list of names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

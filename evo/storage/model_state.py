@@ -58,6 +58,18 @@ def load(model: torch.nn.Module, saved: Tensors, *, extra_state: bool = True) ->
         model.load_state_dict(state, strict=False)
 
 
+def copied(saved: Tensors, state: Tensors) -> bool:
+    """Copies `saved` into the tensors of the same names, if all fits exactly."""
+    if saved.keys() != state.keys() or any(
+        own.shape != saved[name].shape or own.dtype != saved[name].dtype or _is_expanded(own)
+        for name, own in state.items()
+    ):
+        return False
+    with torch.no_grad():
+        torch._foreach_copy_(list(state.values()), [saved[name] for name in state])
+    return True
+
+
 def first_names(state: Mapping[str, Any]) -> dict[str, str]:
     """For each name in a state dict, the first that has the same tensor. Raises TypeError for odd tensors."""
     first: dict[object, str] = {}

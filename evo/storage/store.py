@@ -3,7 +3,7 @@
 A name is a relative path with forward slashes. The names that begin with `prefix/` are said to be under it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -67,6 +67,9 @@ class StoreWriter(Protocol):
 
     def create(self, name: str, contents: Contents) -> None:
         """Write a name once. It is durable after `flush`. If a birth is done twice, either copy may stay."""
+
+    def create_all(self, files: Mapping[str, bytes]) -> None:
+        """As `create` of each, but quicker for many small ones. After an error, any of them may be there."""
 
     def flush(self, prefix: str) -> None:
         """Make durable what any process of this epoch has created under the prefix."""

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
+from safetensors import SafetensorError, TensorSpec, safe_open, serialize, serialize_file
 
 from evo.errors import MOUNT_FAULTS, RunFailed, WorkerFault, error_number
 from evo.rules import LATEST, RULES, Rules
@@ -68,12 +68,13 @@ class Checkpoint:
         shared: Shared | None = None,
         *,
         copy: bool = False,
+        scores: np.ndarray | None = None,
     ) -> Self:
         """Without `copy` it shares memory with a model on the CPU, which must not be trained afterwards."""
         elsewhere = shared.digests if shared else {}
         weights = {n: plain(t, copy) for n, t in model_state.tensors_of(model).items() if n not in elsewhere}
         moments = {name: plain(tensor, copy) for name, tensor in optimizer.items()}
-        return cls(weights, moments, frozenset(weights.keys() & frozen), shared)
+        return cls(weights, moments, frozenset(weights.keys() & frozen), shared, scores)
 
     @classmethod
     def read(cls, path: Path, sha256: str | None = None, shown: object = None) -> Self:
@@ -123,6 +124,18 @@ class Checkpoint:
         taken = {name: common[name] for name in own.shared.digests}
         return cls({**own.weights, **taken}, own.optimizer, own.frozen | taken.keys())
 
+    def copied(self) -> Self:
+        """In memory of its own, so that it may outlive the file that it is mapped from."""
+        weights, optimizer = (
+            {n: t.clone() for n, t in own.items()} for own in (self.weights, self.optimizer)
+        )
+        return replace(
+            self,
+            weights=weights,
+            optimizer=optimizer,
+            scores=None if self.scores is None else self.scores.copy(),
+        )
+
     def split(self) -> tuple["Checkpoint", "Checkpoint | None"]:
         """Of a whole model: itself without its frozen tensors, and the shared file that holds them."""
         if not self.frozen:
@@ -132,18 +145,17 @@ class Checkpoint:
         return Checkpoint(rest, self.optimizer, shared=Shared(common.sha256, common.digests)), common
 
     def write(self, path: Path) -> None:
-        optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
-        by_case = {} if self.scores is None else {scores.TENSOR: torch.tensor(self.scores)}
-        tensors = {name: t.cpu().contiguous() for name, t in {**self.weights, **optimizer, **by_case}.items()}
-        # The call behind safetensors.torch.save_file, whose checks take longer than a small model's write.
-        specs = {
-            name: TensorSpec(
-                dtype=model_state.dtype_name(t), shape=t.shape, data_ptr=t.data_ptr(), data_len=t.nbytes
-            )
-            for name, t in tensors.items()
-        }
-        serialize_file(specs, path, self._metadata())
+        tensors = self._tensors()
+        serialize_file(_specs(tensors), path, self._metadata())
         path.chmod(path.parent.stat().st_mode & 0o666)  # It ignores the umask, and lets only its owner read.
+
+    def encoded(self) -> bytes:
+        """What `write` writes."""
+        tensors = self._tensors()
+        try:
+            return bytes(serialize(_specs(tensors), self._metadata()))
+        except SafetensorError as error:
+            raise RunFailed(f"cannot write a checkpoint: {error}") from error
 
     def load_into(self, model: torch.nn.Module, rules: Rules = RULES[LATEST]) -> None:
         model_state.load(model, self.weights, extra_state=rules.inherits_extra_state)
@@ -167,6 +179,11 @@ class Checkpoint:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.weights.values(), *self.optimizer.values()))
 
+    def _tensors(self) -> Tensors:
+        optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
+        by_case = {} if self.scores is None else {scores.TENSOR: torch.tensor(self.scores)}
+        return {name: t.cpu().contiguous() for name, t in {**self.weights, **optimizer, **by_case}.items()}
+
     def _metadata(self) -> dict[str, str]:
         fields = {"weights_sha256": self.sha256, "optimizer_sha256": _sha256(self.optimizer, {})}
         if self.scores is not None:
@@ -181,8 +198,10 @@ class Checkpoint:
 def plain(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
     """On the CPU, with its elements in order. Without `copy`, the same memory where that holds already."""
     # torch calls one element contiguous whatever its stride, and then cannot view it as bytes.
-    if copy or tensor.numel() < 2:
+    if copy or (tensor.numel() < 2 and tensor.stride() not in ((), (1,))):
         return tensor.detach().resolve_conj().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_conj()):
+        return tensor
     return tensor.detach().cpu().resolve_conj().contiguous()
 
 
@@ -192,7 +211,26 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def digest_of(tensor: torch.Tensor) -> str:
-    return f"{model_state.described(tensor)} {hashlib.sha256(raw_bytes(tensor).numpy().data).hexdigest()}"
+    return f"{model_state.described(tensor)} {hashlib.sha256(_buffer(tensor)).hexdigest()}"
+
+
+def _buffer(tensor: torch.Tensor) -> memoryview:
+    """NumPy takes the usual types in one call."""
+    is_usual = tensor.dtype in (torch.float32, torch.int64, torch.uint8) and tensor.is_contiguous()
+    return (tensor if is_usual and not tensor.requires_grad else raw_bytes(tensor)).numpy().data
+
+
+def _specs(tensors: Tensors) -> dict[str, TensorSpec]:
+    """For the calls behind safetensors.torch.save, whose checks take longer than a small model's write.
+
+    They hold addresses, so the tensors must outlive them.
+    """
+    return {
+        name: TensorSpec(
+            dtype=model_state.dtype_name(t), shape=t.shape, data_ptr=t.data_ptr(), data_len=t.nbytes
+        )
+        for name, t in tensors.items()
+    }
 
 
 def _sha256(tensors: Tensors, digests: Mapping[str, str]) -> str:
@@ -202,5 +240,5 @@ def _sha256(tensors: Tensors, digests: Mapping[str, str]) -> str:
             whole.update(f"{name} {digests[name]}\n".encode())
         else:
             whole.update(f"{name} {model_state.described(tensors[name])}\n".encode())
-            whole.update(raw_bytes(tensors[name]).numpy().data)
+            whole.update(_buffer(tensors[name]))
     return whole.hexdigest()

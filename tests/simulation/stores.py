@@ -24,7 +24,7 @@ class Intercepted:
 class Folder:
     """A crash is a power cut: what was created and not flushed may be gone."""
 
-    CHANGES = ("create", "flush", "replace", "delete", "begin")
+    CHANGES = ("create", "create_all", "flush", "replace", "delete", "begin")
 
     def __init__(self, world, path):
         self.world, self.path, self.plain = world, path, FolderStore(path)
@@ -36,11 +36,11 @@ class Folder:
                 return Intercepted(call(), around)
             process.at("before a call")
             # A synced file that is renamed over a durable one leaves one of the two.
-            is_new = name == "create" and not self.plain.exists(given[0])
+            names = given[:1] if name == "create" else given[0] if name == "create_all" else ()
+            new = {made for made in names if not self.plain.exists(made)}
             answer = call()
-            if is_new:
-                self._unflushed.add(given[0])
-            elif name == "flush":
+            self._unflushed |= new
+            if name == "flush":
                 self._unflushed = {made for made in self._unflushed if made.rpartition("/")[0] != given[0]}
             if name in self.CHANGES:
                 self.world.check()

@@ -10,6 +10,7 @@ from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.runs import verification
 from evo.storage import folder_writer, individuals, retention
+from evo.storage.bucket import store as bucket_store
 from evo.storage.run import StoredRun, weights_of
 from evo.storage.weights import Checkpoint
 from evo.storage.writer import Writer
@@ -29,7 +30,11 @@ def simulate(kind, faults, folder, first_seed=0):
     """Trials from this seed on, until they have had as many faults. Returns those by kind, and the trials."""
     done, seed = World(0, 0).done, first_seed
     # The simulator has its own power cuts, and short files make the first commit of each a common one.
-    with patch.object(folder_writer, "sync", lambda path: None), patch.object(individuals, "BLOCK", 3):
+    with (
+        patch.object(folder_writer, "sync", lambda path: None),
+        patch.object(individuals, "BLOCK", 3),
+        patch.object(bucket_store, "ThreadPoolExecutor", lambda *_: AtOnce()),
+    ):
         while done.total() < faults:
             try:
                 done += Trial(kind, seed, folder / "trial").run()

@@ -29,6 +29,9 @@ class AtOnce(Executor):
     def submit(self, job):
         job()
 
+    def map(self, job, items):
+        return map(job, items)
+
 
 class Simulated:
     def __init__(self, writer):

@@ -6,7 +6,8 @@ import math
 import shutil
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -23,6 +24,7 @@ from evo.storage.scratch import scratch_folder
 from evo.storage.store import Contents
 
 _DOWNLOADING = threading.Lock()
+_PUTS_AT_ONCE = 8
 
 
 class BucketStore:
@@ -133,6 +135,14 @@ class BucketWriter:
                 raise write_failure(file, error) from error
             self._check_epoch(self._bucket)
             self._store.upload(name, file)
+
+    def create_all(self, files: Mapping[str, bytes]) -> None:
+        def create(name: str) -> None:
+            self._check_epoch(self._bucket)
+            self._store.put(name, files[name])
+
+        with ThreadPoolExecutor(_PUTS_AT_ONCE, "saver") as threads:
+            list(threads.map(create, files))
 
     def flush(self, prefix: str) -> None:
         """An object is durable once its write is answered."""

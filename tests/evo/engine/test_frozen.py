@@ -145,7 +145,9 @@ def test_what_is_frozen_is_stored_once_wherever_it_comes_from(tmp_path, monkeypa
 
 def test_a_child_calls_neither_build_nor_the_hash_on_what_is_frozen(tmp_path, monkeypatch):
     hashed, real = [], hashlib.sha256
-    monkeypatch.setattr(hashlib, "sha256", lambda data=b"": hashed.append(len(data)) or real(data))
+    monkeypatch.setattr(
+        hashlib, "sha256", lambda data=b"": hashed.append(memoryview(data).nbytes) or real(data)
+    )
     own.evolved(tmp_path, members("count('built')"), ABOVE, **SETTINGS | {"generations": 10})
     assert (tmp_path / "built").read_text() == "." * 6  # The inspection, two samples and three founders.
     assert hashed.count(80_000) == 1

@@ -114,6 +114,10 @@ class MemoryStore:
         self.unflushed.add(name)
         self.files[name] = file.read_bytes()
 
+    def create_all(self, files):
+        self.unflushed |= files.keys()
+        self.files |= files
+
     def flush(self, prefix):
         self.unflushed -= {name for name in [*self.unflushed] if name.startswith(f"{prefix}/")}
 

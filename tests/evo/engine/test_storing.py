@@ -15,6 +15,7 @@ from evo.engine.devices import deterministic_kernels
 from evo.runs.verification import verify
 from evo.storage import retention
 from evo.storage.folder import FolderStore
+from evo.storage.folder_writer import FolderWriter
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
 from tests import own, support
@@ -34,6 +35,11 @@ def evaluate(self, model, traits):
 PARENTS = {"checkpoint.keep": "parents", "selection.scheme": "truncation", "mutation.weight_sigma": 0.3}
 
 
+def before_each_write(monkeypatch, wait):
+    create_all = FolderWriter.create_all
+    monkeypatch.setattr(FolderWriter, "create_all", lambda *given: (wait(), create_all(*given)))
+
+
 def with_weights(run):
     return {row["id"] for row in support.genealogy(run) if retention.has_weights(StoredRun(run), row)}
 
@@ -46,8 +52,8 @@ def test_a_stuck_disk_holds_the_run_at_one_generation_ahead_or_at_the_bound(
     settings = {"population.size": 4, "generations": 3, "checkpoint.keep_last": 1}
     expected = support.genealogy(own.evolved(tmp_path / "free", COUNTING, **settings))
     run = own.create(tmp_path, COUNTING, **settings, **{"resources.checkpoint_mb": bound})
-    gate, write, done = threading.Event(), Checkpoint.write, tmp_path / "births"
-    monkeypatch.setattr(Checkpoint, "write", lambda *given: gate.wait() and write(*given))
+    gate, done = threading.Event(), tmp_path / "births"
+    before_each_write(monkeypatch, gate.wait)
     with ThreadPoolExecutor() as threads:
         running = threads.submit(evo.evolve, run)
         try:
@@ -70,8 +76,7 @@ def test_a_child_takes_its_parent_from_memory_if_there_is_room(tmp_path, monkeyp
 
 
 def test_an_error_does_not_cost_the_generation_that_is_still_being_stored(tmp_path, monkeypatch):
-    write = Checkpoint.write
-    monkeypatch.setattr(Checkpoint, "write", lambda *given: time.sleep(0.3) or write(*given))
+    before_each_write(monkeypatch, lambda: time.sleep(0.3))
     code = "def train(self, lives): assert lives[0].learning_rates[0] > 0.03"
     run = own.create(tmp_path, code, **{"development.lr_decay": 0.5})
     with pytest.raises(evo.RunFailed, match="generation 1"):
@@ -108,8 +113,7 @@ def test_a_parent_that_is_kept_is_owed(evolved):
 
 @pytest.mark.slow
 def test_status_the_summary_and_the_report_say_where_the_time_went(tmp_path, monkeypatch):
-    write = Checkpoint.write
-    monkeypatch.setattr(Checkpoint, "write", lambda *given: time.sleep(0.1) or write(*given))
+    before_each_write(monkeypatch, lambda: time.sleep(0.1))
     code = """
     def train(self, lives): import time; time.sleep(0.3)
     def evaluate(self, model, traits): import time; time.sleep(0.1); return {"loss": 0}
