@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from evo.corpora.empirical import corpus_ecology
     from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
     from evo.organisms.interface import Distilling, Life, Organism
+    from evo.organisms.stacking.organism import Stacked
     from evo.runs.amending import amend
     from evo.runs.creation import create
     from evo.runs.driver import evolve
@@ -32,6 +33,7 @@ _HOMES = {
     "Life": "organisms.interface",
     "Organism": "organisms.interface",
     "Settings": "settings",
+    "Stacked": "organisms.stacking.organism",
     "amend": "runs.amending",
     "evaluate": "runs.evaluating",
     "compare": "studies.comparison",
@@ -58,6 +60,7 @@ __all__ = [
     "Organism",
     "RunFailed",
     "Settings",
+    "Stacked",
     "amend",
     "compare",
     "corpus_ecology",

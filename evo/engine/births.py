@@ -96,6 +96,8 @@ class Description:
     """What an inspection learns of the organism."""
 
     stack_size: int = 1
+    stack_rows: int = 0
+    """Above 0: each run of so many slots is a stack, which costs as much however few of it are there."""
     own_bytes: int = 0
     """Of each individual's checkpoint."""
     shared_bytes: int = 0

@@ -11,10 +11,10 @@ import torch
 
 from evo.engine import reshaping
 from evo.engine.blueprint import Blueprint, NoBlueprint
-from evo.engine.devices import seed_globals
 from evo.engine.frozen import Checksum, FrozenTensors, checksum, frozen_names
 from evo.engine.saving import LARGE_BYTES
 from evo.organisms.interface import Organism
+from evo.organisms.seeding import seed_globals
 from evo.population.traits import Traits, founder_traits
 from evo.randomness import stream
 from evo.rules import Rules

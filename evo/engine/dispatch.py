@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from evo.config import Config
-from evo.engine.births import Batch, Birth, Developed, Failed, Outcome, Parent, Stored, Workers
+from evo.engine.births import Batch, Birth, Description, Developed, Failed, Outcome, Parent, Stored, Workers
 from evo.engine.lengths import Lengths
 from evo.engine.queue import Queue
 from evo.errors import ParentUnavailable, RunFailed
@@ -68,7 +68,7 @@ class _Running:
 class Dispatcher:
     def __init__(self, workers: Workers, config: Config) -> None:
         self._workers, self._resources, self._clock = workers, config.resources, workers.now
-        self.stack_size = 1
+        self.organism = Description()
         self._spent = dict.fromkeys(WorkerSeconds.model_fields, 0.0)
         self._lengths = Lengths(config.traits)
         self._jobs: dict[int, _Job] = {}
@@ -123,7 +123,7 @@ class Dispatcher:
 
     def _queued(self, jobs: list[_Job]) -> Queue[_Job]:
         ready = set(self._workers.ready())
-        if len(ready) == 1:  # In the order of their slots.
+        if len(ready) == 1 or self.organism.stack_rows:  # In the order of their slots.
             return Queue((job, 1, None) for job in jobs)
         # Siblings stay together, so that a parent is fetched by few workers.
         jobs = sorted(jobs, key=lambda job: job.birth.parent_id or 0)
@@ -153,13 +153,24 @@ class Dispatcher:
             return
         share = math.ceil(births / len(ready))
         rounds = math.ceil(
-            share / max(self.stack_size, int(_BATCH_SECONDS / self._recent_pace) if usual else 1)
+            share / max(self.organism.stack_size, int(_BATCH_SECONDS / self._recent_pace) if usual else 1)
         )
         idle.sort(key=lambda worker: not self._queue.suits(worker))
-        taken = {worker: self._queue.take(worker, math.ceil(share / rounds)) for worker in idle}
+        taken = {worker: self._take(worker, math.ceil(share / rounds)) for worker in idle}
         for worker, jobs in taken.items():
             if jobs := [job for job in jobs if job.is_open]:
                 self._start(worker, jobs, set(ready))
+
+    def _take(self, worker: Hashable, count: int) -> list[_Job]:
+        """About so many, but stacks stay whole."""
+        if not (rows := self.organism.stack_rows):
+            return self._queue.take(worker, count)
+        jobs = self._queue.take(worker, max(count // rows - 1, 0) * rows + 1)
+        while (following := self._queue.peek(worker)) and following.birth.slot // rows == jobs[
+            -1
+        ].birth.slot // rows:
+            jobs += self._queue.take(worker, 1)
+        return jobs
 
     def _start(self, worker: Hashable, jobs: list[_Job], ready: set[Hashable]) -> None:
         lenders: dict[int, Hashable] = {}

@@ -9,10 +9,10 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from evo.engine.births import Parent
-from evo.engine.devices import seed_globals
 from evo.engine.merging import Weights
 from evo.engine.reshaping import overlaid
 from evo.engine.work import Work
+from evo.organisms.seeding import seed_globals
 from evo.storage import model_state
 from evo.storage.model_state import Tensors
 from evo.storage.run import shared_name

@@ -131,7 +131,7 @@ class Loop:
         for message in outcome.warnings:
             self._writer.warn(message)
         assert outcome.description is not None
-        self._dispatcher.stack_size = outcome.description.stack_size
+        self._dispatcher.organism = outcome.description
         disk.announce(self._writer, outcome.description, self._state.generation)
         return outcome.description
 

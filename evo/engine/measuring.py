@@ -10,18 +10,21 @@ import torch
 from evo.corpora.empirical import PREFIX_LENGTHS
 from evo.engine import behaviour
 from evo.engine.births import Measurement
-from evo.engine.devices import seed_globals_with
 from evo.organisms.interface import Organism
+from evo.organisms.seeding import seed_globals_with
 from evo.population.traits import Traits
 from evo.randomness import stream
 
 
-def measure(organism: Organism, model: torch.nn.Module, traits: Traits, generation: int = 0) -> Measurement:
+def measure(
+    organism: Organism, model: torch.nn.Module, traits: Traits, generation: int = 0, reported: Any = None
+) -> Measurement:
+    """`reported` is the model's part of `evaluate_stack`, if it had one."""
     config = organism.config
-    # All who are compared are evaluated on the same random numbers, so equal weights have equal metrics.
-    seed_globals_with(_seed(config.seed, generation if config.evaluation.resample else 0), organism.device)
+    _seed_alike(organism, generation)
     with torch.no_grad():
-        reported = organism.evaluate(model.eval(), traits)
+        if reported is None:
+            reported = organism.evaluate(model.eval(), traits)
         cases, scores = config.selection.sharing, None
         if cases and isinstance(reported, Mapping) and cases in reported:
             scores = _scores(cases, reported[cases])
@@ -37,6 +40,21 @@ def measure(organism: Organism, model: torch.nn.Module, traits: Traits, generati
             return Measurement(metrics, scores=scores)
         averages = [mean_predictions(organism, model, world) for world in organism.worlds]
     return Measurement(metrics, behaviour.distances(averages), scores)
+
+
+def evaluate_stack(
+    organism: Organism, models: Mapping[int, torch.nn.Module], generation: int
+) -> list[Mapping[str, Any]]:
+    """`models` are by slot."""
+    _seed_alike(organism, generation)
+    with torch.no_grad():
+        return organism._evo_evaluate_stack({slot: model.eval() for slot, model in models.items()})
+
+
+def _seed_alike(organism: Organism, generation: int) -> None:
+    """All who are compared are evaluated on the same random numbers, so equal weights have equal metrics."""
+    config = organism.config
+    seed_globals_with(_seed(config.seed, generation if config.evaluation.resample else 0), organism.device)
 
 
 @lru_cache(1)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evo.config import Config
+from evo.config import Config, differences
 from evo.engine.births import Birth, Parent
 from evo.population import plan
 from evo.population.plan import Candidates, Planned
@@ -18,6 +18,7 @@ from evo.storage.run import StoredRun
 
 SCORES = "scores"
 """A column that a generation has from its evaluation until its commit."""
+_BOOKKEEPING = ("generations", "stopping.", "checkpoint.", "resources.", "eras")
 
 
 def births_after(
@@ -83,7 +84,10 @@ def _scores(run: StoredRun, last: pa.Table, is_fertile: np.ndarray) -> Floats:
 def _keeps_metrics(run: StoredRun, generation: int) -> bool:
     """Whether an exact copy would be evaluated just as its parent was."""
     before, now = (run.record.settings_at(number) for number in (generation - 1, generation))
-    return now.rules.elites_keep_metrics and before == now and not now.config.evaluation.resample
+    if not now.rules.elites_keep_metrics or now.config.evaluation.resample or before.code != now.code:
+        return False
+    changed = () if before.config == now.config else differences(before.config, now.config)
+    return all(key.startswith(_BOOKKEEPING) for key in changed)
 
 
 def _births(

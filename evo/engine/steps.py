@@ -11,12 +11,12 @@ from torch.nn.parameter import is_lazy
 from evo.config import Config
 from evo.engine import donors
 from evo.engine.births import Birth, Description, Measurement
-from evo.engine.devices import seed_globals
 from evo.engine.inspection import inspect_organism
-from evo.engine.measuring import calibrated_tau, measure
+from evo.engine.measuring import calibrated_tau, evaluate_stack, measure
 from evo.engine.work import Work
 from evo.errors import RunFailed
 from evo.organisms.interface import Life, in_train_mode
+from evo.organisms.seeding import seed_globals
 from evo.population.traits import TraitValues
 from evo.randomness import stream
 from evo.storage.record import GenerationSettings
@@ -35,6 +35,14 @@ class Steps:
     before_training: Sequence[Step]
     after_training: Sequence[Step]
     trains: bool = True
+
+    def between_evaluations(self) -> list[list[Step]]:
+        """`after_training`, cut before each evaluation."""
+        parts: list[list[Step]] = [[]]
+        for step in self.after_training:
+            parts += [[]] if step is evaluate else []
+            parts[-1].append(step)
+        return parts
 
 
 def steps_of(birth: Birth, settings: GenerationSettings) -> Steps:
@@ -83,7 +91,7 @@ def inspect(work: Work) -> None:
     organism, config = work.organism, work.organism.config
     # Where the founders share what `build` gives, it is stored here, and not by every worker at once.
     given = bool(config.founders.checkpoints) or config.population.inherit == "base"
-    work.description = Description(organism.stack_size)
+    work.description = Description(organism.stack_size, organism._evo_stack_rows)
     try:
         module = work.builder.new(work.stream("build"), work.birth.traits, share=not given).module
         module.state_dict()
@@ -95,7 +103,9 @@ def inspect(work: Work) -> None:
     own, shared = work.builder.sizes(module, all_shared=given)
     if config.optimizer.inherit:  # As for Adam.
         own += 2 * sum(p.nbytes for p in module.parameters() if p.requires_grad and not is_lazy(p))
-    work.description = Description(organism.stack_size, own, shared, organism._evo_has_answers)
+    work.description = replace(
+        work.description, own_bytes=own, shared_bytes=shared, has_answers=organism._evo_has_answers
+    )
 
 
 def copy_parent(work: Work) -> None:
@@ -120,6 +130,8 @@ def build(work: Work) -> None:
         rng=work.stream("train") if len(rates) else _UNUSED,
         learning_rates=rates,
         optimizer_state={},
+        generation=birth.generation,
+        slot=birth.slot,
     )
 
 
@@ -189,9 +201,19 @@ def add_noise(work: Work) -> None:
 
 
 def evaluate(work: Work) -> None:
+    birth = work.birth
     work.measurement = measure(
-        work.organism, work.life.model, TraitValues(work.birth.traits), work.birth.generation
+        work.organism, work.life.model, TraitValues(birth.traits), birth.generation, work.reported
     )
+
+
+def evaluate_together(stack: Sequence[Work]) -> None:
+    """The part of `evaluate` that a stack does as one."""
+    models = {work.birth.slot: work.life.model for work in stack}
+    for work, reported in zip(
+        stack, evaluate_stack(stack[0].organism, models, stack[0].birth.generation), strict=True
+    ):
+        work.reported = reported
 
 
 def keep_as_before_mutation(work: Work) -> None:

@@ -1,9 +1,10 @@
 """A birth under way, as its steps see it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,8 @@ class Work:
     life: Life = field(init=False)
     """Made by `build`, as the model is."""
     measurement: Measurement = field(default_factory=lambda: Measurement({}))
+    reported: Mapping[str, Any] | None = None
+    """By the evaluation of its stack."""
     before_mutation: Measurement | None = None
     checkpoint: Checkpoint | None = None
     """What is handed over to be stored."""

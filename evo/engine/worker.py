@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from itertools import groupby, zip_longest
 
 import torch
 
@@ -16,6 +17,7 @@ from evo.engine.failures import ON_ERROR, naming_failures
 from evo.engine.instances import Instances
 from evo.engine.steps import Step
 from evo.engine.work import Work
+from evo.organisms.interface import Organism
 from evo.storage.record import GenerationSettings
 from evo.storage.writer import Writer
 
@@ -40,7 +42,7 @@ class Worker:
         """
         record, births, first = self._writer.run.record, batch.births, batch.births[0]
         settings = record.settings_at(first.generation if first.is_individual else first.before)
-        stack_size = self._instances.under(settings).stack_size
+        organism = self._instances.under(settings)
         attempt = partial(
             ON_ERROR[settings.config.development.on_error],
             partial(self._develop_stack, settings, borrow, batch.upcoming),
@@ -49,7 +51,7 @@ class Worker:
         resources = settings.config.resources
         try:
             with reproducible(self._device, resources.threads, resources.deterministic):
-                for stack in _stacks(births, stack_size):
+                for stack in _stacks(births, organism):
                     outcomes |= zip((birth.slot for birth in stack), attempt(stack), strict=True)
         finally:
             self.checkpoints.send()
@@ -74,8 +76,11 @@ class Worker:
                 with naming_failures(self._writer, births), noting_nondeterminism(stack[0].warnings):
                     steps.train(stack)
             seconds = time.perf_counter() - started - sum(work.storage_seconds for work in stack)
-            for work, route in zip(stack, routes, strict=True):
-                self._evaluate(work, route.after_training)
+            if organism._evo_evaluates_stacks:
+                self._evaluate_together(stack, routes)
+            else:
+                for work, route in zip(stack, routes, strict=True):
+                    self._evaluate(work, route.after_training)
         for work in stack:
             if work.checkpoint:
                 with work.storing():
@@ -83,10 +88,26 @@ class Worker:
                     self.checkpoints.save(work.birth, work.checkpoint, has_heirs=has_heirs)
         return [work.outcome(train_seconds=seconds / len(stack)) for work in stack]
 
+    def _evaluate_together(self, stack: Sequence[Work], routes: Sequence[steps.Steps]) -> None:
+        """Each takes its steps up to its next evaluation, and waits there for the others."""
+        for turn, parts in enumerate(zip_longest(*(route.between_evaluations() for route in routes))):
+            going = [(work, part) for work, part in zip(stack, parts, strict=True) if part is not None]
+            started = time.perf_counter()
+            if turn:
+                with (
+                    naming_failures(self._writer, [work.birth for work, _ in going]),
+                    noting_nondeterminism(stack[0].warnings),
+                ):
+                    steps.evaluate_together([work for work, _ in going])
+            each = (time.perf_counter() - started) / len(going)
+            for work, part in going:
+                work.evaluate_seconds += each
+                self._evaluate(work, part)
+
     def _evaluate(self, work: Work, chosen: Sequence[Step]) -> None:
         started, storage_before = time.perf_counter(), work.storage_seconds
         self._take(work, chosen)
-        work.evaluate_seconds = time.perf_counter() - started - (work.storage_seconds - storage_before)
+        work.evaluate_seconds += time.perf_counter() - started - (work.storage_seconds - storage_before)
 
     def _take(self, work: Work, chosen: Sequence[Step]) -> None:
         self._heartbeat()
@@ -95,10 +116,14 @@ class Worker:
                 step(work)
 
 
-def _stacks(births: Sequence[Birth], stack_size: int) -> Iterator[list[Birth]]:
-    """Births that train together, in stacks of even size. Elites do not train."""
+def _stacks(births: Sequence[Birth], organism: Organism) -> Iterator[list[Birth]]:
+    """Births that train together: as the organism fixes them, or in stacks of even size. Elites do not."""
     yield from ([birth] for birth in births if birth.role == "elite")
     training = [birth for birth in births if birth.role != "elite"]
-    count = math.ceil(len(training) / stack_size)
+    if rows := organism._evo_stack_rows:
+        training.sort(key=lambda birth: birth.slot)
+        yield from (list(stack) for _, stack in groupby(training, lambda birth: birth.slot // rows))
+        return
+    count = math.ceil(len(training) / organism.stack_size)
     for index in range(count):
         yield training[len(training) * index // count : len(training) * (index + 1) // count]

@@ -40,6 +40,8 @@ class Life:
     """With `reproduction.method = "distil"`: the donors' models, frozen and in eval mode."""
     speaker: Any = None
     """With `development.sampled_share`: the model whose text this life trains on, frozen and in eval mode."""
+    generation: int = 0
+    slot: int = 0
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,7 @@ class Organism:
     def train(self, lives: Sequence[Life]) -> None:
         """Train each model in place. All the lives of a call have the same number of steps."""
         for life in lives:
-            optimizer = optimizers.managed(
-                self.optimizer, life.model, life.traits, self.config, self._evo_rules
-            )
+            optimizer = self._evo_optimizer(life)
             optimizer.restore(life.optimizer_state)
             for rate in life.learning_rates:
                 optimizer.step(float(rate), partial(_backward, self, life))
@@ -180,6 +180,22 @@ class Organism:
         """For `evoctl export`: write the model in a format of its own and return True, or return False."""
         return False
 
+    def _evo_optimizer(self, life: Life) -> optimizers.UniformOptimizer:
+        return optimizers.managed(self.optimizer, life.model, life.traits, self.config, self._evo_rules)
+
+    @property
+    def _evo_stack_rows(self) -> int:
+        """Above 0: each run of so many slots is a stack, and `train` gets lives of one stack alone."""
+        return 0
+
+    @property
+    def _evo_evaluates_stacks(self) -> bool:
+        return False
+
+    def _evo_evaluate_stack(self, models: Mapping[int, Any]) -> list[Mapping[str, Any]]:
+        """What `evaluate` would return for each model. They are by slot, and of one stack."""
+        raise NotImplementedError
+
     @property
     def _evo_is_shaped(self) -> bool:
         """Whether `build` gets an individual's traits."""
@@ -192,6 +208,12 @@ class Organism:
             if self._evo_is_shaped
             else build()
         )
+
+    def _evo_check(self) -> None:
+        """`check`, with what a base class of ours has to check whatever its subclass does."""
+        if self._evo_stack_rows and self._evo_is_shaped:
+            raise InputError("build(traits) may give models that cannot be stacked: set stack_size = 1")
+        self.check()
 
     def _evo_adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
         """Each of `founders.checkpoints`, as a state dict of what `build` makes."""

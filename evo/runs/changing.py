@@ -43,7 +43,7 @@ def changed_config(
     with blaming(f"the organism {new.organism} could not check its settings", run.code):
         rules = run.record.settings.rules
         in_each_era(
-            new, lambda own: loading.instance(kind, own, run.data, torch.device("cpu"), rules).check()
+            new, lambda own: loading.instance(kind, own, run.data, torch.device("cpu"), rules)._evo_check()
         )
     for key in sorted(fingerprint.mentioned(kind, "prepare") & old.task.keys() & new.task.keys()):
         if old.task[key] != new.task[key]:

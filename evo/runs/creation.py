@@ -12,7 +12,7 @@ from ecology import InputError
 from evo.config import Config, differences
 from evo.corpora.files import digest
 from evo.corpora.mixing import CorpusSettings
-from evo.engine.devices import reproducible, seed_globals
+from evo.engine.devices import reproducible
 from evo.errors import warn
 from evo.locations import Located, Location, located
 from evo.organisms import loading
@@ -20,6 +20,7 @@ from evo.organisms.blame import blaming
 from evo.organisms.huggingface.settings import HuggingFaceSettings
 from evo.organisms.interface import Organism
 from evo.organisms.preparing import prepare
+from evo.organisms.seeding import seed_globals
 from evo.population import selection
 from evo.randomness import stream
 from evo.runs import identity
@@ -109,11 +110,12 @@ def _fill(draft: StoredRun, definition: Definition) -> None:
     with definition.preparing() as packed:
         write_files(draft.code, packed.files)
         organism = prepared(definition.organism, config, draft.data)
-    organism.check()
+    organism._evo_check()
     if config.eras:
         rules = draft.record.settings.rules
         in_each_era(
-            config, lambda own: loading.instance(definition.organism, own, draft.data, _CPU, rules).check()
+            config,
+            lambda own: loading.instance(definition.organism, own, draft.data, _CPU, rules)._evo_check(),
         )
     with reproducible(_CPU, config.resources.threads):
         seed_globals(stream(config.seed, "starting weights"), _CPU)

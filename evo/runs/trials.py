@@ -1,23 +1,26 @@
 """The trials of `evoctl check` on single models: is each stage repeatable, and does each trait matter?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from evo.engine.births import Measurement
-from evo.engine.devices import seed_globals
 from evo.engine.measuring import measure
 from evo.organisms.blame import described
 from evo.organisms.interface import Life, Organism, in_train_mode, parts_kept_in_eval_mode
 from evo.organisms.loading import give_functions, open_organism
+from evo.organisms.seeding import seed_globals
 from evo.population.traits import Traits, TraitValues, traits_in
 from evo.randomness import stream
+from evo.runs.stacking_trial import stacking
 from evo.storage import retention
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
 
 _CHOICES_TRIED = 8
+_TIMED_STEPS = 10
 _SEEDED = (
     "Draw only from the rng that you are given, or from the global generators of torch, NumPy and Python, "
     "and change nothing on the organism or in its module"
@@ -33,6 +36,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     """Of one individual."""
+    stacking: str | None = None
+    """Whether the model can be stacked, and what that gains."""
 
 
 class Problem(Exception):
@@ -74,6 +79,14 @@ class Trials:
                 f"these parts train in eval mode, as build() left them: {', '.join(outermost)}"
             )
         findings.notes += self._idle_traits()
+        findings.stacking = stacking(
+            organism := self._opened(), partial(self._timed_life, organism), self._run.code
+        )
+
+    def _timed_life(self, organism: Organism, slot: int) -> Life:
+        """With steps enough that making a stack takes little of their time."""
+        life = self._life(self._built(organism), self._traits, slot)
+        return replace(life, learning_rates=life.learning_rates[:1].repeat(_TIMED_STEPS))
 
     def _opened(self) -> Organism:
         return give_functions(open_organism(self._run, self._device), [self._run.code])
@@ -126,26 +139,20 @@ class Trials:
     def _trained(
         self, organism: Organism, model: torch.nn.Module | None = None, traits: Traits | None = None
     ) -> torch.nn.Module:
-        config, traits = self._config, self._traits if traits is None else traits
+        traits = self._traits if traits is None else traits
         model = self._built(organism, traits=traits) if model is None else model
-        rates = max(
-            (config.learning_rates(stage, born, traits) for stage, born in ((None, 1), (config.founders, 0))),
-            key=len,
-        )
-        seed_globals(stream(config.seed, "dropout"), organism.device)
-        if len(rates):
-            organism.train(
-                [
-                    Life(
-                        in_train_mode(model, self._run.record.settings.rules),
-                        traits,
-                        stream(config.seed, "train"),
-                        rates,
-                        {},
-                    )
-                ]
-            )
+        life = self._life(model, traits)
+        seed_globals(stream(self._config.seed, "dropout"), organism.device)
+        if len(life.learning_rates):
+            organism.train([life])
         return model
+
+    def _life(self, model: torch.nn.Module, traits: Traits, slot: int = 0) -> Life:
+        config = self._config
+        stages = (None, 1), (config.founders, 0)
+        rates = max((config.learning_rates(stage, born, traits) for stage, born in stages), key=len)
+        model = in_train_mode(model, self._run.record.settings.rules)
+        return Life(model, traits, stream(config.seed, "train", 0, slot), rates, {}, slot=slot)
 
 
 def _hash(model: torch.nn.Module) -> str:

@@ -14,13 +14,14 @@ from evo.config import Config
 from evo.corpora.files import world_files
 from evo.corpora.mixing import CorpusSettings
 from evo.engine import behaviour
-from evo.engine.devices import reproducible, seed_globals
+from evo.engine.devices import reproducible
 from evo.engine.measuring import mean_predictions
 from evo.engine.state import LoopState
 from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.organisms.loading import open_organism
+from evo.organisms.seeding import seed_globals
 from evo.population.selection import Selection
 from evo.population.traits import TraitValues, traits_in
 from evo.randomness import stream

@@ -23,6 +23,8 @@ def check(config: ConfigArgument, overrides: Overrides = None, as_json: JsonFlag
             typer.echo(f"ok: {line}")
         for line in findings.notes:
             typer.echo(f"note: {line}")
+        if findings.stacking:
+            typer.echo(f"stacking: {findings.stacking}")
         metrics = ", ".join(f"{name} = {shown(value)}" for name, value in findings.metrics.items())
         ready = f"{findings.organism} is ready to run. After a few steps: {metrics}"
         typer.echo(f"problem: {findings.problem}" if findings.problem else ready)

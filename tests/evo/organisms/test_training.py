@@ -10,8 +10,8 @@ from torch import nn
 
 import evo
 from evo.config import Config
-from evo.engine.devices import seed_globals
 from evo.organisms.optimizers import AuthorsOptimizer
+from evo.organisms.seeding import seed_globals
 from evo.randomness import stream
 from tests import own, support
 

@@ -1,0 +1,1 @@
+"""Training and evaluating several of a user's ordinary modules as one, with `torch.func`."""

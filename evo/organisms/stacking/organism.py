@@ -1,0 +1,171 @@
+"""The base class for a model that trains in stacks."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from evo.organisms.interface import Life, Organism
+from evo.organisms.seeding import seed_globals, seed_globals_with
+from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack, stackable_kernels
+from evo.organisms.stacking.updates import FusedAdamW, OwnOptimizers
+from evo.population.traits import Traits, TraitValues, founder_traits
+from evo.randomness import stream
+
+
+class Stacked(Organism):
+    """Subclass this with `build`, `draw_batch`, `batch_loss`, and `evaluation_batches` or `evaluate`.
+
+    Neighbouring slots then train as one model. A batch is an array or a tensor, or several in tuples, lists
+    and dicts. It reaches `batch_loss` as tensors on the worker's device.
+    """
+
+    stack_size: int = 10
+    """The most individuals in a stack. With 1, each trains alone and without `torch.func`."""
+
+    def draw_batch(self, traits: Traits, rng: np.random.Generator) -> Any:
+        """One step's, with the same shapes every time. A trait that the loss needs goes into it."""
+        raise NotImplementedError(f"{type(self).__name__} must define draw_batch(self, traits, rng)")
+
+    def batch_loss(self, model: Any, batch: Any) -> Tensor:
+        """It runs under `torch.func.vmap`, so it cannot branch on a tensor's values."""
+        raise NotImplementedError(f"{type(self).__name__} must define batch_loss(self, model, batch)")
+
+    def evaluation_batches(self) -> Iterable[Any]:
+        """The same for all individuals. Their shapes may differ."""
+        raise NotImplementedError(f"{type(self).__name__} must define evaluation_batches(self) or evaluate")
+
+    def batch_metrics(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
+        """Each is one number, or one for each example. A metric is the mean of all that the batches give."""
+        return {"loss": self.batch_loss(model, batch)}
+
+    def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> Tensor:
+        return self.batch_loss(model, self._evo_moved(self.draw_batch(traits, rng)))
+
+    def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
+        batches = map(self._evo_moved, self.evaluation_batches())
+        parts = [
+            {name: torch.as_tensor(v)[None] for name, v in self.batch_metrics(model, b).items()}
+            for b in batches
+        ]
+        return self._evo_averaged(parts, 0)
+
+    def train(self, lives: Sequence[Life]) -> None:
+        for life in lives:
+            if life.teachers and self._evo_stack_rows:
+                seed_globals(stream(self.config.seed, "dropout", life.generation, life.slot), self.device)
+            if life.teachers or not self._evo_stack_rows:
+                super().train([life])
+        if self._evo_stack_rows and (stacked := [life for life in lives if not life.teachers]):
+            self._evo_train_stack(
+                {life.slot % self._evo_stack_rows: life for life in stacked}, self._evo_stack_rows
+            )
+
+    @property
+    def _evo_stack_rows(self) -> int:
+        size = self.config.population.size
+        return math.ceil(size / math.ceil(size / self.stack_size)) if self.stack_size > 1 else 0
+
+    @property
+    def _evo_evaluates_stacks(self) -> bool:
+        return self._evo_stack_rows > 0 and type(self).evaluate is Stacked.evaluate
+
+    def _evo_evaluate_stack(self, models: Mapping[int, Any]) -> list[Mapping[str, Any]]:
+        rows, parts = self._evo_stack_rows, []
+        stack = Stack({slot % rows: model for slot, model in models.items()}, rows)
+        with stackable_kernels():
+            for batch in map(self._evo_moved, self.evaluation_batches()):
+                with blaming_the_stack(partial(self.batch_metrics, next(iter(models.values())), batch)):
+                    parts.append(stack.call(self.batch_metrics, batch, "same"))
+                self.heartbeat()
+        return [self._evo_averaged(parts, row) for row in stack.models]
+
+    def _evo_train_stack(self, lives: Mapping[int, Life], rows: int) -> None:
+        """`lives` are by row."""
+        config, first = self.config, next(iter(lives.values()))
+        stack = Stack({row: life.model for row, life in lives.items()}, rows)
+        updates = (
+            FusedAdamW(stack, lives, config.optimizer)
+            if type(self).optimizer is Organism.optimizer
+            else OwnOptimizers(stack, lives, config.optimizer, self._evo_optimizer)
+        )
+        shapes = self._evo_batch_shapes
+        # The global generators are seeded anew for each draw, so that none depends on who else is there.
+        seeds = {row: _seed(config.seed, "draws", life.generation, life.slot) for row, life in lives.items()}
+        dropout = _seed(config.seed, "stack dropout", first.generation, first.slot // rows)
+        with stackable_kernels():
+            for step in range(len(first.learning_rates)):
+                drawn = {}
+                for row, life in lives.items():
+                    seed_globals_with(seeds[row] + step, self.device)
+                    drawn[row], structure = _leaves(self.draw_batch(life.traits, life.rng), shapes)
+                filled = zip(*(drawn.get(row) or drawn[min(drawn)] for row in range(rows)), strict=True)
+                batch = structure.unflatten([torch.stack(parts).to(self.device) for parts in filled])
+                seed_globals_with(dropout + step, self.device)
+                with blaming_the_stack(partial(self._evo_try_alone, lives, batch)):
+                    losses = stack.call(self.batch_loss, batch, "different")
+                if losses.numel() != rows:
+                    raise TypeError(f"batch_loss() must return one number, not {list(losses.shape[1:])}")
+                # The sum, so that a row's gradient is that of its own loss.
+                updates.step(step, torch.autograd.grad(losses.sum(), stack.leaves, allow_unused=True))
+                self.heartbeat()
+        updates.finish()
+
+    def _evo_try_alone(self, lives: Mapping[int, Life], batch: Any) -> None:
+        for row, life in lives.items():
+            self.batch_loss(life.model, pytree.tree_map(itemgetter(row), batch))
+
+    @cached_property
+    def _evo_batch_shapes(self) -> list[object]:
+        """Of the first founder's, so that whether a batch fits does not depend on its stack."""
+        config = self.config
+        seed_globals(stream(config.seed, "draws"), self.device)
+        traits = TraitValues(founder_traits(config.traits, config.seed, slot=0))
+        return _shapes(_leaves(self.draw_batch(traits, stream(config.seed, "shapes")))[0])
+
+    def _evo_moved(self, batch: Any) -> Any:
+        return pytree.tree_map(lambda part: _tensor(part).to(self.device), batch)
+
+    def _evo_averaged(self, parts: Sequence[Mapping[str, Tensor]], row: int) -> dict[str, Tensor]:
+        if not parts:
+            raise ValueError("evaluation_batches() gave no batch")
+        joined = {
+            name: torch.cat([part[name][row].flatten() for part in parts]).cpu().double() for name in parts[0]
+        }
+        return {
+            name: own if name == self.config.selection.sharing else own.mean() for name, own in joined.items()
+        }
+
+
+def _seed(seed: int, purpose: str, generation: int, slot: int) -> int:
+    return int(stream(seed, purpose, generation, slot).integers(2**62))
+
+
+def _tensor(part: Any) -> Tensor:
+    """An array is copied, as torch takes neither a read-only one nor one that runs backwards."""
+    if isinstance(part, np.ndarray):
+        return torch.from_numpy(part.copy())
+    try:
+        return torch.as_tensor(part)
+    except (TypeError, RuntimeError, ValueError):
+        raise TypeError(
+            f"a batch may hold arrays, tensors and numbers, not a {type(part).__name__}"
+        ) from None
+
+
+def _shapes(tensors: Sequence[Tensor]) -> list[object]:
+    return [(tensor.dtype, tensor.shape) for tensor in tensors]
+
+
+def _leaves(batch: Any, shapes: list[object] | None = None) -> tuple[list[Tensor], pytree.TreeSpec]:
+    parts, structure = pytree.tree_flatten(batch)
+    tensors = [_tensor(part) for part in parts]
+    if shapes is not None and _shapes(tensors) != shapes:
+        raise Unstackable("draw_batch() does not always give the same shapes and types: pad its batches")
+    return tensors, structure

@@ -1,0 +1,137 @@
+"""The optimiser's step for each row of a stack."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from evo.config import Optimizer
+from evo.organisms import optimizers
+from evo.organisms.interface import Life
+from evo.organisms.stacking.stack import Stack
+from evo.storage import nested
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+Gradients = Sequence[Tensor | None]
+"""Of the stack's leaves. None for one that the loss does not depend on."""
+
+
+class FusedAdamW:
+    """The default optimiser, in one call for each row. Its state is stored as torch's AdamW's is."""
+
+    def __init__(self, stack: Stack, lives: Mapping[int, Life], adam: Optimizer) -> None:
+        self._stack, self._lives, self._adam = stack, lives, adam
+        self._gradients, self._moments = (
+            torch.zeros_like(stack.weights),
+            stack.weights.new_zeros(2, *stack.weights.shape),
+        )
+        self._steps = torch.zeros(len(stack.weights), device=stack.weights.device)
+        self._parts, self._used = stack.views(self._gradients), [False] * len(stack.trained)
+        self._rows = {
+            row: [[table[row]] for table in (stack.weights, self._gradients, *self._moments, self._steps)]
+            for row in lives
+        }
+        self._decays = {
+            row: life.traits.get("weight_decay", adam.weight_decay) for row, life in lives.items()
+        }
+        self._before = stack.weights.clone() if any(self._decays.values()) or adam.inherit else stack.weights
+        for row, life in lives.items():
+            self._restore(row, life.optimizer_state)
+
+    def step(self, step: int, gradients: Gradients) -> None:
+        adam = self._adam
+        for index, (part, gradient) in enumerate(zip(self._parts, gradients, strict=True)):
+            if gradient is not None:
+                part.copy_(gradient)
+                self._used[index] = True
+            elif self._used[index]:
+                part.zero_()
+        if adam.clip_norm:
+            self._gradients *= (adam.clip_norm / (self._gradients.norm(dim=1, keepdim=True) + 1e-6)).clamp(
+                max=1
+            )
+        self._steps += 1
+        for row, (weights, own, first, second, steps) in self._rows.items():
+            # The kernel behind torch.optim.AdamW(fused=True), whose Python costs more than a small step.
+            torch._fused_adamw_(
+                weights, own, first, second, [], steps,
+                lr=float(self._lives[row].learning_rates[step]), beta1=adam.betas[0], beta2=adam.betas[1],
+                eps=adam.eps, weight_decay=self._decays[row], amsgrad=False, maximize=False,
+            )  # fmt: skip
+
+    def finish(self) -> None:
+        """As in torch, a parameter that never had a gradient neither decays nor has a state."""
+        stack = self._stack
+        for now, before, is_used in zip(
+            stack.views(stack.weights), stack.views(self._before), self._used, strict=True
+        ):
+            if not is_used:
+                now.copy_(before)
+        stack.hand_back()
+        for row, life in self._lives.items():
+            life.optimizer_state = self._state(row) if self._adam.inherit else {}
+
+    def _restore(self, row: int, saved: optimizers.State) -> None:
+        for name, *moments in (
+            zip(self._stack.trained, *map(self._stack.views, self._moments[:, row]), strict=True)
+            if saved
+            else ()
+        ):
+            if nested.holds(saved, key := f"AdamW/{name}"):
+                state = nested.unpacked(key, saved)
+                self._steps[row] = max(float(self._steps[row]), float(state["step"]))
+                for moment, own in zip(_MOMENTS, moments, strict=True):
+                    own.copy_(state[moment])
+
+    def _state(self, row: int) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        moments = map(self._stack.views, self._moments[:, row])
+        for name, is_used, *own in zip(self._stack.trained, self._used, *moments, strict=True):
+            if is_used:
+                state = zip(("step", *_MOMENTS), (self._steps[row], *own), strict=True)
+                found |= nested.packed(f"AdamW/{name}", {key: tensor.clone() for key, tensor in state})
+        return found
+
+
+class OwnOptimizers:
+    """The user's optimiser for each life. Meanwhile its model's parameters are views of its row."""
+
+    def __init__(
+        self,
+        stack: Stack,
+        lives: Mapping[int, Life],
+        adam: Optimizer,
+        manage: Callable[[Life], optimizers.UniformOptimizer],
+    ) -> None:
+        self._stack, self._lives, self._adam = stack, lives, adam
+        self._parameters = {
+            row: [life.model.get_parameter(n) for n in stack.trained] for row, life in lives.items()
+        }
+        self._own_memory = [(p, p.data) for parameters in self._parameters.values() for p in parameters]
+        for row, parameters in self._parameters.items():
+            for parameter, view in zip(parameters, stack.views(stack.weights[row]), strict=True):
+                parameter.data = view
+        self._optimizers = {row: manage(life) for row, life in lives.items()}
+        for row, life in lives.items():
+            self._optimizers[row].restore(life.optimizer_state)
+
+    def step(self, step: int, gradients: Gradients) -> None:
+        by_row = [None if gradient is None else gradient.unbind() for gradient in gradients]
+        for row, optimizer in self._optimizers.items():
+            optimizer.step(float(self._lives[row].learning_rates[step]), partial(self._give, row, by_row))
+
+    def finish(self) -> None:
+        for parameter, memory in self._own_memory:
+            parameter.data = memory
+        self._stack.hand_back()
+        for row, life in self._lives.items():
+            life.warnings += self._optimizers[row].warnings()
+            life.optimizer_state = self._optimizers[row].state() if self._adam.inherit else {}
+
+    def _give(self, row: int, gradients: Sequence[Sequence[Tensor] | None]) -> None:
+        for parameter, gradient in zip(self._parameters[row], gradients, strict=True):
+            # A copy, as autograd may give two parameters one tensor, and fused kernels assume their strides.
+            parameter.grad = gradient[row].clone(memory_format=torch.contiguous_format) if gradient else None
+        if self._adam.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters[row], self._adam.clip_norm)

@@ -1,0 +1,247 @@
+"""evo.Stacked: a stack does what its lives would do alone, whoever else is in it."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import evo
+from evo.engine import worker
+from evo.engine.worker import Worker
+from evo.storage import scores
+from evo.storage.run import StoredRun
+from evo.storage.weights import Checkpoint
+from tests import own, support
+
+ABOVE = """
+class Tracking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+        self.idle = nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        if self.training:
+            self.seen = self.seen + x.detach().mean()
+        return x
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(7, 6), nn.Linear(6, 7)
+        self.layer = nn.TransformerEncoderLayer(6, 2, 5, DROPOUT, "gelu", batch_first=True)
+        self.head.weight = self.words.weight
+
+    def forward(self, x):
+        return self.head(self.layer(self.words((x.abs() * 2).long().clamp(max=6)))).mean((1, 2))[:, None]
+
+MODELS = {
+    "mlp": lambda: nn.Sequential(
+        nn.Linear(4, 7, bias=False), nn.BatchNorm1d(7), nn.GELU(), nn.Dropout(DROPOUT), Tracking(),
+        nn.Linear(7, 3).requires_grad_(False), nn.Tanh(), nn.Linear(3, 1),
+    ),
+    "cnn": lambda: nn.Sequential(
+        nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3), nn.SiLU(),
+        nn.Dropout2d(DROPOUT), nn.Flatten(), nn.Linear(12, 1),
+    ).to(memory_format=torch.channels_last),
+    "transformer": Reader,
+}
+
+class Plain(evo.Stacked):
+    def build(self):
+        return MODELS[MODEL]()
+
+    def draw_batch(self, traits, rng):
+        x = rng.standard_normal((9, 4), dtype="float32") + JITTER * torch.randn(9, 4).numpy()
+        return {"x": x[::-1], "more": (traits["scale"],)}
+
+    def batch_loss(self, model, batch):
+        return (model(batch["x"]) - batch["more"][0] * batch["x"].sum(1, keepdim=True)).square().mean()
+
+    def evaluation_batches(self):
+        return torch.linspace(-2, 2, 44).sin().view(11, 4).split(8)
+
+    def batch_metrics(self, model, x):
+        errors = (model(x)[:, 0] - x.sum(1)).square()
+        return {"loss": errors, "near": errors < 1, "worst": errors.max()}
+"""
+SETTINGS = {
+    "population.size": 5,
+    "traits.lr": {"kind": "log", "low": 0.003, "high": 0.03},
+    "traits.weight_decay": {"low": 0.0, "high": 1.0},
+    "traits.scale": {"low": 0.5, "high": 1.5},
+    "optimizer": {"inherit": True, "clip_norm": 2.0, "eps": 1e-4},
+    "development": {"steps": 3, "schedule": "cosine"},
+    "mutation.weight_sigma": 0.01,
+    "selection": {"scheme": "truncation", "elites": 1, "fraction": 0.4},
+    "evaluation.before_mutation": True,
+}
+OWN_OPTIMIZER = """
+def optimizer(self, model, traits):
+    first, *rest = (p for p in model.parameters() if p.requires_grad)
+    sgd = torch.optim.SGD([{"params": [first], "lr": 0.0005}, {"params": rest}], momentum=traits["scale"] / 2)
+    return sgd, torch.optim.lr_scheduler.StepLR(sgd, 1, 0.9)
+"""
+SGD = {"optimizer": {"inherit": True, "clip_norm": 2.0}}
+
+
+def above(model="mlp", noise=0.0):
+    return f"MODEL, DROPOUT, JITTER = {model!r}, {noise}, {noise}\n{ABOVE}"
+
+
+def evolved(folder, members="stack_size = 3", model="mlp", noise=0.0, **more):
+    return own.evolved(folder, members, above(model, noise), **SETTINGS | more)
+
+
+@pytest.mark.parametrize(
+    ("model", "members"),
+    [("mlp", ""), ("cnn", ""), ("transformer", ""), ("cnn", OWN_OPTIMIZER)],
+    ids=[*"abcd"],
+)
+def test_a_stack_agrees_with_the_plain_loop(tmp_path, model, members):
+    more = SGD if members else {}
+    runs = [evolved(tmp_path / n, f"{members}\nstack_size = {n}", model, **more) for n in "13"]
+    for alone, stacked in zip(*map(support.genealogy, runs), strict=True):
+        assert alone.pop("weights_sha256") and stacked.pop("weights_sha256")
+        assert alone.pop("parent_id") == stacked.pop("parent_id")
+        assert stacked == pytest.approx(alone, rel=1e-4)
+    files = [next((run / "weights" / "0000002").glob("00004-*")) for run in runs]
+    alone, stacked = map(Checkpoint.read, files)
+    torch.testing.assert_close(stacked.weights, alone.weights, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(stacked.optimizer, alone.optimizer, rtol=1e-3, atol=1e-5)
+    assert stacked.optimizer
+
+
+@pytest.mark.parametrize(
+    ("model", "members"), [("mlp", ""), ("cnn", OWN_OPTIMIZER), ("transformer", "")], ids=[*"abc"]
+)
+def test_an_individual_has_the_same_bits_without_the_others(tmp_path, monkeypatch, model, members):
+    settings = {"members": f"{members}\nstack_size = 3", "model": model, "noise": 0.2} | (
+        SGD if members else {}
+    )
+    sizes, develop = [], Worker._develop_stack
+
+    def watched(*given):
+        sizes.append(len(given[-1]))
+        return develop(*given)
+
+    monkeypatch.setattr(Worker, "_develop_stack", watched)
+    together = support.genealogy(run := evolved(tmp_path / "together", **settings))
+    assert max(sizes) == 3 and evo.replay(run, 14)["equal"]
+    monkeypatch.setattr(worker, "_stacks", lambda births, organism: ([birth] for birth in births[::-1]))
+    assert support.genealogy(evolved(tmp_path / "alone", **settings)) == together
+
+
+def test_each_row_has_dropout_of_its_own(tmp_path):
+    members = """
+    def build(self): return nn.ParameterDict({"x": torch.zeros(64)})
+    def batch_loss(self, model, batch): return nn.functional.dropout(model["x"], 0.5).sum()
+    def evaluate(self, model, traits): return {"loss": 1}
+    """
+    run = evolved(tmp_path, members, generations=0, **{"population.size": 12, "development.steps": 1})
+    masks = np.array([own.tensors(run, founder)["x"].numpy() != 0 for founder in range(12)])
+    assert len(np.unique(masks, axis=0)) == 12 and 0.4 < masks.mean() < 0.6
+
+
+def test_metrics_are_means_over_examples_or_batches_and_sharing_gets_the_cases(tmp_path):
+    run = evolved(tmp_path, generations=1, **{"selection": {"scheme": "rank", "sharing": "near"}})
+    row, x = support.genealogy(run)[-1], torch.linspace(-2, 2, 44).sin().view(11, 4)
+    errors = (evo.load_model(run, row["id"]).eval()(x)[:, 0] - x.sum(1)).square().detach().double()
+    expected = [errors.mean(), (errors < 1).double().mean(), (errors[:8].max() + errors[8:].max()) / 2]
+    (again,) = evo.evaluate(run, [row["id"]])
+    for found in (row, again):
+        assert [found[f"metric_{n}"] for n in ("loss", "near", "worst")] == pytest.approx(
+            [*map(float, expected)], rel=1e-5
+        )
+    assert scores.read(StoredRun(run), row).tolist() == (errors < 1).tolist()
+
+
+def test_an_error_or_a_nan_stays_in_its_row(tmp_path):
+    members = """
+    def draw_batch(self, traits, rng):
+        assert traits["scale"] != 1.25
+        return Plain.draw_batch(self, {"scale": np.nan if traits["scale"] == 0.5 else traits["scale"]}, rng)
+    """
+
+    def founders(*grid):
+        scale = {"traits.scale": {"low": 0.5, "high": 1.5, "grid": grid}, "development.on_error": "record"}
+        return support.genealogy(evolved(tmp_path / str(grid), members, noise=0.2, generations=0, **scale))
+
+    sound, harmed = founders(1.0), founders(0.5, 1.0, 1.25, 1.0, 1.0)
+    assert np.isnan(harmed[0]["risk"]) and not harmed[0]["error"] and "AssertionError" in harmed[2]["error"]
+    for slot in (1, 3, 4):
+        assert all(harmed[slot][key] == sound[slot][key] for key in ("risk", "weights_sha256"))
+
+
+OBSTACLES = {
+    "def batch_loss(self, model, b):\n    return model(b['x']).sum() * (2 if b['x'].sum() > 0 else 1)": (
+        r"data-dependent control flow.*mine\.py, line"
+    ),
+    "def batch_loss(self, model, b): return (loss := model(b['x']).sum()) / loss.item()": r"\.item\(\)",
+    "def draw_batch(self, traits, rng): return {'x': torch.ones(rng.integers(2, 99), 4), 'more': (1.0,)}": (
+        "same shapes"
+    ),
+    "def build(self): return nn.LazyLinear(1)": "weight is lazy",
+    "def build(self): return nn.Sequential(nn.Linear(4, 1), nn.Linear(1, 1).double())": "one real type",
+}
+
+
+@pytest.mark.parametrize(("members", "cause"), OBSTACLES.items(), ids=range(len(OBSTACLES)))
+def test_what_cannot_be_stacked_is_named_with_the_way_on(tmp_path, members, cause):
+    with pytest.raises(evo.RunFailed, match=f"cannot be stacked, as .*{cause}") as caught:
+        evolved(tmp_path, members)
+    assert "stack_size = 1" in str(caught.value)
+
+
+def test_a_users_own_error_is_not_blamed_on_the_stack(tmp_path):
+    with pytest.raises(evo.RunFailed, match="shapes cannot be multiplied") as caught:
+        evolved(tmp_path, "def build(self): return nn.Linear(5, 1)")
+    assert "stack" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_shapes_that_follow_traits_are_refused_unless_each_trains_alone(tmp_path):
+    members = "def build(self, traits): return nn.Linear(4, 1)\n"
+    with pytest.raises(evo.InputError, match="stack_size = 1"):
+        evolved(tmp_path / "stacked", members)
+    assert len(support.genealogy(evolved(tmp_path / "alone", f"{members}stack_size = 1"))) == 15
+
+
+def test_donors_and_teachers_resume_and_fork(tmp_path):
+    members = """
+    stack_size = 3
+    def distillation_loss(self, model, teachers, traits, rng):
+        x = torch.randn(9, 4)
+        return (model(x) - teachers[0](x)).square().mean()
+    """
+    code = above(noise=0.2).replace("Plain(evo.Stacked)", "Plain(evo.Stacked, evo.Distilling)")
+    settings = SETTINGS | {"reproduction": {"parents": 2, "method": "distil", "rate": 0.5}, "generations": 3}
+    rows = support.genealogy(unbroken := own.evolved(tmp_path / "a", members, code, **settings))
+    run = own.evolved(tmp_path / "b", members, code, **settings | {"generations": 1})
+    evo.evolve(fork := evo.fork(run, 1, tmp_path / "fork", overrides={"generations": 3}))
+    evo.evolve(run, generations=3)
+    assert support.genealogy(run) == support.genealogy(fork) == rows
+    taught = [row["id"] for row in rows if row["donor_ids"]]
+    assert taught and all(evo.replay(unbroken, individual)["equal"] for individual in taught)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "members", "said"),
+    [
+        (above(), "pass", r"a stack of 10 trains \d+\.\d times as fast"),
+        (above(), "stack_size = 1", r"it can be stacked: with stack_size = 10"),
+        ("", "pass", r"it can be stacked: as an evo\.Stacked, 10 would train up to \d"),
+        (
+            "",
+            "def loss(self, *given):\n    return (loss := Plain.loss(self, *given)) / loss.item()",
+            r"it cannot be stacked, as .*\.item\(\).* \(mine\.py, line \d+\)$",
+        ),
+    ],
+    ids=[*"abcd"],
+)
+def test_check_says_whether_a_model_can_be_stacked_and_what_it_gains(tmp_path, code, members, said):
+    config = own.write(tmp_path, members, code, **SETTINGS)
+    found = json.loads(support.in_process("check", config, "--json"))
+    assert found["ok"] and re.match(said, found["stacking"])
