@@ -51,7 +51,10 @@ def borrow(lender: Any, ticket: int) -> Loan:
     if not isinstance(parcel, _Parcel):
         return parcel if isinstance(parcel, str) else None
     return replace(
-        parcel.without_tensors, weights=_tensors(parcel.weights), optimizer=_tensors(parcel.optimizer)
+        parcel.without_tensors,
+        weights=_tensors(parcel.weights),
+        optimizer=_tensors(parcel.optimizer),
+        is_mapped=True,
     )
 
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-from evo.engine.frozen import checksum, is_ordinary, overlapping
+from evo.engine.checksums import checksum
+from evo.engine.frozen import is_ordinary, overlapping
 from evo.storage.model_state import Tensors, first_names
 
 _OWN_LOADING = ("load_state_dict", "_load_from_state_dict")

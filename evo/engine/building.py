@@ -11,7 +11,8 @@ import torch
 
 from evo.engine import reshaping
 from evo.engine.blueprint import Blueprint, NoBlueprint
-from evo.engine.frozen import Checksum, FrozenTensors, checksum, frozen_names
+from evo.engine.checksums import Checksum, checksum
+from evo.engine.frozen import FrozenTensors, frozen_names
 from evo.engine.saving import LARGE_BYTES
 from evo.organisms.interface import Organism
 from evo.organisms.seeding import seed_globals

@@ -1,26 +1,21 @@
 """Frozen tensors: which of a model's they are, and the one copy of them that a worker's births all use."""
 
-import zlib
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
 import torch
 
+from evo.engine.checksums import Checksum, checksum
 from evo.storage import model_state
 from evo.storage.model_state import Tensors
 from evo.storage.run import SHARED, shared_name
-from evo.storage.weights import Checkpoint, Shared, plain, raw_bytes
+from evo.storage.weights import Checkpoint, Shared
 from evo.storage.writer import Writer
-
-Checksum = tuple[object, ...]
 
 _LARGE_BUFFER = 2**20
 """Smaller ones, such as BatchNorm's statistics, do not make a model one that has something frozen."""
 _COPIED_BELOW = 2**16
 """A birth gets its own copy of a smaller tensor, so that changing it does not cost a read of the file."""
-_COLUMNS = 509
-"""Odd, so that a row's sum shows a flip of every word's top bit; prime, so that no stride matches it."""
-_CACHED_ROWS = 256
 
 
 def frozen_names(model: torch.nn.Module) -> frozenset[str]:
@@ -53,23 +48,6 @@ def overlapping(tensors: Iterable[torch.Tensor]) -> set[int]:
         if (end := tensor.data_ptr() + (last + 1) * tensor.element_size()) > reach:
             reach, furthest = end, id(tensor)
     return found
-
-
-def checksum(tensor: torch.Tensor) -> Checksum:
-    """It runs at the speed of memory, on any device. torch's own count of changes misses those to `.data`.
-
-    The bytes are laid out as a table of words, whose rows and columns are summed, so that a move shows too.
-    """
-    raw = raw_bytes(tensor.detach().contiguous() if tensor.numel() > 1 else plain(tensor))
-    if raw.storage_offset() % 8:
-        raw = raw.clone()
-    whole = len(raw) // (8 * _COLUMNS) * 8 * _COLUMNS
-    table = raw[:whole].view(torch.int64).view(-1, _COLUMNS)
-    parts = table.split(_CACHED_ROWS) if tensor.is_cpu else [table]
-    rows, columns = zip(*((part.sum(1), part.sum(0)) for part in parts), strict=True)
-    sums = torch.cat([*rows, torch.stack(columns).sum(0)])
-    crc = zlib.crc32(raw[whole:].cpu().numpy().data, zlib.crc32(sums.cpu().numpy().data))
-    return tensor.dtype, tensor.shape, crc
 
 
 class FrozenTensors:

@@ -1,6 +1,5 @@
 """A worker's instance of the organism, kept as a new one would be."""
 
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,6 +9,7 @@ import torch
 from evo.engine import merging
 from evo.engine.births import Birth
 from evo.engine.building import Builder
+from evo.engine.checksums import Checksum, checksum
 from evo.engine.frozen import FrozenTensors
 from evo.errors import RunFailed
 from evo.organisms.interface import Organism
@@ -17,7 +17,6 @@ from evo.organisms.loading import BUILT_IN, give_functions, open_organism
 from evo.storage.record import GenerationSettings
 from evo.storage.writer import Writer
 
-_PAGE, _LARGE = 4096, 2**24
 _MOST_ENTRIES = 10_000
 """A longer list or dict, such as a vocabulary, is not searched for arrays after each birth."""
 
@@ -42,6 +41,8 @@ class Instances:
         except RunFailed:
             self._replace_if_changed()
             raise
+        if all(birth.is_measured for birth in births):  # None of the organism's code has run.
+            return
         if (name := self._replace_if_changed()) and len(births) > 1 and self._settings.rules.isolates_data:
             raise RunFailed(
                 f"the organism changes {name} in place, so the lives of a stack would depend on "
@@ -61,7 +62,7 @@ class Instances:
     def _replace_if_changed(self) -> str | None:
         """The name of an array that has changed."""
         now = self._data_checksums()
-        name = next((name for name, checksum in self._checksums.items() if now.get(name) != checksum), None)
+        name = next((name for name, before in self._checksums.items() if now.get(name) != before), None)
         if name is None:
             return None
         if self._settings.rules.isolates_data:
@@ -75,7 +76,7 @@ class Instances:
             self._warned = True
         return name
 
-    def _data_checksums(self) -> dict[str, tuple[object, ...]]:
+    def _data_checksums(self) -> dict[str, Checksum]:
         """By their names in the organism's code. A read-only flag would not do: torch writes through it."""
         organism = self._organism
         if self._settings.config.organism in BUILT_IN:
@@ -84,7 +85,8 @@ class Instances:
         arrays = (
             pair for name in sorted(names) for pair in _arrays(f"self.{name}", getattr(organism, name, None))
         )
-        return {name: _checksum(array) for name, array in arrays}
+        # torch counts a tensor's changes in place.
+        return {n: (id(a), a._version) if isinstance(a, torch.Tensor) else checksum(a) for n, a in arrays}
 
 
 def _arrays(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, np.ndarray | torch.Tensor]]:
@@ -95,13 +97,3 @@ def _arrays(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, np.
             yield from _arrays(
                 f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key}]", item, depth - 1
             )
-
-
-def _checksum(array: np.ndarray | torch.Tensor) -> tuple[object, ...]:
-    if isinstance(array, torch.Tensor):
-        return id(array), array._version  # torch counts a tensor's changes in place.
-    raw = array.ravel("K").view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
-    # Large arrays are summed page by page first, which runs at the speed of memory.
-    summed = len(raw) // _PAGE * _PAGE if len(raw) > _LARGE else 0
-    sums = raw[:summed].view(np.uint64).reshape(-1, _PAGE // 8).sum(1)
-    return array.shape, array.dtype, zlib.crc32(raw[summed:].data, zlib.crc32(sums.data))

@@ -78,10 +78,16 @@ def crossover(parents: Sequence[Weights], traits: Traits, rng: np.random.Generat
         for name, own in child.items():
             # A buffer goes with the parameter before it, which is of its own layer.
             split = max(ahead, 0) if sizes[name] else own.numel() if ahead >= 0 else 0
-            mine, other, arc = own.flatten(), donor[name].flatten(), angle if sizes[name] else None
-            before = _mixed(mine[:split], other[:split], ratio, arc)
-            after = _mixed(mine[split:], other[split:], 1 - ratio, arc)
-            child[name] = torch.cat([before, after]).view(own.shape)
+            other, arc = donor[name], angle if sizes[name] else None
+            if 0 < split < own.numel():
+                pieces = zip(
+                    *(t.flatten().tensor_split([split]) for t in (own, other)),
+                    (ratio, 1 - ratio),
+                    strict=True,
+                )
+                child[name] = torch.cat([_mixed(*piece, arc) for piece in pieces]).view(own.shape)
+            else:
+                child[name] = _mixed(own, other, ratio if split else 1 - ratio, arc)
             ahead -= sizes[name]
     return child
 
@@ -118,9 +124,9 @@ def _angle(pairs: Iterable[tuple[Tensor, Tensor]]) -> float | None:
     """Between two vectors that come in pieces. None if they are in line, or one is zero or not finite."""
     sums = np.zeros(3)
     for pair in pairs:
-        a, b = ((torch.view_as_real(t) if t.is_complex() else t).flatten().double().numpy() for t in pair)
+        a, b = ((torch.view_as_real(t) if t.is_complex() else t).numpy().astype(float).ravel() for t in pair)
         with np.errstate(all="ignore"):  # NumPy's own sum, unlike BLAS's, does not depend on the threads.
-            sums += [(a * b).sum(), (a * a).sum(), (b * b).sum()]
+            sums += [np.einsum("i,i", x, y) for x, y in ((a, b), (a, a), (b, b))]
     lengths = math.sqrt(sums[1]) * math.sqrt(sums[2])
     cosine = float(sums[0]) / lengths if 0 < lengths < math.inf else 1
     return math.acos(cosine) if abs(cosine) <= _IN_LINE else None
@@ -129,6 +135,7 @@ def _angle(pairs: Iterable[tuple[Tensor, Tensor]]) -> float | None:
 def _mixed(own: Tensor, other: Tensor, ratio: float, angle: float | None = None) -> Tensor:
     """`ratio` of the way to `other`, along the arc of this angle or else straight."""
     if angle is not None:
-        return (math.sin((1 - ratio) * angle) * own + math.sin(ratio * angle) * other) / math.sin(angle)
+        mine, theirs = (math.sin(share * angle) / math.sin(angle) for share in (1 - ratio, ratio))
+        return (own * mine).add_(other * theirs)
     # What both have alike stays to the bit, even a mask's infinity.
     return torch.where(own == other, own, (1 - ratio) * own + ratio * other)

@@ -110,7 +110,7 @@ def inspect(work: Work) -> None:
 
 def copy_parent(work: Work) -> None:
     assert work.birth.parent is not None
-    work.checkpoint = work.source(work.birth.parent).copied()
+    work.checkpoint = work.source(work.birth.parent).unmapped()
     work.measurement = Measurement({}, scores=work.checkpoint.scores)
 
 

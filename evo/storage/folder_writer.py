@@ -39,18 +39,22 @@ class FolderWriter:
         """All are on their way to the disk before the first is synced, so that they share one wait for it."""
         # As text, since making a Path takes as long as writing a small file.
         targets = [f"{self._root}/{name}" for name in files]
-        with self._scratch(Path(targets[0])) as folder:
-            folder.mkdir()
-            sources = [f"{folder}/{index}" for index in range(len(files))]
-            for source, contents in zip(sources, files.values(), strict=True):
-                _begin_writing(source, contents)
-            for source in sources:
-                sync(source)
-            for source, target in zip(sources, targets, strict=True):
-                try:
-                    os.replace(source, target)  # noqa: PTH105
-                except FileNotFoundError:  # Its folder is new.
-                    self._move(Path(source), Path(target))
+        with self._scratch(Path(targets[0])) as scratch:
+            sources = [f"{scratch}-{index}" for index in range(len(files))]
+            try:
+                for source, contents in zip(sources, files.values(), strict=True):
+                    _begin_writing(source, contents)
+                for source in sources:
+                    sync(source)
+                for source, target in zip(sources, targets, strict=True):
+                    try:
+                        os.replace(source, target)  # noqa: PTH105
+                    except FileNotFoundError:  # Its folder is new.
+                        self._move(Path(source), Path(target))
+            except OSError:
+                for source in sources:
+                    Path(source).unlink(missing_ok=True)
+                raise
 
     def flush(self, prefix: str) -> None:
         with self._scratch(self._root / prefix):

@@ -58,6 +58,8 @@ class Checkpoint:
     """
     shared: Shared | None = None
     scores: np.ndarray | None = None
+    is_mapped: bool = field(default=False, compare=False)
+    """Whether its memory is a file's, or another process's."""
 
     @classmethod
     def of(
@@ -95,6 +97,7 @@ class Checkpoint:
                 frozenset(json.loads(recorded.get("frozen", "[]"))),
                 Shared(**json.loads(recorded["shared"])) if "shared" in recorded else None,
                 by_case,
+                is_mapped=True,
             )
             sound = recorded == checkpoint._metadata() and sha256 in (None, checkpoint.sha256)
         except FileNotFoundError as error:
@@ -124,8 +127,10 @@ class Checkpoint:
         taken = {name: common[name] for name in own.shared.digests}
         return cls({**own.weights, **taken}, own.optimizer, own.frozen | taken.keys())
 
-    def copied(self) -> Self:
-        """In memory of its own, so that it may outlive the file that it is mapped from."""
+    def unmapped(self) -> Self:
+        """In memory of its own, so that it may outlive what it came from."""
+        if not self.is_mapped:
+            return self
         weights, optimizer = (
             {n: t.clone() for n, t in own.items()} for own in (self.weights, self.optimizer)
         )
@@ -134,6 +139,7 @@ class Checkpoint:
             weights=weights,
             optimizer=optimizer,
             scores=None if self.scores is None else self.scores.copy(),
+            is_mapped=False,
         )
 
     def split(self) -> tuple["Checkpoint", "Checkpoint | None"]:
@@ -181,7 +187,7 @@ class Checkpoint:
 
     def _tensors(self) -> Tensors:
         optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
-        by_case = {} if self.scores is None else {scores.TENSOR: torch.tensor(self.scores)}
+        by_case = {} if self.scores is None else {scores.TENSOR: torch.from_numpy(self.scores.copy())}
         return {name: t.cpu().contiguous() for name, t in {**self.weights, **optimizer, **by_case}.items()}
 
     def _metadata(self) -> dict[str, str]:

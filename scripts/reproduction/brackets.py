@@ -3,13 +3,23 @@
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 from matplotlib.figure import Figure
 
 import evo
+from evo.studies.intervals import estimate
 from evoctl.output import format_estimate
 from evoctl.report.overlay import draw_curves, draw_sweeps
 from evoctl.report.style import log_scale
 from reproduction.experiment import Experiment, Finding, listed
+
+# Without selection, the course of α does not depend on the models, so a control need not train them.
+_UNTRAINED_DRIFT = {
+    "selection.strength": 0,
+    "development.steps": 0,
+    "base.steps": 0,
+    "evaluation.sequences": 1,
+}
 
 
 class _Brackets(Experiment):
@@ -20,26 +30,35 @@ class _Brackets(Experiment):
     metric: str
     published_sweep: str
     published_alpha: str
+    seeds: int
+    """Fixed beforehand, for a power of 80% at the mean and spread that the first three seeds showed."""
 
     def create(self) -> list[Path]:
         setup, corpus = self.setup, {"task.corpus": self.setup.corpora["lisp"]}
-        seeds = 1 if setup.paper_seeds else 3
+        seeds = 1 if setup.paper_seeds else max(round(self.seeds * setup.scale), 2)
         self.populations = evo.create_study(
-            self.preset,
-            self.folder / "population",
-            seeds=seeds,
-            control=not setup.paper_seeds,
-            overrides=setup.scaled(self.preset, corpus),
+            self.preset, self.folder / "population", seeds=seeds, overrides=setup.scaled(self.preset, corpus)
+        )
+        drift = setup.scaled(self.preset, corpus) | _UNTRAINED_DRIFT
+        self.controls = (
+            []
+            if setup.paper_seeds
+            else evo.create_study(self.preset, self.folder / "control", seeds=seeds, overrides=drift)
         )
         settings = setup.scaled(self.preset, corpus | self.sweep_settings)
         settings.pop("generations", None)
         self.sweeps = evo.create_study(
-            self.preset, self.folder / "sweep", seeds=seeds, sweep=("alpha", self.alphas), overrides=settings
+            self.preset,
+            self.folder / "sweep",
+            seeds=min(seeds, 3),
+            sweep=("alpha", self.alphas),
+            overrides=settings,
         )
-        return self.populations + self.sweeps
+        return self.populations + self.controls + self.sweeps
 
     def findings(self, figure: Figure) -> list[Finding]:
         swept, conditions = evo.compare(self.sweeps), evo.compare(self.populations)
+        conditions += [evo.compare(self.controls)[0] | {"label": "no selection"}] if self.controls else []
         response = [point["mean"] for point in swept[0]["sweep"]["quantities"][f"metric_{self.metric}"]]
         alpha, *controls = (condition["quantities"]["trait_alpha"] for condition in conditions)
 
@@ -72,11 +91,14 @@ class _Brackets(Experiment):
                 listed([alpha["first"]["mean"], alpha["last"]["mean"]], 2),
             ),
         ]
+        tests = [evo.open_genealogy(run).summary()["traits"]["alpha"]["p_value"] for run in self.populations]
+        findings.append(Finding("Gene dropping's p for α, by seed", "", listed(tests, 3)))
         for control in controls:
+            above = estimate(np.subtract(alpha["last"]["values"], control["last"]["values"]))
             findings += [
                 Finding("Last mean α, by seed", "", listed(alpha["last"]["values"], 2)),
                 Finding("The same without selection", "", listed(control["last"]["values"], 2)),
-                Finding("Last mean α above the control", "", format_estimate(alpha["above_control"])),
+                Finding("Last mean α above the control", "", format_estimate(above)),
             ]
         return findings
 
@@ -86,6 +108,7 @@ class _Brackets(Experiment):
 
 class BalanceChecking(_Brackets):
     letter, title, preset, metric = "F", "Balance checking", "balance-checking", "label_loss"
+    seeds = 13
     alphas = (0, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
     sweep_settings: ClassVar = {"development.steps": 4000, "evaluation.sequences": 200}
     published_sweep, published_alpha = "25.6, 1.83, 0.81, 0.57, 0.28, 0.36, 0.19", "0.46, 0.92"
@@ -99,6 +122,7 @@ class BalanceChecking(_Brackets):
 
 class CodeValidation(_Brackets):
     letter, title, preset, metric = "G", "Code validation", "code-validation", "discrimination"
+    seeds = 8
     alphas = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
     sweep_settings: ClassVar = {"development.steps": 12_000}
     published_sweep, published_alpha = "0.00, 0.46, 0.52, 0.58, 0.71, 0.69, 0.78", "0.47, 0.89"

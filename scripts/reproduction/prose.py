@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 import evo
 from ecology import query
 from evo.corpora.files import world_files
+from evo.engine.behaviour import induced_partition
 from evo.genealogy.statistics import Z_95, by_quantity, floats
 from evo.storage.run import StoredRun
 from reproduction.experiment import Experiment, Finding, listed
@@ -166,7 +167,22 @@ class WrightFisher(Experiment):
                 listed([classes["curve"][1]["mean"], classes["last"]["mean"]], 2),
             ),
             Finding("τ, by seed", "0.0028", listed([StoredRun(run).tau() for run in self.runs], 4)),
+            Finding("Those at our τ, by seed", "", self._classes(None)),
+            Finding("Those at the published τ, by seed", "2.47, 3.13", self._classes(0.0028)),
         ]
+
+    def _classes(self, tau: float | None) -> str:
+        """From the stored distances. By default at each run's own τ."""
+        said = []
+        for path in self.runs:
+            run, table = StoredRun(path), evo.open_genealogy(path).table()
+            worlds, size = run.ecology().worlds, run.config.population.size
+            induced = (
+                induced_partition(worlds, own, tau or run.tau()) for own in table["distances"].to_pylist()
+            )
+            means = np.reshape([classes for _, classes in induced], (-1, size)).mean(1)
+            said.append(f"{means[1]:.2f} → {means[-1]:.2f}")
+        return ", ".join(said)
 
 
 class OffEcology(Experiment):

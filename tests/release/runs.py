@@ -47,7 +47,8 @@ PRESETS = {
     "huggingface": TEXTS | {"task.model": "../model", "task.context": 32},
     "canonicaliser": CANONICALISER,
     "canonicaliser-single": CANONICALISER,
-    "canonicaliser-sums": CANONICALISER,
+    # The preset's schedule has been lengthened since.
+    "canonicaliser-sums": CANONICALISER | {"development.lr": 0.004, "development.lr_decay": 0.88},
     "canonicaliser-full": CANONICALISER | {"population.size": 1},
 }
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import evo
 from evo import rules
-from evo.engine.frozen import checksum
+from evo.engine.checksums import checksum
 from evo.runs.verification import verify
 from tests import own, support
 
