@@ -78,18 +78,17 @@ def crossover(parents: Sequence[Weights], traits: Traits, rng: np.random.Generat
         for name, own in child.items():
             # A buffer goes with the parameter before it, which is of its own layer.
             split = max(ahead, 0) if sizes[name] else own.numel() if ahead >= 0 else 0
-            other, arc = donor[name], angle if sizes[name] else None
-            if 0 < split < own.numel():
-                pieces = zip(
-                    *(t.flatten().tensor_split([split]) for t in (own, other)),
-                    (ratio, 1 - ratio),
-                    strict=True,
-                )
-                child[name] = torch.cat([_mixed(*piece, arc) for piece in pieces]).view(own.shape)
-            else:
-                child[name] = _mixed(own, other, ratio if split else 1 - ratio, arc)
+            child[name] = _crossed(own, donor[name], split, ratio, angle if sizes[name] else None)
             ahead -= sizes[name]
     return child
+
+
+def _crossed(own: Tensor, other: Tensor, split: int, ratio: float, angle: float | None) -> Tensor:
+    if not 0 < split < own.numel():
+        return _mixed(own, other, ratio if split else 1 - ratio, angle)
+    mine, theirs = own.flatten(), other.flatten()
+    before = _mixed(mine[:split], theirs[:split], ratio, angle)
+    return torch.cat([before, _mixed(mine[split:], theirs[split:], 1 - ratio, angle)]).view(own.shape)
 
 
 def transfer(parents: Sequence[Weights], traits: Traits, rng: np.random.Generator) -> dict[str, Tensor]:
@@ -126,7 +125,7 @@ def _angle(pairs: Iterable[tuple[Tensor, Tensor]]) -> float | None:
     for pair in pairs:
         a, b = ((torch.view_as_real(t) if t.is_complex() else t).numpy().astype(float).ravel() for t in pair)
         with np.errstate(all="ignore"):  # NumPy's own sum, unlike BLAS's, does not depend on the threads.
-            sums += [np.einsum("i,i", x, y) for x, y in ((a, b), (a, a), (b, b))]
+            sums += [(a * b).sum(), (a * a).sum(), (b * b).sum()]
     lengths = math.sqrt(sums[1]) * math.sqrt(sums[2])
     cosine = float(sums[0]) / lengths if 0 < lengths < math.inf else 1
     return math.acos(cosine) if abs(cosine) <= _IN_LINE else None
@@ -135,7 +134,8 @@ def _angle(pairs: Iterable[tuple[Tensor, Tensor]]) -> float | None:
 def _mixed(own: Tensor, other: Tensor, ratio: float, angle: float | None = None) -> Tensor:
     """`ratio` of the way to `other`, along the arc of this angle or else straight."""
     if angle is not None:
-        mine, theirs = (math.sin(share * angle) / math.sin(angle) for share in (1 - ratio, ratio))
-        return (own * mine).add_(other * theirs)
+        return (
+            (math.sin((1 - ratio) * angle) * own).add_(math.sin(ratio * angle) * other).div_(math.sin(angle))
+        )
     # What both have alike stays to the bit, even a mask's infinity.
     return torch.where(own == other, own, (1 - ratio) * own + ratio * other)
