@@ -19,13 +19,20 @@ from reproduction import table
 from reproduction.brackets import BalanceChecking, CodeValidation
 from reproduction.exact import Identities, MergePath
 from reproduction.experiment import Experiment, Setup
-from reproduction.predictions import Experts, FrequencyDependence, NicheConstruction, RedQueen, Shortcuts
+from reproduction.predictions import (
+    ExcessSelection,
+    Experts,
+    FrequencyDependence,
+    NicheConstruction,
+    RedQueen,
+    Shortcuts,
+)
 from reproduction.prose import OffEcology, Static, WrightFisher
 from reproduction.timing import Costs
 
 # The longest runs start first, so that no core is left alone with one at the end.
 EXPERIMENTS = (CodeValidation, WrightFisher, BalanceChecking, OffEcology, Static, MergePath, Identities)
-PREDICTIONS = (Experts, NicheConstruction, RedQueen, Shortcuts, FrequencyDependence)
+PREDICTIONS = (Experts, NicheConstruction, RedQueen, Shortcuts, FrequencyDependence, ExcessSelection)
 _CREATION, _ANALYSIS = "creation", "analysis"
 
 Corpus = Annotated[Path | None, typer.Option(metavar="FOLDER", exists=True, rich_help_panel="Single corpora")]
@@ -58,7 +65,7 @@ def reproduce(
         float, typer.Option(min=0, max=1, help="A share of the steps and generations, for a trial.")
     ] = 1.0,
 ) -> None:
-    """Run the paper's experiments A to G, or its predictions H to L, and write a table with figures."""
+    """Run the paper's experiments A to G, or its predictions H to M, and write a table with figures."""
     started = time.monotonic()
     named = {"alice": alice, "commedia": commedia, "manifesto": manifesto, "voynich": voynich, "lisp": lisp}
     found = {name: corpora / name for name in named if corpora and (corpora / name).exists()}
@@ -85,7 +92,7 @@ def _chosen(setup: Setup, only: str | None) -> list[Experiment]:
     letters = {kind.letter for kind in kinds}
     asked = {kind.letter for kind in EXPERIMENTS} if only is None else set(only.upper()) - set(", ")
     if not asked or asked - letters:
-        raise evo.InputError(f"--only takes letters from A to L, not {only!r}")
+        raise evo.InputError(f"--only takes letters from A to M, not {only!r}")
     chosen = []
     for kind in (kind for kind in kinds if kind.letter in asked):
         if not (missing := [name for name in kind.needs if name not in setup.corpora]):

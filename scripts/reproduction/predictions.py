@@ -1,4 +1,4 @@
-"""H to L: the protocols, on Alice."""
+"""H to M: the protocols, on Alice."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+import evo
 from evo.genealogy.statistics import Floats
 from reproduction.claims import ALIKE, DRIFT, HERITABLE_MIX, LANGUAGES, SEEDS, Claim, Prediction
 from reproduction.prose import long_training
@@ -191,3 +192,38 @@ class Experts(Prediction):
             Claim.shown("… loss", loss),
             Claim.shown("Mutual information of route and language", information),
         ]
+
+
+class ExcessSelection(Prediction):
+    """`ecology-fitness`, with less and less training between one selection and the next."""
+
+    letter, title = "M", "Selection on the excess"
+    steps = (20, 2, 0)
+
+    def conditions(self) -> Conditions:
+        common = {"evaluation.sequences": 10, "selection": {"risk": "excess", "strength": 30.0}}
+        chosen = {f"steps-{steps}": common | {"development.steps": steps} for steps in self.steps}
+        return chosen | {f"{name}-drift": own | {"selection.strength": 0} for name, own in chosen.items()}
+
+    def findings(self, figure: Figure) -> list[Claim]:
+        claims = []
+        for steps, axes in zip(self.steps, figure.subplots(1, len(self.steps), sharey=True), strict=True):
+            name = f"steps-{steps}"
+            totals = [evo.open_genealogy(run).summary()["risk"] for run in self.runs[name]]
+            price, drawn = (np.array([own[key] for own in totals]) for key in ("price", "selection"))
+            means = self.means(name)
+            claims += [
+                Claim.between(
+                    f"{steps} steps a birth: last excess less the control's",
+                    self.last(name, f"{name}-drift"),
+                    high=0,
+                ),
+                Claim.shown("… predicted change: the sum of the Price terms", price),
+                Claim.shown("… measured change, from each generation to its drawn parents", drawn),
+                Claim.shown(
+                    "… measured change, from the founders to the last generation", means[:, -1] - means[:, 0]
+                ),
+            ]
+            self.draw(axes, f"Mean excess, {steps} steps a birth", names=[name, f"{name}-drift"])
+            axes.legend()
+        return claims
