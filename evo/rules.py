@@ -22,6 +22,8 @@ class Rules:
     """`build` gets the traits if it takes them, and microgpt reads `width` and `layers` there."""
     elites_keep_metrics: bool = True
     """They are not evaluated again, unless the settings have changed or the evaluation is resampled."""
+    scores_in_place: bool = True
+    """microgpt's torch kernel evaluates by microgpt/scoring.py, which rounds differently."""
 
 
 RULES = {1: Rules(*[False] * len(fields(Rules))), 2: Rules()}

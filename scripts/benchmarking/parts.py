@@ -1,7 +1,10 @@
 """Each part yields rows of the table."""
 
+import ctypes
 import math
 import multiprocessing
+import re
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -21,6 +24,7 @@ from benchmarking.work import (
     EVALUATED,
     INIT_SD,
     RATE,
+    ROOT,
     SIZE,
     STEPS,
     WARM_UP,
@@ -50,6 +54,18 @@ def _kernels() -> dict[str, Kernel]:
     if library := native.library():
         found["native"] = native.NativeKernel(library, lambda: None)
     return found
+
+
+def _floor(bench: Bench) -> Kernel:
+    kernel, built = native.NativeKernel(native.library(), lambda: None), bench.folder / "floor.so"
+    flags = re.findall(r'"(-[\w=+-]+)"', (ROOT / "setup.py").read_text())
+    variant = Path(native.__file__).with_name("c") / f"{kernel._variant}.c"
+    source = Path(__file__).with_name("floor.c")
+    subprocess.run(
+        ["cc", *flags, "-shared", "-fPIC", f'-DVARIANT="{variant}"', source, "-lm", "-o", built], check=True
+    )
+    kernel._library, kernel._variant = ctypes.CDLL(str(built)), "floor"
+    return kernel
 
 
 def _medians(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -82,11 +98,17 @@ def kernels(bench: Bench) -> Iterator[str]:
         losses = partial(kernel.losses, lives[0].model)
         training[f"{name} kernel"] = partial(kernel.train, lives, Optimizer(), lambda *_: sequences)
         evaluation[f"{name} kernel"] = partial(task.evaluate, losses, EVALUATED // 2)
+    if native.library():
+        training["native kernel's floor"] = partial(
+            _floor(bench).train, lives, Optimizer(), lambda *_: sequences
+        )
     trained = _medians(training, bench.scaled(11))
     for name, seconds in trained.items():
         yield row(f"Training step, {name}", duration(seconds / SIZE / steps))
-    for name in list(trained)[1:]:
+    for name in (f"{kernel} kernel" for kernel in _kernels()):
         yield ratio(f"Plain loop ÷ {name}", trained["plain loop"] / trained[name], at_least=4)
+    if floor := trained.get("native kernel's floor"):
+        yield ratio("Native step ÷ its floor", trained["native kernel"] / floor, at_most=1.5)
     for name, seconds in _medians(evaluation, bench.scaled(51)).items():
         yield row(f"Evaluated sequence, {name}", duration(seconds / EVALUATED))
 
@@ -98,20 +120,21 @@ def generation(bench: Bench) -> Iterator[str]:
     yield row("Generation, plain loop, 1 core", duration(per_generation(plain.evolve(bench.task, count(4)))))
     ours = {}
     with actors.cluster(cpus=CORES, gpus=0):
-        results = pbt.evolve(bench.task, count(10), bench.folder / "tune")
-        tuned = per_generation([max(result["ended"] for result in each) for each in results])
-        timed = [result for each in results[WARM_UP + 1 :] for result in each]
-        computing = np.mean([result["ended"] - result["started"] for result in timed]) * SIZE / CORES
-        started = len({result["pid"] for result in timed})
-        yield row(f"Generation, Ray Tune's PBT, {started} actors", duration(tuned))
-        yield row("… of which each core spends on the models", duration(float(computing)))
+        tuned, computing = pbt.timed(plain.Subject(bench.task), count(10), bench.folder / "tune")
+        yield row("Generation, Ray Tune's PBT", duration(tuned))
+        yield row("… of which each core spends on the models", duration(computing))
         for name in _kernels():
             run = bench.new_run(count(40 if name == "native" else 20), {"task.kernel": name})
             actors.evolve(run, workers=CORES)
             ours[name] = per_generation(commit_times(run))
             yield row(f"Generation, {name} kernel, {CORES} Ray workers", duration(ours[name]))
+    has_avx512 = native.library() and native.library().most_lanes() == 16
     for name, seconds in ours.items():
-        yield ratio(f"Ray Tune ÷ {name} kernel", tuned / seconds, at_least=4)
+        yield ratio(
+            f"Ray Tune ÷ {name} kernel",
+            tuned / seconds,
+            at_least=12 if name == "native" and has_avx512 else 4,
+        )
 
 
 def workers(bench: Bench) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The second baseline: the plain model under Ray Tune's synchronous population-based training.
+"""The second baseline: an ordinary module under Ray Tune's synchronous population-based training.
 
 With `reuse_actors` alone, Tune still ends its actors at each generation's barrier, and the next ones spend
 seconds on importing torch. `_Founders`, `_Scheduler` and the wait in `setup` keep the same actors throughout.
@@ -7,10 +7,11 @@ seconds on importing torch. `_Founders`, `_Scheduler` and the wait in `setup` ke
 import io
 import logging
 import os
+import sys
 import time
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,9 +20,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 from ray.tune.search import BasicVariantGenerator
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from benchmarking.plain import Plain
-from benchmarking.work import CORES, SIZE
-from evo.organisms.microgpt.tasks import Task
+from benchmarking.work import CORES, SIZE, WARM_UP, per_generation
 
 # Tune at its fastest: no log files and no snapshots of the experiment, with as many actors as cores.
 _SETTINGS = {
@@ -32,19 +31,26 @@ _SETTINGS = {
 }
 
 
+class Subject(Protocol):
+    def build(self) -> torch.nn.Module: ...
+
+    def develop(self, model: Any, alpha: float, rng: np.random.Generator) -> float:
+        """One individual's work in a generation. Returns its risk."""
+
+
 class Individual(tune.Trainable):
-    def setup(self, config: dict[str, Any], task: Task, roll: Path) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], subject: Subject, roll: Path) -> None:  # type: ignore[override]
         logging.disable(logging.WARNING)
         # Tune cancels an actor that is still starting as soon as another is free.
         (roll / str(os.getpid())).touch()
         deadline = time.monotonic() + 120
         while len(list(roll.iterdir())) < CORES and time.monotonic() < deadline:
             time.sleep(0.005)
-        self.task, self.model, self.rng = task, Plain(task.vocabulary), np.random.default_rng()
+        self.subject, self.model, self.rng = subject, subject.build(), np.random.default_rng()
 
     def step(self) -> dict[str, float]:
         started = time.time()
-        risk = self.model.develop(self.task, self.config["alpha"], self.rng)
+        risk = self.subject.develop(self.model, self.config["alpha"], self.rng)
         return {"risk": risk, "started": started, "ended": time.time(), "pid": os.getpid()}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -57,7 +63,7 @@ class Individual(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """The actor goes on with another trial: a founder, unless a checkpoint is loaded next."""
-        self.model = Plain(self.task.vocabulary)
+        self.model = self.subject.build()
         return True
 
 
@@ -95,8 +101,18 @@ class _Results(tune.Stopper):
         return len(self.generations[-1]) >= SIZE
 
 
-def evolve(task: Task, generations: int, folder: Path) -> list[list[dict[str, Any]]]:
-    """The results of each generation. Ray must be running."""
+def timed(subject: Subject, generations: int, folder: Path) -> tuple[float, float]:
+    """The seconds of a generation, and those that each core spends on the models. Ray must be running."""
+    results = _evolve(subject, generations, folder)
+    counted = [result for each in results[WARM_UP + 1 :] for result in each]
+    if (actors := len({result["pid"] for result in counted})) != CORES:
+        print(f"Tune went through {actors} actors, whose starts count against it.", file=sys.stderr)
+    computing = np.mean([result["ended"] - result["started"] for result in counted]) * SIZE / CORES
+    return per_generation([max(result["ended"] for result in each) for each in results]), float(computing)
+
+
+def _evolve(subject: Subject, generations: int, folder: Path) -> list[list[dict[str, Any]]]:
+    """The results of each generation."""
     os.environ.update(_SETTINGS)
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
     results, roll = _Results(generations), folder / "actors"
@@ -110,7 +126,7 @@ def evolve(task: Task, generations: int, folder: Path) -> list[list[dict[str, An
         synch=True,
     )
     tuner = tune.Tuner(
-        tune.with_resources(tune.with_parameters(Individual, task=task, roll=roll), {"cpu": 1}),
+        tune.with_resources(tune.with_parameters(Individual, subject=subject, roll=roll), {"cpu": 1}),
         param_space={"alpha": tune.uniform(0, 0.3)},
         tune_config=tune.TuneConfig(
             metric="risk",

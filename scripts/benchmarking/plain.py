@@ -2,6 +2,7 @@
 
 import copy
 import time
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -71,6 +72,19 @@ class Plain(nn.Module):
         for weight in self.parameters():
             weight.detach().add_(torch.randn_like(weight), alpha=NOISE)
         return task.evaluate(self.losses, EVALUATED // 2)["loss"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """For Ray Tune."""
+
+    task: Task
+
+    def build(self) -> Plain:
+        return Plain(self.task.vocabulary)
+
+    def develop(self, model: Plain, alpha: float, rng: np.random.Generator) -> float:
+        return model.develop(self.task, alpha, rng)
 
 
 def evolve(task: Task, generations: int) -> list[float]:

@@ -17,11 +17,21 @@ from evo.organisms.loading import open_organism
 from evo.organisms.microgpt.tasks import Task
 from evo.storage.run import StoredRun
 
+ROOT = Path(__file__).parents[2]
 SIZE, STEPS, EVALUATED = 20, 20, 200
 RATE, NOISE, INIT_SD = 0.005, 0.001, 0.02
 CORES = 2
 WARM_UP = 1
 """Generations after the founders that are not timed."""
+SETTINGS = {
+    "population.size": SIZE,
+    "development.steps": STEPS,
+    "development.lr": RATE,
+    "task.init_sd": INIT_SD,
+    "mutation.weight_sigma": NOISE,
+    "evaluation.sequences": EVALUATED // 2,
+    "resources.device": "cpu",
+}
 
 
 @dataclass(frozen=True)
@@ -36,16 +46,7 @@ class Bench:
 
     def new_run(self, generations: int, overrides: dict[str, Any] | None = None) -> Path:
         """`quickstart`, whose corpus needs no download. It evaluates both twins of each held-out window."""
-        settings = {
-            "generations": generations,
-            "population.size": SIZE,
-            "development.steps": STEPS,
-            "development.lr": RATE,
-            "task.init_sd": INIT_SD,
-            "mutation.weight_sigma": NOISE,
-            "evaluation.sequences": EVALUATED // 2,
-            "resources.device": "cpu",
-        }
+        settings = SETTINGS | {"generations": generations}
         return evo.create(
             "quickstart", self.folder / uuid.uuid4().hex, overrides=settings | (overrides or {})
         )
@@ -77,6 +78,8 @@ def row(name: str, result: str) -> str:
 
 def ratio(name: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> str:
     met = (at_least or 0) <= value <= (at_most or value)
+    if not (at_least or at_most):
+        return f"| **{name}** | **{value:.2f}** | |"
     target = f"at least {at_least}" if at_least else f"at most {at_most}"
     return f"| **{name}** | **{value:.2f}** | {target}: {'met' if met else 'MISSED'} |"
 

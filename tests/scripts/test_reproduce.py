@@ -82,9 +82,9 @@ def test_every_prediction_runs_and_gets_a_verdict(reproduce, corpus, tmp_path):
         (tmp_path / "alice" / f"{stem}.txt").write_text(texts[index % 3].read_text()[: 4000 + 100 * index])
     out = tmp_path / "out"
     table = reproduce(
-        "--out", out, "--corpora", tmp_path, "--only", "HIJKL", "--scale", 0.002, "--jobs", 1
+        "--out", out, "--corpora", tmp_path, "--only", "HIJKLM", "--scale", 0.002, "--jobs", 1
     ).out
-    for letter in "HIJKL":
+    for letter in "HIJKLM":
         assert re.search(
             rf"^\| {letter} \|.* ± .*\| (supported|not supported|undecided) \|$", table, re.MULTILINE
         )

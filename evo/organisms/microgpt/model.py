@@ -9,7 +9,7 @@ from torch.nn import functional
 
 CONTEXT = 32
 PADDING = -1
-_EPSILON = 1e-5
+EPSILON = 1e-5
 
 
 class MicroGPT(nn.Module):
@@ -120,4 +120,4 @@ def token_losses(weights: Sequence[Tensor], heads: int, sequences: Tensor, activ
 
 
 def _normalised(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + _EPSILON)
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPSILON)

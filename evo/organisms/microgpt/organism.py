@@ -102,7 +102,8 @@ class MicroGPTOrganism(Distilling):
 
         if self.settings.kernel == "torch" or self.device.type != "cpu":
             # A GPU's libraries choose their kernels by shape, so there every stack has the same size.
-            return TorchKernel(self.device, heartbeat, 1 if self.device.type == "cpu" else self.stack_size)
+            rows = 1 if self.device.type == "cpu" else self.stack_size
+            return TorchKernel(self.device, heartbeat, rows, rules=self._evo_rules)
         if library := native.library():
             return native.NativeKernel(library, heartbeat)
         raise RunFailed(_NO_NATIVE.format(host=socket.gethostname()))

@@ -13,6 +13,8 @@ from evo.organisms import distillation
 from evo.organisms.interface import Life
 from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import PADDING, MicroGPT, logits, token_losses
+from evo.organisms.microgpt.scoring import Scorer
+from evo.rules import LATEST, RULES, Rules
 
 # Sequences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.
 _BATCH = {"cpu": 48, "cuda": 4096}
@@ -20,10 +22,16 @@ _BATCH = {"cpu": 48, "cuda": 4096}
 
 class TorchKernel:
     def __init__(
-        self, device: torch.device, heartbeat: Callable[[], None], rows: int = 1, imitation: float = 0
+        self,
+        device: torch.device,
+        heartbeat: Callable[[], None],
+        rows: int = 1,
+        imitation: float = 0,
+        rules: Rules = RULES[LATEST],
     ) -> None:
         """A stack of fewer than `rows` lives is filled up with stand-ins. `imitation` is for one life."""
         self._device, self._heartbeat, self._rows, self._imitation = device, heartbeat, rows, imitation
+        self._scores_in_place = device.type == "cpu" and rules.scores_in_place
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
         if (spare := self._rows - len(lives)) > 0:
@@ -41,15 +49,19 @@ class TorchKernel:
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         """Sequences of like length go together, so that little padding is computed."""
         weights = [weight[None] for weight in model.weights]
+        scorer = Scorer(model) if self._scores_in_place and not model.active else None
         lengths = (sequences != PADDING).sum(1)
         losses = np.zeros((len(sequences), sequences.shape[1] - 1))
         order = np.argsort(lengths, kind="stable")
         for batch in np.array_split(order, -(-len(order) // _BATCH[self._device.type])):
             length = lengths[batch[-1]]
             tokens = self._tensor(sequences[batch, :length])
-            losses[batch, : length - 1] = (
-                token_losses(weights, model.heads, tokens[None], model.active)[0].cpu().numpy()
+            own = (
+                scorer.token_losses(tokens)
+                if scorer
+                else token_losses(weights, model.heads, tokens[None], model.active)[0]
             )
+            losses[batch, : length - 1] = own.cpu().numpy()
             self._heartbeat()
         return losses
 

@@ -9,18 +9,30 @@ from evo.organisms.interface import Life
 from evo.organisms.microgpt import native
 from evo.organisms.microgpt.model import CONTEXT, PADDING, MicroGPT
 from evo.organisms.microgpt.stack import TorchKernel
+from evo.rules import LATEST, RULES
 from tests import support
-from tests.evo.organisms.microgpt import plain
+from tests.evo.organisms.microgpt import emulated, plain
 
 # Vocabulary, width, layers, heads: the paper's, then heads of 3, 1 and 80 features.
 PAPER = (27, 32, 2, 4)
 SHAPES = [PAPER, (30, 48, 3, 16), (32, 16, 1, 16), (29, 80, 1, 1)]
 
 
-@pytest.fixture(params=["torch", "native", "avx2", "portable"])
+@pytest.fixture(scope="module")
+def arm_program(tmp_path_factory):
+    return emulated.compiled(tmp_path_factory.mktemp("arm"))
+
+
+@pytest.fixture(
+    params=["torch", "native", "avx2", "portable"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("torch of 0.1", "arm")]
+)
 def make_kernel(request):
-    if request.param == "torch":
-        return lambda heartbeat: TorchKernel(torch.device("cpu"), heartbeat)
+    if request.param.startswith("torch"):
+        rules = RULES[LATEST if request.param == "torch" else 1]
+        return lambda heartbeat: TorchKernel(torch.device("cpu"), heartbeat, rules=rules)
+    if request.param == "arm":
+        return lambda heartbeat: emulated.ArmKernel(request.getfixturevalue("arm_program"))
     support.need(native.library(), "the native kernel was not built")
     lanes = {"native": 16, "avx2": 8, "portable": 4}[request.param]
     return lambda heartbeat: native.NativeKernel(native.library(), heartbeat, lanes)

@@ -1,0 +1,144 @@
+"""The engine's own cost: against the release, against EvoTorch, and from a command to its first result."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import evo
+from benchmarking.modules import Perceptron
+from benchmarking.work import CORES, ROOT, SETTINGS, Bench, commit_times, duration, per_generation, ratio, row
+from evo.organisms.loading import open_organism
+from evo.storage.run import StoredRun
+from tests.release import checkout
+
+_TRIVIAL = {
+    "population.size": 300,
+    "development.steps": 0,
+    "mutation.weight_sigma": 0.01,
+    "traits.idle": {"low": 0.0, "high": 1.0},
+    "resources.device": "cpu",
+}
+_STRATEGY_SIZE, _SIGMA = 100, 0.01
+
+
+def release(bench: Bench) -> Iterator[str]:
+    if not checkout.is_known():
+        yield row(f"Against {checkout.RELEASE}", "git lacks that commit")
+        return
+    sides = {checkout.RELEASE: checkout.unpacked(bench.folder / "release"), "today": ROOT}
+    cases = (
+        ("Trivial individual at K = 300", "", _TRIVIAL, 300, 2),
+        ("Generation, in process", "quickstart", SETTINGS, 1, 1.5),
+    )
+    for name, preset, settings, parts, target in cases:
+        taken: dict[str, list[float]] = {side: [] for side in sides}
+        for _ in range(
+            bench.scaled(3)
+        ):  # They take turns, so that a slow spell of the machine falls on both.
+            for side, code in sides.items():
+                overrides = json.dumps(settings | {"generations": 2 + bench.scaled(10)})
+                script = Path(__file__).with_name("apart.py")
+                said = _output(
+                    [sys.executable, "-P", script, preset, bench.folder / uuid.uuid4().hex, overrides], code
+                )
+                taken[side].append(float(said) / parts)
+        then, now = (float(np.median(seconds)) for seconds in taken.values())
+        yield row(f"{name}: {', '.join(sides)}", f"{duration(then)}, {duration(now)}")
+        yield ratio(f"{checkout.RELEASE} ÷ today", then / now, at_least=target)
+
+
+def strategy(bench: Bench) -> Iterator[str]:
+    """Tournaments, Gaussian noise and no gradients, on the MLP and in one process."""
+    if not find_spec("evotorch"):
+        yield row("Evolution strategy", "it needs `pip install evotorch`")
+        return
+    generations = 1 + bench.scaled(20)
+    settings = {
+        "generations": generations,
+        "task.stack": 1,
+        "population.size": _STRATEGY_SIZE,
+        "development.steps": 0,
+        "mutation.weight_sigma": _SIGMA,
+        "selection": {"scheme": "tournament", "tournament_size": 4},
+        "resources.device": "cpu",
+    }
+    evo.evolve(run := evo.create({}, bench.folder / "strategy", organism=Perceptron, overrides=settings))
+    ours, genealogy = per_generation(commit_times(run)) / _STRATEGY_SIZE, evo.open_genealogy(run)
+    theirs, their_loss = _evotorch(run, generations)
+    size = next((run / "weights").glob("*/*.safetensors")).stat().st_size
+    yield row("Evolution strategy, an individual: EvoTorch", duration(theirs))
+    yield row("… here", duration(ours))
+    stored = duration(ours * genealogy.status()["time_shares"]["storage"])
+    yield row(f"… of which storing its {size / 1000:.0f} kB and loading its parent's", stored)
+    yield row("… the best loss: EvoTorch, here", f"{their_loss:.2f}, {genealogy.best()['risk']:.2f}")
+    yield ratio("EvoTorch ÷ here", theirs / ours)
+
+
+def _evotorch(run: Path, generations: int) -> tuple[float, float]:
+    """The seconds of an evaluation, with all around it, and the best loss."""
+    import evotorch
+    from evotorch.algorithms import GeneticAlgorithm
+    from evotorch.neuroevolution import NEProblem
+    from evotorch.operators import GaussianMutation
+
+    evotorch.tools.set_default_logger_config("evotorch", "ERROR", override=True)
+    organism, evaluations = open_organism(StoredRun(run), torch.device("cpu")), []
+
+    @torch.no_grad()
+    def loss(model: torch.nn.Module) -> float:
+        evaluations.append(float(organism.evaluate(model, {})["loss"]))
+        return evaluations[-1]
+
+    def tournaments(batch: evotorch.SolutionBatch) -> evotorch.SolutionBatch:
+        entrants = torch.randint(len(batch), (len(batch), 4))
+        return batch.take(entrants.gather(1, batch.evals[entrants, 0].argmin(1, keepdim=True))[:, 0])
+
+    problem = NEProblem("min", organism.build(), loss, initial_bounds=(-0.1, 0.1))
+    operators = [tournaments, GaussianMutation(problem, stdev=_SIGMA)]
+    search = GeneticAlgorithm(
+        problem, operators=operators, popsize=_STRATEGY_SIZE, elitist=False, re_evaluate=False
+    )
+    search.step()
+    before, started = len(evaluations), time.perf_counter()
+    search.run(generations - 1)
+    return (time.perf_counter() - started) / (len(evaluations) - before), min(evaluations)
+
+
+def startup(bench: Bench) -> Iterator[str]:
+    evoctl, firsts, rounds = [sys.executable, "-m", "evoctl"], [], bench.scaled(3)
+    for _ in range(rounds):
+        run, started = bench.folder / uuid.uuid4().hex, time.time()
+        options = ["--workers", str(CORES), "--set", "generations=1", "--set", "resources.device=cpu"]
+        _output([*evoctl, "run", "quickstart", "--out", run, *options])
+        firsts.append(commit_times(run)[1] - started)
+    yield row(
+        f"`evoctl run quickstart` to generation 1, on {CORES} Ray workers", duration(float(np.median(firsts)))
+    )
+    others = {
+        "`import torch` alone": [sys.executable, "-c", "import torch"],
+        "`evoctl status`": [*evoctl, "status", run],
+        "`evoctl lineage best`": [*evoctl, "lineage", "best", run],
+    }
+    for name, command in others.items():
+        taken = []
+        for _ in range(rounds):
+            started = time.time()
+            _output(command)
+            taken.append(time.time() - started)
+        yield row(name, duration(float(np.median(taken))))
+
+
+def _output(command: list[str | Path], code: Path = ROOT) -> str:
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(code)}, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout

@@ -1,0 +1,50 @@
+"""The native kernel as it is compiled for ARM, run under qemu-user."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from evo.organisms.microgpt import native
+from evo.organisms.microgpt.model import CONTEXT
+from tests import support
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+
+
+def compiled(folder):
+    support.need(shutil.which(COMPILER) and shutil.which(EMULATOR), f"it needs {COMPILER} and {EMULATOR}")
+    flags = re.findall(r'"(-[\w=+-]+)"', (support.ROOT / "setup.py").read_text())
+    include = f"-I{Path(native.__file__).with_name('c')}"
+    source = Path(__file__).with_name("piped.c")
+    subprocess.run([COMPILER, *flags, include, "-static", source, "-lm", "-o", folder / "arm"], check=True)
+    return folder / "arm"
+
+
+class ArmKernel(native.NativeKernel):
+    def __init__(self, program):
+        self._program = program
+
+    def _call(self, name, model, sequences, rows, *more):
+        given, tokens = model.structure, np.ascontiguousarray(sequences, np.int8)
+        head = np.array([given.vocabulary, given.width, given.layers, given.heads, *tokens.shape], np.int32)
+        layers = [times * given.width for times in (3, 1, 4, 4)] * given.layers
+        sizes = [4 * given.width * side for side in (given.vocabulary, CONTEXT, *layers, given.vocabulary)]
+        parts = [(array.ctypes.data, array.nbytes) for array in (head, tokens, rows)]
+        parts[1:1] = [(given.weights[index], size) for index, size in enumerate(sizes)]
+        for adam in (reference._obj for reference in more):
+            parts += [
+                (ctypes.addressof(adam), 48),
+                (adam.first, 4 * model.size),
+                (adam.second, 4 * model.size),
+            ]
+        sent = b"".join(ctypes.string_at(*part) for part in parts)
+        command = [EMULATOR, self._program, name]
+        answer = subprocess.run(command, input=sent, stdout=subprocess.PIPE, check=True).stdout
+        assert len(answer) == len(sent)
+        for address, size in parts:
+            ctypes.memmove(address, answer, size)
+            answer = answer[size:]
