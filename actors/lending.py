@@ -4,6 +4,7 @@ Its tensors travel as NumPy arrays, which Ray maps from shared memory. It would 
 """
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +13,13 @@ import ray
 import torch
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
-from evo.engine.checkpoints import Loan
+from evo.engine.checkpoints import Borrow, Loan
 from evo.storage.model_state import Tensors
 from evo.storage.weights import Checkpoint, raw_bytes
 
 _SMALL_BYTES = 2**20
 """A smaller checkpoint goes within the answer itself."""
+_MOST_AT_ONCE = 64
 
 Arrays = dict[str, tuple[np.ndarray, torch.dtype, tuple[int, ...]]]
 
@@ -39,15 +41,37 @@ def offer(loan: Loan) -> object:
         return None
 
 
-def borrow(lender: Any, ticket: int) -> Loan:
-    """None if there is no lender, or it is lost. One that is frozen is lost once its monitor has ended it."""
-    if lender is None:
-        return None
-    try:
-        offered = ray.get(lender.lend.remote(ticket))
-        parcel = ray.get(offered) if isinstance(offered, ray.ObjectRef) else offered
-    except RayError:
-        return None
+def offer_small(loans: Mapping[int, Loan]) -> dict[int, object]:
+    return {
+        t: offer(loan)
+        for t, loan in loans.items()
+        if isinstance(loan, Checkpoint) and loan.nbytes < _SMALL_BYTES
+    }
+
+
+def borrower(lenders: Mapping[int, Any]) -> Borrow:
+    """For a batch. Small checkpoints come in one answer from each lender, which saves calls."""
+    answers: dict[Any, dict[int, object]] = {}
+
+    def borrow(ticket: int) -> Loan:
+        """None if there is no lender, or it is lost. A frozen one is lost once its monitor has ended it."""
+        if (lender := lenders.get(ticket)) is None:
+            return None
+        try:
+            if (
+                len(tickets := [key for key, own in lenders.items() if own == lender]) > 1
+                and lender not in answers
+            ):
+                answers[lender] = ray.get(lender.lend_small.remote(tickets[:_MOST_AT_ONCE]))
+            offered = answers.get(lender, {}).get(ticket) or ray.get(lender.lend.remote(ticket))
+            return _unpacked(ray.get(offered) if isinstance(offered, ray.ObjectRef) else offered)
+        except RayError:
+            return None
+
+    return borrow
+
+
+def _unpacked(parcel: object) -> Loan:
     if not isinstance(parcel, _Parcel):
         return parcel if isinstance(parcel, str) else None
     return replace(

@@ -57,11 +57,11 @@ class LineageActor(Monitored):
     @ray.method(concurrency_group="births")
     def develop(self, batch: Batch, lenders: Mapping[int, Any]) -> list[Outcome]:
         """`lenders` are the actors that may hold the parents, by ticket."""
-        from actors.lending import borrow
+        from actors.lending import borrower
 
         self._lent = None
         with blaming_the_mount():
-            return self._worker.develop(batch, lambda ticket: borrow(lenders.get(ticket), ticket))
+            return self._worker.develop(batch, borrower(lenders))
 
     @ray.method(concurrency_group="storing")
     def stored(self, tickets: Sequence[int]) -> list[Stored]:
@@ -71,9 +71,15 @@ class LineageActor(Monitored):
 
     @ray.method(concurrency_group="lending")
     def lend(self, ticket: int) -> object:
-        """What `lending.borrow` unpacks. Siblings get one object, which Ray passes on between their nodes."""
+        """For `lending.borrower`. Siblings get one object, which Ray passes on between their nodes."""
         from actors.lending import offer
 
         if (lent := self._lent) is None or lent[0] != ticket:
             lent = self._lent = ticket, offer(self._worker.checkpoints.lend(ticket))
         return lent[1]
+
+    @ray.method(concurrency_group="lending")
+    def lend_small(self, tickets: Sequence[int]) -> dict[int, object]:
+        from actors.lending import offer_small
+
+        return offer_small({ticket: self._worker.checkpoints.lend(ticket) for ticket in tickets})

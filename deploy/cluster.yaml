@@ -14,7 +14,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: evo-ecology:0.1.0
+  image: evo-ecology:0.2.0
   container_name: evo
   run_options:
     - --ulimit nofile=65536:65536

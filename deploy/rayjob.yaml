@@ -31,7 +31,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: head
-              image: evo-ecology:0.1.0
+              image: evo-ecology:0.2.0
               envFrom:
                 - secretRef: {name: evo-bucket, optional: true}
               env:
@@ -55,7 +55,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
-                image: evo-ecology:0.1.0
+                image: evo-ecology:0.2.0
                 envFrom:
                   - secretRef: {name: evo-bucket, optional: true}
                 resources:

@@ -170,7 +170,7 @@ class Config(Settings):
     def _pareto_keeps_half(cls, chosen: Selection, info: ValidationInfo) -> Selection:
         if chosen.scheme != "pareto" or "elites" in chosen.model_fields_set or "population" not in info.data:
             return chosen
-        return chosen.model_copy(update={"elites": info.data["population"].least_island // 2})
+        return chosen.model_copy(update={"elites": _default_elites(chosen, info.data["population"])})
 
     @model_validator(mode="after")
     def _can_breed(self) -> Self:
@@ -224,7 +224,7 @@ class Config(Settings):
     def tables(self) -> dict[str, Any]:
         """To be changed and validated again. A default that follows from other keys is left out."""
         tables, chosen = self.model_dump(mode="json"), self.selection
-        if chosen.elites == (self.population.least_island // 2 if chosen.scheme == "pareto" else 0):
+        if chosen.elites == _default_elites(chosen, self.population):
             del tables["selection"]["elites"]
         return tables
 
@@ -305,6 +305,10 @@ class Config(Settings):
             return 0, self.training_in(stage).steps
         founders, each = self.training_in(self.founders).steps, self.development.steps
         return (0 if stage else founders + (generation - 1) * each), founders + self.generations * each
+
+
+def _default_elites(chosen: Selection, population: Population) -> int:
+    return population.least_island // 2 if chosen.scheme == "pareto" else 0
 
 
 @lru_cache(256)

@@ -3,8 +3,11 @@
 import atexit
 import gc
 import sys
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from ecology import InputError
 from evo.errors import RunFailed
@@ -27,30 +30,67 @@ from evoctl.commands import (
 from evoctl.options import BadOption
 from evoctl.output import printing_warnings, say
 
+# In the order of a user's work. A Typer is a group of commands.
+_COMMANDS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
+    "Start": {"init": control.init, "check": check.check, "run": evolve.run, "corpus": corpus.app},
+    "Watch and steer": {
+        "status": control.status,
+        "runs": runs.runs,
+        "serve": serve.serve,
+        "stop": control.stop,
+        "resume": evolve.resume,
+        "fork": evolve.fork,
+    },
+    "Understand a result": {"report": report.report, "stats": stats.stats, "lineage": lineage.app},
+    "Use a model": {
+        "evaluate": models.evaluate,
+        "sample": models.sample,
+        "export": models.export,
+        "replay": models.replay_individual,
+    },
+    "Compare runs": {"study": study.study, "compare": compare.compare, "probe": study.probe},
+    "Keep a run": {"verify": control.verify, "prune": runs.prune},
+    "The science": {"ecology": ecology.app, "canonicaliser": canonicaliser.app},
+}
+
+
+class _InOrder(TyperGroup):
+    """Typer would list all groups after all commands."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [name for commands in _COMMANDS.values() for name in commands]
+
+
 app = typer.Typer(
+    cls=_InOrder,
     help="Evolve populations of language models, and ask where each model came from.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(evolve.app)
-app.add_typer(control.app)
-app.add_typer(runs.app)
-app.command()(check.check)
-app.add_typer(stats.app)
-app.command()(report.report)
-app.command()(serve.serve)
-app.add_typer(models.app)
-app.add_typer(study.app)
-app.command()(compare.compare)
-app.add_typer(corpus.app, name="corpus")
-app.add_typer(lineage.app, name="lineage")
-app.add_typer(ecology.app, name="ecology")
-app.add_typer(canonicaliser.app, name="canonicaliser")
+for _panel, _commands in _COMMANDS.items():
+    for _name, _command in _commands.items():
+        if isinstance(_command, typer.Typer):
+            app.add_typer(_command, name=_name, rich_help_panel=_panel)
+        else:
+            app.command(_name, rich_help_panel=_panel)(_command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"evo-ecology {version('evo-ecology')}")
+        raise typer.Exit
 
 
 @app.callback()
-def _plain_warnings(context: typer.Context) -> None:
+def _plain_warnings(
+    context: typer.Context,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     context.with_resource(printing_warnings())
 
 
@@ -58,6 +98,8 @@ def main() -> None:
     # Searching the libraries' objects for cycles, as they load and again at exit, costs a run a second.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+    if sys.argv[1:2] in (["status"], ["lineage"], ["stats"], ["runs"]):
+        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]  # pyarrow would load it for nothing.
     try:
         app(prog_name="evoctl")
     except (InputError, BadOption, OSError) as error:

@@ -65,6 +65,10 @@ def tensors(run, individual):
     return evo.load_model(run, individual).state_dict()
 
 
+def equal(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
 def local(value):
     """A class with no module to import, as a notebook's has none. Its loss is this value."""
 

@@ -9,16 +9,12 @@ from evo import presets
 from evoctl.options import Run, RunArgument, Source, opened
 from evoctl.output import JsonFlag, print_json
 
-app = typer.Typer()
 
-
-@app.command()
 def init(preset: Annotated[str, typer.Argument(help=f"One of: {', '.join(presets.names())}.")]) -> None:
     """Print a preset as a commented config, to save and change."""
     typer.echo(presets.text(preset), nl=False)
 
 
-@app.command()
 def status(
     run: Run,
     follow: Annotated[bool, typer.Option("--follow", help="Show generations until the run ends.")] = False,
@@ -43,7 +39,6 @@ def status(
         raise typer.Exit(1)
 
 
-@app.command()
 def stop(run: RunArgument) -> None:
     """Stop a live run, wherever its driver is. `resume` goes on from its last committed generation."""
     from evo.runs.view import RunView
@@ -51,7 +46,6 @@ def stop(run: RunArgument) -> None:
     typer.echo(_described(RunView(run).stop()))
 
 
-@app.command()
 def verify(
     run: RunArgument,
     redis: Annotated[str | None, typer.Option(metavar="URL", help="Also check the copy there.")] = None,

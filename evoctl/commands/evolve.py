@@ -13,10 +13,7 @@ from evoctl.launch import Launch, for_one_run
 from evoctl.options import ConfigArgument, Out, Overrides, Replay, RunArgument, parsed_overrides
 from evoctl.output import say
 
-app = typer.Typer()
 
-
-@app.command()
 @for_one_run
 def run(
     launch: Launch,
@@ -32,7 +29,6 @@ def run(
     launch.start(out, lambda: evo.create(config, out, overrides=settings, exist_ok=or_resume))
 
 
-@app.command()
 @for_one_run
 def resume(
     launch: Launch,
@@ -53,7 +49,6 @@ def resume(
         launch.resume(run, generations)
 
 
-@app.command()
 @for_one_run
 def fork(
     launch: Launch,

@@ -11,13 +11,11 @@ import evo
 from evoctl.options import Individual, Overrides, Replay, RunArgument, location, parsed_overrides
 from evoctl.output import JsonFlag, print_json, print_table, say
 
-app = typer.Typer()
 RunOrExport = Annotated[
     Any, typer.Argument(metavar="RUN", parser=location, help="A run's folder, or one from `evoctl export`.")
 ]
 
 
-@app.command()
 def evaluate(
     run: RunOrExport,
     individuals: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Default: best.")] = None,
@@ -37,7 +35,6 @@ def evaluate(
         print_table(keys, ([score.get(key) for key in keys] for score in scores))
 
 
-@app.command()
 def export(
     run: RunArgument,
     individual: Individual,
@@ -63,7 +60,6 @@ def export(
     say(f"Individual {found} is in {out}.")
 
 
-@app.command()
 def sample(
     run: RunOrExport,
     individual: Individual = "best",
@@ -85,7 +81,6 @@ def sample(
         typer.echo(text)
 
 
-@app.command("replay")
 def replay_individual(run: RunArgument, individual: Individual, as_json: JsonFlag = False) -> None:
     """Make an individual again from its nearest stored ancestor. Exits 1 if its weights differ."""
     from evo.runs.replaying import likely_cause

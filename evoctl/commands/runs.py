@@ -9,10 +9,7 @@ import typer
 from evoctl.options import RunArgument, location
 from evoctl.output import JsonFlag, print_json, print_table, say, shown
 
-app = typer.Typer()
 
-
-@app.command()
 def runs(
     context: typer.Context,
     folder: Annotated[
@@ -56,7 +53,6 @@ def _best(run: dict[str, Any]) -> str | None:
     return f"{run['goal']['name']} {shown(run['goal']['sign'] * run['best_risk'])}"
 
 
-@app.command()
 def prune(
     run: RunArgument,
     keep_last: Annotated[int, typer.Option(min=1, metavar="N", help="Keep the last N generations.")] = 1,

@@ -14,10 +14,7 @@ if TYPE_CHECKING:
 
     from evo.genealogy.queries import Genealogy
 
-app = typer.Typer()
 
-
-@app.command()
 def stats(
     run: Run,
     trait: Annotated[

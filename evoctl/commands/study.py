@@ -22,10 +22,7 @@ from evoctl.options import (
 )
 from evoctl.output import JsonFlag, print_json, print_table, say
 
-app = typer.Typer()
 
-
-@app.command()
 @for_several_runs
 def study(
     launch: Launch,
@@ -100,7 +97,6 @@ def _listed(option: str, assignment: str) -> tuple[str, list[Any]]:
     return key.strip(), values
 
 
-@app.command()
 @for_several_runs
 def probe(
     launch: Launch,

@@ -88,7 +88,7 @@ def _evotorch(run: Path, generations: int) -> tuple[float, float]:
     import evotorch
     from evotorch.algorithms import GeneticAlgorithm
     from evotorch.neuroevolution import NEProblem
-    from evotorch.operators import GaussianMutation
+    from evotorch.operators import CopyingOperator, GaussianMutation
 
     evotorch.tools.set_default_logger_config("evotorch", "ERROR", override=True)
     organism, evaluations = open_organism(StoredRun(run), torch.device("cpu")), []
@@ -98,12 +98,13 @@ def _evotorch(run: Path, generations: int) -> tuple[float, float]:
         evaluations.append(float(organism.evaluate(model, {})["loss"]))
         return evaluations[-1]
 
-    def tournaments(batch: evotorch.SolutionBatch) -> evotorch.SolutionBatch:
-        entrants = torch.randint(len(batch), (len(batch), 4))
-        return batch.take(entrants.gather(1, batch.evals[entrants, 0].argmin(1, keepdim=True))[:, 0])
+    class Tournaments(CopyingOperator):
+        def _do(self, batch: evotorch.SolutionBatch) -> evotorch.SolutionBatch:
+            entrants = torch.randint(len(batch), (len(batch), 4))
+            return batch.take(entrants.gather(1, batch.evals[:, 0][entrants].argmin(1, keepdim=True))[:, 0])
 
     problem = NEProblem("min", organism.build(), loss, initial_bounds=(-0.1, 0.1))
-    operators = [tournaments, GaussianMutation(problem, stdev=_SIGMA)]
+    operators = [Tournaments(problem), GaussianMutation(problem, stdev=_SIGMA)]
     search = GeneticAlgorithm(
         problem, operators=operators, popsize=_STRATEGY_SIZE, elitist=False, re_evaluate=False
     )

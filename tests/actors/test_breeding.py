@@ -7,6 +7,7 @@ import actors
 import evo
 from tests import own, support
 from tests.actors import rig
+from tests.evo.organisms import stacking
 from tests.evo.runs.combinations import MEMBERS, METHOD
 
 pytestmark = pytest.mark.slow
@@ -82,3 +83,18 @@ def test_eras_shapes_and_sampled_text_on_0_1_and_3_workers(tmp_path, cluster, co
         actors.evolve(run, workers=int(run.name), address=cluster.address)
         assert repr(support.genealogy(run)) == repr(support.genealogy(here))
     assert evo.replay(run, 29)["equal"] and evo.replay(run, 17)["births"] > 2
+
+
+def test_stacks_on_0_1_and_3_workers(tmp_path, cluster):
+    settings = (
+        stacking.SETTINGS | ISLANDS | {"population.size": 10, "generations": 3, "resources.device": "cpu"}
+    )
+    code = "stack_size = 4", stacking.above(noise=0.2)
+    expected = support.genealogy(own.evolved(tmp_path / "0", *code, **settings))
+    for workers in (1, 3):
+        actors.evolve(
+            run := own.create(tmp_path / str(workers), *code, **settings),
+            workers=workers,
+            address=cluster.address,
+        )
+        assert support.genealogy(run) == expected

@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+import tomllib
 
 import pytest
 
@@ -99,3 +100,14 @@ def test_reading_imports_neither_torch_nor_ray_nor_the_organism(evolved, command
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "ray", "tiny_organism"}
+
+
+def test_the_version_and_the_help_in_the_order_of_a_users_work():
+    project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
+    assert support.in_process("--version").split() == ["evo-ecology", project["version"]]
+    said = support.in_process("--help")
+    places = [
+        said.index(f"│ {name} ")
+        for name in ("init", "run", "status", "lineage", "export", "study", "ecology")
+    ]
+    assert places == sorted(places) and "Understand a result" in said

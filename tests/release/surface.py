@@ -1,8 +1,6 @@
 """Prints the public surface of the evo-ecology on Python's path: a line for each thing in it.
 
-    python -m tests.release.surface > tests/fixtures/surface-VERSION.txt
-
-It uses only what every release has, so that it can describe any of them.
+python -m tests.release.surface > tests/fixtures/surface-VERSION.txt
 """
 
 import dataclasses
@@ -57,6 +55,12 @@ QUESTIONS = [
     "compare sweep",
     "probe run",
     "runs --redis $REDIS",
+    "runs .",
+    "evaluate own",
+    "replay own best",
+    "prune run",
+    *(f"{question} bred" for question in ("status", "stats", "lineage best", "lineage front")),
+    "lineage ancestors bred best --donors",
     *(f"lineage {query} run" for query in ("best", "founders", "tree")),
     *(f"lineage {query} run 1" for query in ("show", "ancestors", "descendants", "mrca")),
     "canonicaliser excess",
@@ -180,6 +184,7 @@ def answers(redis_url):
     from tests.support import write_corpus
 
     write_corpus(Path("texts"))
+    shutil.copytree(FIXTURES.with_name("format-2") / "bred", "bred")
     shutil.copy(Path(__file__).with_name("classifier.toml"), "own/code")
     for line in [*PREPARATION, f"verify run --redis {redis_url} --rebuild-redis"]:
         evoctl(line)

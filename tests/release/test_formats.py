@@ -13,17 +13,18 @@ from evo.storage.record import FORMAT
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
 from tests import support
+from tests.release import format_2
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FORMATS = sorted(int(folder.name.removeprefix("format-")) for folder in FIXTURES.glob("format-*"))
-# What that release answered: the best individual's ancestors, and the floor and excess of north|south,west.
+ANSWERS_2 = json.loads((FIXTURES / "format-2" / "answers.json").read_text())
+# What 0.1 answered: the best individual's ancestors, and the floor and excess of north|south,west.
 BEST_LINE = [7, 5, 1]
 ANSWERS = (1.5473045021727292, 0.16398888969433006)
 
 
-@pytest.fixture(params=FORMATS)
-def run(request, tmp_path):
-    return shutil.copytree(FIXTURES / f"format-{request.param}" / "run", tmp_path / "run")
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(FIXTURES / "format-1" / "run", tmp_path / "run")
 
 
 def test_a_stored_run_opens_answers_and_verifies(run, redis_url):
@@ -73,9 +74,27 @@ def test_stored_weights_give_their_recorded_loss(run):
     assert loss == pytest.approx(best["risk"], abs=1e-5)
 
 
-@pytest.mark.parametrize("number", FORMATS)
-def test_a_stored_ecology_gives_its_answers(number):
-    worlds = ecology.load(FIXTURES / f"format-{number}" / "ecology.json")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name == "adapter" else []) for name in ANSWERS_2]
+)
+def test_a_run_of_format_2_answers_verifies_resumes_and_forks(name, tmp_path, redis_url):
+    run = shutil.copytree(FIXTURES / "format-2" / name, tmp_path / name)
+    assert format_2.answers(run) == ANSWERS_2[name]
+    assert verify(run, redis_url, rebuild_redis=True).problems == []
+    genealogy, past = evo.open_genealogy(run), support.genealogy(run)
+    assert evo.open_genealogy(name, redis_url).best() == genealogy.best()
+    assert evo.evaluate(run)[0]["metric_loss"] == pytest.approx(genealogy.best()["metric_loss"], rel=1e-4)
+
+    last = past[-1]["generation"]
+    evo.evolve(fork := evo.fork(run, last, tmp_path / "its fork", overrides={"generations": last + 2}))
+    evo.evolve(run, generations=last + 2)
+    rows = support.genealogy(run)
+    assert repr(rows[: len(past)]) == repr(past) and repr(rows) == repr(support.genealogy(fork))
+    assert rows[-1]["generation"] == last + 2 and verify(run).problems == []
+
+
+def test_a_stored_ecology_gives_its_answers():
+    worlds = ecology.load(FIXTURES / "format-1" / "ecology.json")
     answer = ecology.query(worlds, "excess", partition="north|south,west")
     assert (answer["floor"], answer["excess"]) == pytest.approx(ANSWERS, abs=1e-12)
 

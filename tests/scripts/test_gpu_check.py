@@ -18,5 +18,5 @@ def script(name, *arguments, env=None):
 @pytest.mark.slow
 def test_the_gpu_check_needs_neither_ray_nor_redis():
     done = script("gpu-check", "--device", "cpu", "--steps", 20, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert done.stdout.count("ok  ") == 13
+    assert done.stdout.count("ok  ") == 15
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"ray", "redis"}

@@ -1,10 +1,13 @@
 """Storing behind the training: how far ahead it runs, what it holds, what it keeps, and what it reports."""
 
+import dataclasses
 import json
+import os
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ import torch
 import evo
 from evo.engine import worker
 from evo.engine.devices import deterministic_kernels
+from evo.rules import LATEST, RULES
 from evo.runs.verification import verify
 from evo.storage import retention
 from evo.storage.folder import FolderStore
@@ -64,6 +68,43 @@ def test_a_stuck_disk_holds_the_run_at_one_generation_ahead_or_at_the_bound(
             gate.set()
         assert running.result() == "finished"
     assert support.genealogy(run) == expected
+
+
+def test_each_small_file_is_synced_before_it_gets_its_name(tmp_path, monkeypatch):
+    synced, named, sync, replace = set(), [], os.fsync, os.replace
+
+    def naming(source, target):
+        if str(target).endswith(".safetensors"):
+            named.append(Path(source).stat().st_ino in synced)
+        replace(source, target)
+
+    monkeypatch.setattr(os, "fsync", lambda file: (sync(file), synced.add(os.fstat(file).st_ino)))
+    monkeypatch.setattr(os, "replace", naming)
+    own.evolved(tmp_path, **{"population.size": 9})
+    assert len(named) >= 27 and all(named)
+
+
+@pytest.mark.parametrize(
+    ("settings", "evaluations"),
+    [
+        ({}, 3 + 1 + 1 + 1),
+        ({"evaluation.resample": True}, 12),
+        ({"eras": [{"start": 2, "set": {"development.lr": 0.01}}]}, 3 + 1 + 3 + 1),
+        ({"evaluation.before_mutation": True, "mutation.weight_sigma": 0.1}, 3 + 2 + 2 + 2),
+    ],
+)
+def test_an_elite_is_evaluated_again_only_if_that_could_differ(tmp_path, monkeypatch, settings, evaluations):
+    settings = settings | {
+        "population.size": 3,
+        "selection.elites": 2,
+        "generations": 3,
+        "optimizer.inherit": True,
+    }
+    rows = support.genealogy(own.evolved(tmp_path, COUNTING, **settings))
+    assert len((tmp_path / "births").read_text()) == evaluations
+    monkeypatch.setitem(RULES, LATEST, dataclasses.replace(RULES[LATEST], elites_keep_metrics=False))
+    assert support.genealogy(own.evolved(tmp_path / "all", COUNTING, **settings)) == rows
+    assert len((tmp_path / "all" / "births").read_text()) >= 12
 
 
 def test_a_child_takes_its_parent_from_memory_if_there_is_room(tmp_path, monkeypatch):

@@ -60,6 +60,13 @@ def test_named_bytes_are_written_listed_read_and_deleted(store):
         store.open("a/r")
 
 
+def test_small_files_are_created_together(store):
+    files = {f"new/{number % 2}/{number}": bytes([number]) * number * 999 for number in range(20)}
+    store.writer(1).create_all(files)
+    assert {name: read(store, name) for name in files} == files
+    assert not [name for name in store.sizes("writers") if "scratch" in name]
+
+
 def test_a_listing_of_many_pages_and_an_object_of_many_parts(store):
     names = [f"{number:05d}" for number in range(1100)]
     with ThreadPoolExecutor(4) as threads:
@@ -86,6 +93,7 @@ def test_an_old_epoch_changes_nothing(store):
         lambda: old.replace("kept", b"x"),
         lambda: old.replace("new", b"x"),
         lambda: old.create("new", b"x"),
+        lambda: old.create_all({"new/a": b"x", "new/b": b"y"}),
         lambda: old.delete("kept"),
     ):
         with pytest.raises(Fenced):
