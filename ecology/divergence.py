@@ -170,7 +170,7 @@ def pairwise_hellinger(probs: Floats, context_weights: Floats) -> Floats:
 
 def all_pairs(count: int) -> tuple[Indices, Indices]:
     """Every (i, j) with i < j, in lexical order."""
-    first, second = np.nonzero(np.arange(count)[:, None] < np.arange(count))
+    first, second = np.triu_indices(count, 1)
     return first, second
 
 

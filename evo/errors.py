@@ -16,6 +16,13 @@ def warn(message: str) -> None:
     warnings.warn_explicit(message, InputWarning, "evo", 0)
 
 
+def missing_extra(what: str, extra: str) -> str:
+    return (
+        f"{what} needs the extra {extra}: in evo-ecology's folder, pip install '.[{extra}]'; "
+        f"or from git, pip install 'evo-ecology[{extra}] @ git+URL'"
+    )
+
+
 class RunFailed(RuntimeError):
     """The run cannot go on. What it has committed is intact, and the message names the cause."""
 

@@ -1,5 +1,6 @@
 """Values that any JSON reader takes."""
 
+import json
 import math
 
 
@@ -12,3 +13,7 @@ def strict(value: object) -> object:
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
     return value
+
+
+def strict_text(value: object) -> str:
+    return json.dumps(strict(value), allow_nan=False)

@@ -1,6 +1,5 @@
 """How answers reach a terminal or a program."""
 
-import json
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ import typer
 from rich.cells import cell_len
 
 from evo.errors import InputWarning
-from evo.strict_json import strict
+from evo.strict_json import strict_text
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 Summary = dict[str, Any]
@@ -19,7 +18,7 @@ Summary = dict[str, Any]
 
 
 def print_json(value: object) -> None:
-    typer.echo(json.dumps(strict(value), allow_nan=False))
+    typer.echo(strict_text(value))
 
 
 def say(message: str) -> None:

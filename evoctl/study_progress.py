@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ecology import InputError
+from evo.errors import RunFailed
 from evo.runs.view import RunView
 from evo.studies.running import RunResult
 
@@ -63,7 +64,9 @@ class StudyDisplay:
         task = bar.add_task("starting", total=self._generations)
         with bar if live else nullcontext():
             while not done.wait(_BAR_SECONDS if live else _LINE_SECONDS):
-                with suppress(InputError, OSError):  # The run itself reports trouble with its folder.
+                with suppress(
+                    InputError, RunFailed, OSError
+                ):  # The run itself reports trouble with its folder.
                     committed = self._committed()
                     text = f"{committed} of {self._generations} generations{self._time_left(committed)}"
                     if live:

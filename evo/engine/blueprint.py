@@ -100,7 +100,7 @@ class Blueprint:
             Pickler(pickled := io.BytesIO()).dump(model)
         except Exception as error:  # A user's objects may refuse in any way.
             raise NoBlueprint from error
-        if overlapping(tensors):
+        if overlapping(tensors) or not state <= places.keys():  # A module may pickle copies of its tensors.
             raise NoBlueprint
         tensors.clear()  # The class above would keep them until a full collection.
         self._pickled = pickled.getvalue()

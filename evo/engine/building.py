@@ -1,6 +1,8 @@
 """How a birth gets its model, and gives its checkpoint, doing nothing twice that is the same for all."""
 
 import gc
+import pickle
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -90,13 +92,18 @@ class Builder:
             return reshaping.fitted_optimizer(checkpoint.optimizer, checkpoint.weights, model.module)
         return {name: tensor.clone() for name, tensor in checkpoint.optimizer.items()}
 
-    def checkpoint(self, model: Model, optimizer: Tensors, scores: np.ndarray | None = None) -> Checkpoint:
-        """Of a model that is done with. It leaves out the shared tensors that are still as they were."""
+    def checkpoint(
+        self, model: Model, trained: torch.nn.Module, optimizer: Tensors, scores: np.ndarray | None = None
+    ) -> Checkpoint:
+        """Of a model that is done with. It leaves out the shared tensors that are still as they were.
+
+        `trained` is its module, unless the organism's `train` has given the life another.
+        """
         survey = self._survey
-        shared = model.shared and self._tensors.equal_in(model.module, model.shared, survey.frozen)
+        shared = model.shared and self._tensors.equal_in(trained, model.shared, survey.frozen)
         # It is written while the next birth trains. Only a model with a blueprint is known to be its alone.
-        copy = survey.blueprint is None
-        return Checkpoint.of(model.module, optimizer, survey.frozen, shared, copy=copy, scores=scores)
+        copy = survey.blueprint is None or trained is not model.module
+        return Checkpoint.of(trained, optimizer, survey.frozen, shared, copy=copy, scores=scores)
 
     def sharing_all(self, checkpoint: Checkpoint) -> Checkpoint:
         """For a model that all individuals start from: all its frozen tensors go into a shared file."""
@@ -163,6 +170,10 @@ def _attributes(organism: Organism) -> dict[str, tuple[object, ...]]:
     def version(value: object) -> object:
         if isinstance(value, torch.Tensor):
             return value._version
+        if isinstance(value, torch.Generator):
+            return value.get_state().numpy().tobytes()
+        if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+            return pickle.dumps(value)
         return len(value) if isinstance(value, list | dict | set) else None
 
     cached = _cached_names(type(organism))

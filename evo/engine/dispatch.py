@@ -158,7 +158,8 @@ class Dispatcher:
         idle.sort(key=lambda worker: not self._queue.suits(worker))
         taken = {worker: self._take(worker, math.ceil(share / rounds)) for worker in idle}
         for worker, jobs in taken.items():
-            if jobs := [job for job in jobs if job.is_open]:
+            # A straggler and its double may both have been lost.
+            if jobs := [job for job in dict.fromkeys(jobs) if job.is_open]:
                 self._start(worker, jobs, set(ready))
 
     def _take(self, worker: Hashable, count: int) -> list[_Job]:

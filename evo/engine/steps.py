@@ -232,13 +232,9 @@ def answer(work: Work) -> None:
 def take_checkpoint(work: Work) -> None:
     inherited = work.life.optimizer_state if work.organism.config.optimizer.inherit else {}
     with work.storing():
-        # The organism's `train` may have given the life another module.
-        model = (
-            work.model
-            if work.life.model is work.model.module
-            else replace(work.model, module=work.life.model)
+        work.checkpoint = work.builder.checkpoint(
+            work.model, work.life.model, inherited, work.measurement.scores
         )
-        work.checkpoint = work.builder.checkpoint(model, inherited, work.measurement.scores)
 
 
 def share_all_frozen(work: Work) -> None:

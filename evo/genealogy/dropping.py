@@ -25,7 +25,7 @@ MOST_VALUES = 100_000
 _FEW_VALUES = 10_000
 """Up to here it affords 999 drops, and above 199."""
 _MOST_CHOICES = 16
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class _Drops:
                     self._fitness[members],
                     sums[np.searchsorted(stretches, generation, "right") - 1],
                 )
-                if np.ptp(fitness) > _ROUNDING:
+                if np.ptp(fitness) > ROUNDING:
                     for place, feature in enumerate(self._features(values)):
                         offsets = feature - feature[:, :1]  # So equal values have a variance of exactly 0.
                         part[0, place] += offsets @ (fitness - 1) / len(fitness)
@@ -139,7 +139,7 @@ class _Drops:
             return None
         scores = np.nan_to_num(prices / np.sqrt(variances), posinf=0, neginf=0)
         sizes = np.abs(scores).max(0)
-        p_value, least_p = (float(np.mean(sizes >= size - _ROUNDING)) for size in (sizes[0], sizes.max()))
+        p_value, least_p = (float(np.mean(sizes >= size - ROUNDING)) for size in (sizes[0], sizes.max()))
         favoured = (
             self._listed[scores[: min(len(self._listed), _MOST_CHOICES), 0].argmax()]
             if self._listed

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from evo.storage.individuals import DONORS, Row
-from evo.strict_json import strict
+from evo.strict_json import strict, strict_text
 
 _CELLS_PER_PIECE = 2_000
 """A server's other threads wait while a piece's rows are converted."""
@@ -86,7 +86,7 @@ def plain_json(table: pa.Table) -> Iterator[str]:
     """A list of rows, one to a line."""
     yield "["
     for index, rows in enumerate(_pieces(table)):
-        yield (",\n" if index else "") + ",\n".join(json.dumps(strict(row), allow_nan=False) for row in rows)
+        yield (",\n" if index else "") + ",\n".join(strict_text(row) for row in rows)
     yield "]\n"
 
 

@@ -38,7 +38,7 @@ def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
     with_eras = turns | {start - 1 for start in record.era_starts(last)}
     firsts = sorted(with_eras if len(with_eras - turns) <= _MOST_ERAS else turns)
     tests = dropping.tests(table, record, firsts)
-    selects = np.abs(table["fitness"].to_numpy() - 1) > 1e-9
+    selects = np.abs(table["fitness"].to_numpy() - 1) > dropping.ROUNDING
     log_rows = _of_logarithms(table, record)
 
     def judged(first: int, end: int, by_trait: dict[str, Test | None]) -> dict[str, Any]:

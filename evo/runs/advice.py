@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from functools import reduce
+from operator import attrgetter
 
 from evo.config import Config, EarlyStage
 from evo.population import eras
@@ -99,7 +99,7 @@ def _ignored(config: Config) -> Iterator[str]:
     ]
     for keys, is_idle, why in rows:
         for key in keys if is_idle else ():
-            if reduce(getattr, key.split("."), config) != reduce(getattr, key.split("."), _DEFAULT):
+            if attrgetter(key)(config) != attrgetter(key)(_DEFAULT):
                 yield f"{key} has no effect {why}"
     if starts := len(config.founders.checkpoints):
         if starts > config.population.size:

@@ -21,12 +21,11 @@ from evo.organisms.sources import package_files, root_of, top
 from evo.population.traits import traits_in
 from evo.runs import functions
 from evo.runs.changing import base_name, changed_config, stretched_schedule
+from evo.runs.resting import at_rest
 from evo.runs.verification import lost_rows
 from evo.runs.view import described_change
 from evo.settings import validated
 from evo.storage import code, individuals, retention
-from evo.storage.keeper import Ending
-from evo.storage.lease import Lease, lease_status
 from evo.storage.record import Change
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
@@ -48,15 +47,8 @@ def amend(
     stored = StoredRun(run)
     if lost := lost_rows(stored):
         raise RunFailed(lost)
-    ending = lease_status(stored).ending or Ending(state="interrupted")
-    lease, before = Lease(stored), stored.record
-    try:
-        stored.record = before = stored.read_record()  # The last writer may have changed it meanwhile.
-        _amend(lease.writer, overrides or {}, update_code, organism)
-    finally:
-        if stored.record != before:
-            ending = Ending(state="stopped")
-        lease.release(ending.state, ending.error)
+    with at_rest(stored) as writer:
+        _amend(writer, overrides or {}, update_code, organism)
 
 
 def with_total(run: StoredRun, generations: int) -> Config:

@@ -24,7 +24,6 @@ from evo.runs.tracking.process import check_installed, tracking
 from evo.runs.verification import check_resumable, lost_rows
 from evo.storage.keeper import State
 from evo.storage.lease import Lease
-from evo.storage.record import library_versions
 from evo.storage.redis.private_server import private_server
 from evo.storage.run import StoredRun
 from evo.storage.scratch import sweep
@@ -161,13 +160,11 @@ def note_device(lease: Lease, kind: str) -> None:
 
 
 def _note_changed_libraries(lease: Lease) -> None:
-    now = library_versions()
-    for name, then in lease.run.record.versions.items():
-        if now.get(name, then) != then:
-            lease.writer.notice(
-                f"This run began with {name} {then} and goes on with {now[name]}: "
-                "its last digits may differ from an unbroken run's."
-            )
+    for name, (then, now) in lease.run.record.changed_libraries().items():
+        lease.writer.notice(
+            f"This run began with {name} {then} and goes on with {now}: "
+            "its last digits may differ from an unbroken run's."
+        )
 
 
 def in_process(start: Start) -> bool:

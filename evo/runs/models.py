@@ -91,7 +91,7 @@ def export(
     replay: bool = False,
     data: bool = True,
     merged: bool = False,
-) -> Row:
+) -> None:
     """Make `out` a folder from which the individual's model loads without the run.
 
     Without `data`, it does so only if `build` reads none, and otherwise this warns.
@@ -122,7 +122,6 @@ def export(
                     f"{folder.config.organism} needs its data to build a model, so evo.load_model cannot "
                     f"load this export: load its {_WEIGHTS} into a model of your own"
                 )
-    return row
 
 
 def find_model(

@@ -19,8 +19,9 @@ from evo.runs.advice import config_warnings
 from evo.runs.creation import create
 from evo.runs.definition import load_definition
 from evo.runs.driver import evolve
+from evo.runs.replaying import replay
 from evo.runs.trials import Findings, Problem, Trials
-from evo.storage import individuals
+from evo.storage import individuals, retention
 from evo.storage.arrays import read_arrays
 from evo.storage.run import StoredRun
 from evo.storage.scratch import scratch_folder
@@ -50,6 +51,7 @@ def check(config: str, overrides: Mapping[str, Any]) -> Findings:
             )
             with reproducible(device, whole.resources.threads, whole.resources.deterministic):
                 Trials(run, device, findings).run()
+            _replay_the_last(run)
             _repeat_elsewhere(run, config, overrides)
             findings.passed.append("another process makes the same data and the same individuals")
         except (RunFailed, InputError, Problem) as error:
@@ -98,6 +100,15 @@ def _shrunk(config: Config) -> dict[str, object]:
         "stopping": {},
         "eras": [],
     }
+
+
+def _replay_the_last(run: StoredRun) -> None:
+    """Alone and on a new worker, it has neither the births before it nor the rest of its stack."""
+    if not replay(run.path, retention.weighted_rows(run, 1)[-1]["id"])["equal"]:
+        raise Problem(
+            "a child comes out differently when it is made alone: carry nothing from one individual to the "
+            "next, and do not count on build() being called for each"
+        )
 
 
 def _repeat_elsewhere(run: StoredRun, config: str, overrides: Mapping[str, Any]) -> None:

@@ -6,11 +6,10 @@ from evo.config import Checkpoint
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.locations import Located
+from evo.runs.resting import at_rest
 from evo.runs.verification import generation_damage, lost_rows
 from evo.settings import validated
 from evo.storage import retention
-from evo.storage.keeper import Ending
-from evo.storage.lease import Lease, lease_status
 from evo.storage.run import StoredRun, generation_weights, weights_of
 
 
@@ -24,23 +23,18 @@ def prune(run: Located, *, keep_last: int = 1, keep_every: int = 0, remove: bool
         raise RunFailed(lost)
     if not remove:
         return _described(_spare(stored, policy)) | {"removed": False}
-    ending = lease_status(stored).ending or Ending(state="interrupted")
-    lease = Lease(stored)
-    try:
-        stored.record = stored.read_record()  # The last writer may have changed it meanwhile.
+    with at_rest(stored) as writer:
         found = _described(spare := _spare(stored, policy))
         if (last := LoopState.read(stored).generation) > 0:
             if damage := generation_damage(stored, last):
                 raise RunFailed(f"nothing was removed, as the run may need its old weights: {damage[0]}")
             # The record goes first, so that after a crash no file is missing that it promises.
-            lease.writer.amend(pruned_before=max(stored.record.pruned_before, last - keep_last + 1))
+            writer.amend(pruned_before=max(stored.record.pruned_before, last - keep_last + 1))
             for generation, names in spare.items():
                 prefix = generation_weights(generation)
                 for name in [prefix] if len(names) == len(stored.store.list(prefix)) else list(names):
-                    lease.writer.store.delete(name)
-            lease.writer.notice(f"Pruned {found['checkpoints']} checkpoints.")
-    finally:
-        lease.release(ending.state, ending.error)
+                    writer.store.delete(name)
+            writer.notice(f"Pruned {found['checkpoints']} checkpoints.")
     return found | {"removed": True}
 
 

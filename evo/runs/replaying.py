@@ -16,7 +16,6 @@ from evo.locations import Located, Location
 from evo.storage import individuals, retention
 from evo.storage.individuals import Row
 from evo.storage.overlay import scratch_writer
-from evo.storage.record import library_versions
 from evo.storage.run import StoredRun, generation_weights, weights_name
 
 
@@ -67,11 +66,8 @@ def offer(run: StoredRun, rows: Sequence[Row]) -> str:
 
 def likely_cause(run: Location) -> str:
     """Why a replay may differ from the run."""
-    now, then = library_versions(), StoredRun(run).record.versions
-    if changed := [
-        name for name in then if name != "evo-ecology" and now.get(name, then[name]) != then[name]
-    ]:
-        return f"the run began with {changed[0]} {then[changed[0]]}, and this is {now[changed[0]]}"
+    for name, (then, now) in StoredRun(run).record.changed_libraries().items():
+        return f"the run began with {name} {then}, and this is {now}"
     if not StoredRun(run).config.resources.deterministic:
         return "the run has resources.deterministic = false"
     return "bits are equal only on the same kind of processor, and for an organism that passes `evoctl check`"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from evo.organisms.blame import described, is_out_of_memory
+from evo.organisms.blame import described
 from evo.organisms.interface import Life, Organism
 from evo.organisms.loading import BUILT_IN
 from evo.organisms.stacking.organism import Stacked
-from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack, stackable_kernels
+from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack
 from evo.organisms.stacking.updates import FusedAdamW
 
 _MOST_BYTES = 2**24
@@ -33,16 +33,14 @@ def stacking(organism: Organism, new_life: Callable[[int], Life], code: Path) ->
         return "not tried, as the model is too large to gain by it"
     rows = organism.stack_size if is_stacked else Stacked.stack_size
     lives = [new_life(slot) for slot in range(rows)]
-    alone = rows * _least_seconds(partial(Organism.train, organism, [first]), organism.device)
     try:
+        alone = rows * _least_seconds(partial(Organism.train, organism, [first]), organism.device)
         gain = alone / _least_seconds(partial(_train_stack, organism, lives), organism.device)
     except Unstackable as error:
         where = described(error, code, relative=True).partition(str(error))[2]
         return f"it cannot be stacked, as {error.cause}{where}"
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        return f"a stack of {rows} does not fit in memory"
+    except Exception as error:  # It takes more steps and more memory than the config has promised.
+        return f"not timed, as a longer trial fails: {described(error, code, relative=True)}"
     speed = f"{gain:.1f} times as fast as one at a time"
     if is_stacked:
         return f"a stack of {rows} trains {speed}" + ("" if gain > 1 else ", so set stack_size = 1")
@@ -61,10 +59,9 @@ def _train_stack(organism: Organism, lives: list[Life]) -> None:
     def loss(model: torch.nn.Module, _: object) -> torch.Tensor:
         return organism.loss(model, first.traits, first.rng)
 
-    with stackable_kernels(), blaming_the_stack(lambda: None):
+    with blaming_the_stack(lambda: None):
         for step in range(len(first.learning_rates)):
-            losses = stack.call(loss, (), "different")
-            updates.step(step, torch.autograd.grad(losses.sum(), stack.leaves, allow_unused=True))
+            updates.step(step, stack.gradients(loss, ()))
     return None
 
 

@@ -101,13 +101,11 @@ def _file(path: Location) -> Path:
     name = path
     if isinstance(path, Address):
         path = open_store(path.parent).local(path.name)
-        if not path.exists():
-            raise InputError(f"{name} does not exist")
     if not path.exists():
-        raise InputError(f"{path} does not exist")
+        raise InputError(f"{name} does not exist")
     if path.is_dir():
-        if not (files := [path / name for name in _IN_A_FOLDER if (path / name).exists()]):
-            raise InputError(f"{path} is neither a run nor an export: it has no {_IN_A_FOLDER[0]}")
+        if not (files := [path / file for file in _IN_A_FOLDER if (path / file).exists()]):
+            raise InputError(f"{name} is neither a run nor an export: it has no {_IN_A_FOLDER[0]}")
         return files[0]
     return path
 

@@ -113,7 +113,10 @@ class RunView:
 
     def answers(self) -> dict[str, Any] | None:
         """The `answers` of the individual `id`, which was the best when the run last ended."""
-        return json.loads(read_file(self.path / ANSWERS) or "null")  # type: ignore[no-any-return]
+        try:
+            return json.loads(read_file(self.path / ANSWERS) or "null")  # type: ignore[no-any-return]
+        except (json.JSONDecodeError, UnicodeDecodeError):  # Nothing depends on it.
+            return None
 
     def ecology(self) -> Ecology:
         return self._run.ecology()

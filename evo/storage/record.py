@@ -171,6 +171,12 @@ class Record(Stretch):
             for old, new in zip(past, [*past[1:], self], strict=False)
         ]
 
+    def changed_libraries(self) -> dict[str, tuple[str, str]]:
+        """Each one's version at the start and now. Our own does not count, as a run keeps its rules."""
+        now = library_versions()
+        both = {name: (then, now.get(name, then)) for name, then in self.versions.items()}
+        return {name: pair for name, pair in both.items() if name != "evo-ecology" and pair[0] != pair[1]}
+
     def encoded(self) -> bytes:
         return self.model_dump_json(indent=2).encode()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ecology import InputError
+from evo.errors import missing_extra
 from evo.locations import Address, Location
 from evo.storage.folder import FolderStore
 from evo.storage.store import Store
@@ -18,10 +19,8 @@ def open_store(location: Location) -> Store:
 
 
 def open_bucket(address: Address) -> "BucketStore":
-    if find_spec("obstore") is None:
-        raise InputError(
-            f"{address} needs the extra buckets: in evo-ecology's folder, pip install '.[buckets]'"
-        )
+    if not (find_spec("obstore") and find_spec("boto3")):
+        raise InputError(missing_extra(str(address), "buckets"))
     from evo.storage.bucket.objects import Patient
     from evo.storage.bucket.provider import ProviderObjects
     from evo.storage.bucket.store import BucketStore

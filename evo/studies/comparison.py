@@ -82,7 +82,7 @@ class _Curves:
         steps = statistics.by_quantity(statistics.per_generation(table, run.record))
         # Where everybody is equally fit, the term is rounding error.
         fitness = table["fitness"].to_numpy()
-        selects = np.append(False, np.bincount(generations, np.abs(fitness - 1) > 1e-12)[:-1] > 0)
+        selects = np.append(False, np.bincount(generations, np.abs(fitness - 1) > dropping.ROUNDING)[:-1] > 0)
         self.price = {
             name: np.where(selects, statistics.floats(rows, "price"), 0) for name, rows in steps.items()
         }

@@ -28,12 +28,15 @@ from evo.randomness import stream
 from evo.runs.creation import create, prepared_anew
 from evo.runs.definition import with_task
 from evo.runs.models import restore
+from evo.runs.replaying import offer, with_weights
 from evo.storage import individuals, retention
 from evo.storage.individuals import Row
 from evo.storage.run import StoredRun
 from evo.studies.design import folder_name
 
 _CPU = torch.device("cpu")
+_OF_TRAINING = ("development.", "optimizer.", "mutation.")
+"""What a specialist keeps of an era."""
 Corpora = str | Path | Sequence[str | Path]
 
 
@@ -57,15 +60,20 @@ def probe(
     *,
     generation: int | None = None,
     specialists: Located | None = None,
+    replay: bool = False,
 ) -> dict[str, Any]:
     """Evaluate a generation, by default the last, on the run's own worlds and on those of further corpora.
 
-    `specialists` is a folder that `create_specialists` filled, once its runs are evolved.
+    `specialists` is a folder that `create_specialists` filled, once its runs are evolved. With `replay`,
+    weights that were not kept are made again.
     """
-    folder = StoredRun(run)
-    rows, sources = probed_models(run, generation), _worlds(folder, corpus)
-    config = folder.config
-    with reproducible(_CPU, config.resources.threads), torch.no_grad():
+    stored = StoredRun(run)
+    rows, sources = probed_models(run, generation, replay=replay), _worlds(stored, corpus)
+    with (
+        with_weights(stored, rows, replay=replay) as folder,
+        reproducible(_CPU, stored.config.resources.threads),
+        torch.no_grad(),
+    ):
         for index, worlds in enumerate(sources):
             with _reader(folder, worlds if index else None) as organism:
                 for row in rows:
@@ -105,12 +113,15 @@ def create_specialists(run: Located, out: Located, corpus: Corpora = ()) -> list
             traits[name] = trait.model_dump() | fixed
             if state.best:
                 traits[name]["initial"] = trait.from_cell(state.best[f"trait_{name}"])
+    kept = ({k: v for k, v in era.set.items() if k.startswith(_OF_TRAINING)} for era in config.eras)
+    eras = [era.model_dump() | {"set": own} for era, own in zip(config.eras, kept, strict=True) if own]
     alone = {
         "generations": state.generation if state.early_end else config.generations,
         "population.size": 1,
         "population.islands": 1,
         "population.migration": {},
         "reproduction": {},
+        "eras": eras,
         "traits": traits,
         "base.traits": {name: value for name, value in config.base.traits.items() if name in traits},
         "selection": Selection().model_dump(),
@@ -134,7 +145,7 @@ def _specialist_folder(out: Location, world: _World) -> Location:
     return out / folder_name(world.name)
 
 
-def probed_models(path: Located, generation: int | None = None) -> list[Row]:
+def probed_models(path: Located, generation: int | None = None, *, replay: bool = False) -> list[Row]:
     """Those of the generation whose risk is finite. Raises InputError unless their weights were kept."""
     run = StoredRun(path)
     if (last := individuals.last_generation(run)) is None:
@@ -142,9 +153,11 @@ def probed_models(path: Located, generation: int | None = None) -> list[Row]:
     if generation is not None and not 0 <= generation <= last:
         raise InputError(f"{run.name} has no generation {generation}: its last is {last}")
     rows = retention.weighted_rows(run, last if generation is None else generation)
-    if not all(retention.has_weights(run, row) for row in rows):
+    if not (replay or all(retention.has_weights(run, row) for row in rows)):
         kept = ", ".join(map(str, retention.whole_generations(run))) or "none"
-        raise InputError(f"{run.name} has not kept that generation's weights; it has those of: {kept}")
+        raise InputError(
+            f"{run.name} has not kept that generation's weights; it has those of: {kept}. {offer(run, rows)}"
+        )
     return [row for row in rows if np.isfinite(row["risk"])]
 
 
@@ -159,7 +172,9 @@ def _worlds(run: StoredRun, corpus: Corpora) -> list[list[_World]]:
         )
     # A heritable share can bring a world into training that the task's weights leave out.
     shared = [world for world in organism.worlds if f"share_{world}" in run.config.traits]
-    trained = {*organism.training_worlds, *shared}
+    trained = {*shared}
+    for task in _tasks_so_far(run):
+        trained.update(organism.Settings.model_validate(task).training_worlds(organism.worlds))  # type: ignore[attr-defined]
     sources = [
         [_World(w, w, own, w in trained, "trained" if w in trained else "unseen") for w in organism.worlds]
     ]
@@ -178,6 +193,13 @@ def _worlds(run: StoredRun, corpus: Corpora) -> list[list[_World]]:
             )
         sources += [worlds] if worlds else []
     return sources
+
+
+def _tasks_so_far(run: StoredRun) -> list[dict[str, Any]]:
+    """Eras, forks and mends may each have changed the training mix."""
+    record, last = run.record, individuals.last_generation(run) or 0
+    turns = {0, *record.era_starts(last), *(one.generation + 1 for one in record.past)}
+    return [record.settings_at(generation).config.task for generation in turns if generation <= last]
 
 
 def _task(config: Config, worlds: Sequence[_World]) -> dict[str, Any]:
@@ -203,7 +225,7 @@ def _evaluated(run: StoredRun, row: Row, organism: Organism) -> tuple[torch.nn.M
     metrics = organism.evaluate(model, TraitValues(traits_in(row, run.config.traits)))
     if missing := [world for world in organism.worlds if f"loss_{world}" not in metrics]:
         raise InputError(f"a probe needs the metric loss_{missing[0]}, which {run.config.organism} lacks")
-    return model, {name: float(value) for name, value in metrics.items()}
+    return model, {name: float(value) for name, value in metrics.items() if name.startswith("loss_")}
 
 
 def _scores(worlds: Sequence[_World]) -> dict[str, Any]:

@@ -82,7 +82,8 @@ def ancestors(
 def front(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
     """The individuals that no other beats on all of selection.objectives."""
     genealogy = opened(run, redis)
-    objectives = [f"metric_{name}" for name in genealogy.record.config.selection.objectives]
+    chosen = genealogy.record.config.at(genealogy.status()["generation"] or 0).selection
+    objectives = [f"metric_{name}" for name in chosen.objectives]
     _print_rows(genealogy.front().to_pylist(), as_json, objectives)
 
 

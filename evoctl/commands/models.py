@@ -48,6 +48,7 @@ def export(
     merged: Annotated[
         bool, typer.Option("--merged", help="Of an adapter: the whole model with its update.")
     ] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write an individual's weights, with what is needed to load them."""
     from evo.genealogy.queries import open_genealogy
@@ -56,8 +57,12 @@ def export(
     out = out or Path(f"{run.resolve().name}-{found}")
     from evo.runs import models
 
-    models.export(run, found, out, replay=replay, data=data, merged=merged)
-    say(f"Individual {found} is in {out}.")
+    with redirect_stdout(sys.stderr):
+        models.export(run, found, out, replay=replay, data=data, merged=merged)
+    if as_json:
+        print_json({"id": found, "out": str(out)})
+    else:
+        say(f"Individual {found} is in {out}.")
 
 
 def sample(
@@ -81,7 +86,7 @@ def sample(
         typer.echo(text)
 
 
-def replay_individual(run: RunArgument, individual: Individual, as_json: JsonFlag = False) -> None:
+def replay_individual(run: RunArgument, individual: Individual = "best", as_json: JsonFlag = False) -> None:
     """Make an individual again from its nearest stored ancestor. Exits 1 if its weights differ."""
     from evo.runs.replaying import likely_cause
 

@@ -15,6 +15,7 @@ from evoctl.launch import Launch, for_several_runs
 from evoctl.options import (
     ConfigArgument,
     Overrides,
+    Replay,
     RunArgument,
     location,
     parsed_overrides,
@@ -111,6 +112,7 @@ def probe(
         ),
     ] = None,
     generation: Annotated[int | None, typer.Option(min=0, help="Default: the last.")] = None,
+    replay: Replay = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Evaluate a run's models on worlds that they never trained on, and measure how far they disagree."""
@@ -118,9 +120,9 @@ def probe(
 
     with stopping_on_signals():
         if specialists:
-            probed_models(run, generation)  # A refusal should come before the training.
+            probed_models(run, generation, replay=replay)  # A refusal should come before the training.
             launch.finish_all(create_specialists(run, specialists, corpus or ()))
-        found = evo.probe(run, corpus or (), generation=generation, specialists=specialists)
+        found = evo.probe(run, corpus or (), generation=generation, specialists=specialists, replay=replay)
     if as_json:
         print_json(found)
         return

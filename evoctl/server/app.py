@@ -13,6 +13,7 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from ecology import Ecology, InputError
+from evo.errors import RunFailed
 from evoctl.output import say
 from evoctl.server.description import completed
 from evoctl.server.ecology_routes import ecology_router
@@ -42,8 +43,10 @@ def create_app(
     vars(app)["openapi"] = cache(lambda: completed(plain()))
 
     @app.exception_handler(InputError)
-    async def refuse(request: Request, error: InputError) -> JSONResponse:
-        return JSONResponse({"detail": str(error).encode(errors="backslashreplace").decode()}, 400)
+    @app.exception_handler(RunFailed)  # A run's store does not answer.
+    async def refuse(request: Request, error: Exception) -> JSONResponse:
+        detail = str(error).encode(errors="backslashreplace").decode()
+        return JSONResponse({"detail": detail}, 400 if isinstance(error, InputError) else 503)
 
     @app.get("/docs", include_in_schema=False)
     def docs() -> HTMLResponse:

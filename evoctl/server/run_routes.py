@@ -1,6 +1,5 @@
 """The genealogy's queries over HTTP, and the page that follows a run."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
@@ -13,7 +12,7 @@ from fastapi import APIRouter, Depends, Path, Query, Response
 from ecology import InputError
 from evo.genealogy import exports
 from evo.genealogy.queries import Genealogy
-from evo.strict_json import strict
+from evo.strict_json import strict_text
 from evoctl.report.view import Views
 from evoctl.server.runs import Runs
 from evoctl.server.turns import Turns
@@ -203,7 +202,7 @@ def _with_rows(fields: dict[str, object], key: str, rows: pa.Table) -> Iterator[
 
 
 def _text(value: object) -> str:
-    return json.dumps(strict(value), allow_nan=False)
+    return strict_text(value)
 
 
 def _json(value: object) -> Response:

@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import HTTPException
 
 from ecology import InputError
+from evo.errors import RunFailed
 from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
 
 Status = dict[str, Any]
@@ -33,7 +34,7 @@ class Runs:
         if run in self._from_redis:
             return self._from_redis[run]
         if len(places := [place for place, run_id in self._ids.items() if run_id == run]) == 1:
-            with suppress(InputError):
+            with suppress(InputError, RunFailed):
                 if self._given[places[0]].record.id == run:
                     return self._given[places[0]]
         found = [(s, place) for s, place in self._all() if run in (s.get("key"), s["id"], s["name"])]
@@ -65,9 +66,9 @@ class Runs:
 
     def _status(self, place: str) -> Status | None:
         """Of the run that is there now. One that is deleted must not hide the others."""
-        with suppress(InputError):
+        with suppress(InputError, RunFailed):
             return self._given[place].status()
-        with self._reopening, suppress(InputError):
+        with self._reopening, suppress(InputError, RunFailed):
             newer = self._given[place].reopened()
             self._given[place], self._ids[place] = newer, newer.record.id
             return newer.status()

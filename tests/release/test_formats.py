@@ -43,6 +43,7 @@ def test_a_stored_run_resumes_and_forks(run, tmp_path):
     evo.evolve(run, generations=4)
     assert support.genealogy(run)[:9] == past
     assert len(support.genealogy(run)) == 15
+    assert "began with evo-ecology" not in " ".join(StoredRun(run).notices()[0])
     assert support.genealogy(run) == support.genealogy(fork)
     assert verify(run).problems == []
 

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from ecology import InputError
+from evo.errors import missing_extra
 
-MISSING_EXTRA = (
-    "this organism needs the extra huggingface: in evo-ecology's folder, pip install '.[huggingface]'"
-)
+MISSING_EXTRA = missing_extra("this organism", "huggingface")
 
 try:
     import transformers

@@ -40,6 +40,8 @@ class HuggingFaceOrganism(Distilling):
                 "task.corpus must name a folder of texts, or task.data a file of examples, "
                 "as in --set task.data=FILE"
             )
+        if settings.adapter:  # Before any download, as PEFT may be missing.
+            from evo.organisms.huggingface.adapters import Base
         layout, tokenizer = library.read_layout(settings.model), library.read_tokenizer(settings.model)
         if settings.context > (limit := library.positions(layout)):
             raise InputError(
@@ -52,8 +54,6 @@ class HuggingFaceOrganism(Distilling):
         library.check_causal(settings.model, model, self._task.tensor(np.resize(tokens[:8], 8)))
         library.write(model_folder(self.folder), model if settings.pretrained else layout, tokenizer)
         if settings.adapter:
-            from evo.organisms.huggingface.adapters import Base
-
             Base(model, settings.adapter).write_config(self.folder, str(settings.model))
         return arrays
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -13,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
-from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack, stackable_kernels
+from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack
 from evo.organisms.stacking.updates import FusedAdamW, OwnOptimizers
 from evo.population.traits import Traits, TraitValues, founder_traits
 from evo.randomness import stream
@@ -79,55 +80,58 @@ class Stacked(Organism):
     def _evo_evaluate_stack(self, models: Mapping[int, Any]) -> list[Mapping[str, Any]]:
         rows, parts = self._evo_stack_rows, []
         stack = Stack({slot % rows: model for slot, model in models.items()}, rows)
-        with stackable_kernels():
-            for batch in map(self._evo_moved, self.evaluation_batches()):
-                with blaming_the_stack(partial(self.batch_metrics, next(iter(models.values())), batch)):
-                    parts.append(stack.call(self.batch_metrics, batch, "same"))
-                self.heartbeat()
+        for batch in map(self._evo_moved, self.evaluation_batches()):
+            with blaming_the_stack(partial(self.batch_metrics, next(iter(models.values())), batch)):
+                parts.append(stack.call(self.batch_metrics, batch, "same"))
+            self.heartbeat()
         return [self._evo_averaged(parts, row) for row in stack.models]
 
     def _evo_train_stack(self, lives: Mapping[int, Life], rows: int) -> None:
         """`lives` are by row."""
         config, first = self.config, next(iter(lives.values()))
         stack = Stack({row: life.model for row, life in lives.items()}, rows)
+        shapes = self._evo_batch_shapes
+        # The global generators are seeded for each life's turn, so that none depends on who else is there.
+        seeds = {row: _seed(config.seed, "draws", life.generation, life.slot) for row, life in lives.items()}
+        dropout = _seed(config.seed, "stack dropout", first.generation, first.slot // rows)
+
+        def seed_turn(row: int) -> None:
+            seeds[row] += 1
+            seed_globals_with(seeds[row], self.device)
+
         updates = (
             FusedAdamW(stack, lives, config.optimizer)
             if type(self).optimizer is Organism.optimizer
-            else OwnOptimizers(stack, lives, config.optimizer, self._evo_optimizer)
+            else OwnOptimizers(stack, lives, config.optimizer, self._evo_optimizer, seed_turn)
         )
-        shapes = self._evo_batch_shapes
-        # The global generators are seeded anew for each draw, so that none depends on who else is there.
-        seeds = {row: _seed(config.seed, "draws", life.generation, life.slot) for row, life in lives.items()}
-        dropout = _seed(config.seed, "stack dropout", first.generation, first.slot // rows)
-        with stackable_kernels():
-            for step in range(len(first.learning_rates)):
-                drawn = {}
-                for row, life in lives.items():
-                    seed_globals_with(seeds[row] + step, self.device)
-                    drawn[row], structure = _leaves(self.draw_batch(life.traits, life.rng), shapes)
-                filled = zip(*(drawn.get(row) or drawn[min(drawn)] for row in range(rows)), strict=True)
-                batch = structure.unflatten([torch.stack(parts).to(self.device) for parts in filled])
-                seed_globals_with(dropout + step, self.device)
-                with blaming_the_stack(partial(self._evo_try_alone, lives, batch)):
-                    losses = stack.call(self.batch_loss, batch, "different")
-                if losses.numel() != rows:
-                    raise TypeError(f"batch_loss() must return one number, not {list(losses.shape[1:])}")
-                # The sum, so that a row's gradient is that of its own loss.
-                updates.step(step, torch.autograd.grad(losses.sum(), stack.leaves, allow_unused=True))
-                self.heartbeat()
+        for step in range(len(first.learning_rates)):
+            drawn = {}
+            for row, life in lives.items():
+                seed_turn(row)
+                drawn[row], structure = _leaves(self.draw_batch(life.traits, life.rng), shapes)
+            filled = zip(*(drawn.get(row) or drawn[min(drawn)] for row in range(rows)), strict=True)
+            batch = structure.unflatten([torch.stack(parts).to(self.device) for parts in filled])
+            seed_globals_with(dropout + step, self.device)
+            with blaming_the_stack(partial(self._evo_try_alone, lives, batch)):
+                gradients = stack.gradients(self.batch_loss, batch)
+            updates.step(step, gradients)
+            self.heartbeat()
         updates.finish()
 
     def _evo_try_alone(self, lives: Mapping[int, Life], batch: Any) -> None:
         for row, life in lives.items():
-            self.batch_loss(life.model, pytree.tree_map(itemgetter(row), batch))
+            self.batch_loss(life.model, pytree.tree_map(itemgetter(row), batch)).backward()
 
     @cached_property
-    def _evo_batch_shapes(self) -> list[object]:
-        """Of the first founder's, so that whether a batch fits does not depend on its stack."""
+    def _evo_batch_shapes(self) -> list[object] | None:
+        """Of the first founder that can draw, so that whether a batch fits does not depend on its stack."""
         config = self.config
-        seed_globals(stream(config.seed, "draws"), self.device)
-        traits = TraitValues(founder_traits(config.traits, config.seed, slot=0))
-        return _shapes(_leaves(self.draw_batch(traits, stream(config.seed, "shapes")))[0])
+        for slot in range(config.population.size):
+            seed_globals(stream(config.seed, "draws"), self.device)
+            traits = TraitValues(founder_traits(config.traits, config.seed, slot))
+            with suppress(Exception):  # That founder's own birth reports it.
+                return _shapes(_leaves(self.draw_batch(traits, stream(config.seed, "shapes")))[0])
+        return None
 
     def _evo_moved(self, batch: Any) -> Any:
         return pytree.tree_map(lambda part: _tensor(part).to(self.device), batch)

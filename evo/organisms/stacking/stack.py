@@ -3,17 +3,17 @@
 They do depend on those, as a kernel rounds the end of a tensor differently and is chosen by shape.
 """
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parameter import is_lazy
 
 from evo.organisms.blame import is_out_of_memory
+from evo.organisms.stacking.kernels import stackable_kernels
 
 Function = Callable[[Any, Any], Any]
 """Of a model and a batch."""
@@ -32,6 +32,15 @@ class Stack:
         _check(self._first)
         own = {row: _tensors(model) for row, model in models.items()}
         like = next(iter(own.values()))
+        _check_alike(list(models.values()))
+        names = {id(tensor): name for name, tensor in like.items()}
+        self._places = {
+            f"{prefix}.{key}": names[id(tensor)]
+            for prefix, module in self._first.named_modules(prefix="model")
+            for key, tensor in (module._parameters | module._buffers).items()
+            if tensor is not None
+        }
+        """Each attribute that holds a tensor, with that tensor's name."""
         self._own, self._caller = own, _Caller(self._first)
         self.trained = [name for name, tensor in like.items() if tensor.requires_grad]
         self._shapes = [like[name].shape for name in self.trained]
@@ -52,36 +61,35 @@ class Stack:
     def call(self, function: Function, batch: Any, draws: Literal["same", "different"]) -> Any:
         """The function's results, by row. With "different", each row has a batch and dropout of its own."""
 
-        def one(state: dict[str, Tensor], own: Any) -> Any:
-            given = {f"model.{name}": tensor for name, tensor in state.items()}
-            result = torch.func.functional_call(self._caller, given, (function, own))
-            for name, tensor in state.items():  # A module may assign a new tensor to its buffer.
-                if (now := given[f"model.{name}"]) is not tensor:
-                    tensor.copy_(now.detach())
-            return result
+        def one(state: dict[str, Tensor], own: Any) -> tuple[Any, dict[str, Tensor]]:
+            given = {place: state[name] for place, name in self._places.items()}
+            result = torch.func.functional_call(self._caller, given, (function, own), tie_weights=False)
+            # A module may assign a new tensor to its buffer.
+            return result, {n: given[p].detach() for p, n in self._places.items() if given[p] is not state[n]}
 
         in_dims = (0, 0 if draws == "different" else None)
-        return torch.func.vmap(one, in_dims, randomness=draws)(self._state, batch)
+        with stackable_kernels():
+            result, assigned = torch.func.vmap(one, in_dims, randomness=draws)(self._state, batch)
+        self._state |= {name: tensor.clone() for name, tensor in assigned.items()}
+        return result
+
+    def gradients(self, function: Function, batch: Any) -> tuple[Tensor | None, ...]:
+        """By the leaves, of each row's own loss. None for a leaf that the loss does not depend on."""
+        losses = self.call(function, batch, "different")
+        if losses.numel() != len(self.weights):
+            raise TypeError(f"the loss must be one number, not {list(losses.shape[1:])}")
+        found = torch.autograd.grad(losses.sum(), self.leaves, allow_unused=True)
+        if any(gradient is not None and gradient.is_sparse for gradient in found):
+            raise Unstackable("it has sparse gradients")
+        return found
 
     def hand_back(self) -> None:
-        """Writes each row into its model."""
+        """Writes each row into its model. A frozen tensor may be the organism's, and is left alone."""
         with torch.no_grad():
             for name, stacked in self._state.items():
                 for row, own in self._own.items():
-                    own[name].copy_(stacked[row])
-
-
-@contextmanager
-def stackable_kernels() -> Iterator[None]:
-    """torch's fused attention would take the rows one by one."""
-    was_fast = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # `evoctl check` times it.
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_fast)
+                    if stacked.requires_grad or not torch.equal(own[name], stacked[row]):
+                        own[name].copy_(stacked[row])
 
 
 @contextmanager
@@ -121,6 +129,32 @@ def _check(model: nn.Module) -> None:
     for name, tensor in _tensors(model).items():
         if is_lazy(tensor):
             raise Unstackable(f"{name} is lazy: call the model once in build()")
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise Unstackable(f"{name} has a hook on its gradient")
     types = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
     if len(types) > 1 or any(dtype.is_complex for dtype in types):
         raise Unstackable("the parameters that train are not all of one real type")
+
+
+def _check_alike(models: Sequence[nn.Module]) -> None:
+    """All rows run the first model's code, with its attributes."""
+    trained = [
+        id(parameter) for model in models for parameter in model.parameters() if parameter.requires_grad
+    ]
+    if len(set(trained)) < len(trained):
+        raise Unstackable("build() gives several models the same parameters")
+    for (name, first), *others in zip(*(model.named_modules() for model in models), strict=False):
+        # A hook, as weight_norm's, sets its attribute anew before each call.
+        for key, value in () if first._forward_pre_hooks else vars(first).items():
+            if isinstance(value, Tensor | np.ndarray | int | float | str) and not all(
+                _is_equal(value, vars(other).get(key, value)) for _, other in others
+            ):
+                raise Unstackable(f"the attribute {key} of {name or 'the model'} differs: make it a buffer")
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor):
+        return isinstance(second, Tensor) and torch.equal(first, second)
+    return first is second or bool(
+        np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second
+    )

@@ -103,23 +103,28 @@ class OwnOptimizers:
         lives: Mapping[int, Life],
         adam: Optimizer,
         manage: Callable[[Life], optimizers.UniformOptimizer],
+        seed_turn: Callable[[int], None],
     ) -> None:
-        self._stack, self._lives, self._adam = stack, lives, adam
+        """`seed_turn` is called with a row before any of the user's code runs for it."""
+        self._stack, self._lives, self._adam, self._seed_turn = stack, lives, adam, seed_turn
+        self._views = {row: stack.views(stack.weights[row]) for row in lives}
         self._parameters = {
             row: [life.model.get_parameter(n) for n in stack.trained] for row, life in lives.items()
         }
         self._own_memory = [(p, p.data) for parameters in self._parameters.values() for p in parameters]
-        for row, parameters in self._parameters.items():
-            for parameter, view in zip(parameters, stack.views(stack.weights[row]), strict=True):
-                parameter.data = view
-        self._optimizers = {row: manage(life) for row, life in lives.items()}
+        self._optimizers = {}
         for row, life in lives.items():
+            self._bind(row)
+            seed_turn(row)
+            self._optimizers[row] = manage(life)
             self._optimizers[row].restore(life.optimizer_state)
 
     def step(self, step: int, gradients: Gradients) -> None:
         by_row = [None if gradient is None else gradient.unbind() for gradient in gradients]
         for row, optimizer in self._optimizers.items():
+            self._seed_turn(row)
             optimizer.step(float(self._lives[row].learning_rates[step]), partial(self._give, row, by_row))
+            self._bind(row)
 
     def finish(self) -> None:
         for parameter, memory in self._own_memory:
@@ -128,6 +133,12 @@ class OwnOptimizers:
         for row, life in self._lives.items():
             life.warnings += self._optimizers[row].warnings()
             life.optimizer_state = self._optimizers[row].state() if self._adam.inherit else {}
+
+    def _bind(self, row: int) -> None:
+        """An optimiser may have given a parameter new memory."""
+        for parameter, view in zip(self._parameters[row], self._views[row], strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.data)
 
     def _give(self, row: int, gradients: Sequence[Sequence[Tensor] | None]) -> None:
         for parameter, gradient in zip(self._parameters[row], gradients, strict=True):

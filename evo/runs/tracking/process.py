@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 
 from ecology import InputError
+from evo.errors import missing_extra
 from evo.storage.lease import Lease
 
 TRACKERS = ("mlflow", "wandb", "tensorboard")
@@ -33,8 +34,9 @@ _QUIET = {
 def check_installed(name: str) -> None:
     if name not in TRACKERS:
         raise InputError(f"there is no tracker {name!r}; there are {', '.join(TRACKERS)}")
-    if find_spec(name) is None:
-        raise InputError(f"tracking needs the extra {name}: in evo-ecology's folder, pip install '.[{name}]'")
+    is_local = name == "mlflow" and os.environ.get("MLFLOW_TRACKING_URI", "sqlite").startswith("sqlite")
+    if not all(map(find_spec, (name, "sqlalchemy", "alembic") if is_local else (name,))):
+        raise InputError(missing_extra("tracking", name))
 
 
 @contextmanager

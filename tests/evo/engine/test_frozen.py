@@ -211,3 +211,32 @@ def test_the_checksum_shows_the_changes_that_code_makes(dtype):
         swapped[[row, other]], negated[row], nudged[row, other % 1024] = tensor[[other, row]], -tensor[row], 9
     assert checksum(tensor.T.contiguous().T) == checksum(tensor)
     assert checksum(tensor) not in map(checksum, changed)
+
+
+REUSING = {
+    "a working module": """
+    @functools.cached_property
+    def work(self): return Plain.build(self)
+    def train(self, lives):
+        self.work.load_state_dict(lives[0].model.state_dict())
+        lives[0].model = self.work.train()
+        Plain.train(self, lives)
+    """,
+    "a generator that build seeds": """
+    def __init__(self, *given): super().__init__(*given); self.order = torch.Generator()
+    def build(self): self.order.manual_seed(1); return Plain.build(self)
+    def loss(self, model, *_): return model(torch.randn(5, 4, generator=self.order)).square().mean()
+    """,
+    "a module that pickles its state": """
+    def build(self):
+        class Own(nn.Linear):
+            def __getstate__(self): return self.state_dict()
+        return Own(4, 1)
+    """,
+}
+
+
+@pytest.mark.parametrize("case", REUSING)
+def test_a_small_model_is_built_or_copied_where_its_organism_needs_that(tmp_path, case):
+    run = own.evolved(tmp_path, REUSING[case], "import functools\n", **{"population.size": 3})
+    assert all(evo.replay(run, individual)["equal"] for individual in range(3, 9))

@@ -15,14 +15,28 @@ class Tracking(nn.Module):
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.head = nn.Embedding(7, 6), nn.Linear(6, 7)
+        self.words, self.head = nn.Embedding(7, 6, padding_idx=1), nn.Linear(6, 7)
         self.layer = nn.TransformerEncoderLayer(6, 2, 5, DROPOUT, "gelu", batch_first=True)
         self.head.weight = self.words.weight
 
     def forward(self, x):
         return self.head(self.layer(self.words((x.abs() * 2).long().clamp(max=6)))).mean((1, 2))[:, None]
 
+class Odd(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.twice = nn.Sequential(inner := nn.Linear(4, 4), nn.Tanh(), inner)
+        self.words = nn.Embedding(3, 4, padding_idx=-1)
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        y = (self.twice(x) / self.scale + self.words(x.sign().long() + 1).mean(1)).view(-1, 2, 2)
+        if self.training:
+            self.scale = self.scale + y.detach().abs().mean()
+        return nn.functional.scaled_dot_product_attention(y, y, y, None, DROPOUT, True).mean((1, 2))[:, None]
+
 MODELS = {
+    "odd": Odd,
     "mlp": lambda: nn.Sequential(
         nn.Linear(4, 7, bias=False), nn.BatchNorm1d(7), nn.GELU(), nn.Dropout(DROPOUT), Tracking(),
         nn.Linear(7, 3).requires_grad_(False), nn.Tanh(), nn.Linear(3, 1),

@@ -22,6 +22,15 @@ def optimizer(self, model, traits):
     sgd = torch.optim.SGD([{"params": [first], "lr": 0.0005}, {"params": rest}], momentum=traits["scale"] / 2)
     return sgd, torch.optim.lr_scheduler.StepLR(sgd, 1, 0.9)
 """
+BY_HAND = """
+def optimizer(self, model, traits):
+    class Langevin(torch.optim.SGD):
+        def step(self):
+            for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+                self.state[p]["last"] = p.grad + JITTER * torch.randn_like(p)
+                p.data = p.data - self.param_groups[0]["lr"] * self.state[p]["last"]
+    return Langevin(model.parameters())
+"""
 SGD = {"optimizer": {"inherit": True, "clip_norm": 2.0}}
 
 
@@ -31,8 +40,8 @@ def evolved(folder, members="stack_size = 3", model="mlp", noise=0.0, **more):
 
 @pytest.mark.parametrize(
     ("model", "members"),
-    [("mlp", ""), ("cnn", ""), ("transformer", ""), ("cnn", OWN_OPTIMIZER)],
-    ids=[*"abcd"],
+    [("mlp", ""), ("cnn", ""), ("transformer", ""), ("cnn", OWN_OPTIMIZER), ("odd", ""), ("odd", BY_HAND)],
+    ids=[*"abcdef"],
 )
 def test_a_stack_agrees_with_the_plain_loop(tmp_path, model, members):
     more = SGD if members else {}
@@ -49,7 +58,9 @@ def test_a_stack_agrees_with_the_plain_loop(tmp_path, model, members):
 
 
 @pytest.mark.parametrize(
-    ("model", "members"), [("mlp", ""), ("cnn", OWN_OPTIMIZER), ("transformer", "")], ids=[*"abc"]
+    ("model", "members"),
+    [("mlp", ""), ("cnn", OWN_OPTIMIZER), ("transformer", ""), ("odd", BY_HAND)],
+    ids=[*"abcd"],
 )
 def test_an_individual_has_the_same_bits_without_the_others(tmp_path, monkeypatch, model, members):
     settings = {"members": f"{members}\nstack_size = 3", "model": model, "noise": 0.2} | (
@@ -103,8 +114,8 @@ def test_an_error_or_a_nan_stays_in_its_row(tmp_path):
         scale = {"traits.scale": {"low": 0.5, "high": 1.5, "grid": grid}, "development.on_error": "record"}
         return support.genealogy(evolved(tmp_path / str(grid), members, noise=0.2, generations=0, **scale))
 
-    sound, harmed = founders(1.0), founders(0.5, 1.0, 1.25, 1.0, 1.0)
-    assert np.isnan(harmed[0]["risk"]) and not harmed[0]["error"] and "AssertionError" in harmed[2]["error"]
+    sound, harmed = founders(1.0), founders(1.25, 1.0, 0.5, 1.0, 1.0)
+    assert np.isnan(harmed[2]["risk"]) and not harmed[2]["error"] and "AssertionError" in harmed[0]["error"]
     for slot in (1, 3, 4):
         assert all(harmed[slot][key] == sound[slot][key] for key in ("risk", "weights_sha256"))
 
@@ -117,6 +128,9 @@ OBSTACLES = {
     "def draw_batch(self, traits, rng): return {'x': torch.ones(rng.integers(2, 99), 4), 'more': (1.0,)}": (
         "same shapes"
     ),
+    "def build(self):\n    m = nn.Linear(4, 1); m.order = torch.randperm(9); return m": "order of",
+    "def build(self):\n    model = nn.Linear(4, 1); model.bias.register_hook(abs); return model": "a hook",
+    "body = nn.Linear(4, 1)\ndef build(self): return nn.Sequential(self.body)": "the same parameters",
     "def build(self): return nn.LazyLinear(1)": "weight is lazy",
     "def build(self): return nn.Sequential(nn.Linear(4, 1), nn.Linear(1, 1).double())": "one real type",
 }
@@ -133,6 +147,26 @@ def test_a_users_own_error_is_not_blamed_on_the_stack(tmp_path):
     with pytest.raises(evo.RunFailed, match="shapes cannot be multiplied") as caught:
         evolved(tmp_path, "def build(self): return nn.Linear(5, 1)")
     assert "stack" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_an_index_past_a_table_does_not_reach_the_next_row(tmp_path):
+    members = """
+    def build(self): return nn.Embedding(3, 1)
+    def batch_loss(self, model, batch): return model((batch["more"][0] < 0.6) * 3).sum()
+    """
+    with pytest.raises(evo.RunFailed, match="index out of range"):
+        evolved(tmp_path, members, **{"traits.scale": {"low": 0.5, "high": 1.5, "grid": [0.5, 1, 1, 1, 1]}})
+
+
+def test_a_prepared_tensor_may_be_a_frozen_weight(tmp_path):
+    members = """
+    def prepare(self, rng): self.table = torch.ones(1, 4); return {}
+    def build(self):
+        model = nn.Linear(4, 1)
+        model.weight = nn.Parameter(self.table, requires_grad=False)
+        return model
+    """
+    assert support.warnings_of(evolved, tmp_path, members) == []
 
 
 def test_shapes_that_follow_traits_are_refused_unless_each_trains_alone(tmp_path):

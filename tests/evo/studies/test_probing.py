@@ -124,3 +124,24 @@ def test_what_cannot_be_probed_is_named(run, tmp_path):
     evo.evolve(worldless := evo.create(support.tiny(generations=0), tmp_path / "tiny"))
     with pytest.raises(evo.InputError, match="no worlds of text"):
         evo.probe(worldless)
+
+
+@pytest.mark.slow
+def test_a_run_with_eras_and_sharing_is_probed_at_a_generation_that_was_not_kept(corpus, tmp_path):
+    eras = [
+        {"start": 0, "set": {"task.train_weights": {"north": 1}}},
+        {"start": 1, "set": {"task.train_weights": {"south": 1}, "development.lr": 0.001}},
+        {"start": 9, "set": {"task.train_weights": {"west": 1}}},
+    ]
+    settings = {"task.corpus": corpus, "eras": eras, "selection.sharing": "worlds", "generations": 2}
+    run = finished(tmp_path / "run", settings | {"founders.steps": 5})
+    with pytest.raises(evo.InputError, match="--replay makes them again"):
+        evo.probe(run, generation=1)
+    for specialist in evo.create_specialists(run, tmp_path / "specialists"):
+        assert [era.set for era in StoredRun(specialist).config.eras] == [{"development.lr": 0.001}]
+        evo.evolve(specialist)
+    found = evo.probe(run, generation=1, replay=True, specialists=tmp_path / "specialists")
+    assert [world["world"] for world in found["worlds"] if not world["trained"]] == ["west"]
+    rows = support.genealogy(run)[3:6]
+    for world in found["worlds"]:
+        assert world["losses"] == pytest.approx([row[f"metric_loss_{world['world']}"] for row in rows])

@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 
 import evo
+from evo.errors import StoreUnreachable
 from evo.strict_json import strict
 from evoctl.server import turns
 from evoctl.server.app import create_app
@@ -137,3 +138,18 @@ def test_the_page_keeps_names_as_text_and_scrolls_a_long_run(page, serving, tmp_
     page.fill("#wanted", "20001")
     page.press("#wanted", "Enter")
     expect(page.locator("#problem")).to_contain_text("from 0 to 20000")
+
+
+def test_a_store_that_does_not_answer_hides_no_other_run(evolved, monkeypatch):
+    sound, lost = (evo.open_genealogy(evolved(name, generations=0)) for name in ("sound", "lost"))
+    app = create_app(ecologies={}, token=None, routers=[run_router(Runs([sound, lost]))])
+
+    def unreachable(*given):
+        raise StoreUnreachable("the bucket has not answered")
+
+    for name in ("status", "reopened", "best"):
+        monkeypatch.setattr(lost, name, unreachable)
+    with TestClient(app, base_url="http://127.0.0.1") as client:
+        assert "sound" in (listed := client.get("/runs").text) and '"lost"' not in listed
+        answer = client.get(f"/runs/{lost.record.id}/best")
+    assert (answer.status_code, answer.json()) == (503, {"detail": "the bucket has not answered"})

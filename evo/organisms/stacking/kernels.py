@@ -1,0 +1,65 @@
+"""The operations that `torch.func.vmap` would get wrong, or take row by row."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+
+@contextmanager
+def stackable_kernels() -> Iterator[None]:
+    """Within any such mode, torch's transformer layers keep off their fused path too."""
+    with sdpa_kernel(SDPBackend.MATH), _Replacing(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")  # `evoctl check` times it.
+        yield
+
+
+def _embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, *more: Any, **options: Any
+) -> Tensor:
+    """vmap joins the rows' tables. An index past one would reach the next, and only the first be padded."""
+    checked = (
+        torch.arange(len(weight), device=input.device).gather(0, input.flatten().long()).view(input.shape)
+    )
+    found = functional.embedding(checked, weight, None, *more, **options)
+    if padding_idx is None:
+        return found
+    return torch.where((input == padding_idx % len(weight))[..., None], found.detach(), found)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """torch's unfused one searches for queries that see nothing, which only a mask can make."""
+    if attn_mask is not None or options or query.dtype != torch.float32:
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, **options
+        )
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    if is_causal:
+        scores += torch.full(scores.shape[-2:], -math.inf, device=scores.device).triu(1)
+    return functional.dropout(scores.softmax(-1), dropout_p) @ value
+
+
+_REPLACEMENTS: dict[object, Callable[..., Tensor]] = {
+    functional.embedding: _embedding,
+    functional.scaled_dot_product_attention: _attention,
+}
+
+
+class _Replacing(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _REPLACEMENTS.get(func, func)(*args, **kwargs or {})
