@@ -176,7 +176,8 @@ def _attributes(organism: Organism) -> dict[str, tuple[object, ...]]:
             return pickle.dumps(value)
         return len(value) if isinstance(value, list | dict | set) else None
 
-    cached = _cached_names(type(organism))
+    kind: type = type(organism)
+    cached = _cached_names(kind)
     return {name: (value, version(value)) for name, value in vars(organism).items() if name not in cached}
 
 

@@ -116,9 +116,9 @@ class Checkpoints:
             self._writes = {key: made for key, made in self._writes.items() if made[0] >= generation - 2}
             self._spent |= {key for key, held in self._held.items() if held.needed_until < generation}
         self._drop_spent()
-        for birth in births:
-            if birth.parent and birth.parent.ticket in self._held:
-                self._held.move_to_end(birth.parent.ticket)
+        for ticket in (birth.parent.ticket for birth in births if birth.parent):
+            if ticket is not None and ticket in self._held:
+                self._held.move_to_end(ticket)
         while not self._trim():
             self.send()
             wait({held.write for held in self._held.values() if held.write}, return_when="FIRST_COMPLETED")
