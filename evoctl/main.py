@@ -94,12 +94,20 @@ def _plain_warnings(
     context.with_resource(printing_warnings())
 
 
+class _WithoutPandas:
+    """Where it is installed, pyarrow loads it for nothing, which takes a third of a question's time."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name, name=name)
+
+
 def main() -> None:
     # Searching the libraries' objects for cycles, as they load and again at exit, costs a run a second.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     if sys.argv[1:2] in (["status"], ["lineage"], ["stats"], ["runs"]):
-        sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]  # pyarrow would load it for nothing.
+        sys.meta_path.insert(0, _WithoutPandas())
     try:
         app(prog_name="evoctl")
     except (InputError, BadOption, OSError) as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import evo
-from evo.storage.weights import Checkpoint
+from evo.storage.folder_writer import FolderWriter
 
 
 class Tiny(evo.Organism):
@@ -30,15 +30,15 @@ class Tiny(evo.Organism):
         if self.switched("unfit-once", consume=True):
             raise evo.InputError("this worker is unfit")
         if self.settings.gated_writes:
-            write = Checkpoint.write
+            write = FolderWriter.create_all
 
-            def gated(checkpoint, path):
+            def gated(writer, files):
                 while self.switched("hold-writes"):
                     (Path(self.settings.switches) / f"writing-{os.getpid()}").touch()
                     time.sleep(0.02)
-                write(checkpoint, path)
+                write(writer, files)
 
-            Checkpoint.write = gated
+            FolderWriter.create_all = gated
 
     def build(self):
         if self.settings.rich:

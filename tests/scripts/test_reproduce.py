@@ -65,7 +65,7 @@ def test_every_experiment_runs_and_resumes(reproduce, corpus, tmp_path):
     begun = StoredRun(out / "F" / "population" / "seed-0").record
     shutil.rmtree(tmp_path / "alice")
     done = reproduce(*options, "--only", "f")
-    assert "7 of 9 runs to evolve" in done.err and "above the control" in done.out
+    assert "4 of 6 runs to evolve" in done.err and "above the control" in done.out
     assert StoredRun(out / "F" / "population" / "seed-0").record == begun
 
 

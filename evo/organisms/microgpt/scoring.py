@@ -1,4 +1,4 @@
-"""The dense model's forward pass in torch, for a CPU and without gradients.
+"""The model's forward pass in torch, for a CPU and without gradients.
 
 As in the C kernel, activations are [sequence, feature, place], so that norms and softmaxes sum whole vectors
 and attention needs no copies. They are reused in place, which keeps them in the cache.
@@ -17,10 +17,10 @@ _LANES = 16
 
 class Scorer:
     def __init__(self, model: MicroGPT) -> None:
-        self._heads = model.heads
-        self._embedding, self._positions, *self._layers, self._head = (
-            w.detach().T.contiguous() for w in model.weights
-        )
+        self._heads, self._active = model.heads, model.active
+        weights = [weight.detach().T.contiguous() for weight in model.weights]
+        self._routers = [weights.pop(-layer) for layer in range(model.layers, 0, -1) if model.active]
+        self._embedding, self._positions, *self._layers, self._head = weights
         self._memory: dict[str, Tensor] = {}
 
     def token_losses(self, sequences: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Scorer:
     def _logits(self, tokens: Tensor) -> Tensor:
         (count, places), (width, vocabulary), heads = tokens.shape, self._embedding.shape, self._heads
         x, normed, *mixed = self._space("narrow", 5, count, width, places)
-        hidden = self._space("wide", count, 4 * width, places)
+        hidden = self._space("wide", count, len(self._layers[2]), places)
         scores = self._space("wide", count * heads, places, places)  # [key, query]
         query, key, value = (part.view(count * heads, -1, places) for part in mixed)
         future = torch.full((places, places), -math.inf).tril(-1)
@@ -66,7 +66,12 @@ class Scorer:
             scores.sub_(scores.amax(1, keepdim=True)).exp2_()
             torch.bmm(value, scores, out=query).div_(scores.sum(1, keepdim=True))
             x.baddbmm_(each(attention_out), mixed[0])
-            x.baddbmm_(each(mlp_out), torch.bmm(each(mlp_in), normalise(normed), out=hidden).relu_())
+            torch.bmm(each(mlp_in), normalise(normed), out=hidden).relu_()
+            if self._routers:
+                odds = torch.bmm(each(self._routers[first // 4]), normed).softmax(1)
+                odds *= odds.argsort(descending=True, stable=True, dim=1).argsort(1) < self._active
+                hidden.unflatten(1, (odds.shape[1], -1)).mul_(odds[:, :, None])
+            x.baddbmm_(each(mlp_out), hidden)
         return torch.bmm(each(self._head), x, out=chosen)
 
     def _space(self, name: str, *shape: int) -> Tensor:

@@ -49,7 +49,7 @@ class TorchKernel:
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         """Sequences of like length go together, so that little padding is computed."""
         weights = [weight[None] for weight in model.weights]
-        scorer = Scorer(model) if self._scores_in_place and not model.active else None
+        scorer = Scorer(model) if self._scores_in_place else None
         lengths = (sequences != PADDING).sum(1)
         losses = np.zeros((len(sequences), sequences.shape[1] - 1))
         order = np.argsort(lengths, kind="stable")

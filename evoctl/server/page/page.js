@@ -36,6 +36,9 @@ function complain(about, message = "") {
   problems[about] = message;
   $("problem").textContent = [...new Set(Object.values(problems))].join(" ").trim();
   $("problem").hidden = !$("problem").textContent;
+  if (problems.view && current?.isRefused) {
+    $("problem").append(" ", Object.assign(element("a", "Show the run."), { href: hashOf({ run: current.key }) }));
+  }
 }
 
 function offer(select, options, value) {
@@ -146,12 +149,11 @@ async function showView(run) {
     if (isAnother && isNewAddress && individual) $("panel").scrollIntoView({ block: "nearest" });
   } catch (error) {
     if (isOutdated()) return;
-    complain("view", error.message);
     run.isRefused = [400, 422].includes(error.status);
+    complain("view", error.message);
     run.isBehind = !run.isRefused;
     // What is drawn belongs to another address.
     if (isNewAddress) document.querySelector("main").hidden = true;
-    if (run.isRefused) $("problem").append(" ", Object.assign(element("a", "Show the run."), { href: hashOf({ run: run.key }) }));
   } finally {
     if (!isOutdated()) run.isLoading = false;
   }

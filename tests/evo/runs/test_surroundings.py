@@ -106,7 +106,7 @@ def test_a_redis_that_evicts_the_run_costs_a_bounded_effort_and_one_warning(tmp_
     client.config_set("maxmemory-policy", "allkeys-lru")
     client.config_set("maxmemory", client.info("memory")["used_memory"] + 400_000)
     code = """
-    def train(self, lives): pass
+    def train(self, lives): import time; time.sleep(0.02)  # The copy must have several turns.
     def evaluate(self, model, traits): return {"loss": 1} | {f"{n:0200}": n / 7 for n in range(60)}
     """
     run = own.create(tmp_path, code, generations=25, **{"population.size": 12})

@@ -228,3 +228,12 @@ def test_a_child_trains_on_its_share_of_text_from_the_generation_before(evolved,
 def test_what_cannot_work_is_refused(evolved, settings, cause):
     with pytest.raises(evo.InputError, match=cause):
         evolved(**settings)
+
+
+@pytest.mark.parametrize(("experts", "active"), [(4, 1), (3, 2)])
+def test_the_kernel_scores_experts_as_the_model_does(experts, active):
+    torch.manual_seed(0)
+    model, tokens = MicroGPT(27, 16, 2, 4, 0.3, experts=experts, active=active), torch.randint(27, (5, 20))
+    expected = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:], reduction="none")
+    found = TorchKernel(torch.device("cpu"), lambda: None).losses(model, tokens.numpy().astype(np.int8))
+    np.testing.assert_allclose(found, expected.detach(), rtol=1e-4)
