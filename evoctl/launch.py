@@ -10,7 +10,6 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +19,7 @@ import evo
 from ecology import InputError
 from evo.errors import warn
 from evo.locations import Location
+from evo.runs.tracking import TrackerName
 from evoctl.interruption import stopping_on_signals
 from evoctl.options import Redis, declare_parameters, parser
 from evoctl.output import say
@@ -28,12 +28,6 @@ from evoctl.report import has_report, write_report
 if TYPE_CHECKING:
     from evo.runs.view import RunView
     from evo.studies.running import RunResult
-
-
-class Tracker(StrEnum):
-    mlflow = "mlflow"
-    wandb = "wandb"
-    tensorboard = "tensorboard"
 
 
 def _workers(given: str) -> int | tuple[int, int]:
@@ -66,7 +60,8 @@ Jobs = Annotated[
     int, typer.Option(min=1, help="Runs at once, each with 1 worker unless --workers says otherwise.")
 ]
 Track = Annotated[
-    Tracker | None, typer.Option(help="Also send the config, each generation's scalars and the winner there.")
+    TrackerName | None,
+    typer.Option(help="Also send the config, each generation's scalars and the winner there."),
 ]
 Command = Callable[..., None]
 

@@ -50,6 +50,7 @@ def study(
         str | None, typer.Option(metavar="TRAIT=A,B,...", help="No evolution: one founder for each value.")
     ] = None,
     overrides: Overrides = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Evolve several seeds and settings, and compare them. The same command resumes."""
     from evo.runs.drafts import DraftRuns
@@ -82,7 +83,7 @@ def study(
             say("The study has stopped. The same command goes on with it.")
             raise
     with forgiving_output():
-        show_comparison(runs, [], out / "comparison.png")
+        show_comparison(runs, [], out / "comparison.png", as_json)
         say(
             f"Next: evoctl compare {shlex.quote(str(out))} --metric NAME, or evoctl report on any of its runs"
         )

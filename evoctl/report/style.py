@@ -21,6 +21,7 @@ from evoctl.report.curves import Spread
 INK, GREY, FAINT, WINNER, DONOR = "#20242b", "#79808a", "#d9dce1", "#d7263d", "#e8912d"
 COLOURS = ("#2f6db3", "#e8912d", "#2a9d74", "#9467bd", "#56b4e9", "#a6611a", "#d677b0", "#9aa53a")
 WIDTH_INCHES = 10.5
+_PANELS_IN_A_ROW = 3
 
 _STYLE = {
     "font.size": 9,
@@ -59,9 +60,9 @@ def styled() -> Iterator[None]:
         yield
 
 
-def panels(count: int, height: float = 2.8, columns: int = 3) -> tuple[Figure, list[Axes]]:
+def panels(count: int, height: float = 2.8) -> tuple[Figure, list[Axes]]:
     """A figure of the report's width. `height` is that of a row, in inches."""
-    rows = math.ceil(count / columns)
+    rows = math.ceil(count / _PANELS_IN_A_ROW)
     figure = Figure((WIDTH_INCHES, rows * height), layout="constrained")
     grid = figure.add_gridspec(rows, math.ceil(count / rows))
     return figure, [figure.add_subplot(grid[index]) for index in range(count)]

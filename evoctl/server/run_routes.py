@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Annotated, Literal
+from typing import Annotated
 
 import anyio
 import pyarrow as pa
@@ -11,6 +11,7 @@ from fastapi import APIRouter, Depends, Path, Query, Response
 
 from ecology import InputError
 from evo.genealogy import exports
+from evo.genealogy.formats import Format
 from evo.genealogy.queries import Genealogy
 from evo.strict_json import strict_text
 from evoctl.report.view import Views
@@ -159,7 +160,7 @@ def run_router(runs: Runs) -> APIRouter:
     async def tree(
         run: Large,
         format: Annotated[
-            Literal["json", "newick", "plain-newick", "alife", "csv", "dot"] | None,
+            Format | None,
             Query(description="An export, which also has the best individual's line. Without it, JSON."),
         ] = None,
         everyone: Annotated[bool, Query(alias="all", description="Also the lines that died out.")] = False,

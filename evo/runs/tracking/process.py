@@ -12,12 +12,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from typing import get_args
 
 from ecology import InputError
 from evo.errors import missing_extra
+from evo.runs.tracking import TrackerName
 from evo.storage.lease import Lease
 
-TRACKERS = ("mlflow", "wandb", "tensorboard")
+TRACKERS = get_args(TrackerName)
 LAST_SECONDS = 60.0
 """How long a run that has ended waits for a tracker that makes no progress."""
 PROGRESS = "."

@@ -1,5 +1,6 @@
 """Several runs under one command: side by side, interrupted, and failing."""
 
+import json
 import os
 import re
 import signal
@@ -75,6 +76,8 @@ def test_the_same_command_goes_on_after_ctrl_c_and_after_kill(tmp_path):
 
     (tmp_path / "hold").unlink()
     assert "above control" in support.in_process(*command)
+    compared = json.loads(support.in_process(*command, "--json"))
+    assert compared == json.loads(support.in_process("compare", *runs, "--json"))
     assert (out / "comparison.png").read_bytes().startswith(b"\x89PNG")
     check_equal_to_single_runs(runs, tmp_path)
 
