@@ -12,6 +12,7 @@ _TAIL_BYTES = 200_000
 _EXIT = "The process exits with status"
 _FATAL = re.compile(rf"(?m)^(?:Fatal Python error: (?P<signal>.*)|{_EXIT} (?P<status>.*))$")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_RUNS_COPY = re.compile(r"(?<=\().*/code(-[\d-]+)?/")
 _LIBRARY = re.compile(r"/(site-packages|lib/python3[.\d]*)/|^<frozen")
 
 
@@ -49,12 +50,12 @@ class Traces:
                     tail = output.read().decode(errors="replace")
         if fatal := _FATAL.search(tail):
             if fatal["status"]:
-                return f"its process died: it exited with status {fatal['status']}"
+                return f"its process died: it exited with status {_RUNS_COPY.sub('', fatal['status'])}"
             # faulthandler lists the thread that crashed first, or marks it, with the innermost call first.
             stack = tail[fatal.end() :].split("Current thread", 1)[-1].strip().split("\n\n")[0]
             own = [(file, line) for file, line in _FRAME.findall(stack) if not _LIBRARY.search(file)]
             place = " ({}, line {})".format(*own[0]) if own else ""
-            return f"its process died: {fatal['signal']}{place}"
+            return f"its process died: {fatal['signal']}{_RUNS_COPY.sub('', place)}"
         if _kills_for_memory() > self.kills_for_memory:
             return "its process died, and its node's kernel has killed a process for lack of memory"
         return "its process died without a word: something killed it, or compiled code called exit()"

@@ -3,6 +3,7 @@
 import errno
 import re
 import warnings
+from pathlib import Path
 
 MOUNT_FAULTS = (errno.ESTALE, errno.EIO)
 
@@ -70,3 +71,8 @@ def error_number(error: BaseException) -> int | None:
 def is_mount_fault(error: BaseException | None) -> bool:
     """Whether this error, or one that led to it, is of a file system that has failed this process."""
     return error is not None and (error_number(error) in MOUNT_FAULTS or is_mount_fault(error.__cause__))
+
+
+def way_to_mend(code: Path) -> str:
+    """To end an organism's error with. `code` is the run's copy, of which a built-in organism has none."""
+    return ". `resume --update-code` takes mended code" if code.exists() else ""

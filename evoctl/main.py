@@ -35,6 +35,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
     "Start": {"init": control.init, "check": check.check, "run": evolve.run, "corpus": corpus.app},
     "Watch and steer": {
         "status": control.status,
+        "log": control.log,
         "runs": runs.runs,
         "serve": serve.serve,
         "stop": control.stop,

@@ -49,13 +49,17 @@ Out = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, as in --set population.size=8."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change one setting, as in --set evaluation.sequences=50."
+    ),
 ]
 Redis = Annotated[
     str | None,
     typer.Option(metavar="URL", envvar="EVO_REDIS_URL", help="The Redis server for the genealogy."),
 ]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder; with --redis, its name or id.")]
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder or address; with --redis, its name or id.")
+]
 Individual = Annotated[str, typer.Argument(metavar="ID", help="An individual's id, or `best`.")]
 Replay = Annotated[
     bool, typer.Option("--replay", help="Make weights that were not kept again, from a stored ancestor.")

@@ -45,7 +45,7 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
     if shares := run.time_shares():
         lines.append(f"  the workers' time: {described_times(shares)}")
     if warned := len(run.warnings(logged)[0]):
-        lines.append(f"  warnings: {warned}, above and in {path / 'events.log'}")
+        lines.append(f"  warnings: {warned}, above and in `evoctl log {typed}`")
     if report:
         lines.append(f"  report: {report}")
     steps = {

@@ -27,7 +27,7 @@ def announce(writer: Writer, description: Description, last: int) -> None:
     needed, free = needed_bytes(config, description, last), writer.run.store.free_bytes()
     frozen = description.shared_bytes
     shared = f", beside {_size(frozen)} frozen and stored once" if frozen else ""
-    each = _size(description.own_bytes)
+    each = _size(max(description.own_bytes, _FILE_BYTES))
     writer.notice(f"The weights will need up to {_size(needed)} more: {each} an individual{shared}.")
     if needed > free:
         writer.warn(

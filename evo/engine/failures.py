@@ -12,7 +12,7 @@ import torch
 
 from ecology import InputError
 from evo.engine.births import Birth, Measurement, Outcome
-from evo.errors import MOUNT_FAULTS, OrganismFailed, RunFailed, WorkerFault, error_number
+from evo.errors import MOUNT_FAULTS, OrganismFailed, RunFailed, WorkerFault, error_number, way_to_mend
 from evo.organisms.blame import described, is_out_of_memory
 from evo.storage.writer import Writer
 
@@ -41,13 +41,16 @@ def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         who, code = " or ".join(map(str, births)), writer.run.code
-        writer.notice(f"{who} failed; events.log has the details.\n{traceback.format_exc().rstrip()}")
-        message = f"{who} failed: {described(error, code)}"
+        traits = "".join(f", {name} = {value!r}" for name, value in births[0].traits.items())
+        whose = f" with{traits[1:]}" if traits and len(births) == 1 else ""
+        writer.notice(
+            f"{who} failed{whose}; `evoctl log` has the traceback.\n{traceback.format_exc().rstrip()}"
+        )
+        cause = described(error, code)
+        message = f"{who} failed: {cause}"
         if kind := _machines_failure(error):
             raise kind(message) from error
-        if code.exists():  # A built-in organism has none.
-            message += ". `resume --update-code` takes mended code"
-        raise OrganismFailed(message, described(error, code, relative=True)) from error
+        raise OrganismFailed(message + way_to_mend(code), cause) from error
 
 
 def _machines_failure(error: BaseException | None) -> type[RunFailed] | None:

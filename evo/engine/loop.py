@@ -63,8 +63,9 @@ class Loop:
 
         That is on this process's monotonic clock. At least one generation is made, whatever it takes.
         """
-        self._committer.on_commit, has_time, described = on_progress, True, Description()
-        inspected: list[GenerationSettings] = []
+        self._committer.on_commit, has_time = on_progress, True
+        inspected = [self._settings_after(self._state)]
+        described = self._inspect(inspected[0])
         while has_time and not self._state.complete:
             if (settings := self._settings_after(self._state)) not in inspected:
                 described = self._inspect(settings)

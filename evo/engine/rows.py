@@ -14,7 +14,7 @@ from evo.config import Config
 from evo.engine import behaviour
 from evo.engine.births import Birth, Measurement, Outcome, Workers
 from evo.engine.planning import SCORES, candidates
-from evo.errors import RunFailed
+from evo.errors import RunFailed, way_to_mend
 from evo.population import eras, islands, plan, selection
 from evo.population.selection import Selection
 from evo.storage import individuals
@@ -87,7 +87,7 @@ class Rows:
         if not sound:
             raise RunFailed(
                 f"every individual of generation {births[0].generation} failed, so none can be a parent; "
-                f"{births[0]}: {outcomes[0].error}"
+                f"{births[0]}: {outcomes[0].error}{way_to_mend(self._run.code)}"
             )
         sound = [slot for slot in sound if not births[slot].is_measured]
         measured = self._scored([outcomes[slot].measurement for slot in sound])

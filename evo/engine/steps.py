@@ -104,7 +104,7 @@ def inspect(work: Work) -> None:
     if config.optimizer.inherit:  # As for Adam.
         own += 2 * sum(p.nbytes for p in module.parameters() if p.requires_grad and not is_lazy(p))
     work.description = replace(
-        work.description, own_bytes=own, shared_bytes=shared, has_answers=organism._evo_has_answers
+        work.description, own_bytes=own, shared_bytes=shared, has_answers=organism._evo_has_answers(config)
     )
 
 

@@ -146,6 +146,16 @@ def signed(rows: pa.Table, sign: int) -> pa.Table:
     return rows
 
 
+def of_logarithms(table: pa.Table, record: Record) -> pa.Table:
+    """As `per_generation`, with the log traits alone, on their own scale."""
+    columns = [f"trait_{name}" for name, trait in record.config.traits.items() if trait.kind == "log"]
+    logged = table.select(["generation", "parent_id", "fitness", "risk"]).slice(0, None if columns else 0)
+    with np.errstate(all="ignore"):
+        for column in columns:
+            logged = logged.append_column(column, pa.array(np.log(floats(table, column))))
+    return per_generation(logged, record)
+
+
 def by_quantity(statistics: pa.Table) -> dict[str, pa.Table]:
     names = pc.unique(statistics["quantity"]).to_pylist()
     return {name: statistics.filter(pc.equal(statistics["quantity"], name)) for name in names}

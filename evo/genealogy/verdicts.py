@@ -39,7 +39,7 @@ def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
     firsts = sorted(with_eras if len(with_eras - turns) <= _MOST_ERAS else turns)
     tests = dropping.tests(table, record, firsts)
     selects = np.abs(table["fitness"].to_numpy() - 1) > dropping.ROUNDING
-    log_rows = _of_logarithms(table, record)
+    log_rows = statistics.of_logarithms(table, record)
 
     def judged(first: int, end: int, by_trait: dict[str, Test | None]) -> dict[str, Any]:
         """Of the steps from generation `first` to generation `end`."""
@@ -68,16 +68,6 @@ def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
     }
 
 
-def _of_logarithms(table: pa.Table, record: Record) -> pa.Table:
-    """The statistics of the log traits, on their own scale."""
-    columns = [f"trait_{name}" for name, trait in record.config.traits.items() if trait.kind == "log"]
-    logged = table.select(["generation", "parent_id", "fitness", "risk"]).slice(0, None if columns else 0)
-    with np.errstate(all="ignore"):
-        for column in columns:
-            logged = logged.append_column(column, pa.array(np.log(statistics.floats(table, column))))
-    return statistics.per_generation(logged, record)
-
-
 def _totals_between(rows: pa.Table, first: int, end: int) -> Totals:
     generations = rows["generation"].to_numpy()
     return statistics.summary(rows.filter(pa.array((generations > first) & (generations <= end), pa.bool_())))
@@ -102,7 +92,9 @@ class _Stretch:
         if not (self.selects and totals["price"]):
             return f"Selection has had no differences in {what} to act on."
         change, reach = goal.sign * totals["price"], statistics.Z_95 * totals["drift_sd"]
-        did = f"Selection {'raised' if change > 0 else 'lowered'} {what} by {abs(change):.3g}"
+        did = (
+            f"Selection {'raised' if change > 0 else 'lowered'} {what} by {abs(change):.3g} (the Price term)"
+        )
         if abs(change) > reach:
             return f"{did}, beyond the ±{reach:.3g} that the luck of the draw gives (95%)."
         return f"{did}, which is within the ±{reach:.3g} that the luck of the draw gives (95%): it was weak."

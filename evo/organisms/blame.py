@@ -12,8 +12,11 @@ from evo.errors import RunFailed
 from evo.organisms.sources import is_users
 
 
-def described(error: BaseException, code: Path | None, *, relative: bool = False) -> str:
-    """With the last place that it passed in the code under `code`, or else in a notebook's cell."""
+def described(error: BaseException, code: Path | None) -> str:
+    """With the last place that it passed in the code under `code`, or else in a notebook's cell.
+
+    The path is relative to `code`, which may be a copy that the user should not edit, or that will be gone.
+    """
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [(f, n) for f, n in frames if code and Path(f.f_code.co_filename).is_relative_to(code)]
     own = own or [(f, n) for f, n in frames if is_users(f.f_globals.get("__name__"))]
@@ -24,7 +27,7 @@ def described(error: BaseException, code: Path | None, *, relative: bool = False
         function, number = own[-1][0].f_code, own[-1][1]
         # A stored cell has no file, but its lines keep their numbers.
         file = function.co_qualname if function.co_filename.startswith("<") else function.co_filename
-        line += f" ({file.removeprefix(f'{code}/') if relative else file}, line {number})"
+        line += f" ({file.removeprefix(f'{code}/')}, line {number})"
     return f"out of memory: {line}" if is_out_of_memory(error) else line
 
 

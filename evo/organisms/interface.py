@@ -223,8 +223,8 @@ class Organism:
         """For `evoctl export --merged`: the base model with this adapter's update in its weights."""
         raise InputError("--merged is for a run with task.adapter")
 
-    @property
-    def _evo_has_answers(self) -> bool:
+    @classmethod
+    def _evo_has_answers(cls, config: Config) -> bool:
         return False
 
     def _evo_answers(self, model: Any) -> list[dict[str, str | None]]:

@@ -1,6 +1,9 @@
 """What an organism can do, and what may change in the course of a run: by a fork, a resume or an era."""
 
 from collections.abc import Callable, Collection
+from pathlib import Path
+
+import torch
 
 from ecology import InputError
 from evo.config import Config, differences
@@ -8,6 +11,7 @@ from evo.errors import RunFailed
 from evo.organisms import loading
 from evo.organisms.interface import Distilling, Organism
 from evo.population import eras
+from evo.rules import Rules
 from evo.settings import validated
 
 # These would change the table's columns or what its risk means.
@@ -72,6 +76,13 @@ def check_eras(config: Config, kind: type[Organism]) -> None:
 
     if config.eras:
         in_each_era(config, check)
+
+
+def check_with_data(config: Config, kind: type[Organism], data: Path, rules: Rules) -> None:
+    """The organism's own check, in each era."""
+    in_each_era(
+        config, lambda own: loading.instance(kind, own, data, torch.device("cpu"), rules)._evo_check()
+    )
 
 
 def in_each_era(config: Config, check: Callable[[Config], object]) -> None:

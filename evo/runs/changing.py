@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
 from ecology import InputError
 from evo.config import Config, changed_keys
 from evo.errors import warn
@@ -12,7 +10,7 @@ from evo.organisms import fingerprint, loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.population.traits import fit_changed, traits_in
-from evo.runs.allowed import check_change, check_eras, in_each_era
+from evo.runs.allowed import check_change, check_eras, check_with_data
 from evo.runs.definition import overridden, with_task
 from evo.settings import validated
 from evo.storage import individuals
@@ -41,10 +39,7 @@ def changed_config(
     if new.generations < at:
         raise InputError(f"generations ({new.generations}) is a total, so it must be at least {at}")
     with blaming(f"the organism {new.organism} could not check its settings", run.code):
-        rules = run.record.settings.rules
-        in_each_era(
-            new, lambda own: loading.instance(kind, own, run.data, torch.device("cpu"), rules)._evo_check()
-        )
+        check_with_data(new, kind, run.data, run.record.settings.rules)
     for key in sorted(fingerprint.mentioned(kind, "prepare") & old.task.keys() & new.task.keys()):
         if old.task[key] != new.task[key]:
             warn(f"prepare() reads task.{key} and is not run again, so what it made keeps the old value")

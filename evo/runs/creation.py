@@ -10,21 +10,17 @@ import torch
 import ecology
 from ecology import InputError
 from evo.config import Config, differences
-from evo.corpora.files import digest
-from evo.corpora.mixing import CorpusSettings
 from evo.engine.devices import reproducible
 from evo.errors import warn
 from evo.locations import Located, Location, located
-from evo.organisms import loading
 from evo.organisms.blame import blaming
-from evo.organisms.huggingface.settings import HuggingFaceSettings
 from evo.organisms.interface import Organism
 from evo.organisms.preparing import prepare
 from evo.organisms.seeding import seed_globals
 from evo.population import selection
 from evo.randomness import stream
 from evo.runs import identity
-from evo.runs.allowed import in_each_era
+from evo.runs.allowed import check_with_data, in_each_era
 from evo.runs.definition import Definition, Source, load_definition
 from evo.runs.starting import copy_starting_weights
 from evo.storage.drafts import new_run, write_files
@@ -112,26 +108,17 @@ def _fill(draft: StoredRun, definition: Definition) -> None:
         organism = prepared(definition.organism, config, draft.data)
     organism._evo_check()
     if config.eras:
-        rules = draft.record.settings.rules
-        in_each_era(
-            config,
-            lambda own: loading.instance(definition.organism, own, draft.data, _CPU, rules)._evo_check(),
-        )
+        check_with_data(config, definition.organism, draft.data, draft.record.settings.rules)
     with reproducible(_CPU, config.resources.threads):
         seed_globals(stream(config.seed, "starting weights"), _CPU)
         inputs = copy_starting_weights(draft, organism)
-    task = organism.settings
-    if config.organism not in loading.BUILT_IN:
-        inputs += identity.files_sha256(identity.named_files(task))
-    elif isinstance(task, HuggingFaceSettings) and task.data:
-        inputs += identity.files_sha256([task.data])
-    has_corpus = isinstance(task, CorpusSettings) and task.corpus
+    inputs += identity.files_sha256(identity.task_files(config, organism.settings))
     draft.record = draft.record.model_copy(
         update={
             "code_sha256": packed.class_sha256,
             "source": packed.source and str(packed.source),
             "inputs_sha256": identity.joined_sha256(inputs),
-            "corpus_sha256": digest(task.corpus, task.worlds) if has_corpus else None,
+            "corpus_sha256": identity.corpus_sha256(organism.settings),
         }
     )
     if (known := organism.metrics) is not None:

@@ -15,6 +15,7 @@ from evo.engine.worker import Worker
 from evo.errors import RunFailed, StopRequested
 from evo.locations import Located, Location, located
 from evo.organisms import loading
+from evo.organisms.interface import Organism
 from evo.runs.advice import config_warnings
 from evo.runs.amending import set_total, with_total
 from evo.runs.observing import Observers, OnGeneration
@@ -22,6 +23,8 @@ from evo.runs.output import forgiving_output
 from evo.runs.stopping import Stopper
 from evo.runs.tracking.process import check_installed, tracking
 from evo.runs.verification import check_resumable, lost_rows
+from evo.runs.view import RunView
+from evo.storage import code
 from evo.storage.keeper import State
 from evo.storage.lease import Lease
 from evo.storage.redis.private_server import private_server
@@ -81,7 +84,7 @@ def drive(
         check_usable(redis)
     if observers.track:
         check_installed(observers.track)
-    loading.stored(run.config.organism, run.code)
+    kind = loading.stored(run.config.organism, run.code)
     sweep(run.path.parent if isinstance(run.path, Path) else None)
     if lost := lost_rows(run):  # Going on would prune their weights.
         raise RunFailed(lost)
@@ -96,6 +99,7 @@ def drive(
             if generations is not None:
                 set_total(lease.writer, generations)
             reached = recover(lease.writer)
+            is_done = reached.complete and not _lacks_answers(run, kind, reached)
             if not redis and private_redis and not reached.complete:
                 redis = services.enter_context(private_server(lambda text: lease.writer.notice(text)))
             if redis:
@@ -107,7 +111,7 @@ def drive(
             if reached.early_end:
                 lease.writer.warn(_why_nothing_trains(reached))
             start = Start(lease, began + 3600 * (run.config.stopping.hours or math.inf), catch_up)
-            state = "finished" if reached.complete or _go_on(start, engine) else "stopped"
+            state = "finished" if is_done or _go_on(start, engine) else "stopped"
         except StopRequested:
             state = "stopped"
         except KeyboardInterrupt:
@@ -124,10 +128,22 @@ def drive(
     return state
 
 
+def _lacks_answers(run: StoredRun, kind: type[Organism], reached: LoopState) -> bool:
+    """The winner's are made after the last commit, so a kill can come between."""
+    if not (reached.best and kind._evo_has_answers(run.config)):
+        return False
+    return bool((RunView(run.path).answers() or {}).get("id") != reached.best["id"])
+
+
 def _go_on(start: Start, engine: Engine) -> bool:
     lease, config = start.lease, start.lease.run.config
     check_resumable(lease.run)
     _note_changed_libraries(lease)
+    if edited := code.edited_since(lease.run):
+        lease.writer.notice(
+            f"The run goes on with its own copy of {', '.join(edited)}: "
+            "`resume --update-code` takes your edits."
+        )
     for message in config_warnings(config):
         lease.writer.warn(message)
     start.catch_up()

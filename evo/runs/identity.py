@@ -5,7 +5,11 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from evo.config import Config
+from evo.corpora.files import digest
+from evo.corpora.mixing import CorpusSettings
 from evo.organisms import fingerprint, loading
+from evo.organisms.huggingface.settings import HuggingFaceSettings
 from evo.organisms.packing import Packed
 from evo.settings import Settings
 from evo.storage import code
@@ -25,6 +29,17 @@ def other_code(run: StoredRun, stretch: Stretch, packed: Packed) -> list[str]:
             loading.stored(stretch.config.organism, run.store.local(stretch.code))
         )
     return fingerprint.differing(code.version(files, class_sha256), packed.version)
+
+
+def task_files(config: Config, task: Settings) -> Iterable[Path]:
+    """All that a user's organism may read. A built-in one's corpus has a hash of its own."""
+    if config.organism not in loading.BUILT_IN:
+        return named_files(task)
+    return [task.data] if isinstance(task, HuggingFaceSettings) and task.data else []
+
+
+def corpus_sha256(task: Settings) -> str | None:
+    return digest(task.corpus, task.worlds) if isinstance(task, CorpusSettings) and task.corpus else None
 
 
 def named_files(settings: Settings) -> Iterator[Path]:

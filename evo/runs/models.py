@@ -148,7 +148,8 @@ def find_model(
         raise InputError(f"{path / _DESCRIPTION} cannot be read: {error}") from error
     if own_format:
         raise InputError(
-            f"{path} is in the own format of {record.config.organism}: load it with that library"
+            f"{path} is for another library to load, such as transformers or PEFT: "
+            f"here, give the run that it came from, and the id {exported}"
         )
     if str(individual) not in ("best", exported):
         raise InputError(f"{path} holds individual {exported} alone")

@@ -37,10 +37,10 @@ def stacking(organism: Organism, new_life: Callable[[int], Life], code: Path) ->
         alone = rows * _least_seconds(partial(Organism.train, organism, [first]), organism.device)
         gain = alone / _least_seconds(partial(_train_stack, organism, lives), organism.device)
     except Unstackable as error:
-        where = described(error, code, relative=True).partition(str(error))[2]
+        where = described(error, code).partition(str(error))[2]
         return f"it cannot be stacked, as {error.cause}{where}"
     except Exception as error:  # It takes more steps and more memory than the config has promised.
-        return f"not timed, as a longer trial fails: {described(error, code, relative=True)}"
+        return f"not timed, as a longer trial fails: {described(error, code)}"
     speed = f"{gain:.1f} times as fast as one at a time"
     if is_stacked:
         return f"a stack of {rows} trains {speed}" + ("" if gain > 1 else ", so set stack_size = 1")

@@ -100,7 +100,7 @@ class Trials:
                 try:
                     results.append(self._result({**self._traits, name: value}))
                 except (Exception, SystemExit) as error:
-                    cause = described(error, self._run.code, relative=True)
+                    cause = described(error, self._run.code)
                     yield f"with {name} = {value}, the organism fails: {cause}"
             if len(results) == len(values) > 1 and len(set(results)) == 1:
                 if name in self._traits.read:

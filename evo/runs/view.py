@@ -15,7 +15,7 @@ from evo.errors import RunFailed
 from evo.locations import Located, Location
 from evo.storage import handover, individuals, lease, times
 from evo.storage.keeper import LeaseStatus
-from evo.storage.run import ANSWERS, DRIVER_LOG, WARNING, StoredRun
+from evo.storage.run import ANSWERS, DRIVER_LOG, LOG, WARNING, StoredRun
 from evo.storage.status import status
 from evo.storage.stores import open_store
 
@@ -102,6 +102,10 @@ class RunView:
     def notices(self, offset: int = 0) -> tuple[list[str], int]:
         """Those from this offset in the log on, and the offset after them."""
         return self._run.notices(offset)
+
+    def log(self) -> str:
+        """All notices, with their times and tracebacks."""
+        return (read_file(self.path / LOG) or b"").decode(errors="replace")
 
     def warnings(self, offset: int = 0) -> tuple[list[str], int]:
         """The distinct warnings among those notices."""

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from evo.storage.record import Stretch
 from evo.storage.run import StoredRun
@@ -44,6 +44,16 @@ def version(files: Mapping[str, bytes], class_sha256: str | None) -> dict[str, s
 
 def stored_version(run: StoredRun, stretch: Stretch) -> dict[str, str]:
     return version(read(run, stretch), stretch.code_sha256)
+
+
+def edited_since(run: StoredRun) -> list[str]:
+    """The run's modules that now differ in the folder that they came from, as far as that is to be read."""
+    edited = []
+    for path, stored in read(run, run.record).items() if run.record.source else ():
+        with suppress(OSError):
+            if _syntax_sha256(Path(run.record.source or "", path).read_bytes()) != _syntax_sha256(stored):
+                edited.append(path)
+    return sorted(edited)
 
 
 @lru_cache(1024)

@@ -1,4 +1,4 @@
-"""The commands around a run: init, status, stop and verify."""
+"""The commands around a run: init, status, log, stop and verify."""
 
 from typing import Annotated, Any
 
@@ -31,19 +31,23 @@ def status(
             for table in genealogy.follow(max((now["generation"] or 0) - 4, 0)):
                 display.generation(table)
     now = genealogy.status()
-    if as_json:
-        print_json(now)
-    else:
-        typer.echo(_described(now))
+    _print_status(now, as_json)
     if follow and now["state"] == "failed":
         raise typer.Exit(1)
 
 
-def stop(run: RunArgument) -> None:
+def log(run: RunArgument) -> None:
+    """Print a run's notices and warnings, and the traceback of each error."""
+    from evo.runs.view import RunView
+
+    typer.echo(RunView(run).log(), nl=False)
+
+
+def stop(run: RunArgument, as_json: JsonFlag = False) -> None:
     """Stop a live run, wherever its driver is. `resume` goes on from its last committed generation."""
     from evo.runs.view import RunView
 
-    typer.echo(_described(RunView(run).stop()))
+    _print_status(RunView(run).stop(), as_json)
 
 
 def verify(
@@ -67,6 +71,13 @@ def verify(
         typer.echo("\n".join(filter(None, [*found.problems, found.advice])) or sound)
     if found.problems:
         raise typer.Exit(1)
+
+
+def _print_status(status: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(status)
+    else:
+        typer.echo(_described(status))
 
 
 def _described(status: dict[str, Any]) -> str:

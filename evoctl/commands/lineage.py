@@ -3,13 +3,13 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ecology.writing import write_whole
+from evo.genealogy.formats import Format
 from evoctl.options import Individual, Run, Source, opened
 from evoctl.output import JsonFlag, print_json, print_table, say, shown
 
@@ -20,15 +20,6 @@ app = typer.Typer(help="Ask where an individual came from, and what became of it
 
 Row = dict[str, Any]
 _METRICS_IN_A_TABLE = 6
-
-
-class Format(StrEnum):
-    newick = "newick"
-    plain_newick = "plain-newick"
-    alife = "alife"
-    csv = "csv"
-    json = "json"
-    dot = "dot"
 
 
 @app.command()
@@ -61,7 +52,7 @@ def list_individuals(
 
 
 @app.command()
-def show(run: Run, individual: Individual, redis: Source = None, as_json: JsonFlag = False) -> None:
+def show(run: Run, individual: Individual = "best", redis: Source = None, as_json: JsonFlag = False) -> None:
     """One individual, with all its traits and metrics."""
     _print_row(opened(run, redis).individual(individual), as_json, "")
 
@@ -69,7 +60,7 @@ def show(run: Run, individual: Individual, redis: Source = None, as_json: JsonFl
 @app.command()
 def ancestors(
     run: Run,
-    individual: Individual,
+    individual: Individual = "best",
     donors: Annotated[bool, typer.Option("--donors", help="Also its donors, and all behind them.")] = False,
     redis: Source = None,
     as_json: JsonFlag = False,
@@ -88,7 +79,9 @@ def front(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def descendants(run: Run, individual: Individual, redis: Source = None, as_json: JsonFlag = False) -> None:
+def descendants(
+    run: Run, individual: Individual = "best", redis: Source = None, as_json: JsonFlag = False
+) -> None:
     """An individual's children, their children, and so on."""
     _print_rows(opened(run, redis).descendants(individual), as_json)
 
@@ -186,7 +179,8 @@ def _print_rows(rows: Sequence[Row], as_json: bool, also: Sequence[str] = ()) ->
     traits, metrics = ([key for key in rows[0] if key.startswith(kind)] for kind in ("trait_", "metric_"))
     extra = [key for key in ("donor_ids", "island", "era") if key in rows[0]]
     keys = ["id", "generation", "parent_id", *extra, "risk", "fitness", *traits]
-    keys = list(dict.fromkeys([*keys, *metrics[:_METRICS_IN_A_TABLE], *also]))
+    errors = ["error"] if any(row.get("error") for row in rows) else []
+    keys = list(dict.fromkeys([*keys, *metrics[:_METRICS_IN_A_TABLE], *also, *errors]))
     print_table(keys, ([row[key] for key in keys] for row in rows))
     if len(metrics) > _METRICS_IN_A_TABLE:
         typer.echo(f"--json has all {len(metrics)} metrics.")

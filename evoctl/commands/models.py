@@ -12,7 +12,12 @@ from evoctl.options import Individual, Overrides, Replay, RunArgument, location,
 from evoctl.output import JsonFlag, print_json, print_table, say
 
 RunOrExport = Annotated[
-    Any, typer.Argument(metavar="RUN", parser=location, help="A run's folder, or one from `evoctl export`.")
+    Any,
+    typer.Argument(
+        metavar="RUN",
+        parser=location,
+        help="A run's folder or address, or an export of your own organism or of microgpt.",
+    ),
 ]
 
 
@@ -37,7 +42,7 @@ def evaluate(
 
 def export(
     run: RunArgument,
-    individual: Individual,
+    individual: Individual = "best",
     out: Annotated[
         Any, typer.Option(metavar="FOLDER", parser=location, help="A new or empty folder. Default: NAME-ID.")
     ] = None,

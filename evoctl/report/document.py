@@ -16,7 +16,7 @@ from evo.locations import Location
 from evo.runs.view import RunView, described_change, described_times, read_file, remove_file, write_file
 from evo.settings import flattened
 from evoctl.output import shown
-from evoctl.report import PAGE, breeding, captions, selection, style, trees, trends, worlds
+from evoctl.report import PAGE, breeding, captions, selection, standing, style, trees, trends, worlds
 from evoctl.report.curves import evenly
 from evoctl.report.data import ReportData
 from evoctl.report.findings import findings
@@ -29,8 +29,10 @@ def write(run: Location, out: Location | None, trait: str | None) -> Location:
     view, genealogy = RunView(run), open_genealogy(run)
     out = out or run / "report"
     status, table = genealogy.status(), genealogy.table()
-    if trait is not None and trait not in (known := ["risk", *view.config.traits]):
-        raise InputError(f"{trait} is not one of: {', '.join(known)}")
+    if trait is not None and trait not in (
+        known := ["risk", view.config.selection.goal.name, *view.config.traits]
+    ):
+        raise InputError(f"{trait} is not one of: {', '.join(dict.fromkeys(known))}")
     body, stale = [f"<h1>{escape(view.name)}</h1>"], _figures_in(out)
     if len(table):
         data = ReportData(table, genealogy.record)
@@ -101,7 +103,7 @@ def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str])
         if common is None
         else {f"{ancestor}, born in generation {born:,}": f"id {common}"}
     )
-    notes = [f"{described_change(turn)}." for turn in data.record.turns()]
+    notes = [*standing.notes(data), *(f"{described_change(turn)}." for turn in data.record.turns())]
     if "error" in data.table.column_names and len(errors := data.table["error"].drop_null()):
         notes.append(f"{len(errors):,} individuals failed. The first error: {errors[0]}")
     if shares := status["time_shares"]:
@@ -133,7 +135,7 @@ def _section(name: str, data: ReportData, svg: bytes) -> str:
 
 
 def _answers(data: ReportData, stored: dict[str, Any] | None) -> list[str]:
-    if not stored:
+    if not (stored and stored["answers"]):
         return []
     who = (
         "the winner" if stored["id"] == data.winner["id"] else f"individual {stored['id']}, an earlier winner"
@@ -158,6 +160,7 @@ def _tables(data: ReportData) -> list[str]:
     sources = [key for key in ("donor_ids", "island", "era") if key in data.winner]
     keys = ["generation", "id", *sources, "risk", "fitness", *data.traits]
     line = data.table.select(keys).take(data.line[evenly(len(data.line), _TABLE_ROWS)]).to_pylist()
+    ranks = {member: f"{place:,} of {size:,}" for member, (place, size) in standing.ranks(data).items()}
     some = f"{len(line)} of its {len(data.line):,} members. " if len(line) < len(data.line) else ""
     return [
         "<h2>First, last and best</h2>",
@@ -165,8 +168,8 @@ def _tables(data: ReportData) -> list[str]:
         "<h2>The winner's line</h2>",
         f'<p class="note">{some}<code>evoctl lineage ancestors RUN best --json</code> has every column.</p>',
         _table(
-            [data.goal.name if key == "risk" else key.removeprefix("trait_") for key in keys],
-            ((row | {"risk": data.goal.sign * row["risk"]}).values() for row in line),
+            [data.goal.name if key == "risk" else key.removeprefix("trait_") for key in keys] + ["rank"],
+            ([*(row | {"risk": data.goal.sign * row["risk"]}).values(), ranks[row["id"]]] for row in line),
         ),
     ]
 

@@ -25,7 +25,7 @@ def findings(summary: dict[str, Any]) -> list[str]:
     if risk["draws"]:
         lines.append(
             f"Parents against their odds: rms z {risk['rms_z']:.2f} and 95% coverage {risk['coverage']:.2f} "
-            f"in {risk['draws']} generations (fair draws give about 1 and 0.95)."
+            f"in {risk['draws']} generation{'s' * (risk['draws'] > 1)} (fair draws give about 1 and 0.95)."
         )
     if not summary["independent"]:
         lines.append(

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evo.genealogy.pedigree import Ids
-from evo.genealogy.statistics import Z_95, Floats, signed
+from evo.genealogy.statistics import Z_95, Floats, by_quantity, of_logarithms, signed
 from evoctl.report import style
 from evoctl.report.curves import drawable, evenly
 from evoctl.report.data import ReportData
@@ -40,8 +40,10 @@ def diagnostics(data: ReportData) -> Figure | None:
     panels[3].set_ylim(0, 1.08 * sizes.max())
     panels[3].legend(loc="lower right")
     style.over_generations(panels[3], "Population size")
+    logs = by_quantity(of_logarithms(data.table, data.record))
     for axes, column in zip(panels[4:], traits, strict=True):
-        _against_drift(axes, data.statistics[column], column.removeprefix("trait_"))
+        name = f"{'ln ' * (column in logs)}{column.removeprefix('trait_')}"
+        _against_drift(axes, (data.statistics | logs)[column], name)
     for axes in panels:
         style.mark_turns(axes, data.marks)
     return figure

@@ -71,8 +71,8 @@ def test_with_recorded_errors_a_time_limit_warnings_and_a_callback(tmp_path):
 @pytest.mark.parametrize(
     ("death", "cause"),
     [
-        ("import os; os._exit(3)", rf"exited with status 3 \(.*mine\.py, line {own.FIRST_LINE}\)"),
-        ("import ctypes; ctypes.string_at(0)", rf"Segmentation fault \(.*mine\.py, line {own.FIRST_LINE}\)"),
+        ("import os; os._exit(3)", rf"exited with status 3 \(mine\.py, line {own.FIRST_LINE}\)"),
+        ("import ctypes; ctypes.string_at(0)", rf"Segmentation fault \(mine\.py, line {own.FIRST_LINE}\)"),
         ("import os; os.kill(os.getpid(), 9)", "died without a word: something killed it"),
         ("sys.exit(0)", rf"SystemExit.*mine\.py, line {own.FIRST_LINE}"),
     ],

@@ -89,11 +89,16 @@ ROUTES = [
 ]
 
 
+def literals(annotation):
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
+
+
 def commands(command, name="evoctl"):
     yield f"command {name}"
     arguments = [p for p in command.params if p.param_type_name == "argument"]
-    if arguments:
-        yield f"command {name} needs {sum(p.required for p in arguments)} arguments"
+    # Each number that is enough, so that an argument may become optional, and none required.
+    for enough in range(sum(p.required for p in arguments), len(arguments) + 1) if arguments else ():
+        yield f"command {name} needs {enough} arguments"
     for place, argument in enumerate(arguments):
         yield f"command {name} argument {place}{' repeats' if argument.nargs < 0 else ''}"
     options = [p for p in command.params if p.param_type_name == "option"]
@@ -101,7 +106,7 @@ def commands(command, name="evoctl"):
     for option in options:
         kind = "" if option.is_flag else " VALUE..." if option.multiple else " VALUE"
         annotation = option.type_descriptor.annotation
-        choices = annotation if isinstance(annotation, EnumType) else ()
+        choices = annotation if isinstance(annotation, EnumType) else literals(annotation)
         for flag in option.opts:
             yield f"command {name} {flag}{kind}"
             yield from (f"command {name} {flag} {choice}" for choice in choices)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ecology import Ecology, InputError
+from evo.config import Config
 from evo.corpora.empirical import corpus_ecology
 from evo.errors import warn
 from evo.organisms import distillation
@@ -177,9 +178,9 @@ class HuggingFaceOrganism(Distilling):
         merged: torch.nn.Module = self._read_base("float32").holding(model).merge_and_unload()
         return merged
 
-    @property
-    def _evo_has_answers(self) -> bool:
-        return isinstance(self._task, Examples) and len(self._task.shown) > 0
+    @classmethod
+    def _evo_has_answers(cls, config: Config) -> bool:
+        return bool(config.task.get("data"))
 
     def _evo_answers(self, model: Any) -> list[dict[str, str | None]]:
         task = self._task

@@ -92,7 +92,8 @@ class Patient:
                 waited = self._clock() - started
                 # In the middle of a run, a refusal is mostly a token that is about to be renewed.
                 if isinstance(error, Refused) and self.seconds <= BRIEF_SECONDS:
-                    raise InputError(f"{self.name} cannot be used: {error}") from None
+                    remedy = "Check the credentials, the bucket's name and its region"
+                    raise InputError(f"{self.name} cannot be used: {error}. {remedy}") from None
                 if waited >= self.seconds and (attempts >= _LEAST_ATTEMPTS or not self.seconds):
                     raise StoreUnreachable(
                         f"{self.name} has not answered for {waited:.0f} s: {error}"

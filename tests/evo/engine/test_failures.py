@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pyarrow.parquet as pq
 import pytest
@@ -33,6 +34,26 @@ def test_an_exit_fails_the_run_and_names_the_individual_and_the_line(tmp_path, m
 def test_an_exit_before_the_run_is_made_names_the_line(tmp_path, method):
     with pytest.raises(evo.InputError, match=rf"SystemExit.*mine\.py, line {own.FIRST_LINE}\)"):
         own.create(tmp_path, f"def {method}(self, *given): sys.exit(0)")
+
+
+def test_the_log_has_a_failures_traits_and_traceback_and_an_edit_is_not_passed_over_in_silence(tmp_path):
+    run = own.create(
+        tmp_path, TOO_LARGE("1 / 0"), **{"traits.batch": {"kind": "choice", "choices": [64, 128]}}
+    )
+    with pytest.raises(evo.RunFailed, match=r"by zero \(mine\.py, line \d+\)\. `resume --update-code`"):
+        evo.evolve(run)
+    log = support.in_process("log", run)
+    assert re.search(r"slot 0\) failed with .*batch = (64|128).*\nTraceback", log) and "own copy" not in log
+
+    own.write(tmp_path / "project", TOO_LARGE("pass"))
+    evo.amend(run, overrides=RECORD)
+    with pytest.raises(evo.RunFailed, match=r"every individual .*`resume --update-code`"):
+        evo.evolve(run)
+    assert support.in_process("log", run).count("its own copy of mine.py") == 1
+
+    evo.amend(run, update_code=True)
+    assert evo.evolve(run) == "finished"
+    assert support.in_process("log", run).count("its own copy of mine.py") == 1
 
 
 def test_a_notebooks_error_names_the_line_of_its_cell(tmp_path):
@@ -69,6 +90,7 @@ def test_a_recorded_error_gives_the_risk_nan_and_the_run_goes_on(tmp_path, redis
             assert row["error"] is None and row["risk"] < 100
     assert verify(run, redis_url).problems == []
     assert error in support.in_process("lineage", "show", run, 0)
+    assert "error" in support.in_process("lineage", "list", run, "--where", "risk=nan")
     assert "error" not in support.in_process("lineage", "best", run)
     assert json.loads(support.in_process("lineage", "show", "run", 0, "--redis", redis_url, "--json"))[
         "error"

@@ -133,6 +133,7 @@ def test_every_command_takes_a_run_there(place, tmp_path, monkeypatch):
     assert len({status["state"] for status in answers("status", "RUN")}) == 1
     assert len({row["id"] for row in answers("lineage", "best", "RUN")}) == 1
     assert "finished" in support.in_process("stop", run)
+    assert support.in_process("stop", run, "--json") == support.in_process("status", run, "--json")
     support.in_process("export", run, "best", "--out", place / "export")
     best = evo.load_model("reference").state_dict()
     for source in (run, place / "export"):

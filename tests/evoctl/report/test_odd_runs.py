@@ -9,6 +9,7 @@ import pytest
 
 import evo
 from evo.runs import models
+from evoctl.output import shown
 from evoctl.report import style, trees, write_report
 from evoctl.report.data import ReportData
 from tests import language, support
@@ -39,6 +40,28 @@ def test_without_selection_all_is_drift_and_luck(page, tmp_path):
     assert f"+0 by selection (the Price term), {risk['selection']:+.3g} by the luck of the draw" in text
     assert not re.search("Selection (lowered|raised)", text)
     assert re.search(r"Its mean moved by \S+: \S+ by the choice of parents, \S+ by mutation", text)
+
+
+def test_the_winners_lead_and_its_ancestors_ranks_are_those_of_the_table(page, tmp_path):
+    traits = {"traits.lr": {"kind": "log", "low": 0.001, "high": 0.1}, "generations": 6}
+    evo.evolve(run := evo.create(support.tiny(**traits), tmp_path / "run"))
+    text, rows, line = opened(page, run), support.genealogy(run), evo.open_genealogy(run).ancestors("best")
+
+    def peers(member):
+        return sorted(row["risk"] for row in rows if row["generation"] == member["generation"])
+
+    places = [1 + peers(member).index(member["risk"]) for member in line]
+    assert len(line) > 2 and max(places) > 1
+    assert f"by {shown(peers(line[0])[1] - line[0]['risk'])} in risk" in text
+    assert f"founder {line[-1]['id']}. In their" in text
+    assert f"{places[1:].count(1)} of {len(line) - 1} came first" in text
+    ranks = [cells(page)[str(member["generation"])][-1] for member in line]
+    assert ranks == [f"{place} of {len(peers(line[0]))}" for place in places]
+    assert "ln lr against drift" in words_in(page, "Selection")
+    for command in ("show", "ancestors", "descendants"):
+        assert support.in_process("lineage", command, run) == support.in_process(
+            "lineage", command, run, "best"
+        )
 
 
 def test_a_fork_says_what_it_changed_and_has_a_verdict_for_each_stretch(page, tmp_path):

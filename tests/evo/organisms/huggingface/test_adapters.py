@@ -157,6 +157,19 @@ def test_a_whole_model_trains_on_examples_and_has_nothing_to_merge(tmp_path, mod
         support.in_process("export", run, "best", "--out", tmp_path / "merged", "--merged")
 
 
+def test_a_resume_makes_the_answers_that_a_kill_after_the_last_commit_left_out(tmp_path, model):
+    run = language.evolved(tmp_path / "run", model, generations=1)
+    answers, rows = run / "answers.json", support.genealogy(run)
+    made = answers.read_text()
+    for spoil in (answers.unlink, lambda: answers.write_text('{"id": -5, "answers": []}')):
+        spoil()
+        assert evo.evolve(run) == "finished"
+        assert (answers.read_text(), support.genealogy(run)) == (made, rows)
+    written = answers.stat().st_mtime_ns
+    evo.evolve(run)
+    assert answers.stat().st_mtime_ns == written
+
+
 def test_a_merge_of_one_adapter_and_one_for_another_model_get_warnings(tmp_path, model):
     elsewhere(tmp_path / "given", shutil.copytree(model, tmp_path / "cousin"), 0)
     said = support.warnings_of(
