@@ -58,4 +58,4 @@ class Transformer(_Small):
 
     def evaluation_batches(self):
         """Of a size that fits the cache."""
-        return torch.tensor(self.data["tokens"][:EVALUATED]).split(50 // self.stack_size)
+        return torch.tensor(self.data["tokens"][:EVALUATED]).split(50)

@@ -1,4 +1,4 @@
-"""The operations that `torch.func.vmap` would get wrong, or take row by row."""
+"""The operations that `torch.func.vmap` would get wrong, or take slowly."""
 
 import math
 import warnings
@@ -54,7 +54,28 @@ def _attention(
     return functional.dropout(scores.softmax(-1), dropout_p) @ value
 
 
+def _cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """vmap takes torch's apart in Python, at each call, and first imports SymPy for that."""
+    reduction, ignored = options["reduction"], options["ignore_index"]
+    is_plain = all(options[name] is None for name in ("weight", "size_average", "reduce"))
+    is_plain &= not options["label_smoothing"] and reduction in ("none", "sum", "mean")
+    if not (
+        is_plain and target.dtype == torch.int64 and input.dim() == 2 and target.shape == input.shape[:1]
+    ):
+        return functional.cross_entropy(input, target, **options)
+    counts = target != ignored
+    losses = (-input.log_softmax(1).gather(1, (target * counts)[:, None])[:, 0]).where(counts, 0)
+    return (
+        losses
+        if reduction == "none"
+        else losses.sum() / counts.sum()
+        if reduction == "mean"
+        else losses.sum()
+    )
+
+
 _REPLACEMENTS: dict[object, Callable[..., Tensor]] = {
+    functional.cross_entropy: _cross_entropy,
     functional.embedding: _embedding,
     functional.scaled_dot_product_attention: _attention,
 }

@@ -29,6 +29,8 @@ class Stacked(Organism):
 
     stack_size: int = 10
     """The most individuals in a stack. With 1, each trains alone and without `torch.func`."""
+    stack_evaluation: bool | None = None
+    """Whether a stack is evaluated as one too. By default on a GPU: on a CPU, only tiny batches gain."""
 
     def draw_batch(self, traits: Traits, rng: np.random.Generator) -> Any:
         """One step's, with the same shapes every time. A trait that the loss needs goes into it."""
@@ -75,7 +77,8 @@ class Stacked(Organism):
 
     @property
     def _evo_evaluates_stacks(self) -> bool:
-        return self._evo_stack_rows > 0 and type(self).evaluate is Stacked.evaluate
+        is_wanted = self.device.type != "cpu" if self.stack_evaluation is None else self.stack_evaluation
+        return is_wanted and self._evo_stack_rows > 0 and type(self).evaluate is Stacked.evaluate
 
     def _evo_evaluate_stack(self, models: Mapping[int, Any]) -> list[Mapping[str, Any]]:
         rows, parts = self._evo_stack_rows, []

@@ -49,6 +49,8 @@ MODELS = {
 }
 
 class Plain(evo.Stacked):
+    stack_evaluation = True
+
     def build(self):
         return MODELS[MODEL]()
 

@@ -6,10 +6,12 @@ import re
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import evo
-from evo.engine import worker
+from evo.engine import steps, worker
 from evo.engine.worker import Worker
+from evo.organisms.stacking.kernels import stackable_kernels
 from evo.storage import scores
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
@@ -101,6 +103,38 @@ def test_metrics_are_means_over_examples_or_batches_and_sharing_gets_the_cases(t
             [*map(float, expected)], rel=1e-5
         )
     assert scores.read(StoredRun(run), row).tolist() == (errors < 1).tolist()
+
+
+def test_a_cpu_evaluates_one_at_a_time_unless_told_otherwise(tmp_path, monkeypatch):
+    together, sizes, evaluate = evolved(tmp_path / "together"), [], steps.evaluate_together
+    monkeypatch.setattr(steps, "evaluate_together", lambda stack: sizes.append(len(stack)) or evaluate(stack))
+    rows = support.genealogy(run := evolved(tmp_path / "alone", "stack_size = 3\nstack_evaluation = None"))
+    assert not sizes and evo.evaluate(run, [14])[0]["metric_loss"] == rows[14]["metric_loss"]
+    for alone, stacked in zip(rows, support.genealogy(together), strict=True):
+        assert alone["weights_sha256"] == stacked["weights_sha256"]
+        assert alone["risk"] == pytest.approx(stacked["risk"], rel=1e-5)
+    assert evo.replay(together, 3)["equal"] and sizes
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"ignore_index": 2}, {"label_smoothing": 0.1}, {"weight": torch.arange(5.0)}],
+    ids=[*"abcd"],
+)
+def test_a_stacks_cross_entropy_is_torchs(reduction, options):
+    generator, loss = torch.Generator().manual_seed(0), nn.CrossEntropyLoss(reduction=reduction, **options)
+    logits = torch.randn(3, 7, 5, generator=generator, requires_grad=True)
+    classes = torch.randint(5, (3, 7), generator=generator)
+    classes[1, :3] = loss.ignore_index
+    with stackable_kernels():
+        stacked = torch.func.vmap(loss)(logits, classes)
+    alone = torch.stack(list(map(loss, logits, classes)))
+    torch.testing.assert_close(stacked, alone)
+    torch.testing.assert_close(*(torch.autograd.grad(both.sum(), logits) for both in (stacked, alone)))
+    for beyond in (5, -1):
+        with stackable_kernels(), pytest.raises((RuntimeError, IndexError), match="out of"):
+            torch.func.vmap(loss)(logits, torch.full_like(classes, beyond))
 
 
 def test_an_error_or_a_nan_stays_in_its_row(tmp_path):
