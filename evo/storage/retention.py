@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from evo.config import Checkpoint
+from evo.errors import RunFailed
 from evo.storage import individuals
 from evo.storage.individuals import Row
 from evo.storage.run import WEIGHTS, StoredRun, generation_weights, weights_of
@@ -58,13 +59,28 @@ def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | Non
             writer.store.delete(prefix)
 
 
-def remove_strays(writer: Writer, generation: pa.Table) -> None:
+def checked_files(writer: Writer, generation: pa.Table) -> list[str]:
+    """Of a generation about to be committed. A file server that restarts, or a purge, may have lost one."""
+    rows, store = _weighted(generation), writer.run.store
+    files = store.list(prefix := generation_weights(generation["generation"][0].as_py()))
+    # A network file system may answer a listing from its cache.
+    for name in sorted({*map(weights_of, rows)} - {f"{prefix}/{file}" for file in files}):
+        if not store.exists(name):
+            raise RunFailed(
+                f"{name} was written and is gone, so its generation is not committed: resume the run"
+            )
+    return files
+
+
+def remove_strays(writer: Writer, generation: pa.Table, files: list[str]) -> None:
     """Of a committed generation: the checkpoints of births that were done twice, and came out differently."""
+    prefix = generation_weights(generation["generation"][0].as_py())
+    _remove_others(writer, prefix, files, _weighted(generation))
+
+
+def _weighted(generation: pa.Table) -> list[Row]:
     rows = generation.select(["generation", "slot", "weights_sha256"]).to_pylist()
-    prefix = generation_weights(rows[0]["generation"])
-    _remove_others(
-        writer, prefix, writer.run.store.list(prefix), [row for row in rows if row["weights_sha256"]]
-    )
+    return [row for row in rows if row["weights_sha256"]]
 
 
 def _remove_others(writer: Writer, prefix: str, files: list[str], kept: list[Row]) -> None:

@@ -53,10 +53,11 @@ class Folder:
         return name not in self._unflushed
 
     def after_crash(self):
-        for name in sorted(self._unflushed):
-            if self.world.rng.random() < 0.5:
-                self.plain.remove(name)
+        lost = [name for name in sorted(self._unflushed) if self.world.rng.random() < 0.5]
+        for name in lost:
+            self.plain.remove(name)
         self._unflushed.clear()
+        return lost
 
 
 class MemoryObjects:
@@ -140,4 +141,4 @@ class Bucket:
         return True
 
     def after_crash(self):
-        pass
+        return []

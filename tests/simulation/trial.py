@@ -78,7 +78,9 @@ class Trial:
             self.processes.append(process := Process(world, self._drive))
             process.proceed()
             if process.is_dead:
-                self.store.after_crash()
+                lost = self.store.after_crash()
+                for frozen in world.frozen:  # It outlives the power cut, as on another machine.
+                    frozen.lost += lost
             self._raise_what_is_broken()
         world.left = 0
         while world.frozen:
@@ -110,6 +112,7 @@ class Trial:
             excused = process.is_dead or (
                 isinstance(process.error, RunFailed | evo.InputError) and process.epoch < newest
             )
+            excused |= any(f"{name} was written and is gone" in str(process.error) for name in process.lost)
             if process.error and not (excused or isinstance(process.error, Crash)):
                 raise AssertionError("".join(traceback.format_exception(process.error)[-6:]))
 

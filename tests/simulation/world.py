@@ -38,7 +38,7 @@ class Process:
 
     def __init__(self, world, work):
         self.world, self.is_dead, self.is_stale, self.error = world, False, False, None
-        self.epoch = 0
+        self.epoch, self.lost = 0, []
         self._turn, self._back = threading.Semaphore(0), threading.Semaphore(0)
         self._thread = threading.Thread(target=self._live, args=(work,), daemon=True)
         self._thread.start()

@@ -212,3 +212,21 @@ def test_an_operation_without_a_deterministic_kernel_is_named_once(tmp_path, mon
     assert warning.startswith("put_ has no deterministic kernel") and "deterministic = false" in warning
     assert own.warnings(tmp_path / "fast", code, **{"resources.deterministic": False}) == []
     assert asked[0] and not asked[-1]
+
+
+def test_a_generation_with_a_checkpoint_that_has_vanished_is_not_committed(tmp_path, monkeypatch):
+    run, twin = (evo.create(support.tiny(generations=3), tmp_path / name) for name in ("run", "twin"))
+    flush = FolderWriter.flush
+
+    def after_a_loss(self, prefix):
+        if prefix == "weights/0000002":
+            next((run / prefix).glob("00001-*")).unlink()
+        flush(self, prefix)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderWriter, "flush", after_a_loss)
+        with pytest.raises(evo.RunFailed, match=r"0000002/00001-.* was written and is gone"):
+            evo.evolve(run)
+    assert support.genealogy(run)[-1]["generation"] == 1
+    assert evo.evolve(run) == evo.evolve(twin) == "finished"
+    assert support.genealogy(run) == support.genealogy(twin)
