@@ -3,11 +3,11 @@
 import itertools
 import multiprocessing
 import os
-import resource
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -102,8 +102,9 @@ def _apart(job: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(job, *arguments).result()
 
 
-def _peak() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+def _peak(pid: str = "self") -> float:
+    """In MB. `getrusage` would give the peak of the process that started this one, if that is higher."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def _bare_loop(run: Path) -> Callable[[], float]:
@@ -151,9 +152,8 @@ def _worker_peaks(run: Path) -> list[float]:
 
     def note(_: object) -> None:
         said = [text for text in StoredRun(run).notices()[0] if text.startswith("Lineage actor")]
-        status = Path(f"/proc/{said[0].split()[3]}/status")
-        if status.exists() and "VmHWM:" in (text := status.read_text()):
-            peaks.append(int(text.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
+        with suppress(OSError, IndexError):  # It has ended.
+            peaks.append(_peak(said[0].split()[3]))
 
     actors.evolve(run, workers=1, on_generation=note)
     return peaks

@@ -134,16 +134,21 @@ class WrightFisher(Experiment):
         z = np.concatenate([table["z"].drop_null().to_numpy() for table in steps])
         rms, coverage = np.sqrt(np.mean(z**2)), np.mean(np.abs(z) <= Z_95)
 
-        course, residuals = figure.subplots(1, 2)
+        course, residuals, told = figure.subplots(1, 3)
         for column, label in (("selection", "drawn"), ("price", "expected (Price)")):
             totals = np.mean([np.cumsum(floats(table, column)) for table in steps], axis=0)
             course.plot(range(len(totals) + 1), [0, *totals], label=label)
-        course.set(title="Change in mean risk by selection, summed", xlabel="generation", ylabel="nats")
+        course.set(title="Risk by selection, summed", xlabel="generation", ylabel="nats")
         course.legend()
         residuals.hist(z, np.arange(-4, 4.1, 0.5), density=True, color="lightgrey")
         line = np.linspace(-4, 4, 100)
         residuals.plot(line, np.exp(-(line**2) / 2) / np.sqrt(2 * np.pi))
         residuals.set(title="Standardised residuals", xlabel="z")
+        counts = {"our τ": self._classes(None), "the published τ": self._classes(0.0028)}
+        for colour, (label, by_seed) in zip(("C0", "C1"), counts.items(), strict=True):
+            told.plot(by_seed.T, color=colour, linewidth=1)[0].set_label(label)
+        told.set(title="Mean classes, by seed", xlabel="generation")
+        told.legend()
 
         ends = [risk["first"]["mean"], risk["last"]["mean"]]
         return [
@@ -167,22 +172,23 @@ class WrightFisher(Experiment):
                 listed([classes["curve"][1]["mean"], classes["last"]["mean"]], 2),
             ),
             Finding("τ, by seed", "0.0028", listed([StoredRun(run).tau() for run in self.runs], 4)),
-            Finding("Those at our τ, by seed", "", self._classes(None)),
-            Finding("Those at the published τ, by seed", "2.47, 3.13", self._classes(0.0028)),
+            *(
+                Finding(f"Those at {label}, by seed", "", ", ".join(f"{m[1]:.2f} → {m[-1]:.2f}" for m in own))
+                for label, own in counts.items()
+            ),
         ]
 
-    def _classes(self, tau: float | None) -> str:
-        """From the stored distances. By default at each run's own τ."""
-        said = []
+    def _classes(self, tau: float | None) -> np.ndarray:
+        """Their mean [seed, generation], from the stored distances. By default at each run's own τ."""
+        means = []
         for path in self.runs:
             run, table = StoredRun(path), evo.open_genealogy(path).table()
             worlds, size = run.ecology().worlds, run.config.population.size
             induced = (
                 induced_partition(worlds, own, tau or run.tau()) for own in table["distances"].to_pylist()
             )
-            means = np.reshape([classes for _, classes in induced], (-1, size)).mean(1)
-            said.append(f"{means[1]:.2f} → {means[-1]:.2f}")
-        return ", ".join(said)
+            means.append(np.reshape([classes for _, classes in induced], (-1, size)).mean(1))
+        return np.array(means)
 
 
 class OffEcology(Experiment):
