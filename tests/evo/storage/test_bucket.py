@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections import Counter
 
@@ -15,6 +16,7 @@ import evo
 from evo.runs.verification import verify
 from evo.storage import individuals, lease
 from evo.storage.bucket.provider import ProviderObjects
+from evo.storage.redis.copy import RedisCopy
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
 from tests import support
@@ -94,21 +96,25 @@ def test_a_frozen_writer_that_wakes_changes_nothing(s3, run):
     assert support.genealogy(run.path) == run.undisturbed()
 
 
-def test_requests_do_not_grow_with_age(s3, monkeypatch):
+def test_requests_do_not_grow_with_age(s3, redis_server, monkeypatch):
+    """The threads that go by the clock would count the machine's load, so Redis is updated by generation."""
     monkeypatch.setattr(individuals, "BLOCK", 2)
     counts = Counter()
     for name in ("get", "download", "version", "put", "upload", "children", "keys", "delete"):
 
         def counted(self, *given, real=getattr(ProviderObjects, name), **more):  # noqa: B008
             answer = real(self, *given, **more)
-            counts[len(ends)] += 1 + (len(answer) if isinstance(answer, list | dict) else 0)
+            if not threading.current_thread().name.endswith(("(_renew)", "(keep_level)")):
+                counts[len(ends)] += 1 + (len(answer) if isinstance(answer, list | dict) else 0)
             return answer
 
         monkeypatch.setattr(ProviderObjects, name, counted)
     ends = []
     settings = {"population.size": 2, "task.by_hand": True, "checkpoint.keep_every": 2}
     run = evo.create(support.tiny(generations=60, **settings), s3.address())
-    evo.evolve(run, on_generation=ends.append)
+    copy = RedisCopy(redis_server.client(), StoredRun(run))
+    evo.evolve(run, on_generation=lambda _: ends.append(copy.update(epoch=1)))
+    assert evo.open_genealogy(run.name, redis_server.url).status()["generation"] == 60
     early, late = (sum(counts[number] for number in range(start, start + 16)) for start in (4, 42))
     assert late < 1.25 * early  # Each listed name counts too, as it would fill a page.
 
