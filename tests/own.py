@@ -19,7 +19,7 @@ class Plain(evo.Organism):
         return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 
     def loss(self, model, traits, rng):
-        x = torch.from_numpy(rng.standard_normal((16, 4), dtype="float32"))
+        x = torch.from_numpy(rng.standard_normal((16, 4), dtype="float32")).to(self.device)
         return (model(x) - x.sum(1, keepdim=True)).square().mean()
 
     def evaluate(self, model, traits):
