@@ -72,14 +72,15 @@ class Committer:
         stored = [one.stored for one in made]
         table = as_committed(table, [one.sha256 for one in stored])
         writer.store.flush(generation_weights(generation))
-        files = retention.checked_files(writer, table)
+        strays = retention.strays(writer.run, table)
         self._appender.commit(generation, table)
         for message in symptoms.new(table, [one.outcome for one in made], stored):
             writer.warn(message)
         former_best = state.best["generation"] if state.best else generation
         state.add(table)
         expired = {generation - writer.run.config.checkpoint.keep_last, generation - 1, former_best}
-        retention.remove_strays(writer, table, files)
+        for name in strays:
+            writer.store.delete(name)
         retention.prune(writer, sorted(expired), generation, state.best)
         if time.monotonic() - self._times_written > _TIMES_EVERY:
             self.write_times()

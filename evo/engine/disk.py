@@ -19,7 +19,7 @@ def needed_bytes(config: Config, description: Description, last: int) -> int:
     # The last two generations are written before either is committed.
     most = max(kept(total), kept(max(total - 2, last)) + min(2, total - last))
     individuals = (most - kept(last)) * config.population.size + 1  # The best may be in none of them.
-    return individuals * max(description.own_bytes, _FILE_BYTES)
+    return individuals * _each(description)
 
 
 def announce(writer: Writer, description: Description, last: int) -> None:
@@ -27,13 +27,17 @@ def announce(writer: Writer, description: Description, last: int) -> None:
     needed, free = needed_bytes(config, description, last), writer.run.store.free_bytes()
     frozen = description.shared_bytes
     shared = f", beside {_size(frozen)} frozen and stored once" if frozen else ""
-    each = _size(max(description.own_bytes, _FILE_BYTES))
+    each = _size(_each(description))
     writer.notice(f"The weights will need up to {_size(needed)} more: {each} an individual{shared}.")
     if needed > free:
         writer.warn(
             f"the weights will need up to {_size(needed)} more, and only {_size(free)} are free: make room, "
             'or keep fewer with checkpoint.keep = "parents", keep_every = 0 or keep_last = 1'
         )
+
+
+def _each(description: Description) -> int:
+    return max(description.own_bytes, _FILE_BYTES)
 
 
 def _size(count: float) -> str:

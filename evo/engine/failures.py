@@ -41,8 +41,8 @@ def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         who, code = " or ".join(map(str, births)), writer.run.code
-        traits = "".join(f", {name} = {value!r}" for name, value in births[0].traits.items())
-        whose = f" with{traits[1:]}" if traits and len(births) == 1 else ""
+        traits = ", ".join(f"{name} = {value!r}" for name, value in births[0].traits.items())
+        whose = f" with {traits}" if traits and len(births) == 1 else ""
         writer.notice(
             f"{who} failed{whose}; `evoctl log` has the traceback.\n{traceback.format_exc().rstrip()}"
         )

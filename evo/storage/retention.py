@@ -48,44 +48,40 @@ def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | Non
         may_return = generation > last and not writer.store.fences_all
         if may_return or keeps_whole(policy, generation, last) or generation < 0:
             continue
-        if not (files := run.store.list(prefix)) and not run.store.exists(prefix):
+        if not (names := _names(run, generation)) and not run.store.exists(prefix):
             continue
         kept = _parents(run, generation) if keeps(policy, generation, last) else []
         if best and best["generation"] == generation:
             kept.append(best)
         if kept:
-            _remove_others(writer, prefix, files, kept)
+            for name in sorted(names - {*map(weights_of, kept)}):
+                writer.store.delete(name)
         else:
             writer.store.delete(prefix)
 
 
-def checked_files(writer: Writer, generation: pa.Table) -> list[str]:
-    """Of a generation about to be committed. A file server that restarts, or a purge, may have lost one."""
-    rows, store = _weighted(generation), writer.run.store
-    files = store.list(prefix := generation_weights(generation["generation"][0].as_py()))
-    # A network file system may answer a listing from its cache.
-    for name in sorted({*map(weights_of, rows)} - {f"{prefix}/{file}" for file in files}):
-        if not store.exists(name):
+def strays(run: StoredRun, generation: pa.Table) -> list[str]:
+    """Of a generation about to be committed: the files of births that were done twice, and differed.
+
+    It raises if one of the others is gone, as after a purge or a file server's restart.
+    """
+    wanted = {*map(weights_of, _weighted(generation.select(["generation", "slot", "weights_sha256"])))}
+    found = _names(run, generation["generation"][0].as_py())
+    for name in sorted(wanted - found):
+        if not run.store.exists(name):  # A network file system may answer a listing from its cache.
             raise RunFailed(
                 f"{name} was written and is gone, so its generation is not committed: resume the run"
             )
-    return files
+    return sorted(found - wanted)
 
 
-def remove_strays(writer: Writer, generation: pa.Table, files: list[str]) -> None:
-    """Of a committed generation: the checkpoints of births that were done twice, and came out differently."""
-    prefix = generation_weights(generation["generation"][0].as_py())
-    _remove_others(writer, prefix, files, _weighted(generation))
+def _names(run: StoredRun, generation: int) -> set[str]:
+    prefix = generation_weights(generation)
+    return {f"{prefix}/{file}" for file in run.store.list(prefix)}
 
 
 def _weighted(generation: pa.Table) -> list[Row]:
-    rows = generation.select(["generation", "slot", "weights_sha256"]).to_pylist()
-    return [row for row in rows if row["weights_sha256"]]
-
-
-def _remove_others(writer: Writer, prefix: str, files: list[str], kept: list[Row]) -> None:
-    for name in sorted({f"{prefix}/{file}" for file in files} - {*map(weights_of, kept)}):
-        writer.store.delete(name)
+    return [row for row in generation.to_pylist() if row["weights_sha256"]]
 
 
 def _parents(run: StoredRun, generation: int) -> list[Row]:
@@ -101,7 +97,7 @@ def has_weights(run: StoredRun, row: Row) -> bool:
 
 def weighted_rows(run: StoredRun, generation: int) -> list[Row]:
     """The individuals of a generation that have or had weights: all but those with a recorded error."""
-    return [row for row in individuals.read_generation(run, generation).to_pylist() if row["weights_sha256"]]
+    return _weighted(individuals.read_generation(run, generation))
 
 
 def stored_generations(run: StoredRun) -> list[int]:
@@ -113,8 +109,6 @@ def whole_generations(run: StoredRun) -> list[int]:
     """The generations whose rows are sound, and of which every individual's weights are there."""
     last, whole = individuals.last_sound_generation(run), []
     for generation in (g for g in stored_generations(run) if last is not None and g <= last):
-        prefix = generation_weights(generation)
-        names = {f"{prefix}/{file}" for file in run.store.list(prefix)}
-        if names >= {*map(weights_of, weighted_rows(run, generation))}:
+        if _names(run, generation) >= {*map(weights_of, weighted_rows(run, generation))}:
             whole.append(generation)
     return whole

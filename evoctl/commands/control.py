@@ -84,8 +84,11 @@ def _described(status: dict[str, Any]) -> str:
     from evo.runs.view import described_change, described_times
 
     reached = status["generation"]
+    when = "after" if status["state"] == "failed" else "at"
     place = (
-        "before its founders" if reached is None else f"at generation {reached} of {status['generations']}"
+        "before its founders"
+        if reached is None
+        else f"{when} generation {reached} of {status['generations']}"
     )
     lines = [f"{status['name']}: {status['state']} {place}"]
     lines += [

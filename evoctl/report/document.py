@@ -47,8 +47,10 @@ def write(run: Location, out: Location | None, trait: str | None) -> Location:
         body += [*_answers(data, view.answers()), *_tables(data)]
     else:
         body.append(f"<p>The run is {status['state']}, and has no individuals yet.</p>")
-    settings = flattened(view.config.model_dump(mode="json", exclude_none=True))
-    body.append(f"<details><summary>Settings</summary>{_table(['key', 'value'], settings.items())}</details>")
+    settings = [
+        pair for pair in flattened(view.config.model_dump(mode="json")).items() if pair[1] is not None
+    ]
+    body.append(f"<details><summary>Settings</summary>{_table(['key', 'value'], settings)}</details>")
     page = (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'

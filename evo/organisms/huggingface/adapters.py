@@ -63,9 +63,9 @@ class Base:
             self._peft.train(adapter.training)
         return self._peft
 
-    def write_config(self, folder: Path, base_name: str) -> None:
+    def write_config(self, folder: Path, base_name: str, revision: str | None) -> None:
         config = self._peft.peft_config["default"]
-        config.base_model_name_or_path = base_name
+        config.base_model_name_or_path, config.revision = base_name, revision
         config.target_modules = sorted(config.target_modules)
         config.save_pretrained(folder)
 
@@ -99,7 +99,7 @@ class Adapted(torch.nn.Module):
         """The weights, beside a config that is there."""
         save_file(self.state_dict(), weights := folder / "adapter_model.safetensors", {"format": "pt"})
         weights.chmod(
-            (folder / "adapter_config.json").stat().st_mode
+            (folder / library.ADAPTER_CONFIG).stat().st_mode
         )  # safetensors lets only the owner read.
 
 

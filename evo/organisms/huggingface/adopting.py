@@ -11,6 +11,7 @@ import torch
 from ecology import InputError
 from evo.errors import warn
 from evo.organisms.huggingface.adapters import DOWN, UP
+from evo.organisms.huggingface.library import ADAPTER_CONFIG
 from evo.organisms.huggingface.settings import Adapter
 from evo.organisms.interface import Saved
 
@@ -92,7 +93,7 @@ def _factors(saved: Saved, new: Factors, settings: Adapter, base: str) -> tuple[
 
 
 def _rank_and_scale(saved: Saved, base: str) -> tuple[int, float]:
-    file = saved.folder / "adapter_config.json"
+    file = saved.folder / ADAPTER_CONFIG
     if not file.exists():
         raise InputError(f"{saved.name} is not an adapter, as it has no {file.name} to give its scale")
     try:

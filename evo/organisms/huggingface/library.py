@@ -17,9 +17,11 @@ MISSING_EXTRA = missing_extra("this organism", "huggingface")
 
 try:
     import transformers
+    from huggingface_hub import try_to_load_from_cache
 except ModuleNotFoundError as error:
     raise InputError(MISSING_EXTRA) from error
 
+ADAPTER_CONFIG = "adapter_config.json"
 _LIMITS = (
     "max_position_embeddings",
     "max_seq_len",
@@ -43,6 +45,12 @@ def read_layout(source: Source) -> Any:
     if getattr(layout, "quantization_config", None):
         raise InputError(f"{source} is quantised, so it cannot be trained: use the original")
     return layout
+
+
+def revision(source: Source) -> str | None:
+    """The hub's commit of a model that has just been read. A folder has none."""
+    cached = None if Path(source).is_dir() else try_to_load_from_cache(str(source), "config.json")
+    return Path(cached).parent.name if isinstance(cached, str) else None
 
 
 def read_tokenizer(source: Source) -> Any:

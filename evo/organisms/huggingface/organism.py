@@ -1,5 +1,6 @@
 """A causal language model from Hugging Face, whole or through an adapter, on a corpus or on examples."""
 
+import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -55,7 +56,9 @@ class HuggingFaceOrganism(Distilling):
         library.check_causal(settings.model, model, self._task.tensor(np.resize(tokens[:8], 8)))
         library.write(model_folder(self.folder), model if settings.pretrained else layout, tokenizer)
         if settings.adapter:
-            Base(model, settings.adapter).write_config(self.folder, str(settings.model))
+            Base(model, settings.adapter).write_config(
+                self.folder, str(settings.model), library.revision(settings.model)
+            )
         return arrays
 
     def check(self) -> None:
@@ -154,7 +157,7 @@ class HuggingFaceOrganism(Distilling):
             library.write(folder, model, self._task.tokenizer)
         else:
             library.write(folder, self._task.tokenizer)
-            self._base.write_config(folder, str(self.settings.model))
+            shutil.copyfile(self.folder / library.ADAPTER_CONFIG, folder / library.ADAPTER_CONFIG)
             model.write(folder)
         return True
 

@@ -176,3 +176,17 @@ def test_a_merge_of_one_adapter_and_one_for_another_model_get_warnings(tmp_path,
         language.create, tmp_path / "run", model, "merge", **{"founders.checkpoints": tmp_path / "given"}
     )
     assert ["will be the same model" in said[0], "made for the model" in said[1]] == [True, True]
+
+
+def test_an_export_names_the_commit_of_its_base_though_the_hub_has_moved_on(tmp_path, model, monkeypatch):
+    repository, first, later = tmp_path / "hub" / "models--some--model", "a" * 40, "b" * 40
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    for commit in (first, later):
+        shutil.copytree(model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(first)
+    run = language.evolved(tmp_path / "run", "some/model", generations=0)
+    (repository / "refs" / "main").write_text(later)
+    support.in_process("export", run, "best", "--out", tmp_path / "adapter")
+    config = peft.PeftConfig.from_pretrained(tmp_path / "adapter")
+    assert (config.base_model_name_or_path, config.revision) == ("some/model", first)
