@@ -16,6 +16,7 @@ from ecology import Ecology, InputError
 from evo import settings
 from evo.config import Config
 from evo.organisms import optimizers
+from evo.organisms.adamw import PlainAdamW
 from evo.population.traits import Traits, TraitValues
 from evo.rules import LATEST, RULES, Rules
 from evo.storage.arrays import read_arrays
@@ -180,7 +181,11 @@ class Organism:
         """For `evoctl export`: write the model in a format of its own and return True, or return False."""
         return False
 
-    def _evo_optimizer(self, life: Life) -> optimizers.UniformOptimizer:
+    def _evo_optimizer(self, life: Life) -> optimizers.Managed:
+        is_default = getattr(self.optimizer, "__func__", None) is Organism.optimizer
+        if is_default and self._evo_rules.follows_own_optimizer and PlainAdamW.suits(life.model):
+            adam = self.config.optimizer
+            return PlainAdamW(life.model, adam, life.traits.get("weight_decay", adam.weight_decay))
         return optimizers.managed(self.optimizer, life.model, life.traits, self.config, self._evo_rules)
 
     @property

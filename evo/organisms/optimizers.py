@@ -1,7 +1,7 @@
 """An organism's optimiser during one life: its rates, its weight decay and its inherited state."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -17,6 +17,15 @@ MakeOptimizer = Callable[[Any, Traits], Any]
 """`Organism.optimizer`"""
 _LEAST_SHARE = 0.1
 """A schedule that stays below this share of the optimiser's rate probably gives absolute rates."""
+
+
+class Managed(Protocol):
+    """An optimiser, as `Organism.train` drives it through a life."""
+
+    def restore(self, saved: State) -> None: ...
+    def step(self, rate: float, backward: Callable[[], None]) -> None: ...
+    def warnings(self) -> Iterator[str]: ...
+    def state(self) -> dict[str, torch.Tensor]: ...
 
 
 def managed(

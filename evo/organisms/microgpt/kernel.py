@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evo.config import Optimizer
+from evo.organisms import adamw
 from evo.organisms.interface import Life
 from evo.organisms.microgpt.model import MicroGPT
 
@@ -16,7 +17,7 @@ Sequences = NDArray[np.int8]
 """[sequence, place], padded at the end."""
 Draw = Callable[[Life, int], Sequences]
 """A life's next n training sequences."""
-MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = adamw.MOMENTS
 """With "step", the keys of a life's optimiser state. Each holds all the weights' moments in one row."""
 _BATCH_STEPS = 1024
 

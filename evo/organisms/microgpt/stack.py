@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evo.config import Optimizer
-from evo.organisms import distillation
+from evo.organisms import adamw, distillation
 from evo.organisms.interface import Life
 from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import PADDING, MicroGPT, logits, token_losses
@@ -120,13 +120,7 @@ class Stack:
         for index, key in enumerate(zip(rates, self._decays, strict=True)):
             groups.setdefault(key, []).append(index)
         for (rate, decay), members in groups.items():
-            weights, gradients, first, second, steps = ([rows[i] for i in members] for rows in self._rows)
-            # The kernel behind torch.optim.AdamW(fused=True), whose Python costs more than this step.
-            torch._fused_adamw_(
-                weights, gradients, first, second, [], steps,
-                lr=rate, beta1=adam.betas[0], beta2=adam.betas[1], eps=adam.eps, weight_decay=decay,
-                amsgrad=False, maximize=False,
-            )  # fmt: skip
+            adamw.update(adam, rate, decay, [[rows[i] for i in members] for rows in self._rows])
 
     def hand_back(self) -> None:
         """Write the results into the lives."""

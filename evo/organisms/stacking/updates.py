@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from evo.config import Optimizer
-from evo.organisms import optimizers
+from evo.organisms import adamw, optimizers
 from evo.organisms.interface import Life
 from evo.organisms.stacking.stack import Stack
 from evo.storage import nested
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 Gradients = Sequence[Tensor | None]
 """Of the stack's leaves. None for one that the loss does not depend on."""
 
@@ -52,13 +51,8 @@ class FusedAdamW:
                 max=1
             )
         self._steps += 1
-        for row, (weights, own, first, second, steps) in self._rows.items():
-            # The kernel behind torch.optim.AdamW(fused=True), whose Python costs more than a small step.
-            torch._fused_adamw_(
-                weights, own, first, second, [], steps,
-                lr=float(self._lives[row].learning_rates[step]), beta1=adam.betas[0], beta2=adam.betas[1],
-                eps=adam.eps, weight_decay=self._decays[row], amsgrad=False, maximize=False,
-            )  # fmt: skip
+        for row, tensors in self._rows.items():
+            adamw.update(adam, float(self._lives[row].learning_rates[step]), self._decays[row], tensors)
 
     def finish(self) -> None:
         """As in torch, a parameter that never had a gradient neither decays nor has a state."""
@@ -78,10 +72,10 @@ class FusedAdamW:
             if saved
             else ()
         ):
-            if nested.holds(saved, key := f"AdamW/{name}"):
+            if nested.holds(saved, key := adamw.state_key(name)):
                 state = nested.unpacked(key, saved)
                 self._steps[row] = max(float(self._steps[row]), float(state["step"]))
-                for moment, own in zip(_MOMENTS, moments, strict=True):
+                for moment, own in zip(adamw.MOMENTS, moments, strict=True):
                     own.copy_(state[moment])
 
     def _state(self, row: int) -> dict[str, Tensor]:
@@ -89,8 +83,8 @@ class FusedAdamW:
         moments = map(self._stack.views, self._moments[:, row])
         for name, is_used, *own in zip(self._stack.trained, self._used, *moments, strict=True):
             if is_used:
-                state = zip(("step", *_MOMENTS), (self._steps[row], *own), strict=True)
-                found |= nested.packed(f"AdamW/{name}", {key: tensor.clone() for key, tensor in state})
+                state = zip(("step", *adamw.MOMENTS), (self._steps[row], *own), strict=True)
+                found |= nested.packed(adamw.state_key(name), {key: tensor.clone() for key, tensor in state})
         return found
 
 
@@ -102,7 +96,7 @@ class OwnOptimizers:
         stack: Stack,
         lives: Mapping[int, Life],
         adam: Optimizer,
-        manage: Callable[[Life], optimizers.UniformOptimizer],
+        manage: Callable[[Life], optimizers.Managed],
         seed_turn: Callable[[int], None],
     ) -> None:
         """`seed_turn` is called with a row before any of the user's code runs for it."""

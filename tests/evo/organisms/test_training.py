@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import evo
@@ -43,7 +44,9 @@ def author(members):
     """The class's methods, for a loop that knows nothing of the engine."""
     names = {}
     exec(own.PLAIN + "class Mine(Plain):\n" + members.replace("\n", "\n    "), names)
-    return object.__new__(names["Mine"])
+    mine = object.__new__(names["Mine"])
+    mine.device = CPU
+    return mine
 
 
 def test_a_run_of_one_equals_a_bare_loop_with_groups_a_frozen_batchnorm_dropout_and_a_schedule(tmp_path):
@@ -276,3 +279,52 @@ def test_a_released_run_keeps_its_rules_and_says_so(tmp_path):
     before, after = own.tensors(fork, 2), own.tensors(fork, 3)
     assert after["0.1.num_batches_tracked"] == 12
     assert not torch.equal(before["0.0.weight"], after["0.0.weight"])
+
+
+ODD_PARTS = """
+def build(self):
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 2).requires_grad_(False), nn.Flatten(),
+        nn.Dropout(0.3), nn.Linear(16, 1),
+    )
+    model.idle, model.sometimes = nn.Parameter(torch.ones(3)), nn.Parameter(torch.tensor(0.5))
+    return model.to(TYPE, memory_format=torch.channels_last)
+
+def loss(self, model, traits, rng):
+    x = torch.from_numpy(rng.standard_normal((8, 3, 5, 5))).to(self.device, TYPE)
+    y = model(x) * (model.sometimes if rng.random() < 0.5 else 1)
+    return (y - x.mean((1, 2, 3))[:, None]).square().mean()
+
+def evaluate(self, model, traits):
+    return {"loss": self.loss(model, traits, np.random.default_rng(0))}
+"""
+
+
+@pytest.mark.parametrize("kind", ["float32", "float64", "bfloat16"])
+def test_the_default_optimiser_gives_the_bits_and_the_state_of_torchs_adamw(tmp_path, kind):
+    through_torch = "\ndef optimizer(self, model, traits):\n    return super().optimizer(model, traits)"
+    settings = {
+        "optimizer": {"inherit": True, "clip_norm": 1.0, "betas": [0.8, 0.95], "eps": 1e-5},
+        "traits": {"weight_decay": {"low": 0.0, "high": 1.0}, "lr": {"low": 0.01, "high": 0.1}},
+        "development.schedule": "cosine",
+    }
+    runs = [
+        own.evolved(tmp_path / str(n), ODD_PARTS + more, f"TYPE = torch.{kind}\n", **settings)
+        for n, more in enumerate(("", through_torch))
+    ]
+    assert support.genealogy(runs[0]) == support.genealogy(runs[1])
+    ours, torchs = ([load_file(file) for file in sorted(run.glob("weights/0*/*"))] for run in runs)
+    assert len(ours) == 6 and all(map(equal, ours, torchs))
+    assert {"optimizer/AdamW/sometimes/json" in tensors for tensors in ours} == {True, False}
+
+
+def test_the_default_optimiser_names_a_parameter_with_sparse_gradients(tmp_path):
+    members = """
+    def build(self):
+        return nn.Embedding(5, 1, sparse=True)
+
+    def loss(self, model, traits, rng):
+        return model(torch.arange(2, device=self.device)).sum()
+    """
+    with pytest.raises(evo.RunFailed, match="weight has sparse gradients"):
+        own.evolved(tmp_path, members)

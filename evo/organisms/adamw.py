@@ -1,0 +1,76 @@
+"""The default optimiser without torch.optim, whose Python costs as much as a small model's update.
+
+It gives the bits and the stored state of `torch.optim.AdamW(fused=True)`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from evo.config import Optimizer
+from evo.storage import nested
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def update(adam: Optimizer, rate: float, decay: float, tensors: Sequence[list[Tensor]]) -> None:
+    """`tensors` are the weights, their gradients, both moments, and the counts of steps with this one."""
+    weights, gradients, first, second, steps = tensors
+    torch._fused_adamw_(
+        weights, gradients, first, second, [], steps,
+        lr=rate, beta1=adam.betas[0], beta2=adam.betas[1], eps=adam.eps, weight_decay=decay,
+        amsgrad=False, maximize=False,
+    )  # fmt: skip
+
+
+def state_key(parameter: str) -> str:
+    return f"AdamW/{parameter}"
+
+
+class PlainAdamW:
+    def __init__(self, model: torch.nn.Module, adam: Optimizer, decay: float) -> None:
+        self._parameters, self._adam, self._decay = dict(model.named_parameters()), adam, decay
+        self._states: dict[str, dict[str, Tensor]] = {}
+
+    @staticmethod
+    def suits(model: torch.nn.Module) -> bool:
+        """Whether one call of the kernel takes all its parameters."""
+        kinds = {(type(p), p.dtype, p.device) for p in model.parameters()}
+        return len(kinds) == 1 and all(
+            kind is torch.nn.Parameter and dtype.is_floating_point for kind, dtype, _ in kinds
+        )
+
+    def step(self, rate: float, backward: Callable[[], None]) -> None:
+        backward()
+        rows = []
+        for name, parameter in self._parameters.items():
+            if (gradient := parameter.grad) is None:
+                continue
+            if gradient.is_sparse:
+                raise TypeError(f"{name} has sparse gradients, which AdamW cannot take: define optimizer()")
+            if not (state := self._states.get(name)):
+                state = self._states[name] = {"step": parameter.new_zeros((), dtype=torch.float32)}
+                state |= {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+            rows.append((parameter, gradient, state[MOMENTS[0]], state[MOMENTS[1]], state["step"]))
+            parameter.grad = None
+        if rows:
+            tensors = [list(column) for column in zip(*rows, strict=True)]
+            with torch.no_grad():
+                torch._foreach_add_(tensors[-1], 1)
+                update(self._adam, rate, self._decay, tensors)
+
+    def warnings(self) -> Iterator[str]:
+        yield from ()
+
+    def state(self) -> dict[str, Tensor]:
+        packed = (nested.packed(state_key(name), state) for name, state in self._states.items())
+        return {key: tensor for part in packed for key, tensor in part.items()}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        """The kernel assumes that a moment has its parameter's strides."""
+        for name, parameter in self._parameters.items():
+            if nested.holds(saved, state_key(name)):
+                state = self._states[name] = nested.unpacked(state_key(name), saved)
+                state["step"] = state["step"].to(parameter.device)
+                state |= {moment: torch.empty_like(parameter).copy_(state[moment]) for moment in MOMENTS}
