@@ -15,7 +15,7 @@ from ray.cluster_utils import Cluster
 
 import actors
 import evo
-from actors.private_ray import private_environment
+from actors.private_ray import environment_with, private_environment
 from evo.storage import individuals, lease
 from evo.storage.run import StoredRun
 from tests import support
@@ -41,14 +41,15 @@ class Nodes:
         self.address = self._cluster.address
 
     def add(self, gpus, cpus=0, **options):
-        return self._cluster.add_node(
-            num_cpus=cpus,
-            num_gpus=gpus,
-            object_store_memory=80 * 2**20,
-            dashboard_agent_listen_port=0,
-            include_log_monitor=False,
-            **options,
-        )
+        with environment_with({"CUDA_VISIBLE_DEVICES": None}):  # Ray declares no more than that lists.
+            return self._cluster.add_node(
+                num_cpus=cpus,
+                num_gpus=gpus,
+                object_store_memory=80 * 2**20,
+                dashboard_agent_listen_port=0,
+                include_log_monitor=False,
+                **options,
+            )
 
     @property
     def workers(self):

@@ -70,6 +70,7 @@ def autoscaling():
         with (log := Path(folder, "output")).open("w") as output:
             environment = support.environment(fake | {"PYTHONUNBUFFERED": "1"})
             environment["PYTHONPATH"] += f":{folder}"
+            del environment["CUDA_VISIBLE_DEVICES"]  # As in `rig.Nodes.add`.
             head = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
         try:
             support.until(lambda: head.poll() is not None or "will now block" in log.read_text())

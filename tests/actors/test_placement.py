@@ -115,10 +115,8 @@ def test_a_wrong_token_is_refused(cluster, subject):
 
 
 def test_a_granted_gpu_that_cannot_be_used_is_an_error(cluster, tmp_path):
-    import torch
-
-    if torch.cuda.is_available():
-        pytest.skip("this machine's GPU can be used")
+    if Path("/dev/nvidiactl").exists():
+        pytest.skip("this machine has a real GPU")
     run = evo.create(support.tiny(), tmp_path / "run")
     with pytest.raises(evo.InputError, match="a GPU was granted, but torch"):
         actors.evolve(run, workers=1, address=cluster.address)
