@@ -73,7 +73,7 @@ def _fitted_tensor(work: Work, held: _Held, own: Tensors, source: Parent, name: 
     """Where one of another shape has nothing to give, the child's own values stand in."""
     checkpoint = held(source)
     has_it = name in checkpoint.weights or (checkpoint.shared and name in checkpoint.shared.digests)
-    return overlaid(own[name].detach(), _tensor(work, held, source, name) if has_it else None)
+    return overlaid(own[name].detach(), _tensor(work, held, source, name) if has_it else None).cpu()
 
 
 def take_teachers(work: Work) -> None:

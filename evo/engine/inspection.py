@@ -33,7 +33,7 @@ def inspect_organism(organism: Organism, model: torch.nn.Module, traits: Traits,
         found.append(
             "donors give no parameter, as all are frozen: leave requires_grad on for those that should evolve"
         )
-    if type(organism).optimizer is not Organism.optimizer:
+    if organism._evo_has_own_optimizer:
         try:
             own = optimizers.UniformOptimizer(organism.optimizer, model, traits, organism.config)
         except (Exception, SystemExit):

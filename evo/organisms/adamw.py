@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from evo.config import Optimizer
 from evo.storage import nested
@@ -24,6 +25,13 @@ def update(adam: Optimizer, rate: float, decay: float, tensors: Sequence[list[Te
     )  # fmt: skip
 
 
+def is_dense(parameter: Tensor) -> bool:
+    """The kernel takes any tensor's elements to be adjacent, and would write outside a slice."""
+    if is_lazy(parameter) or parameter.layout != torch.strided or parameter.is_contiguous():
+        return True
+    return torch.empty_like(parameter, device="meta").stride() == parameter.stride()
+
+
 def state_key(parameter: str) -> str:
     return f"AdamW/{parameter}"
 
@@ -36,9 +44,9 @@ class PlainAdamW:
     @staticmethod
     def suits(model: torch.nn.Module) -> bool:
         """Whether one call of the kernel takes all its parameters."""
-        kinds = {(type(p), p.dtype, p.device) for p in model.parameters()}
-        return len(kinds) == 1 and all(
-            kind is torch.nn.Parameter and dtype.is_floating_point for kind, dtype, _ in kinds
+        parameters = list(model.parameters())
+        return len({(p.dtype, p.device) for p in parameters}) == 1 and all(
+            type(p) is torch.nn.Parameter and p.is_floating_point() and is_dense(p) for p in parameters
         )
 
     def step(self, rate: float, backward: Callable[[], None]) -> None:
@@ -70,7 +78,7 @@ class PlainAdamW:
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         """The kernel assumes that a moment has its parameter's strides."""
         for name, parameter in self._parameters.items():
-            if nested.holds(saved, state_key(name)):
-                state = self._states[name] = nested.unpacked(state_key(name), saved)
-                state["step"] = state["step"].to(parameter.device)
+            if nested.holds(saved, key := state_key(name)) and (state := nested.unpacked(key, saved)):
+                self._states[name] = state
+                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
                 state |= {moment: torch.empty_like(parameter).copy_(state[moment]) for moment in MOMENTS}

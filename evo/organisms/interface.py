@@ -16,7 +16,7 @@ from ecology import Ecology, InputError
 from evo import settings
 from evo.config import Config
 from evo.organisms import optimizers
-from evo.organisms.adamw import PlainAdamW
+from evo.organisms.adamw import PlainAdamW, is_dense
 from evo.population.traits import Traits, TraitValues
 from evo.rules import LATEST, RULES, Rules
 from evo.storage.arrays import read_arrays
@@ -136,7 +136,10 @@ class Organism:
         """
         adam = self.config.optimizer
         decay = traits.get("weight_decay", adam.weight_decay)
-        fused = not any(parameter.is_complex() for parameter in model.parameters())
+        fused = all(
+            not p.is_complex() and (is_dense(p) or not self._evo_rules.follows_own_optimizer)
+            for p in model.parameters()
+        )
         return torch.optim.AdamW(
             model.parameters(), betas=adam.betas, eps=adam.eps, weight_decay=decay, fused=fused
         )
@@ -181,9 +184,13 @@ class Organism:
         """For `evoctl export`: write the model in a format of its own and return True, or return False."""
         return False
 
+    @property
+    def _evo_has_own_optimizer(self) -> bool:
+        return getattr(self.optimizer, "__func__", None) is not Organism.optimizer
+
     def _evo_optimizer(self, life: Life) -> optimizers.Managed:
-        is_default = getattr(self.optimizer, "__func__", None) is Organism.optimizer
-        if is_default and self._evo_rules.follows_own_optimizer and PlainAdamW.suits(life.model):
+        is_plain = self._evo_rules.follows_own_optimizer and not self._evo_has_own_optimizer
+        if is_plain and PlainAdamW.suits(life.model):
             adam = self.config.optimizer
             return PlainAdamW(life.model, adam, life.traits.get("weight_decay", adam.weight_decay))
         return optimizers.managed(self.optimizer, life.model, life.traits, self.config, self._evo_rules)

@@ -46,7 +46,7 @@ def by_parameter(state: dict[str, Tensor], model: MicroGPT) -> dict[str, Tensor]
     for moment in MOMENTS if state else ():
         parts = state[moment].split([parameter.numel() for parameter in parameters.values()])
         for (name, parameter), part in zip(parameters.items(), parts, strict=True):
-            found[f"AdamW/{name}/{moment}"] = part.view_as(parameter)
+            found[f"{adamw.state_key(name)}/{moment}"] = part.view_as(parameter)
     return found | {key: value for key, value in state.items() if key not in MOMENTS}
 
 
@@ -55,7 +55,8 @@ def in_rows(state: dict[str, Tensor], model: MicroGPT) -> dict[str, Tensor]:
     found = {key: value for key, value in state.items() if "/" not in key}
     for moment in MOMENTS if state else ():
         parts = (
-            state.get(f"AdamW/{name}/{moment}", torch.zeros(p.shape)) for name, p in model.named_parameters()
+            state.get(f"{adamw.state_key(name)}/{moment}", torch.zeros(p.shape))
+            for name, p in model.named_parameters()
         )
         found[moment] = torch.cat([part.flatten() for part in parts])
     return found

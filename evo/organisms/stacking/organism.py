@@ -103,9 +103,9 @@ class Stacked(Organism):
             seed_globals_with(seeds[row], self.device)
 
         updates = (
-            FusedAdamW(stack, lives, config.optimizer)
-            if type(self).optimizer is Organism.optimizer
-            else OwnOptimizers(stack, lives, config.optimizer, self._evo_optimizer, seed_turn)
+            OwnOptimizers(stack, lives, config.optimizer, self._evo_optimizer, seed_turn)
+            if self._evo_has_own_optimizer
+            else FusedAdamW(stack, lives, config.optimizer)
         )
         for step in range(len(first.learning_rates)):
             drawn = {}

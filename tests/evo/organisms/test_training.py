@@ -11,9 +11,11 @@ from torch import nn
 
 import evo
 from evo.config import Config
+from evo.organisms.adamw import PlainAdamW
 from evo.organisms.optimizers import AuthorsOptimizer
 from evo.organisms.seeding import seed_globals
 from evo.randomness import stream
+from evo.storage import nested
 from tests import own, support
 from tests.own import equal
 
@@ -328,3 +330,28 @@ def test_the_default_optimiser_names_a_parameter_with_sparse_gradients(tmp_path)
     """
     with pytest.raises(evo.RunFailed, match="weight has sparse gradients"):
         own.evolved(tmp_path, members)
+
+
+def test_a_parameter_that_is_a_slice_trains_as_a_copy_of_it_would(tmp_path):
+    members = """
+    def build(self):
+        model = super().build()
+        model[0].weight = nn.Parameter(torch.randn(8, 9)[:, :4]COPY)
+        return model
+    """
+    settings = ALONE | {"optimizer.inherit": True}
+    sliced, copied = (
+        own.tensors(own.evolved(tmp_path / name, members.replace("COPY", copy), **settings), 2)
+        for name, copy in {"sliced": "", "copied": ".clone()"}.items()
+    )
+    torch.testing.assert_close(sliced, copied)
+
+
+def test_the_default_optimiser_takes_over_from_a_hand_written_adamw():
+    model = nn.Linear(2, 1)
+    moments = {"exp_avg": torch.ones(1, 2), "exp_avg_sq": torch.ones(1, 2)}
+    optimizer = PlainAdamW(model, Config().optimizer, 0.0)
+    optimizer.restore(nested.packed("AdamW/weight", {"step": 7} | moments) | nested.packed("AdamW/bias", {}))
+    optimizer.step(0.1, lambda: model(torch.ones(2)).backward())
+    steps = [nested.unpacked(f"AdamW/{name}", optimizer.state())["step"] for name in ("weight", "bias")]
+    assert steps == [8, 1]
