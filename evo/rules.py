@@ -12,10 +12,7 @@ class Rules:
     keeps_eval_mode: bool = True
     """In the parts of a model that `build` put in it."""
     follows_own_optimizer: bool = True
-    """Its groups' ratios, its scheduler and weight decay; and its state is inherited as it was.
-
-    The default one trains a parameter that is a slice without the fused kernel.
-    """
+    """Its groups' ratios, its scheduler and weight decay; and its state is inherited as it was."""
     inherits_extra_state: bool = True
     isolates_data: bool = True
     """A birth does not see what an earlier one did to `self.data`."""
@@ -27,6 +24,8 @@ class Rules:
     """They are not evaluated again, unless the settings have changed or the evaluation is resampled."""
     scores_in_place: bool = True
     """microgpt's torch kernel evaluates by microgpt/scoring.py, which rounds differently."""
+    trains_slices: bool = True
+    """The default optimiser keeps the fused kernel off a parameter that is a slice."""
 
 
 RULES = {1: Rules(*[False] * len(fields(Rules))), 2: Rules()}

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from evo.config import Optimizer
+from evo.population.traits import Traits
 from evo.storage import nested
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -25,6 +26,10 @@ def update(adam: Optimizer, rate: float, decay: float, tensors: Sequence[list[Te
     )  # fmt: skip
 
 
+def decay_of(adam: Optimizer, traits: Traits) -> float:
+    return float(traits.get("weight_decay", adam.weight_decay))
+
+
 def is_dense(parameter: Tensor) -> bool:
     """The kernel takes any tensor's elements to be adjacent, and would write outside a slice."""
     if is_lazy(parameter) or parameter.layout != torch.strided or parameter.is_contiguous():
@@ -37,8 +42,9 @@ def state_key(parameter: str) -> str:
 
 
 class PlainAdamW:
-    def __init__(self, model: torch.nn.Module, adam: Optimizer, decay: float) -> None:
-        self._parameters, self._adam, self._decay = dict(model.named_parameters()), adam, decay
+    def __init__(self, model: torch.nn.Module, adam: Optimizer, traits: Traits) -> None:
+        self._parameters, self._adam = dict(model.named_parameters()), adam
+        self._decay = decay_of(adam, traits)
         self._states: dict[str, dict[str, Tensor]] = {}
 
     @staticmethod

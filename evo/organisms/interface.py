@@ -16,7 +16,7 @@ from ecology import Ecology, InputError
 from evo import settings
 from evo.config import Config
 from evo.organisms import optimizers
-from evo.organisms.adamw import PlainAdamW, is_dense
+from evo.organisms.adamw import PlainAdamW, decay_of, is_dense
 from evo.population.traits import Traits, TraitValues
 from evo.rules import LATEST, RULES, Rules
 from evo.storage.arrays import read_arrays
@@ -135,9 +135,9 @@ class Organism:
         `train` scales the groups' rates so that the fastest has the run's, and their weight decay likewise.
         """
         adam = self.config.optimizer
-        decay = traits.get("weight_decay", adam.weight_decay)
+        decay = decay_of(adam, traits)
         fused = all(
-            not p.is_complex() and (is_dense(p) or not self._evo_rules.follows_own_optimizer)
+            not p.is_complex() and (is_dense(p) or not self._evo_rules.trains_slices)
             for p in model.parameters()
         )
         return torch.optim.AdamW(
@@ -191,8 +191,7 @@ class Organism:
     def _evo_optimizer(self, life: Life) -> optimizers.Managed:
         is_plain = self._evo_rules.follows_own_optimizer and not self._evo_has_own_optimizer
         if is_plain and PlainAdamW.suits(life.model):
-            adam = self.config.optimizer
-            return PlainAdamW(life.model, adam, life.traits.get("weight_decay", adam.weight_decay))
+            return PlainAdamW(life.model, self.config.optimizer, life.traits)
         return optimizers.managed(self.optimizer, life.model, life.traits, self.config, self._evo_rules)
 
     @property

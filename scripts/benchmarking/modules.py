@@ -10,7 +10,9 @@ from benchmarking.plain import Plain
 from benchmarking.work import EVALUATED
 
 
-class _Small(evo.Stacked):
+class SetStack(evo.Stacked):
+    """`task.stack` sets its stack's size."""
+
     class Settings(evo.Settings):
         stack: int = evo.Stacked.stack_size
 
@@ -19,7 +21,7 @@ class _Small(evo.Stacked):
         return self.settings.stack
 
 
-class Perceptron(_Small):
+class Perceptron(SetStack):
     """64-128-128-10, on batches of 32."""
 
     def prepare(self, rng):
@@ -41,7 +43,7 @@ class Perceptron(_Small):
         return [(self.data["x"][:EVALUATED], self.data["y"][:EVALUATED])]
 
 
-class Transformer(_Small):
+class Transformer(SetStack):
     """The plain loop's module, on one sequence of 31 tokens a step."""
 
     def prepare(self, rng):

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from benchmarking.modules import SetStack
 
 import evo
 
@@ -37,14 +38,7 @@ class Adapted(evo.Organism):
         return {"loss": float(self.loss(model, traits, np.random.default_rng(0)))}
 
 
-class Small(evo.Stacked):
-    class Settings(evo.Settings):
-        stack: int = 64
-
-    @property
-    def stack_size(self) -> int:  # type: ignore[override]
-        return self.settings.stack
-
+class Small(SetStack):
     def build(self) -> torch.nn.Module:
         nn = torch.nn
         return nn.Sequential(

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from evo.config import Optimizer
+from evo.organisms.adamw import decay_of
 from evo.organisms.interface import Life
 from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
@@ -51,7 +52,7 @@ class NativeKernel:
             model, state = _Bound(life.model), life.optimizer_state
             first, second = (state[name] if state else torch.zeros(model.size) for name in MOMENTS)
             _check_floats([first, second], [(model.size,)] * 2)
-            decay = float(life.traits.get("weight_decay", adam.weight_decay))
+            decay = decay_of(adam, life.traits)
             settings = (*adam.betas, adam.eps, decay, adam.clip_norm or 0)
             optimizer = _Adam(*settings, float(state.get("step", 0)), first.data_ptr(), second.data_ptr())
             for sequences, rates in batches(life, draw):

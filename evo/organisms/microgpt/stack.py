@@ -89,7 +89,7 @@ class Stack:
         self._moments = [self._inherited(name, self._weights[0]) for name in MOMENTS]
         self._steps = self._inherited("step", self._weights[0, 0])
         self._leaves = [view.requires_grad_() for view in self._views(self._weights)]
-        self._decays = [float(life.traits.get("weight_decay", adam.weight_decay)) for life in lives]
+        self._decays = [adamw.decay_of(adam, life.traits) for life in lives]
         self._rows = [list(table) for table in (self._weights, self._gradients, *self._moments, self._steps)]
 
     def backward(self, sequences: Tensor, imitation: float = 0) -> tuple[Tensor, list[Tensor]]:

@@ -31,9 +31,7 @@ class FusedAdamW:
             row: [[table[row]] for table in (stack.weights, self._gradients, *self._moments, self._steps)]
             for row in lives
         }
-        self._decays = {
-            row: life.traits.get("weight_decay", adam.weight_decay) for row, life in lives.items()
-        }
+        self._decays = {row: adamw.decay_of(adam, life.traits) for row, life in lives.items()}
         self._before = stack.weights.clone() if any(self._decays.values()) or adam.inherit else stack.weights
         for row, life in lives.items():
             self._restore(row, life.optimizer_state)

@@ -350,7 +350,7 @@ def test_a_parameter_that_is_a_slice_trains_as_a_copy_of_it_would(tmp_path):
 def test_the_default_optimiser_takes_over_from_a_hand_written_adamw():
     model = nn.Linear(2, 1)
     moments = {"exp_avg": torch.ones(1, 2), "exp_avg_sq": torch.ones(1, 2)}
-    optimizer = PlainAdamW(model, Config().optimizer, 0.0)
+    optimizer = PlainAdamW(model, Config().optimizer, {})
     optimizer.restore(nested.packed("AdamW/weight", {"step": 7} | moments) | nested.packed("AdamW/bias", {}))
     optimizer.step(0.1, lambda: model(torch.ones(2)).backward())
     steps = [nested.unpacked(f"AdamW/{name}", optimizer.state())["step"] for name in ("weight", "bias")]
