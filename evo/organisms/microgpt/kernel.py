@@ -27,7 +27,10 @@ class Kernel(Protocol):
         """AdamW on one sequence a step. An individual's result does not depend on the other lives."""
 
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
-        """The loss [sequence, place - 1] of each token after the first; 0 on padding."""
+        """The loss [sequence, place - 1] of each token after the first; 0 on padding.
+
+        Groups of sequences may come at once, along a further first axis.
+        """
 
     def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
         """The probabilities [sequence, place - 1, token] behind `losses`; undefined on padding."""

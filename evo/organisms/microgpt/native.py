@@ -62,9 +62,11 @@ class NativeKernel:
                 life.optimizer_state["step"] = torch.tensor(optimizer.steps)
 
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
-        losses = np.zeros((len(sequences), sequences.shape[1] - 1))
-        self._call("losses", _Bound(model), sequences, losses)
-        return losses
+        rows = sequences.reshape(-1, sequences.shape[-1])
+        order = np.lexsort(rows.T[::-1])  # Neighbours then share their start, which is computed once.
+        losses = np.zeros((len(rows), rows.shape[1] - 1))
+        self._call("losses", _Bound(model), rows[order], losses)
+        return losses[order.argsort()].reshape(*sequences.shape[:-1], -1)
 
     def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
         bound = _Bound(model)

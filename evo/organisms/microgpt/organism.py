@@ -191,7 +191,7 @@ class MicroGPTOrganism(Distilling):
     @property
     def metrics(self) -> Collection[str]:
         settings = self.settings
-        losses = self.task.evaluate(lambda sequences: np.zeros(sequences[:, 1:].shape), limit=1)
+        losses = self.task.evaluate(lambda sequences: np.zeros(sequences[..., 1:].shape), limit=1)
         names = list(with_world_scores(losses, self.config, self.worlds))
         names += ["parameters"] if self._evo_is_shaped else []
         if settings.experts and self.worlds:

@@ -48,6 +48,8 @@ class TorchKernel:
     @torch.no_grad()
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         """Sequences of like length go together, so that little padding is computed."""
+        if sequences.ndim == 3:
+            return np.stack([self.losses(model, group) for group in sequences])
         weights = [weight[None] for weight in model.weights]
         scorer = Scorer(model) if self._scores_in_place else None
         lengths = (sequences != PADDING).sum(1)

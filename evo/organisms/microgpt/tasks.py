@@ -15,7 +15,7 @@ from evo.organisms.microgpt.model import CONTEXT, PADDING
 from evo.population.traits import Traits
 
 Scorer = Callable[[Sequences], NDArray[np.float64]]
-"""A model's loss [sequence, place - 1] on each token after the first; 0 on padding."""
+"""A kernel's `losses`, for one model."""
 
 
 class Task(Protocol):
@@ -93,7 +93,8 @@ class CodeValidation:
         return _padded(_opened(np.where(kept, windows, code.scrubbed(windows))))
 
     def evaluate(self, losses: Scorer, limit: int | None, at_random: bool = False) -> dict[str, float]:
-        balanced, unbalanced = (float(losses(_opened(twin)).mean()) for twin in self._twins(limit, at_random))
+        twins = np.stack([_opened(twin) for twin in self._twins(limit, at_random)])
+        balanced, unbalanced = (float(own.mean()) for own in losses(twins))
         return {"loss": balanced, "discrimination": unbalanced - balanced}
 
     def _twins(self, limit: int | None, at_random: bool) -> NDArray[Any]:

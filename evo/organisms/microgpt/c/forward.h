@@ -32,7 +32,7 @@ typedef struct {
 
 typedef struct {
     Model model;
-    int places; /* That the model reads of this sequence. */
+    int places; /* The columns in use: one for each token that the model reads. */
     int span;   /* The same, rounded up to whole vectors. */
     Norm embedded;
     Layer *layers;
@@ -70,11 +70,21 @@ static void normalise(const Pass *pass, const float *x, Norm norm) {
     }
 }
 
+/* The numerators of `count` rows of a softmax, which it adds to `total`. */
+INLINE void weigh(int count, const float *scores, Vector top, float scale, float *out, Vector *total) {
+    Vector x[4];
+    for (int i = 0; i < count; i++) x[i] = (CELL(scores, i, 0) - top) * scale;
+    exponentiate(count, x);
+    for (int i = 0; i < count; i++) *total += CELL(out, i, 0) = x[i];
+}
+
 /* Over the first `rows` of `scores` times `scale`, for the vector of places at t. Returns the denominator. */
 INLINE Vector softmax(const float *scores, int rows, int t, float scale, float *out, Vector *largest) {
     Vector top = CELL(scores, 0, t), total = all(0);
     for (int i = 1; i < rows; i++) top = larger(CELL(scores, i, t), top);
-    for (int i = 0; i < rows; i++) total += CELL(out, i, t) = exponential((CELL(scores, i, t) - top) * scale);
+    int at = t, end = t + rows * CONTEXT;
+    for (; at + 4 * CONTEXT <= end; at += 4 * CONTEXT) weigh(4, scores + at, top, scale, out + at, &total);
+    for (; at < end; at += CONTEXT) weigh(1, scores + at, top, scale, out + at, &total);
     Vector share = 1 / total;
     for (int i = 0; i < rows; i++) CELL(out, i, t) *= share;
     *largest = top;
@@ -105,19 +115,28 @@ static void attend(const Pass *pass, const Layer *layer) {
     }
 }
 
-/* Read the first `places` tokens, and leave the prediction after each in `pass`. */
-static void forward(Pass *pass, const int8_t *tokens, int places) {
+/* The last vector's spare lanes start from 0 and stay finite. No real place sees them. */
+static void clear(Pass *pass) {
+    pass->places = 0;
+    memset(pass->residual, 0, sizeof(float) * pass->model.width * CONTEXT);
+}
+
+/* Add `count` tokens of a sequence, from the place `first`, as the next columns. */
+static void embed(Pass *pass, const int8_t *tokens, int first, int count) {
+    float *const *weights = pass->model.weights, *x = pass->residual + pass->places;
+    int width = pass->model.width;
+    for (int t = first; t < first + count; t++, x++) {
+        const float *token = weights[TOKENS] + tokens[t] * width, *position = weights[POSITIONS] + t * width;
+        for (int i = 0; i < width; i++) x[i * CONTEXT] = token[i] + position[i];
+    }
+    pass->places += count;
+    pass->span = (pass->places + LANES - 1) / LANES * LANES;
+}
+
+/* Leave the prediction after each column in `pass`. Only `attend` must know which sequences they are of. */
+INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *)) {
     float *const *weights = pass->model.weights, *x = pass->residual;
     int width = pass->model.width, vocabulary = pass->model.vocabulary;
-    pass->places = places;
-    pass->span = (places + LANES - 1) / LANES * LANES;
-
-    /* The last vector's spare lanes start from 0 and stay finite. No real place sees them. */
-    memset(x, 0, sizeof(float) * width * CONTEXT);
-    for (int t = 0; t < places; t++) {
-        const float *token = weights[TOKENS] + tokens[t] * width, *position = weights[POSITIONS] + t * width;
-        for (int i = 0; i < width; i++) x[i * CONTEXT + t] = token[i] + position[i];
-    }
     normalise(pass, x, pass->embedded);
     memcpy(x, pass->embedded.output, sizeof(float) * width * CONTEXT);
 
@@ -142,6 +161,13 @@ static void forward(Pass *pass, const int8_t *tokens, int places) {
         AT(pass->total + t) = softmax(pass->logits, vocabulary, t, 1, pass->probabilities, &largest);
         AT(pass->largest + t) = largest;
     }
+}
+
+/* Read the first `places` tokens of one sequence. */
+static void forward(Pass *pass, const int8_t *tokens, int places) {
+    clear(pass);
+    embed(pass, tokens, 0, places);
+    predict(pass, attend);
 }
 
 /* From the logits, as an unlikely token's probability underflows. */

@@ -10,6 +10,7 @@
 
 #include "adam.h"
 #include "backward.h"
+#include "scoring.h"
 
 /* All the memory of one call. Nothing outlives it, so no result can depend on an earlier individual. */
 typedef struct {
@@ -17,6 +18,7 @@ typedef struct {
     size_t used;
     unsigned float_mode;
     Pass pass;
+    float *kept;
     Gradient gradient;
     size_t parameters;
 } Workspace;
@@ -64,7 +66,10 @@ static void lay_out(Workspace *space, const Model *model, bool training) {
             };
         if (space->start) pass->layers[index] = layer;
     }
-    if (!training) return;
+    if (!training) {
+        space->kept = take(space, sizeof(float) * model->layers * 2 * width * KEPT);
+        return;
+    }
     gradient->residual = take_rows(space, width);
     gradient->narrow = take_rows(space, width);
     gradient->wide = take_rows(space, 4 * width);
@@ -109,14 +114,27 @@ static int targets(const int8_t *tokens, int length) {
     return count;
 }
 
-/* Write into out [count, length - 1] the loss of each token after the first. Padding's is left as it is. */
+/* How many of a sequence's first places have the token, and the next one, that the sequence before has. */
+static int repeated(const int8_t *tokens, int row, int length) {
+    int equal = 0, most = row ? targets(tokens, length) + 1 : 0;
+    while (equal < most && tokens[equal] == tokens[equal - length]) equal++;
+    return equal ? equal - 1 : 0;
+}
+
+/* Write into out [count, length - 1] the loss of each token after the first. Padding's is left as it is.
+ * Sorted sequences take the least time.
+ */
 bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int length, double *out) {
     Workspace space;
     if (!begin(&space, model, false)) return false;
-    for (; count--; tokens += length, out += length - 1) {
-        forward(&space.pass, tokens, targets(tokens, length));
-        for (int t = 0; t < space.pass.places; t++) out[t] = loss(&space.pass, t, tokens[t + 1]);
+    Scoring scoring = {.pass = space.pass, .kept = space.kept};
+    for (int row = 0; row < count; row++) {
+        const int8_t *own = tokens + row * length;
+        score(&scoring, own, repeated(own, row, length), targets(own, length), out + row * (length - 1));
     }
+    if (scoring.count) score_pieces(&scoring);
+    for (int row = 1; row < count; row++, out += length - 1)
+        memcpy(out + length - 1, out, sizeof(double) * repeated(tokens + row * length, row, length));
     return end(&space);
 }
 

@@ -42,16 +42,22 @@ INLINE Vector root(Vector x) {
 #endif
 }
 
-/* e^x for x <= 0, as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is as exact as a float. */
-INLINE Vector exponential(Vector x) {
+/* e^x for each x <= 0, as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is as exact as a float.
+ * Each step waits for the last, so up to 4 vectors take their steps in turn.
+ */
+INLINE void exponentiate(int count, Vector *x) {
+    static const float factors[] = {1.f / 120, 1.f / 24, 1.f / 6, .5f, 1, 1};
     const float rounder = 0x1.8p23f; /* Adding it rounds to an integer, which lands in the low bits. */
-    Vector shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-    Vector r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts; the first product is exact. */
-    Vector series = r * (1.f / 5040) + 1.f / 720;
-    series = (((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + .5f;
-    series = (series * r + 1) * r + 1;
-    Vector power = (Vector)((((Mask)shifted + 127) & 255) << 23);
-    return zero_where(x < -87.f, series * power);
+    Vector r[4], series[4], power[4];
+    for (int i = 0; i < count; i++) {
+        Vector shifted = x[i] * 1.44269504f + rounder, n = shifted - rounder;
+        r[i] = x[i] - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts; the first product is exact. */
+        series[i] = r[i] * (1.f / 5040) + 1.f / 720;
+        power[i] = (Vector)((((Mask)shifted + 127) & 255) << 23);
+    }
+    for (int step = 0; step < 6; step++)
+        for (int i = 0; i < count; i++) series[i] = series[i] * r[i] + factors[step];
+    for (int i = 0; i < count; i++) x[i] = zero_where(x[i] < -87.f, series[i] * power[i]);
 }
 
 /* A matrix read one float at a time, with the steps to its next row and its next column. */
@@ -75,7 +81,8 @@ INLINE void tile(int rows, int vectors, int terms, Strided a, const float *b, pt
 
 INLINE void strip(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
                   ptrdiff_t c_row, bool add) {
-    for (; LANES == 16 && rows >= 8; rows -= 8, a.start += 8 * a.down, c += 8 * c_row) /* 32 registers. */
+    bool has_room = LANES == 16 || vectors == 1; /* AVX-512 has 32 registers. */
+    for (; has_room && rows >= 8; rows -= 8, a.start += 8 * a.down, c += 8 * c_row)
         tile(8, vectors, terms, a, b, b_row, c, c_row, add);
     /* Twelve sums, with the operands, fill AVX2's sixteen registers. Eight rows split better as 4 + 4. */
     for (; vectors == 2 && rows >= 6 && rows != 8; rows -= 6, a.start += 6 * a.down, c += 6 * c_row)

@@ -81,6 +81,33 @@ def test_losses_and_predictions_at_every_length(kernel, shape):
         np.testing.assert_allclose(predictions[:places], probabilities, rtol=1e-4)
 
 
+def related_sequences(count):
+    """Of two tokens and any length, so that many share a start, repeat each other or end early."""
+    rng = np.random.default_rng(count)
+    tokens = (rng.random((count, CONTEXT + 1)) < 0.05).astype(np.int8)
+    return np.where(np.arange(CONTEXT + 1) <= rng.integers(1, CONTEXT + 1, (count, 1)), tokens, PADDING)
+
+
+def test_sequences_that_share_a_start_and_come_in_groups(kernel):
+    model, groups = new_model(), related_sequences(40).reshape(2, 20, -1)
+    exact, found = plain.exact(model).requires_grad_(False), kernel.losses(model, groups)
+    assert found.shape == (2, 20, CONTEXT)
+    for sequence, losses in zip(np.concatenate(groups), np.concatenate(found), strict=True):
+        expected = plain.losses(exact, sequence)
+        np.testing.assert_allclose(losses, np.pad(expected, (0, CONTEXT - len(expected))), 1e-5, 2e-5)
+
+
+@pytest.mark.parametrize("make_kernel", ["native", "avx2", "portable"], indirect=True)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_sequences_native_losses_have_the_same_bits_among_any_others(kernel, shape, monkeypatch):
+    model = new_model(shape)
+    sequences = np.concatenate([related_sequences(200), sequences_of(range(CONTEXT + 1))])
+    alone = np.concatenate([kernel.losses(model, sequence[None]) for sequence in sequences])
+    assert kernel.losses(model, sequences).tobytes() == alone.tobytes()
+    monkeypatch.setattr(native, "_WORK", 7 * sum(weight.numel() for weight in model.weights))
+    assert kernel.losses(model, sequences).tobytes() == alone.tobytes()
+
+
 def test_the_loss_of_a_token_whose_probability_underflows(kernel):
     model, sequences = new_model(), sequences_of([CONTEXT])
     model.head.detach().mul_(100)
