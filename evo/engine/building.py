@@ -1,12 +1,10 @@
 """How a birth gets its model, and gives its checkpoint, doing nothing twice that is the same for all."""
 
 import gc
-import pickle
-import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,6 +14,7 @@ from evo.engine.blueprint import Blueprint, NoBlueprint
 from evo.engine.checksums import Checksum, checksum
 from evo.engine.frozen import FrozenTensors, frozen_names
 from evo.engine.saving import LARGE_BYTES
+from evo.organisms.changes import Marks, is_same, marks_of
 from evo.organisms.interface import Organism
 from evo.organisms.seeding import seed_globals
 from evo.population.traits import Traits, founder_traits
@@ -53,7 +52,7 @@ class Builder:
     def __init__(self, organism: Organism, rules: Rules, tensors: FrozenTensors) -> None:
         self._organism, self._rules, self._tensors = organism, rules, tensors
         self._constants: Shared | None = None
-        self._after_build: dict[str, tuple[object, ...]] = {}
+        self._after_build: Marks = []
 
     def new(self, rng: np.random.Generator, traits: Traits, *, share: bool) -> Model:
         """What `build` returns. With `share`, its constant tensors are the worker's one copy."""
@@ -72,7 +71,7 @@ class Builder:
         """A model that is of no use until a checkpoint is loaded into it. Mostly, `rng` is not called."""
         blueprint = self._survey.blueprint
         # If training has changed the organism, it may be `build` that resets it.
-        if blueprint and _is_same(self._after_build, _attributes(self._organism)):
+        if blueprint and is_same(self._after_build, marks_of(self._organism)):
             module, state = blueprint.model()
             return Model(module, state=state)
         return Model(self._build(rng(), traits))
@@ -129,7 +128,7 @@ class Builder:
     def _build(self, rng: np.random.Generator, traits: Traits) -> torch.nn.Module:
         seed_globals(rng, self._organism.device)
         module = self._organism._evo_built(traits)
-        self._after_build = _attributes(self._organism)
+        self._after_build = marks_of(self._organism)
         return module
 
     @cached_property
@@ -141,7 +140,7 @@ class Builder:
         if size >= LARGE_BYTES:
             gc.collect()
         others, other, _ = self._sample(1) or ({}, None, 0)
-        alike = blueprint and other and blueprint.is_like(other) and _is_same(before, self._after_build)
+        alike = blueprint and other and blueprint.is_like(other) and is_same(before, self._after_build)
         return _Survey(
             frozenset(checksums),
             frozenset(name for name in checksums if checksums[name] == others.get(name)),
@@ -162,31 +161,3 @@ class Builder:
         with suppress(NoBlueprint):
             blueprint = None if self._organism._evo_is_shaped else Blueprint(module, self._organism)
         return {name: checksum(state[name]) for name in names}, blueprint, size
-
-
-def _attributes(organism: Organism) -> dict[str, tuple[object, ...]]:
-    """Each value, and what shows the usual changes in place. Cached properties never change."""
-
-    def version(value: object) -> object:
-        if isinstance(value, torch.Tensor):
-            return value._version
-        if isinstance(value, torch.Generator):
-            return value.get_state().numpy().tobytes()
-        if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            return pickle.dumps(value)
-        return len(value) if isinstance(value, list | dict | set) else None
-
-    kind: type = type(organism)
-    cached = _cached_names(kind)
-    return {name: (value, version(value)) for name, value in vars(organism).items() if name not in cached}
-
-
-@lru_cache(64)
-def _cached_names(kind: type) -> frozenset[str]:
-    return frozenset(name for name in dir(kind) if isinstance(getattr(kind, name, None), cached_property))
-
-
-def _is_same(before: dict[str, tuple[object, ...]], now: dict[str, tuple[object, ...]]) -> bool:
-    return before.keys() == now.keys() and all(
-        value is now[name][0] and version == now[name][1] for name, (value, version) in before.items()
-    )

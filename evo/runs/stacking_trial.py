@@ -11,6 +11,7 @@ from evo.organisms.blame import described
 from evo.organisms.interface import Life, Organism
 from evo.organisms.loading import BUILT_IN
 from evo.organisms.stacking.organism import Stacked
+from evo.organisms.stacking.repeating import Repeater, Trust, pays
 from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack
 from evo.organisms.stacking.updates import FusedAdamW
 
@@ -32,10 +33,12 @@ def stacking(organism: Organism, new_life: Callable[[int], Life], code: Path) ->
     if not is_stacked and sum(tensor.nbytes for tensor in first.model.parameters()) > _MOST_BYTES:
         return "not tried, as the model is too large to gain by it"
     rows = organism.stack_size if is_stacked else Stacked.stack_size
-    lives = [new_life(slot) for slot in range(rows)]
+    lives, obstacles = [new_life(slot) for slot in range(rows)], list[str | None]()
     try:
         alone = rows * _least_seconds(partial(Organism.train, organism, [first]), organism.device)
-        gain = alone / _least_seconds(partial(_train_stack, organism, lives), organism.device)
+        gain = alone / _least_seconds(
+            lambda: obstacles.append(_train_stack(organism, lives)), organism.device
+        )
     except Unstackable as error:
         where = described(error, code).partition(str(error))[2]
         return f"it cannot be stacked, as {error.cause}{where}"
@@ -43,14 +46,16 @@ def stacking(organism: Organism, new_life: Callable[[int], Life], code: Path) ->
         return f"not timed, as a longer trial fails: {described(error, code)}"
     speed = f"{gain:.1f} times as fast as one at a time"
     if is_stacked:
-        return f"a stack of {rows} trains {speed}" + ("" if gain > 1 else ", so set stack_size = 1")
+        advice = "" if gain > 1 else ", so set stack_size = 1"
+        unrecorded = f"; a recording of its step is of no use, as {obstacles[-1]}" if obstacles[-1] else ""
+        return f"a stack of {rows} trains {speed}{advice}{unrecorded}"
     if isinstance(organism, Stacked):
         return f"it can be stacked: with stack_size = {rows}, it would train {speed}"
     return f"it can be stacked: as an evo.Stacked, {rows} would train up to {speed}"
 
 
-def _train_stack(organism: Organism, lives: list[Life]) -> None:
-    """A plain organism's loss draws its own batch, so here all rows get the same one."""
+def _train_stack(organism: Organism, lives: list[Life]) -> str | None:
+    """A plain organism's loss draws its own batch, so here all rows get the same one, as all repeats do."""
     if isinstance(organism, Stacked):
         return organism._evo_train_stack(dict(enumerate(lives)), len(lives))
     stack, first = Stack({row: life.model for row, life in enumerate(lives)}, len(lives)), lives[0]
@@ -59,9 +64,11 @@ def _train_stack(organism: Organism, lives: list[Life]) -> None:
     def loss(model: torch.nn.Module, _: object) -> torch.Tensor:
         return organism.loss(model, first.traits, first.rng)
 
+    steps, repeater = len(first.learning_rates), Repeater(stack, loss, organism, Trust(is_faithful=True))
+    gradients = repeater.gradients if pays(organism.device, steps) else partial(stack.gradients, loss)
     with blaming_the_stack(lambda: None):
-        for step in range(len(first.learning_rates)):
-            updates.step(step, stack.gradients(loss, ()))
+        for step in range(steps):
+            updates.step(step, gradients(()))
     return None
 
 

@@ -34,6 +34,13 @@ def _embedding(
     return torch.where((input == padding_idx % len(weight))[..., None], found.detach(), found)
 
 
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """vmap multiplies both terms by 1, which a CPU notices."""
+    if bias is None or not input.is_cpu:
+        return functional.linear(input, weight, bias)
+    return input @ weight.t() + bias
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -77,6 +84,7 @@ def _cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
 _REPLACEMENTS: dict[object, Callable[..., Tensor]] = {
     functional.cross_entropy: _cross_entropy,
     functional.embedding: _embedding,
+    functional.linear: _linear,
     functional.scaled_dot_product_attention: _attention,
 }
 

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
+from evo.organisms.stacking.repeating import Repeater, Trust, pays
 from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack
 from evo.organisms.stacking.updates import FusedAdamW, OwnOptimizers
 from evo.population.traits import Traits, TraitValues, founder_traits
@@ -31,6 +32,8 @@ class Stacked(Organism):
     """The most individuals in a stack. With 1, each trains alone and without `torch.func`."""
     stack_evaluation: bool | None = None
     """Whether a stack is evaluated as one too. By default on a GPU: on a CPU, only tiny batches gain."""
+    stack_recording: bool = True
+    """Whether a CPU may repeat a recording of a birth's first step, and not call `batch_loss` again."""
 
     def draw_batch(self, traits: Traits, rng: np.random.Generator) -> Any:
         """One step's, with the same shapes every time. A trait that the loss needs goes into it."""
@@ -89,8 +92,8 @@ class Stacked(Organism):
             self.heartbeat()
         return [self._evo_averaged(parts, row) for row in stack.models]
 
-    def _evo_train_stack(self, lives: Mapping[int, Life], rows: int) -> None:
-        """`lives` are by row."""
+    def _evo_train_stack(self, lives: Mapping[int, Life], rows: int) -> str | None:
+        """`lives` are by row. Returns what kept a recording from being repeated, if one was tried."""
         config, first = self.config, next(iter(lives.values()))
         stack = Stack({row: life.model for row, life in lives.items()}, rows)
         shapes = self._evo_batch_shapes
@@ -107,19 +110,32 @@ class Stacked(Organism):
             if self._evo_has_own_optimizer
             else FusedAdamW(stack, lives, config.optimizer)
         )
-        for step in range(len(first.learning_rates)):
+        steps, tensors = len(first.learning_rates), list[Tensor]()
+        records = self.stack_recording and pays(self.device, steps)
+        repeater = Repeater(stack, self.batch_loss, self, self._evo_trust)
+        for step in range(steps):
             drawn = {}
             for row, life in lives.items():
                 seed_turn(row)
                 drawn[row], structure = _leaves(self.draw_batch(life.traits, life.rng), shapes)
-            filled = zip(*(drawn.get(row) or drawn[min(drawn)] for row in range(rows)), strict=True)
-            batch = structure.unflatten([torch.stack(parts).to(self.device) for parts in filled])
+            filled = list(zip(*(drawn.get(row) or drawn[min(drawn)] for row in range(rows)), strict=True))
+            if records and step:
+                for parts, tensor in zip(filled, tensors, strict=True):
+                    torch.stack(parts, out=tensor)
+            else:
+                tensors = [torch.stack(parts).to(self.device) for parts in filled]
+            batch = structure.unflatten(tensors)
             seed_globals_with(dropout + step, self.device)
             with blaming_the_stack(partial(self._evo_try_alone, lives, batch)):
-                gradients = stack.gradients(self.batch_loss, batch)
+                gradients = repeater.gradients(batch) if records else stack.gradients(self.batch_loss, batch)
             updates.step(step, gradients)
             self.heartbeat()
         updates.finish()
+        return repeater.obstacle if records else None
+
+    @cached_property
+    def _evo_trust(self) -> Trust:
+        return Trust()
 
     def _evo_try_alone(self, lives: Mapping[int, Life], batch: Any) -> None:
         for row, life in lives.items():

@@ -17,6 +17,8 @@ from evo.organisms.stacking.kernels import stackable_kernels
 
 Function = Callable[[Any, Any], Any]
 """Of a model and a batch."""
+Gradients = Sequence[Tensor | None]
+"""Of a stack's leaves. None for one that the loss does not depend on."""
 
 
 class Unstackable(TypeError):
@@ -27,21 +29,24 @@ class Unstackable(TypeError):
 
 class Stack:
     def __init__(self, models: Mapping[int, nn.Module], rows: int) -> None:
-        """`models` are by row. Copies of the first fill the other rows. Raises Unstackable."""
-        self.models, self._first = models, next(iter(models.values()))
-        _check(self._first)
+        """`models` are by row. All run the code of the first, whose copies fill the other rows.
+
+        Raises Unstackable.
+        """
+        self.models, self.model = models, next(iter(models.values()))
+        _check(self.model)
         own = {row: _tensors(model) for row, model in models.items()}
         like = next(iter(own.values()))
         _check_alike(list(models.values()))
         names = {id(tensor): name for name, tensor in like.items()}
         self._places = {
             f"{prefix}.{key}": names[id(tensor)]
-            for prefix, module in self._first.named_modules(prefix="model")
+            for prefix, module in self.model.named_modules(prefix="model")
             for key, tensor in (module._parameters | module._buffers).items()
             if tensor is not None
         }
         """Each attribute that holds a tensor, with that tensor's name."""
-        self._own, self._caller = own, _Caller(self._first)
+        self._own, self._caller = own, _Caller(self.model)
         self.trained = [name for name, tensor in like.items() if tensor.requires_grad]
         self._shapes = [like[name].shape for name in self.trained]
         filled = [own.get(row, like) for row in range(rows)]
@@ -52,6 +57,11 @@ class Stack:
             others = {n: torch.stack([t[n] for t in filled]) for n in like if not like[n].requires_grad}
         self.leaves = [view.requires_grad_() for view in self.views(self.weights)]
         self._state = dict(zip(self.trained, self.leaves, strict=True)) | others
+
+    @property
+    def untrained(self) -> list[Tensor]:
+        """The rows' buffers and frozen parameters."""
+        return [tensor for tensor in self._state.values() if not tensor.requires_grad]
 
     def views(self, table: Tensor) -> list[Tensor]:
         """Of a table like `weights`, or of one of its rows: a part in the shape of each trained tensor."""
@@ -73,8 +83,8 @@ class Stack:
         self._state |= {name: tensor.clone() for name, tensor in assigned.items()}
         return result
 
-    def gradients(self, function: Function, batch: Any) -> tuple[Tensor | None, ...]:
-        """By the leaves, of each row's own loss. None for a leaf that the loss does not depend on."""
+    def gradients(self, function: Function, batch: Any) -> Gradients:
+        """Of each row's own loss."""
         losses = self.call(function, batch, "different")
         if losses.numel() != len(self.weights):
             raise TypeError(f"the loss must be one number, not {list(losses.shape[1:])}")

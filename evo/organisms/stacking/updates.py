@@ -9,11 +9,8 @@ from torch import Tensor
 from evo.config import Optimizer
 from evo.organisms import adamw, optimizers
 from evo.organisms.interface import Life
-from evo.organisms.stacking.stack import Stack
+from evo.organisms.stacking.stack import Gradients, Stack
 from evo.storage import nested
-
-Gradients = Sequence[Tensor | None]
-"""Of the stack's leaves. None for one that the loss does not depend on."""
 
 
 class FusedAdamW:

@@ -232,7 +232,8 @@ def test_donors_and_teachers_resume_and_fork(tmp_path):
 @pytest.mark.parametrize(
     ("code", "members", "said"),
     [
-        (above(), "pass", r"a stack of 10 trains \d+\.\d times as fast"),
+        (above(), "pass", r"a stack of 10 trains \d+\.\d times as fast.*no use, as .* a buffer is set anew$"),
+        (above("cnn"), "pass", r"a stack of 10 trains \d+\.\d times as fast[^;]*$"),
         (above(), "stack_size = 1", r"it can be stacked: with stack_size = 10"),
         ("", "pass", r"it can be stacked: as an evo\.Stacked, 10 would train up to \d"),
         (
@@ -241,7 +242,7 @@ def test_donors_and_teachers_resume_and_fork(tmp_path):
             r"it cannot be stacked, as .*\.item\(\).* \(mine\.py, line \d+\)$",
         ),
     ],
-    ids=[*"abcd"],
+    ids=[*"abcde"],
 )
 def test_check_says_whether_a_model_can_be_stacked_and_what_it_gains(tmp_path, code, members, said):
     config = own.write(tmp_path, members, code, **SETTINGS)

@@ -1,0 +1,64 @@
+"""Seeing whether a user's object has changed, quickly and without copying it."""
+
+import pickle
+import random
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+Marks = list[tuple[object, object]]
+"""Values, each with what shows its usual changes in place."""
+
+_SIMPLE = {type(None), bool, int, float, str}
+_MOST_ENTRIES = 64
+"""Of a list or a dict whose entries are looked at."""
+
+
+def marks_of(owner: object, depth: int = 0) -> Marks:
+    """Of its attributes, and so many levels into them. Cached properties never change, and are left out."""
+    kind: type = type(owner)
+    fixed = _fixed_names(kind)
+    return _marks((value for name, value in vars(owner).items() if name not in fixed), depth)
+
+
+def is_same(before: Marks, now: Marks) -> bool:
+    return len(before) == len(now) and all(
+        old is new and was == version for (old, was), (new, version) in zip(before, now, strict=True)
+    )
+
+
+def _marks(values: Iterable[object], depth: int) -> Marks:
+    found: Marks = []
+    for value in values:
+        if type(value) in _SIMPLE:
+            found.append((value, None))
+            continue
+        found.append((value, _version(value)))
+        if not depth or callable(value) or isinstance(value, BaseModel):
+            continue
+        if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ENTRIES:
+            found += _marks(value.values() if isinstance(value, dict) else value, depth - 1)
+        elif hasattr(value, "__dict__"):
+            found += marks_of(value, depth - 1)
+    return found
+
+
+def _version(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value._version
+    if isinstance(value, torch.Generator):
+        return value.get_state().numpy().tobytes()
+    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        return pickle.dumps(value)
+    return len(value) if isinstance(value, list | dict | set) else None
+
+
+@lru_cache(256)
+def _fixed_names(kind: type) -> frozenset[str]:
+    """With those in which a module keeps its tensors, children and hooks."""
+    cached = (name for name in dir(kind) if isinstance(getattr(kind, name, None), cached_property))
+    torchs = vars(torch.nn.Module()).keys() - {"training"} if issubclass(kind, torch.nn.Module) else ()
+    return frozenset((*cached, *torchs))
