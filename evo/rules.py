@@ -24,6 +24,8 @@ class Rules:
     """They are not evaluated again, unless the settings have changed or the evaluation is resampled."""
     scores_in_place: bool = True
     """microgpt's torch kernel evaluates by microgpt/scoring.py, which rounds differently."""
+    pins_rounding: bool = True
+    """microgpt's native kernel says which products are fused, so that AVX-512 gives the bits of AVX2."""
     trains_slices: bool = True
     """The default optimiser keeps the fused kernel off a parameter that is a slice."""
 

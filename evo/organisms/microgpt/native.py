@@ -15,6 +15,7 @@ from evo.organisms.adamw import decay_of
 from evo.organisms.interface import Life
 from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
+from evo.rules import LATEST, RULES, Rules
 
 # Parameters times sequences in one call. A heartbeat follows each, so about every tenth of a second.
 _WORK = 2**25
@@ -43,9 +44,17 @@ def library() -> ctypes.CDLL | None:
 
 
 class NativeKernel:
-    def __init__(self, loaded: ctypes.CDLL, heartbeat: Callable[[], None], most_lanes: int = 16) -> None:
+    def __init__(
+        self,
+        loaded: ctypes.CDLL,
+        heartbeat: Callable[[], None],
+        most_lanes: int = 16,
+        rules: Rules = RULES[LATEST],
+    ) -> None:
         self._library, self._heartbeat = loaded, heartbeat
-        self._variant = _VARIANTS[min(loaded.most_lanes(), most_lanes)]
+        lanes = min(loaded.most_lanes(), most_lanes)
+        self._variant = _VARIANTS[lanes] if rules.pins_rounding or lanes == 4 else "avx2_unpinned"
+        self._losses = "losses" if rules.pins_rounding else "lone_losses"
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
         for life in lives:
@@ -65,7 +74,7 @@ class NativeKernel:
         rows = sequences.reshape(-1, sequences.shape[-1])
         order = np.lexsort(rows.T[::-1])  # Neighbours then share their start, which is computed once.
         losses = np.zeros((len(rows), rows.shape[1] - 1))
-        self._call("losses", _Bound(model), rows[order], losses)
+        self._call(self._losses, _Bound(model), rows[order], losses)
         return losses[order.argsort()].reshape(*sequences.shape[:-1], -1)
 
     def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:

@@ -127,4 +127,6 @@ def _opened(windows: NDArray[Any], *closing: NDArray[Any]) -> Sequences:
 
 def _padded(sequences: Sequences) -> Sequences:
     """The model then reads its whole context, a length that vector units divide evenly."""
-    return np.pad(sequences, ((0, 0), (0, CONTEXT + 1 - sequences.shape[1])), constant_values=PADDING)
+    padded = np.full((len(sequences), CONTEXT + 1), PADDING, sequences.dtype)
+    padded[:, : sequences.shape[1]] = sequences
+    return padded

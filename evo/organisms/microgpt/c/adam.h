@@ -17,7 +17,11 @@ static void clip(float *gradient, size_t count, double limit) {
     for (size_t start = 0; start < count; start += 1024) { /* Short runs keep a float's sum accurate. */
         Summed sum = {0};
         for (size_t i = start; i < start + 1024 && i < count; i += SUMMED)
-            sum += *(Summed *)(gradient + i) * *(Summed *)(gradient + i);
+#if LANES == 16
+            sum = _mm256_fmadd_ps(*(Summed *)(gradient + i), *(Summed *)(gradient + i), sum);
+#else
+            ADD_PRODUCT(sum, AT(gradient + i), AT(gradient + i));
+#endif
         for (int lane = 0; lane < SUMMED; lane++) squares += sum[lane];
     }
     float factor = limit / (sqrt(squares) + 1e-6);

@@ -11,7 +11,9 @@
 #endif
 
 #define LANES 8
+#ifndef EXPORTED
 #define EXPORTED(name) avx2_##name
+#endif
 #include "kernel.h"
 
 #ifdef __clang__

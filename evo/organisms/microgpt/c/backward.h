@@ -27,7 +27,7 @@ static void normalise_back(const Pass *pass, Norm norm, const float *d_output, f
     int width = pass->model.width;
     EACH_VECTOR(t, pass) {
         Vector along = all(0), scale = AT(norm.scale + t);
-        for (int i = 0; i < width; i++) along += CELL(d_output, i, t) * CELL(norm.output, i, t);
+        for (int i = 0; i < width; i++) ADD_PRODUCT(along, CELL(d_output, i, t), CELL(norm.output, i, t));
         along /= (float)width;
         for (int i = 0; i < width; i++)
             CELL(d_x, i, t) += scale * (CELL(d_output, i, t) - along * CELL(norm.output, i, t));
@@ -54,7 +54,8 @@ static void attend_back(const Pass *pass, const Gradient *d, const Layer *layer,
         at_each_place(pass, places, size, by_place(value), d_attended + first, d_scores);
         EACH_VECTOR(t, pass) {
             Vector mean = all(0);
-            for (int j = 0; j < visible(pass, t); j++) mean += CELL(attention, j, t) * CELL(d_scores, j, t);
+            for (int j = 0; j < visible(pass, t); j++)
+                ADD_PRODUCT(mean, CELL(attention, j, t), CELL(d_scores, j, t));
             for (int j = 0; j < places; j++)
                 CELL(d_scores, j, t) = (CELL(d_scores, j, t) - mean) * CELL(attention, j, t) * scale;
         }

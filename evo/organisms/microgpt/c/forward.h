@@ -63,7 +63,7 @@ static void normalise(const Pass *pass, const float *x, Norm norm) {
     int width = pass->model.width;
     EACH_VECTOR(t, pass) {
         Vector squares = all(0);
-        for (int i = 0; i < width; i++) squares += CELL(x, i, t) * CELL(x, i, t);
+        for (int i = 0; i < width; i++) ADD_PRODUCT(squares, CELL(x, i, t), CELL(x, i, t));
         Vector scale = 1 / root(squares / (float)width + 1e-5f);
         AT(norm.scale + t) = scale;
         for (int i = 0; i < width; i++) CELL(norm.output, i, t) = CELL(x, i, t) * scale;

@@ -114,11 +114,12 @@ static int targets(const int8_t *tokens, int length) {
     return count;
 }
 
-/* How many of a sequence's first places have the token, and the next one, that the sequence before has. */
-static int repeated(const int8_t *tokens, int row, int length) {
-    int equal = 0, most = row ? targets(tokens, length) + 1 : 0;
-    while (equal < most && tokens[equal] == tokens[equal - length]) equal++;
-    return equal ? equal - 1 : 0;
+/* How many first tokens, each with a next one, a sequence has in common with the one before. */
+static int common(const int8_t *tokens, int length) {
+    const int8_t *before = tokens - length;
+    int t = 0;
+    while (t + 1 < length && tokens[t] == before[t] && tokens[t + 1] >= 0 && before[t + 1] >= 0) t++;
+    return t;
 }
 
 /* Write into out [count, length - 1] the loss of each token after the first. Padding's is left as it is.
@@ -126,15 +127,30 @@ static int repeated(const int8_t *tokens, int row, int length) {
  */
 bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int length, double *out) {
     Workspace space;
-    if (!begin(&space, model, false)) return false;
-    Scoring scoring = {.pass = space.pass, .kept = space.kept};
-    for (int row = 0; row < count; row++) {
-        const int8_t *own = tokens + row * length;
-        score(&scoring, own, repeated(own, row, length), targets(own, length), out + row * (length - 1));
+    int8_t *shared = calloc(count + 1, 1);
+    if (!shared || !begin(&space, model, false)) {
+        free(shared);
+        return false;
     }
+    for (int row = 1; row < count; row++) shared[row] = common(tokens + row * length, length);
+    Scoring scoring = {
+        .pass = space.pass, .kept = space.kept, .length = length, .tokens = tokens, .shared = shared,
+        .losses = out,
+    };
+    for (int row = 0; row < count; row++) score(&scoring, row, targets(tokens + row * length, length));
     if (scoring.count) score_pieces(&scoring);
-    for (int row = 1; row < count; row++, out += length - 1)
-        memcpy(out + length - 1, out, sizeof(double) * repeated(tokens + row * length, row, length));
+    free(shared);
+    return end(&space);
+}
+
+/* The same one sequence at a time, for runs of version 0.1: a compiler may fuse the two differently. */
+bool EXPORTED(lone_losses)(const Model *model, const int8_t *tokens, int count, int length, double *out) {
+    Workspace space;
+    if (!begin(&space, model, false)) return false;
+    for (; count--; tokens += length, out += length - 1) {
+        forward(&space.pass, tokens, targets(tokens, length));
+        for (int t = 0; t < space.pass.places; t++) out[t] = loss(&space.pass, t, tokens[t + 1]);
+    }
     return end(&space);
 }
 

@@ -8,10 +8,9 @@
 enum { KEPT = CONTEXT + 16 }; /* A row of keys, with room for a vector that starts at the last. */
 
 typedef struct {
-    const int8_t *tokens; /* Of the whole sequence. */
-    double *losses;       /* Likewise. */
-    int column;           /* Where it starts in the pass. */
-    int place, count;     /* Where it starts in the sequence, and its length. */
+    int row;          /* Its sequence. */
+    int column;       /* Where it starts in the pass. */
+    int place, count; /* Where it starts in the sequence, and its length. */
 } Piece;
 
 typedef struct {
@@ -19,6 +18,10 @@ typedef struct {
     Piece pieces[CONTEXT];
     int count;
     float *kept; /* [layer, 2 width, KEPT]: the keys and values of the latest sequence, by place. */
+    int length;
+    const int8_t *tokens; /* [row, length] */
+    const int8_t *shared; /* [row + 1]: how many first places the row before has too. The last is 0. */
+    double *losses;       /* [row, length - 1] */
 } Scoring;
 
 /* For the vector of columns at t. Its lanes before the piece stay as they are. */
@@ -57,23 +60,27 @@ static void attend_in_pieces(const Pass *pass, const Layer *layer) {
     }
 }
 
-/* Write the losses of the pieces so far. */
+/* Write the losses of the pieces so far, also for the following rows that share their places. */
 static void score_pieces(Scoring *scoring) {
+    int length = scoring->length;
     predict(&scoring->pass, attend_in_pieces);
     for (Piece *piece = scoring->pieces; piece < scoring->pieces + scoring->count; piece++)
         for (int t = piece->place, column = piece->column; t < piece->place + piece->count; t++, column++)
-            piece->losses[t] = loss(&scoring->pass, column, piece->tokens[t + 1]);
+            for (int row = piece->row; row == piece->row || scoring->shared[row] > t; row++) {
+                int next = scoring->tokens[row * length + t + 1];
+                scoring->losses[row * (length - 1) + t] = loss(&scoring->pass, column, next);
+            }
     clear(&scoring->pass);
     scoring->count = 0;
 }
 
-/* Queue the places from `first` up to `end`. Those before are the latest sequence's. */
-static void score(Scoring *scoring, const int8_t *tokens, int first, int end, double *losses) {
+/* Queue those of the next row's places that it does not share. */
+static void score(Scoring *scoring, int row, int places) {
     Pass *pass = &scoring->pass;
-    for (int count; first < end; first += count) {
-        count = end - first < CONTEXT - pass->places ? end - first : CONTEXT - pass->places;
-        scoring->pieces[scoring->count++] = (Piece){tokens, losses, pass->places, first, count};
-        embed(pass, tokens, first, count);
+    for (int first = scoring->shared[row], count; first < places; first += count) {
+        count = places - first < CONTEXT - pass->places ? places - first : CONTEXT - pass->places;
+        scoring->pieces[scoring->count++] = (Piece){row, pass->places, first, count};
+        embed(pass, scoring->tokens + row * scoring->length, first, count);
         if (pass->places == CONTEXT) score_pieces(scoring);
     }
 }

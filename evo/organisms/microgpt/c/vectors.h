@@ -31,6 +31,15 @@ INLINE Vector larger(Vector a, Vector b) {
 #endif
 }
 
+/* sum += a b, rounded once. GCC 14 would round a loop's only sum twice at 8 lanes, and once at 16. */
+#if LANES == 4 || defined(COMPILER_FUSES)
+#define ADD_PRODUCT(sum, a, b) ((sum) += (a) * (b))
+#elif LANES == 8
+#define ADD_PRODUCT(sum, a, b) ((sum) = _mm256_fmadd_ps(a, b, sum))
+#else
+#define ADD_PRODUCT(sum, a, b) ((sum) = _mm512_fmadd_ps(a, b, sum))
+#endif
+
 INLINE Vector root(Vector x) {
 #if LANES == 16
     return _mm512_sqrt_ps(x);
@@ -74,7 +83,8 @@ INLINE void tile(int rows, int vectors, int terms, Strided a, const float *b, pt
         for (int j = 0; j < vectors; j++) sums[i][j] = add ? AT(c + i * c_row + j * LANES) : all(0);
     for (int k = 0; k < terms; k++, a.start += a.across, b += b_row)
         for (int i = 0; i < rows; i++)
-            for (int j = 0; j < vectors; j++) sums[i][j] += a.start[i * a.down] * AT(b + j * LANES);
+            for (int j = 0; j < vectors; j++)
+                ADD_PRODUCT(sums[i][j], all(a.start[i * a.down]), AT(b + j * LANES));
     for (int i = 0; i < rows; i++)
         for (int j = 0; j < vectors; j++) AT(c + i * c_row + j * LANES) = sums[i][j];
 }

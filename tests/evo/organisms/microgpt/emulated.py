@@ -15,18 +15,21 @@ from tests import support
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
 
+def flags():
+    return re.findall(r'"(-[\w=+-]+)"', (support.ROOT / "setup.py").read_text())
+
+
 def compiled(folder):
     support.need(shutil.which(COMPILER) and shutil.which(EMULATOR), f"it needs {COMPILER} and {EMULATOR}")
-    flags = re.findall(r'"(-[\w=+-]+)"', (support.ROOT / "setup.py").read_text())
     include = f"-I{Path(native.__file__).with_name('c')}"
     source = Path(__file__).with_name("piped.c")
-    subprocess.run([COMPILER, *flags, include, "-static", source, "-lm", "-o", folder / "arm"], check=True)
+    subprocess.run([COMPILER, *flags(), include, "-static", source, "-lm", "-o", folder / "arm"], check=True)
     return folder / "arm"
 
 
 class ArmKernel(native.NativeKernel):
     def __init__(self, program):
-        self._program = program
+        self._program, self._losses = program, "losses"
 
     def _call(self, name, model, sequences, rows, *more):
         given, tokens = model.structure, np.ascontiguousarray(sequences, np.int8)

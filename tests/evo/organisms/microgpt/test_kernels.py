@@ -1,5 +1,10 @@
 """Each kernel against the plain model, in double precision."""
 
+import ctypes
+import itertools
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -25,17 +30,17 @@ def arm_program(tmp_path_factory):
 
 @pytest.fixture(
     params=["torch", "native", "avx2", "portable"]
-    + [pytest.param(name, marks=pytest.mark.slow) for name in ("torch of 0.1", "arm")]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("torch of 0.1", "native of 0.1", "arm")]
 )
 def make_kernel(request):
+    rules = RULES[1 if request.param.endswith("0.1") else LATEST]
     if request.param.startswith("torch"):
-        rules = RULES[LATEST if request.param == "torch" else 1]
         return lambda heartbeat: TorchKernel(torch.device("cpu"), heartbeat, rules=rules)
     if request.param == "arm":
         return lambda heartbeat: emulated.ArmKernel(request.getfixturevalue("arm_program"))
     support.need(native.library(), "the native kernel was not built")
-    lanes = {"native": 16, "avx2": 8, "portable": 4}[request.param]
-    return lambda heartbeat: native.NativeKernel(native.library(), heartbeat, lanes)
+    lanes = {"avx2": 8, "portable": 4}.get(request.param, 16)
+    return lambda heartbeat: native.NativeKernel(native.library(), heartbeat, lanes, rules)
 
 
 @pytest.fixture
@@ -225,19 +230,32 @@ class TestNative:
             kernel.train([life], Optimizer(), draw)
 
 
+def all_bits(kernel, shape, adam):
+    life, sequences = new_life([0.01] * 200, 0, shape), sequences_of(range(1, CONTEXT + 1))
+    kernel.train([life], adam, draw)
+    answers = kernel.losses(life.model, sequences), kernel.predictions(life.model, sequences)
+    return [bits(life), *(answer.tobytes() for answer in answers)]
+
+
+@pytest.mark.slow
+def test_the_bits_do_not_depend_on_which_sums_gcc_likes_to_fuse(tmp_path):
+    """The parameter is the default of GCC 14. Only a run of 0.1 follows it, as it did in that version."""
+    support.need(native.library() and native.library().most_lanes() > 4, "it needs the kernel for AVX2")
+    sources, libraries = sorted(Path(native.__file__).with_name("c").glob("*.c")), []
+    for most in (0, 256):
+        options = [*emulated.flags(), f"--param=avoid-fma-max-bits={most}", "-shared", "-fPIC"]
+        subprocess.run(["gcc", *options, *sources, "-lm", "-o", tmp_path / f"{most}.so"], check=True)
+        libraries.append(ctypes.CDLL(tmp_path / f"{most}.so"))
+    for shape, lanes, version in itertools.product(SHAPES, (8, 16), RULES):
+        kernels = (native.NativeKernel(built, lambda: None, lanes, RULES[version]) for built in libraries)
+        fused, unfused = (all_bits(kernel, shape, Optimizer(clip_norm=0.3)) for kernel in kernels)
+        assert (fused == unfused) == (version > 1)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("adam", [Optimizer(), Optimizer(clip_norm=0.3, weight_decay=0.1, inherit=True)])
 def test_sixteen_lanes_give_the_bits_of_eight(shape, adam):
     """So a run may go on with either. A processor without AVX-512 takes the same path twice."""
     support.need(native.library(), "the native kernel was not built")
-    found = []
-    for lanes in (8, 16):
-        kernel, life = (
-            native.NativeKernel(native.library(), lambda: None, lanes),
-            new_life([0.01] * 200, 0, shape),
-        )
-        kernel.train([life], adam, draw)
-        sequences = sequences_of(range(1, CONTEXT + 1))
-        answers = kernel.losses(life.model, sequences), kernel.predictions(life.model, sequences)
-        found.append([bits(life), *(answer.tobytes() for answer in answers)])
+    found = [all_bits(native.NativeKernel(native.library(), lambda: None, n), shape, adam) for n in (8, 16)]
     assert found[0] == found[1]
