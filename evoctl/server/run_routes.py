@@ -1,7 +1,6 @@
 """The genealogy's queries over HTTP, and the page that follows a run."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import Annotated
 
@@ -15,7 +14,7 @@ from evo.genealogy.formats import Format
 from evo.genealogy.queries import Genealogy
 from evo.strict_json import strict_text
 from evoctl.report.view import Views
-from evoctl.server.runs import Runs
+from evoctl.server.runs import Runs, Sized, Sizes
 from evoctl.server.turns import Turns
 
 _WAIT_SECONDS = 2
@@ -27,32 +26,24 @@ _PAGE = {
 }
 _MEDIA = {"json": "application/json", "csv": "text/csv", "alife": "text/csv"}
 
+Named = Annotated[str, Path(description="A run's name or id, from /runs.")]
 Individual = Annotated[str, Path(description="An individual's id, or `best`.")]
 Limit = Annotated[int | None, Query(ge=0, lt=2**53, description="At most so many rows; by default all.")]
 
 
-@dataclass(frozen=True)
-class Sized:
-    """A run, and about how large it is."""
-
-    genealogy: Genealogy
-    generations: int
-    individuals: int
-
-
 def run_router(runs: Runs) -> APIRouter:
-    router, turns, views = APIRouter(tags=["runs"]), Turns(), Views()
+    router, sizes, turns, views = APIRouter(tags=["runs"]), Sizes(runs), Turns(), Views()
     waiting = anyio.CapacityLimiter(_WAITING_AT_ONCE)
     for path, (name, media) in _PAGE.items():
         _add_file(router, path, name, media)
 
-    def find(run: Annotated[str, Path(description="A run's name or id, from /runs.")]) -> Genealogy:
+    def find(run: Named) -> Genealogy:
         return runs.find(run)
 
     Run = Annotated[Genealogy, Depends(find)]
 
-    def sized(genealogy: Run) -> Sized:
-        return Sized(genealogy, *genealogy.size())
+    async def sized(run: Named) -> Sized:
+        return await sizes.of(run)
 
     Large = Annotated[Sized, Depends(sized)]
 

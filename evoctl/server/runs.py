@@ -1,13 +1,16 @@
 """The runs that a server offers."""
 
+import asyncio
 import hashlib
 import threading
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import HTTPException
+from fastapi.concurrency import run_in_threadpool
 
 from ecology import InputError
 from evo.errors import RunFailed
@@ -73,3 +76,30 @@ class Runs:
             self._given[place], self._ids[place] = newer, newer.record.id
             return newer.status()
         return None
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A run, and about how large it is."""
+
+    genealogy: Genealogy
+    generations: int
+    individuals: int
+
+
+class Sizes:
+    """Clients that ask about a run at once share one look at it. Many looks would hold up short answers."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._looks: dict[str, asyncio.Task[Sized]] = {}
+
+    async def of(self, run: str) -> Sized:
+        if run not in self._looks:
+            self._looks[run] = asyncio.create_task(run_in_threadpool(self._look, run))
+            self._looks[run].add_done_callback(lambda _: self._looks.pop(run))
+        return await asyncio.shield(self._looks[run])
+
+    def _look(self, run: str) -> Sized:
+        genealogy = self._runs.find(run)
+        return Sized(genealogy, *genealogy.size())

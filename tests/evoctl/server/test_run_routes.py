@@ -1,3 +1,4 @@
+import asyncio
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from evo.strict_json import strict
 from evoctl.server import turns
 from evoctl.server.app import create_app
 from evoctl.server.run_routes import run_router
-from evoctl.server.runs import Runs
+from evoctl.server.runs import Runs, Sizes
 from tests import support
 from tests.evo.genealogy import made_up, naive
 from tests.evoctl import browsing
@@ -60,6 +61,23 @@ def test_runs_of_one_name_go_by_id_and_a_deleted_one_hides_no_other(tmp_path):
     assert kept in client.get("/runs/twin").json()["detail"]
     (tmp_path / "a").rename(tmp_path / "moved")
     assert client.get("/runs/twin").json()["id"] == kept
+
+
+def test_clients_that_ask_at_once_share_one_look_at_the_run(tmp_path, monkeypatch):
+    genealogy, looks = evo.open_genealogy(made_up.run(tmp_path / "run", [10] * 3)), []
+    sizes, size = Sizes(Runs([genealogy])), genealogy.size
+    monkeypatch.setattr(genealogy, "size", lambda: looks.append(None) or size())
+
+    async def asking():
+        for turn in (1, 2):
+            leaving, *staying = (asyncio.create_task(sizes.of("run")) for _ in range(50))
+            await asyncio.sleep(0)
+            leaving.cancel()
+            assert {sized.individuals for sized in await asyncio.gather(*staying)} == {30}
+            assert len(looks) == turn
+
+    with ThreadPoolExecutor(1) as thread:  # The browser's tests keep a loop running in this one.
+        thread.submit(asyncio.run, asking()).result()
 
 
 def test_long_answers_take_turns_and_short_ones_do_not_wait(tmp_path, monkeypatch):
