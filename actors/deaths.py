@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Self
 
+from evo.storage.run import RECORD
+
 _TAIL_BYTES = 200_000
 _EXIT = "The process exits with status"
 _FATAL = re.compile(rf"(?m)^(?:Fatal Python error: (?P<signal>.*)|{_EXIT} (?P<status>.*))$")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_RUNS_COPY = re.compile(r"(?<=\().*/code(-[\d-]+)?/")
+_CODE = re.compile(r"code(-[\d-]+)?")
 _LIBRARY = re.compile(r"/(site-packages|lib/python3[.\d]*)/|^<frozen")
 
 
@@ -32,7 +34,7 @@ class Traces:
         def exit_aloud(status: int) -> NoReturn:
             if os.getpid() == pid:  # A forked helper ends this way when all is well.
                 caller = sys._getframe(1)
-                place = f"{caller.f_code.co_filename}, line {caller.f_lineno}"
+                place = f"{_shown(caller.f_code.co_filename)}, line {caller.f_lineno}"
                 with suppress(OSError):
                     os.write(2, f"\n{_EXIT} {status} ({place})\n".encode(errors="replace"))
             real_exit(status)
@@ -50,15 +52,25 @@ class Traces:
                     tail = output.read().decode(errors="replace")
         if fatal := _FATAL.search(tail):
             if fatal["status"]:
-                return f"its process died: it exited with status {_RUNS_COPY.sub('', fatal['status'])}"
+                return f"its process died: it exited with status {fatal['status']}"
             # faulthandler lists the thread that crashed first, or marks it, with the innermost call first.
             stack = tail[fatal.end() :].split("Current thread", 1)[-1].strip().split("\n\n")[0]
             own = [(file, line) for file, line in _FRAME.findall(stack) if not _LIBRARY.search(file)]
-            place = " ({}, line {})".format(*own[0]) if own else ""
-            return f"its process died: {fatal['signal']}{_RUNS_COPY.sub('', place)}"
+            place = f" ({_shown(own[0][0])}, line {own[0][1]})" if own else ""
+            return f"its process died: {fatal['signal']}{place}"
         if _kills_for_memory() > self.kills_for_memory:
             return "its process died, and its node's kernel has killed a process for lack of memory"
         return "its process died without a word: something killed it, or compiled code called exit()"
+
+
+def _shown(file: str) -> str:
+    """Relative to a run's copy of the code, in its folder or downloaded from its bucket; else as it is."""
+    for folder in reversed(Path(file).parents):
+        if _CODE.fullmatch(folder.name) and (
+            "/evo-bucket-" in str(folder) or (folder.parent / RECORD).exists()
+        ):
+            return str(Path(file).relative_to(folder))
+    return file
 
 
 def _kills_for_memory() -> int:

@@ -151,6 +151,7 @@ def test_a_failed_run_names_the_cause_and_stays_resumable(evolved, tmp_path, swi
         evo.evolve(run, generations=5)
     status = evo.open_genealogy(run).status()
     assert (status["state"], status["generation"]) == ("failed", 2)
+    assert ": failed after generation 2 of 5\n" in support.in_process("status", run)
     (tmp_path / switch).unlink()
     evo.evolve(run)
     assert support.genealogy(run) == support.genealogy(evolved("unbroken"))

@@ -42,6 +42,8 @@ def test_the_report_stands_alone_and_keeps_names_as_text(page, tmp_path):
     page.goto(report.rename(tmp_path / "alone.html").as_uri())
     assert page.title() == page.inner_text("h1") == browsing.RUN
     assert {f"{browsing.TRAIT} (geometric)", browsing.METRIC} <= set(page.locator("td").all_inner_texts())
+    keys = page.locator("details", has_text="Settings").locator("td").all_text_contents()
+    assert "population.size" in keys and "stopping.patience" not in keys
     assert page.locator("i, script").count() == 0
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
 
