@@ -2,8 +2,10 @@
 
 import pickle
 import random
+import types
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,14 +15,18 @@ Marks = list[tuple[object, object]]
 """Values, each with what shows its usual changes in place."""
 
 _SIMPLE = {type(None), bool, int, float, str}
+_OPAQUE = (type, types.FunctionType, types.MethodType, types.ModuleType, BaseModel)
 _MOST_ENTRIES = 64
 """Of a list or a dict whose entries are looked at."""
+_FIXED: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
+"""Weak, as torch makes a class for each parametrized module, which holds that module."""
 
 
 def marks_of(owner: object, depth: int = 0) -> Marks:
     """Of its attributes, and so many levels into them. Cached properties never change, and are left out."""
     kind: type = type(owner)
-    fixed = _fixed_names(kind)
+    if (fixed := _FIXED.get(kind)) is None:
+        fixed = _FIXED[kind] = _fixed_names(kind)
     return _marks((value for name, value in vars(owner).items() if name not in fixed), depth)
 
 
@@ -37,7 +43,7 @@ def _marks(values: Iterable[object], depth: int) -> Marks:
             found.append((value, None))
             continue
         found.append((value, _version(value)))
-        if not depth or callable(value) or isinstance(value, BaseModel):
+        if not depth or isinstance(value, _OPAQUE):
             continue
         if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ENTRIES:
             found += _marks(value.values() if isinstance(value, dict) else value, depth - 1)
@@ -48,7 +54,7 @@ def _marks(values: Iterable[object], depth: int) -> Marks:
 
 def _version(value: object) -> object:
     if isinstance(value, torch.Tensor):
-        return value._version
+        return None if value.is_inference() else value._version
     if isinstance(value, torch.Generator):
         return value.get_state().numpy().tobytes()
     if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
@@ -56,7 +62,6 @@ def _version(value: object) -> object:
     return len(value) if isinstance(value, list | dict | set) else None
 
 
-@lru_cache(256)
 def _fixed_names(kind: type) -> frozenset[str]:
     """With those in which a module keeps its tensors, children and hooks."""
     cached = (name for name in dir(kind) if isinstance(getattr(kind, name, None), cached_property))

@@ -64,7 +64,8 @@ def _train_stack(organism: Organism, lives: list[Life]) -> str | None:
     def loss(model: torch.nn.Module, _: object) -> torch.Tensor:
         return organism.loss(model, first.traits, first.rng)
 
-    steps, repeater = len(first.learning_rates), Repeater(stack, loss, organism, Trust(is_faithful=True))
+    steps = len(first.learning_rates)
+    repeater = Repeater(stack, loss, steps, organism, Trust(steps))
     gradients = repeater.gradients if pays(organism.device, steps) else partial(stack.gradients, loss)
     with blaming_the_stack(lambda: None):
         for step in range(steps):

@@ -71,8 +71,9 @@ class NativeKernel:
                 life.optimizer_state["step"] = torch.tensor(optimizer.steps)
 
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
-        rows = sequences.reshape(-1, sequences.shape[-1])
-        order = np.lexsort(rows.T[::-1])  # Neighbours then share their start, which is computed once.
+        rows = np.ascontiguousarray(sequences).reshape(-1, sequences.shape[-1])
+        # Neighbours then share their start, which is computed once.
+        order = rows.view(f"V{rows[0].nbytes}").ravel().argsort()
         losses = np.zeros((len(rows), rows.shape[1] - 1))
         self._call(self._losses, _Bound(model), rows[order], losses)
         return losses[order.argsort()].reshape(*sequences.shape[:-1], -1)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,13 @@ from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack
 from evo.organisms.stacking.updates import FusedAdamW, OwnOptimizers
 from evo.population.traits import Traits, TraitValues, founder_traits
 from evo.randomness import stream
+
+
+class _Form(NamedTuple):
+    """What all of an organism's batches have in common."""
+
+    structure: pytree.TreeSpec
+    shapes: list[object]
 
 
 class Stacked(Organism):
@@ -96,7 +103,7 @@ class Stacked(Organism):
         """`lives` are by row. Returns what kept a recording from being repeated, if one was tried."""
         config, first = self.config, next(iter(lives.values()))
         stack = Stack({row: life.model for row, life in lives.items()}, rows)
-        shapes = self._evo_batch_shapes
+        form = self._evo_batch_form
         # The global generators are seeded for each life's turn, so that none depends on who else is there.
         seeds = {row: _seed(config.seed, "draws", life.generation, life.slot) for row, life in lives.items()}
         dropout = _seed(config.seed, "stack dropout", first.generation, first.slot // rows)
@@ -112,12 +119,12 @@ class Stacked(Organism):
         )
         steps, tensors = len(first.learning_rates), list[Tensor]()
         records = self.stack_recording and pays(self.device, steps)
-        repeater = Repeater(stack, self.batch_loss, self, self._evo_trust)
+        repeater = Repeater(stack, self.batch_loss, steps, self, self._evo_trust)
         for step in range(steps):
             drawn = {}
             for row, life in lives.items():
                 seed_turn(row)
-                drawn[row], structure = _leaves(self.draw_batch(life.traits, life.rng), shapes)
+                drawn[row], structure = _leaves(self.draw_batch(life.traits, life.rng), form)
             filled = list(zip(*(drawn.get(row) or drawn[min(drawn)] for row in range(rows)), strict=True))
             if records and step:
                 for parts, tensor in zip(filled, tensors, strict=True):
@@ -142,14 +149,15 @@ class Stacked(Organism):
             self.batch_loss(life.model, pytree.tree_map(itemgetter(row), batch)).backward()
 
     @cached_property
-    def _evo_batch_shapes(self) -> list[object] | None:
+    def _evo_batch_form(self) -> _Form | None:
         """Of the first founder that can draw, so that whether a batch fits does not depend on its stack."""
         config = self.config
         for slot in range(config.population.size):
             seed_globals(stream(config.seed, "draws"), self.device)
             traits = TraitValues(founder_traits(config.traits, config.seed, slot))
             with suppress(Exception):  # That founder's own birth reports it.
-                return _shapes(_leaves(self.draw_batch(traits, stream(config.seed, "shapes")))[0])
+                tensors, structure = _leaves(self.draw_batch(traits, stream(config.seed, "shapes")))
+                return _Form(structure, _shapes(tensors))
         return None
 
     def _evo_moved(self, batch: Any) -> Any:
@@ -186,9 +194,14 @@ def _shapes(tensors: Sequence[Tensor]) -> list[object]:
     return [(tensor.dtype, tensor.shape) for tensor in tensors]
 
 
-def _leaves(batch: Any, shapes: list[object] | None = None) -> tuple[list[Tensor], pytree.TreeSpec]:
-    parts, structure = pytree.tree_flatten(batch)
-    tensors = [_tensor(part) for part in parts]
-    if shapes is not None and _shapes(tensors) != shapes:
+def _leaves(batch: Any, form: _Form | None = None) -> tuple[list[Tensor], pytree.TreeSpec]:
+    """In the order of `form`, whatever that of a dict's keys."""
+    structure = form.structure if form else pytree.tree_structure(batch)
+    try:
+        parts = structure.flatten_up_to(batch)
+    except ValueError:
+        raise Unstackable("draw_batch() does not always give the same tuples, lists and keys") from None
+    tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in map(_tensor, parts)]
+    if form and _shapes(tensors) != form.shapes:
         raise Unstackable("draw_batch() does not always give the same shapes and types: pad its batches")
     return tensors, structure

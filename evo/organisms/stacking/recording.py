@@ -24,10 +24,14 @@ _aten = torch.ops.aten
 class Recording(TorchDispatchMode):
     """As a context manager it records."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._calls: list[Callable[[], object]] = []
         self._bytes = 0
+        self.written: list[Tensor] = []
+        """The tensors that it changes in place."""
         self.obstacle: str | None = None
         """Why it cannot be repeated."""
 
@@ -35,17 +39,23 @@ class Recording(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or torch imports its compiler, which takes seconds.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # `torch.cond` compiles.
+
     def repeat(self) -> None:
         with torch.inference_mode():
             for call in self._calls:
                 call()
 
     def give_up(self, obstacle: str) -> None:
-        self.obstacle, self._calls = self.obstacle or obstacle, []
+        self.obstacle, self._calls, self.written = self.obstacle or obstacle, [], []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if not (self.obstacle or _only_views(func)):
+        if not isinstance(func, OpOverload):
+            self.give_up(f"it runs {func}")
+        elif not (self.obstacle or _only_views(func)):
             self._note(func, args, kwargs, result)
         return result
 
@@ -53,10 +63,13 @@ class Recording(TorchDispatchMode):
         tensors = _tensors(result)
         if not (_is_repeatable(func, args) and all(t.layout == torch.strided for t in tensors)):
             self.give_up(f"it runs {func.overloadpacket}")
+        elif func is _aten.lift_fresh.default and not result.untyped_storage().resizable():
+            self.give_up("it makes a tensor from a NumPy array")
         elif func is _aten.lift_fresh.default:  # From torch.tensor(), and perhaps changed in place later.
             self._calls.append(partial(result.copy_, result.clone()))
         elif _writes(func):
             self._calls.append(partial(func, *args, **kwargs))
+            self.written += tensors or _tensors(args[0] if func._schema.is_mutable else ())
         else:
             other, names = _with_out(func)
             self._calls.append(

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from evo.organisms.changes import Marks, is_same, marks_of
 from evo.organisms.stacking.recording import Recording
@@ -22,9 +21,11 @@ _TRIES = 2
 
 @dataclass
 class Trust:
-    """Whether a repeat has given the gradients of the loss itself. A worker tries that once."""
+    """What a worker has found by taking each step of a birth both ways."""
 
-    is_faithful: bool | None = None
+    steps: int = 0
+    """Of the longest birth that it has compared."""
+    is_broken: bool = False
 
 
 def pays(device: torch.device, steps: int) -> bool:
@@ -33,8 +34,11 @@ def pays(device: torch.device, steps: int) -> bool:
 
 
 class Repeater:
-    def __init__(self, stack: Stack, loss: Function, organism: object, trust: Trust) -> None:
+    """For one birth of so many steps."""
+
+    def __init__(self, stack: Stack, loss: Function, steps: int, organism: object, trust: Trust) -> None:
         self._stack, self._loss, self._trust = stack, loss, trust
+        self._steps, self._taken = steps, 0
         self._watched = [organism, *stack.model.modules()]
         self._recording, self._tries = Recording(), 0
         self._recording.give_up("nothing is recorded")
@@ -43,45 +47,49 @@ class Repeater:
 
     @property
     def obstacle(self) -> str | None:
-        """Why the latest step was not a repeat."""
+        """Why the next step cannot be a repeat."""
         return self._recording.obstacle
 
     def gradients(self, batch: Any) -> Gradients:
         """Each step's batch comes in the same tensors, and its gradients may."""
         if not self.obstacle and not is_same(self._before, self._marks()):
             self._recording.give_up("an attribute or a buffer is set anew")
-        if self.obstacle and self._tries >= _TRIES:
-            return self._stack.gradients(self._loss, batch)
         if self.obstacle:
-            self._record(batch)
-        elif self._trust.is_faithful:
-            self._recording.repeat()
-            self._tries = 0
+            found = (
+                self._recorded(batch) if self._tries < _TRIES else self._stack.gradients(self._loss, batch)
+            )
+        elif self._trust.is_broken or self._trust.steps < self._steps:
+            found = self._compared(batch)
         else:
-            self._check(batch)
-        return self._gradients
+            self._recording.repeat()
+            found, self._tries = self._gradients, 0
+        self._taken += 1
+        if self._taken == self._steps and not self.obstacle:
+            self._trust.steps = max(self._trust.steps, self._steps)
+        return found
 
-    def _record(self, batch: Any) -> None:
+    def _recorded(self, batch: Any) -> Gradients:
         self._before, generators = self._marks(), _generators()
         with Recording() as self._recording:
             self._gradients = self._stack.gradients(self._loss, batch)
         self._tries += 1
         if _generators() != generators:
             self._recording.give_up("it draws from Python's or NumPy's generator")
+        return self._gradients
 
-    def _check(self, batch: Any) -> None:
-        """Takes the step both ways. That shows a global counter, or arithmetic outside torch."""
-        repeated = self._on_trial(batch) if self._trust.is_faithful is None else None
-        self._record(batch)
-        self._trust.is_faithful = repeated == _bits(self._gradients)
-        if self._trust.is_faithful:
-            self._tries = 0
-        else:
+    def _compared(self, batch: Any) -> Gradients:
+        """A call's gradients. A repeat's differ after a hidden counter, or arithmetic outside torch."""
+        repeated = None if self._trust.is_broken else self._on_trial()
+        found, self._tries = self._stack.gradients(self._loss, batch), 0
+        if repeated != _bits(found):
+            self._trust.is_broken, self._tries = True, _TRIES
             self._recording.give_up("a repeat gave other gradients")
+        return found
 
-    def _on_trial(self, batch: Any) -> list[bytes | None] | None:
+    @torch.inference_mode()
+    def _on_trial(self) -> list[bytes | None] | None:
         """A repeat's gradients, with all else left as it was. An error of the user's comes again."""
-        changed = [*pytree.tree_leaves(batch), *self._stack.untrained]
+        changed = [*self._recording.written, *self._stack.untrained]  # BatchNorm does not say that it writes.
         saved, found = [tensor.clone() for tensor in changed], None
         with torch.random.fork_rng([]), suppress(RuntimeError, IndexError):
             self._recording.repeat()

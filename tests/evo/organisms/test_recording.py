@@ -1,7 +1,10 @@
 """A recorded step of a stack: repeating it gives the bits of calling the loss, or it is not repeated."""
 
+import gc
+import itertools
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -44,7 +47,7 @@ def trained(build, *, records, trust=None, between=lambda stack, step: None):
         return model(x.mul_(0.5)).float().square().mean()
 
     repeater, batch = (
-        Repeater(stack, loss, types.SimpleNamespace(), trust or Trust()),
+        Repeater(stack, loss, STEPS, types.SimpleNamespace(), trust or Trust()),
         torch.empty(ROWS, 4, 6, 8),
     )
     for step in range(STEPS):
@@ -89,7 +92,26 @@ def in_place(model, y):
     return z.relu_() + y - model.mean.clone()
 
 
+def shrinking():
+    def before(layer, x):
+        with torch.no_grad():
+            layer.weight.mul_(0.9)
+
+    model = Model(lambda model, y: y)
+    model.first.register_forward_pre_hook(before)
+    return model
+
+
+def with_an_inference_tensor():
+    model = Model(lambda model, y: y + model.offset)
+    with torch.inference_mode():
+        model.offset = torch.arange(8.0)
+    return model
+
+
 REPEATED = {
+    "weights in place": shrinking,
+    "inference tensor": with_an_inference_tensor,
     "norms": layered(lambda: nn.BatchNorm1d(6), lambda: nn.LayerNorm(8), lambda: nn.GroupNorm(2, 6)),
     "instance norm": layered(lambda: nn.InstanceNorm1d(6, track_running_stats=True), lambda: nn.RMSNorm(8)),
     "dropouts": layered(nn.Dropout, nn.AlphaDropout, nn.Dropout1d, nn.PReLU, nn.GELU, nn.SiLU, nn.GLU),
@@ -115,7 +137,7 @@ REPEATED = {
 @pytest.mark.parametrize("build", REPEATED.values(), ids=REPEATED)
 def test_repeats_give_the_bits_of_calls(build):
     expected, trust = trained(build, records=False)[0], Trust()
-    assert trained(build, records=True, trust=trust) == (expected, [0, 1], None)
+    assert trained(build, records=True, trust=trust) == (expected, [*range(STEPS)], None)
     assert trained(build, records=True, trust=trust) == (expected, [0], None)
 
 
@@ -143,7 +165,17 @@ def counting_in_a_tensor(model, y):
 
 def counting_globally(model, y):
     HIDDEN.append(None)
-    return y * len(HIDDEN)
+    return y * (1 + (len(HIDDEN) > 4))
+
+
+READ_ONLY = np.frombuffer(np.arange(8, dtype=np.float32).tobytes(), np.float32)
+
+
+def hooking(model, y):
+    if not model.first._forward_hooks:
+        calls = itertools.count()
+        model.first.register_forward_hook(lambda module, x, y: y * (1 + (next(calls) > 3)))
+    return y
 
 
 def assigning(model, y):
@@ -176,7 +208,9 @@ CALLED = {
     "tensor": (counting_in_a_tensor, "set anew"),
     "buffer": (assigning, "set anew"),
     "global": (counting_globally, "other gradients"),
-    "outside torch": (lambda model, y: OutsideTorch.apply(y), "other gradients"),
+    "outside torch": (lambda model, y: OutsideTorch.apply(y), "NumPy array"),
+    "read-only array": (lambda model, y: y * torch.from_numpy(READ_ONLY), "NumPy array"),
+    "hook": (hooking, "other gradients"),
     "python's draws": (lambda model, y: y * (1 + (random.random() < 0.3)), "generator"),
     "numpy's draws": (lambda model, y: y * (1 + (np.random.rand() < 0.3)), "generator"),
     "value": (lambda model, y: y * model.ticks.item() + y, "_local_scalar_dense"),
@@ -184,6 +218,7 @@ CALLED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize(("then", "obstacle"), CALLED.values(), ids=CALLED)
 def test_a_loss_that_a_recording_would_miss_is_called_at_every_step(then, obstacle):
     expected, trust = trained(ending(then), records=False)[0], Trust()
@@ -204,7 +239,45 @@ def test_a_change_between_steps_and_a_cache_are_recorded_anew():
         return Model(caching, nn.Dropout())
 
     expected = trained(build, records=False, between=between)[0]
-    assert trained(build, records=True, trust=Trust(True), between=between) == (expected, [0, 1, 5], None)
+    assert trained(build, records=True, trust=Trust(STEPS), between=between) == (expected, [0, 1, 5], None)
+
+
+def test_a_longer_birth_is_compared_again():
+    expected = trained(ending(counting_globally), records=False)[0]
+    assert trained(ending(counting_globally), records=True, trust=Trust(4))[0] == expected
+
+
+@pytest.mark.slow
+def test_a_branch_by_torch_cond():
+    build = ending(lambda model, y: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)))
+    assert trained(build, records=True)[0] == trained(build, records=False)[0]
+
+
+def test_a_parametrized_model_is_let_go():
+    made = weakref.WeakSet()
+
+    def normed():
+        made.add(layer := nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)))
+        return layer
+
+    trained(layered(normed), records=True)
+    gc.collect()
+    assert not made
+
+
+def test_a_batchs_keys_may_come_in_any_order_and_its_tensors_have_gradients(tmp_path):
+    def evolved(name, order, has_gradient):
+        members = f"""
+        def draw_batch(self, traits, rng):
+            batch = {{"x": torch.randn(9, 4, requires_grad={has_gradient}), "y": torch.randn(9, 4)}}
+            return dict(list(batch.items())[::{order} if rng.random() < 0.5 else 1])
+        def batch_loss(self, model, batch): return (model(batch["x"]) - batch["y"]).square().mean()
+        """
+        return support.genealogy(
+            own.evolved(tmp_path / name, members, above("cnn"), **SETTINGS | {"development.steps": 6})
+        )
+
+    assert evolved("odd", -1, True) == evolved("plain", 1, False)
 
 
 def test_a_large_step_is_not_kept(monkeypatch):
@@ -227,7 +300,7 @@ def test_a_run_has_the_same_bits_with_recordings_without_and_alone(tmp_path, mon
         return run, support.genealogy(run), (tmp_path / f"{name}.log").stat().st_size
 
     (run, rows, calls), (_, expected, all_calls) = evolved("on"), evolved("off", "stack_recording = False")
-    assert rows == expected and calls < all_calls / 3 and evo.replay(run, 14)["equal"]
+    assert rows == expected and calls < all_calls / 2 and evo.replay(run, 14)["equal"]
     monkeypatch.setattr(worker, "_stacks", lambda births, organism: ([birth] for birth in births[::-1]))
     assert evolved("alone")[1] == expected
 
