@@ -1,9 +1,10 @@
 """What every driver does around the loop: hold the lease, mirror to Redis, record how the run ended."""
 
+import gc
 import math
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -189,7 +190,18 @@ def in_process(start: Start) -> bool:
     device = choose_device(lease.run.config.resources)
     note_device(lease, device.type)
     worker = Worker(lease.writer, device, lease.raise_if_stop_requested)
-    with closing(worker.checkpoints), Stopper(lease) as stopper:
+    with closing(worker.checkpoints), Stopper(lease) as stopper, _collecting_seldom():
         return Loop(lease.writer, LocalWorkers(lease.run, worker, stopper.birth)).run(
             start.deadline, start.catch_up
         )
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """As evoctl and the actors do. Each full search for cycles goes through all of torch's objects."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 20_000), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

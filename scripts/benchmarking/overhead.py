@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +16,18 @@ import torch
 
 import evo
 from benchmarking.modules import Perceptron
-from benchmarking.work import CORES, ROOT, SETTINGS, Bench, commit_times, duration, per_generation, ratio, row
+from benchmarking.work import (
+    CORES,
+    ROOT,
+    SETTINGS,
+    Bench,
+    commit_times,
+    duration,
+    medians,
+    per_generation,
+    ratio,
+    row,
+)
 from evo.organisms.loading import open_organism
 from evo.storage.run import StoredRun
 from tests.release import checkout
@@ -35,23 +47,19 @@ def release(bench: Bench) -> Iterator[str]:
         yield row(f"Against {checkout.RELEASE}", "git lacks that commit")
         return
     sides = {checkout.RELEASE: checkout.unpacked(bench.folder / "release"), "today": ROOT}
+
+    def seconds(code: Path, preset: str, overrides: str) -> float:
+        script = Path(__file__).with_name("apart.py")
+        return float(_output([sys.executable, "-P", script, preset, bench.new_folder(), overrides], code))
+
     cases = (
         ("Trivial individual at K = 300", "", _TRIVIAL, 300, 2),
         ("Generation, in process", "quickstart", SETTINGS, 1, 1.5),
     )
     for name, preset, settings, parts, target in cases:
-        taken: dict[str, list[float]] = {side: [] for side in sides}
-        for _ in range(
-            bench.scaled(3)
-        ):  # They take turns, so that a slow spell of the machine falls on both.
-            for side, code in sides.items():
-                overrides = json.dumps(settings | {"generations": 2 + bench.scaled(10)})
-                script = Path(__file__).with_name("apart.py")
-                said = _output(
-                    [sys.executable, "-P", script, preset, bench.folder / uuid.uuid4().hex, overrides], code
-                )
-                taken[side].append(float(said) / parts)
-        then, now = (float(np.median(seconds)) for seconds in taken.values())
+        overrides = json.dumps(settings | {"generations": 2 + bench.scaled(10)})
+        jobs = {side: partial(seconds, code, preset, overrides) for side, code in sides.items()}
+        then, now = (taken / parts for taken in medians(jobs, bench.scaled(3)).values())
         yield row(f"{name}: {', '.join(sides)}", f"{duration(then)}, {duration(now)}")
         yield ratio(f"{checkout.RELEASE} ÷ today", then / now, at_least=target)
 

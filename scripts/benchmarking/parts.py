@@ -31,6 +31,7 @@ from benchmarking.work import (
     Bench,
     commit_times,
     duration,
+    medians,
     per_generation,
     ratio,
     row,
@@ -68,15 +69,13 @@ def _floor(bench: Bench) -> Kernel:
     return kernel
 
 
-def _medians(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """CPU seconds. The jobs take turns, so that a slow spell of the machine falls on all."""
-    taken: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            started = time.process_time()
-            job()
-            taken[name].append(time.process_time() - started)
-    return {name: float(np.median(seconds)) for name, seconds in taken.items()}
+def _cpu_seconds(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    def timed(job: Callable[[], object]) -> float:
+        started = time.process_time()
+        job()
+        return time.process_time() - started
+
+    return medians({name: partial(timed, job) for name, job in jobs.items()}, rounds)
 
 
 def kernels(bench: Bench) -> Iterator[str]:
@@ -102,14 +101,14 @@ def kernels(bench: Bench) -> Iterator[str]:
         training["native kernel's floor"] = partial(
             _floor(bench).train, lives, Optimizer(), lambda *_: sequences
         )
-    trained = _medians(training, bench.scaled(11))
+    trained = _cpu_seconds(training, bench.scaled(11))
     for name, seconds in trained.items():
         yield row(f"Training step, {name}", duration(seconds / SIZE / steps))
     for name in (f"{kernel} kernel" for kernel in _kernels()):
         yield ratio(f"Plain loop ÷ {name}", trained["plain loop"] / trained[name], at_least=4)
     if floor := trained.get("native kernel's floor"):
         yield ratio("Native step ÷ its floor", trained["native kernel"] / floor, at_most=1.5)
-    for name, seconds in _medians(evaluation, bench.scaled(51)).items():
+    for name, seconds in _cpu_seconds(evaluation, bench.scaled(51)).items():
         yield row(f"Evaluated sequence, {name}", duration(seconds / EVALUATED))
 
 
@@ -118,16 +117,20 @@ def generation(bench: Bench) -> Iterator[str]:
         return WARM_UP + bench.scaled(timed)
 
     yield row("Generation, plain loop, 1 core", duration(per_generation(plain.evolve(bench.task, count(4)))))
-    ours = {}
+
+    def on_ray(kernel: str) -> float:
+        run = bench.new_run(count(40 if kernel == "native" else 20), {"task.kernel": kernel})
+        actors.evolve(run, workers=CORES)
+        return per_generation(commit_times(run))
+
+    jobs = {"tuned": lambda: pbt.timed(plain.Subject(bench.task), count(10), bench.new_folder())}
     with actors.cluster(cpus=CORES, gpus=0):
-        tuned, computing = pbt.timed(plain.Subject(bench.task), count(10), bench.folder / "tune")
-        yield row("Generation, Ray Tune's PBT", duration(tuned))
-        yield row("… of which each core spends on the models", duration(computing))
-        for name in _kernels():
-            run = bench.new_run(count(40 if name == "native" else 20), {"task.kernel": name})
-            actors.evolve(run, workers=CORES)
-            ours[name] = per_generation(commit_times(run))
-            yield row(f"Generation, {name} kernel, {CORES} Ray workers", duration(ours[name]))
+        ours = medians(jobs | {name: partial(on_ray, name) for name in _kernels()}, bench.scaled(3))
+    tuned, computing = ours.pop("tuned")
+    yield row("Generation, Ray Tune's PBT", duration(tuned))
+    yield row("… of which each core spends on the models", duration(computing))
+    for name, seconds in ours.items():
+        yield row(f"Generation, {name} kernel, {CORES} Ray workers", duration(seconds))
     has_avx512 = native.library() and native.library().most_lanes() == 16
     for name, seconds in ours.items():
         yield ratio(
@@ -197,7 +200,8 @@ def limits(bench: Bench) -> Iterator[str]:
             ray.get([idle.develop.remote([birth]) for _ in range(calls)])
 
         yield row(
-            "Sending a birth and taking its outcome, CPU", duration(_medians({"": dispatch}, 3)[""] / calls)
+            "Sending a birth and taking its outcome, CPU",
+            duration(_cpu_seconds({"": dispatch}, 3)[""] / calls),
         )
 
     weights, path = torch.randn(bench.scaled(125_000_000)), bench.folder / "large.safetensors"

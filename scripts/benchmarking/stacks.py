@@ -22,6 +22,7 @@ from benchmarking.work import (
     Bench,
     commit_times,
     duration,
+    medians,
     per_generation,
     ratio,
     row,
@@ -79,17 +80,24 @@ def _compared(bench: Bench, organism: str, name: str, steps: int) -> Iterator[st
         "selection": {"scheme": "rank"},
         "resources": {"device": "cpu"},
     }
-    runs = {
-        way: evo.create(config, bench.folder / f"{name} {way}", overrides=own)
-        for way, own in {
-            "unstacked": {"task.stack": 1, "generations": timed},
-            "stacked": {"generations": 2 * timed},
-        }.items()
+
+    def new_run(own: dict[str, int]) -> Path:
+        return evo.create(config, bench.new_folder(), overrides=own)
+
+    def ours(own: dict[str, int]) -> float:
+        actors.evolve(run := new_run(own), workers=CORES)
+        return per_generation(commit_times(run))
+
+    unstacked = {"task.stack": 1, "generations": timed}
+    jobs = {
+        "tuned": lambda: pbt.timed(_Subject(new_run(unstacked)), timed, bench.new_folder()),
+        "unstacked": lambda: ours(unstacked),
+        "stacked": lambda: ours({"generations": 2 * timed}),
     }
-    tuned, computing = pbt.timed(_Subject(runs["unstacked"]), timed, bench.folder / f"{name} tuned")
+    taken = medians(jobs, bench.scaled(3))
+    tuned, computing = taken.pop("tuned")
     yield row(f"{name}, Ray Tune's PBT", duration(tuned))
     yield row("… of which each core spends on the models", duration(computing))
-    for way, run in runs.items():
-        actors.evolve(run, workers=CORES)
-        yield row(f"… {way}, on {CORES} Ray workers", duration(seconds := per_generation(commit_times(run))))
+    for way, seconds in taken.items():
+        yield row(f"… {way}, on {CORES} Ray workers", duration(seconds))
         yield ratio(f"Ray Tune ÷ {way}", tuned / seconds, at_least=3 if way == "stacked" else 1)

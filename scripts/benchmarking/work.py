@@ -1,7 +1,7 @@
 """The work that every contender does, and how it is timed and reported."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,12 +44,13 @@ class Bench:
     def scaled(self, amount: int, least: int = 1) -> int:
         return max(amount // 20, least) if self.smoke else amount
 
+    def new_folder(self) -> Path:
+        return self.folder / uuid.uuid4().hex
+
     def new_run(self, generations: int, overrides: dict[str, Any] | None = None) -> Path:
         """`quickstart`, whose corpus needs no download. It evaluates both twins of each held-out window."""
         settings = SETTINGS | {"generations": generations}
-        return evo.create(
-            "quickstart", self.folder / uuid.uuid4().hex, overrides=settings | (overrides or {})
-        )
+        return evo.create("quickstart", self.new_folder(), overrides=settings | (overrides or {}))
 
     @cached_property
     def task(self) -> Task:
@@ -82,6 +83,12 @@ def ratio(name: str, value: float, *, at_least: float | None = None, at_most: fl
         return f"| **{name}** | **{value:.2f}** | |"
     target = f"at least {at_least}" if at_least else f"at most {at_most}"
     return f"| **{name}** | **{value:.2f}** | {target}: {'met' if met else 'MISSED'} |"
+
+
+def medians(jobs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, Any]:
+    """Of what each job returns. They take turns, so that a slow spell of the machine falls on all."""
+    found = [[job() for job in jobs.values()] for _ in range(rounds)]
+    return {name: np.median(own, axis=0) for name, own in zip(jobs, zip(*found, strict=True), strict=True)}
 
 
 def in_turns(

@@ -1,6 +1,7 @@
 """A run among things that go wrong around it: its terminal, its mount, its Redis, its leftovers."""
 
 import errno
+import gc
 import signal
 import subprocess
 import sys
@@ -167,3 +168,14 @@ def test_a_secret_is_handed_over_once_and_never_in_clear(tmp_path):
     assert handover.take(run, token) == secret and not file.exists()
     with pytest.raises(evo.InputError, match="taken already"):
         handover.take(run, token)
+
+
+@pytest.mark.parametrize(("own_threshold", "meanwhile"), [(700, 20_000), (0, 0), (50_000, 50_000)])
+def test_the_callers_collector_is_slowed_only_while_a_run_lasts(tmp_path, own_threshold, meanwhile):
+    run, usual, seen = own.create(tmp_path, "pass"), gc.get_threshold(), []
+    gc.set_threshold(own_threshold)
+    try:
+        evo.evolve(run, on_generation=lambda _: seen.append(gc.get_threshold()[0]))
+        assert (seen[0], gc.get_threshold()) == (meanwhile, (own_threshold, *usual[1:]))
+    finally:
+        gc.set_threshold(*usual)
