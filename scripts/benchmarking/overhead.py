@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-import uuid
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -125,7 +124,7 @@ def _evotorch(run: Path, generations: int) -> tuple[float, float]:
 def startup(bench: Bench) -> Iterator[str]:
     evoctl, firsts, rounds = [sys.executable, "-m", "evoctl"], [], bench.scaled(3)
     for _ in range(rounds):
-        run, started = bench.folder / uuid.uuid4().hex, time.time()
+        run, started = bench.new_folder(), time.time()
         options = ["--workers", str(CORES), "--set", "generations=1", "--set", "resources.device=cpu"]
         _output([*evoctl, "run", "quickstart", "--out", run, *options])
         firsts.append(commit_times(run)[1] - started)

@@ -63,9 +63,8 @@ class Plain(nn.Module):
 
     @torch.inference_mode()
     def losses(self, sequences: Sequences) -> NDArray[np.float64]:
-        batches = (
-            torch.from_numpy(sequences).long().flatten(0, -2).split(50)
-        )  # Larger ones outgrow the cache.
+        rows = torch.from_numpy(sequences).long().flatten(0, -2)
+        batches = rows.split(50)  # Larger ones outgrow the cache.
         return torch.cat([self(batch) for batch in batches]).view(*sequences.shape[:-1], -1).double().numpy()
 
     def develop(self, task: Task, alpha: float, rng: np.random.Generator) -> float:

@@ -12,6 +12,7 @@ import torch
 from evo.organisms.changes import Marks, is_same, marks_of
 from evo.organisms.stacking.recording import Recording
 from evo.organisms.stacking.stack import Function, Gradients, Stack
+from evo.storage.weights import plain, raw_bytes
 
 _LEAST_STEPS = 5
 """Recording a step costs what three repeats save."""
@@ -108,4 +109,4 @@ def _generators() -> tuple[object, bytes]:
 
 
 def _bits(gradients: Gradients) -> list[bytes | None]:
-    return [None if g is None else g.flatten().clone().view(torch.uint8).numpy().tobytes() for g in gradients]
+    return [None if g is None else raw_bytes(plain(g)).numpy().tobytes() for g in gradients]
