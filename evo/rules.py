@@ -22,8 +22,8 @@ class Rules:
     """`build` gets the traits if it takes them, and microgpt reads `width` and `layers` there."""
     elites_keep_metrics: bool = True
     """They are not evaluated again, unless the settings have changed or the evaluation is resampled."""
-    scores_in_place: bool = True
-    """microgpt's torch kernel evaluates by microgpt/scoring.py, which rounds differently."""
+    lean_torch_kernel: bool = True
+    """On a CPU it computes by microgpt/gradients.py and microgpt/scoring.py, which round differently."""
     pins_rounding: bool = True
     """microgpt's native kernel says which products are fused, so that AVX-512 gives the bits of AVX2."""
     trains_slices: bool = True

@@ -76,8 +76,7 @@ def logits(
 
     With `active` experts, the weights end in a router for each layer, and `routes` gains each layer's choice.
     """
-    dense = len(weights) - (len(weights) - 3) // 5 if active else len(weights)
-    weights, routers = weights[:dense], weights[dense:]
+    weights, routers = without_routers(weights, active)
     embedding, positions, *layers, head = weights
     individuals, sequences, places = tokens.shape
     vocabulary, width = embedding.shape[1:]
@@ -101,7 +100,7 @@ def logits(
         if routers:
             # As in Switch Transformer, odds are not renormalised: a lone route then has a gradient.
             odds = torch.bmm(given, routers[first // 4]).softmax(-1)
-            is_active = odds.argsort(descending=True, stable=True, dim=-1).argsort(-1) < active
+            is_active = likeliest(odds, active, -1)
             hidden = (hidden.unflatten(-1, (odds.shape[-1], -1)) * (odds * is_active)[..., None]).flatten(-2)
             if routes is not None:
                 routes.append(is_active)
@@ -117,6 +116,17 @@ def token_losses(weights: Sequence[Tensor], heads: int, sequences: Tensor, activ
         predicted.flatten(0, 2), targets.flatten(), ignore_index=PADDING, reduction="none"
     )
     return losses.view(targets.shape)
+
+
+def without_routers(weights: Sequence[Tensor], active: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """The dense model's weights, and the routers."""
+    dense = len(weights) - (len(weights) - 3) // 5 if active else len(weights)
+    return weights[:dense], weights[dense:]
+
+
+def likeliest(odds: Tensor, count: int, dim: int) -> Tensor:
+    """True for so many along an axis. A tie goes to the first."""
+    return odds.argsort(descending=True, stable=True, dim=dim).argsort(dim) < count
 
 
 def _normalised(x: Tensor) -> Tensor:

@@ -1,81 +1,81 @@
 """The model's forward pass in torch, for a CPU and without gradients.
 
-As in the C kernel, activations are [sequence, feature, place], so that norms and softmaxes sum whole vectors
-and attention needs no copies. They are reused in place, which keeps them in the cache.
+Activations are [prefix, feature], so padding and shared starts cost nothing outside attention.
 """
 
-import math
+from collections.abc import Callable
+from functools import lru_cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from evo.organisms.microgpt.model import EPSILON, PADDING, MicroGPT
+from evo.organisms.attention import attended
+from evo.organisms.microgpt.kernel import Sequences
+from evo.organisms.microgpt.model import CONTEXT, EPSILON, PADDING, MicroGPT, likeliest, without_routers
+from evo.organisms.microgpt.prefixes import Prefixes, batches_of
 
-_LANES = 16
+_BATCH = 100
+"""Sequences. More outgrow the cache."""
 
 
-class Scorer:
+@torch.inference_mode()
+def losses(model: MicroGPT, sequences: Sequences, heartbeat: Callable[[], None]) -> NDArray[np.float64]:
+    """As `Kernel.losses`."""
+    *groups, length = sequences.shape
+    scorer, found = _Scorer(model), np.zeros((sequences.size // length, CONTEXT))
+    for batch in _batches(sequences.astype(np.int8).tobytes(), length):
+        found[batch.rows, : batch.at.shape[1]] = scorer.token_losses(batch).numpy()
+        heartbeat()
+    return found[:, : length - 1].reshape(*groups, -1)
+
+
+@lru_cache(1)
+def _batches(tokens: bytes, length: int) -> list[Prefixes]:
+    """A generation's individuals are all scored on the same."""
+    return batches_of(np.frombuffer(tokens, np.int8).reshape(-1, length), _BATCH)
+
+
+class _Scorer:
     def __init__(self, model: MicroGPT) -> None:
         self._heads, self._active = model.heads, model.active
-        weights = [weight.detach().T.contiguous() for weight in model.weights]
-        self._routers = [weights.pop(-layer) for layer in range(model.layers, 0, -1) if model.active]
-        self._embedding, self._positions, *self._layers, self._head = weights
-        self._memory: dict[str, Tensor] = {}
+        weights, self._routers = without_routers(model.weights, model.active)
+        tokens, positions, *self._layers, self._head = weights
+        self._embedded = _normalised((tokens[:, None] + positions).flatten(0, 1))
+        self._first_mixed = _normalised(self._embedded) @ self._layers[0]
+        """The first layer's queries, keys and values depend on a token and its place alone."""
 
-    def token_losses(self, sequences: Tensor) -> Tensor:
-        """The loss [sequence, place - 1] of each token after the first; 0 on padding."""
-        given = sequences.shape[1] - 1
-        sequences = functional.pad(sequences, (0, -given % _LANES), value=PADDING)
-        logits = self._logits(sequences[:, :-1])
-        return functional.cross_entropy(logits, sequences[:, 1:], ignore_index=PADDING, reduction="none")[
-            :, :given
-        ]
-
-    def _logits(self, tokens: Tensor) -> Tensor:
-        (count, places), (width, vocabulary), heads = tokens.shape, self._embedding.shape, self._heads
-        x, normed, *mixed = self._space("narrow", 5, count, width, places)
-        hidden = self._space("wide", count, len(self._layers[2]), places)
-        scores = self._space("wide", count * heads, places, places)  # [key, query]
-        query, key, value = (part.view(count * heads, -1, places) for part in mixed)
-        future = torch.full((places, places), -math.inf).tril(-1)
-        scale = (width // heads) ** -0.5 * math.log2(
-            math.e
-        )  # torch's exp2 is three times as fast as its exp.
-
-        def each(matrix: Tensor) -> Tensor:
-            return matrix.expand(count, -1, -1)
-
-        def normalise(out: Tensor) -> Tensor:
-            means = torch.mul(x, x, out=normed).sum(1, keepdim=True).div_(width)
-            return torch.mul(x, means.add_(EPSILON).rsqrt_(), out=out)
-
-        torch.eq(
-            tokens[:, None],
-            torch.arange(vocabulary)[:, None],
-            out=(chosen := self._space("tokens", count, vocabulary, places)),
-        )
-        torch.bmm(each(self._embedding), chosen, out=x).add_(self._positions[:, :places])
-        normalise(x)
+    def token_losses(self, batch: Prefixes) -> Tensor:
+        """The loss [sequence, place] of each next token; 0 on padding."""
+        x = self._embedded.index_select(0, batch.ends)
         for first in range(0, len(self._layers), 4):
             attention_in, attention_out, mlp_in, mlp_out = self._layers[first : first + 4]
-            normalise(normed)
-            for matrix, out in zip(attention_in.chunk(3), mixed, strict=True):
-                torch.bmm(each(matrix), normed, out=out)
-            torch.baddbmm(future, key.mT, query, alpha=scale, out=scores)
-            scores.sub_(scores.amax(1, keepdim=True)).exp2_()
-            torch.bmm(value, scores, out=query).div_(scores.sum(1, keepdim=True))
-            x.baddbmm_(each(attention_out), mixed[0])
-            torch.bmm(each(mlp_in), normalise(normed), out=hidden).relu_()
+            if first:
+                heard = self._attended(_normalised(x) @ attention_in, batch.at)
+            else:
+                heard = self._attended(self._first_mixed, batch.ends[batch.at])
+            by_place = torch.bmm(heard.mT, attention_out.expand(len(heard), -1, -1))
+            x += by_place.flatten(0, 1).index_select(0, batch.cells)
+            given = _normalised(x)
+            hidden = (given @ mlp_in).relu_()
             if self._routers:
-                odds = torch.bmm(each(self._routers[first // 4]), normed).softmax(1)
-                odds *= odds.argsort(descending=True, stable=True, dim=1).argsort(1) < self._active
+                odds = (given @ self._routers[first // 4]).softmax(1)
+                odds *= likeliest(odds, self._active, 1)
                 hidden.unflatten(1, (odds.shape[1], -1)).mul_(odds[:, :, None])
-            x.baddbmm_(each(mlp_out), hidden)
-        return torch.bmm(each(self._head), x, out=chosen)
+            x.addmm_(hidden, mlp_out)
+        logarithms = (self._head.T @ x.T).log_softmax(0)
+        return logarithms[batch.following, batch.at].neg_().masked_fill_(batch.following == PADDING, 0)
 
-    def _space(self, name: str, *shape: int) -> Tensor:
-        """All of one name share their memory, unless one needs more than those before it."""
-        if len(self._memory.get(name, ())) < (size := math.prod(shape)):
-            self._memory[name] = torch.empty(size)
-        return self._memory[name][:size].view(shape)
+    def _attended(self, mixed: Tensor, at: Tensor) -> Tensor:
+        """[sequence, feature, place]. Each place has its query, key and value in the row `at` of `mixed`."""
+        (count, places), width = at.shape, mixed.shape[1] // 3
+        rows = 3 * at.T + torch.arange(3)[:, None, None]
+        parts = mixed.view(-1, width).index_select(0, rows.flatten())
+        by_head = parts.view(3, places, count * self._heads, -1).transpose(1, 2)
+        return attended(*by_head, is_causal=True).reshape(count, width, places)
+
+
+def _normalised(x: Tensor) -> Tensor:
+    means: Tensor = torch.linalg.vector_norm(x, dim=1, keepdim=True).square_().div_(x.shape[1])
+    return x * means.add_(EPSILON).rsqrt_()

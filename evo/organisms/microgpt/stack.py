@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from evo.config import Optimizer
 from evo.organisms import adamw, distillation
 from evo.organisms.interface import Life
+from evo.organisms.microgpt import scoring
+from evo.organisms.microgpt.gradients import gradients_of
 from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import PADDING, MicroGPT, logits, token_losses
-from evo.organisms.microgpt.scoring import Scorer
 from evo.rules import LATEST, RULES, Rules
 
 # Sequences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.
@@ -31,16 +33,18 @@ class TorchKernel:
     ) -> None:
         """A stack of fewer than `rows` lives is filled up with stand-ins. `imitation` is for one life."""
         self._device, self._heartbeat, self._rows, self._imitation = device, heartbeat, rows, imitation
-        self._scores_in_place = device.type == "cpu" and rules.scores_in_place
+        self._is_lean = device.type == "cpu" and rules.lean_torch_kernel
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
         if (spare := self._rows - len(lives)) > 0:
             lives = [*lives, *[copy.deepcopy(lives[0])] * spare]
         stack = Stack(lives, adam)
+        is_lean = self._is_lean and not self._imitation
+        backward = stack.backward_by_hand if is_lean else partial(stack.backward, imitation=self._imitation)
         for batch in zip(*(batches(life, draw) for life in lives), strict=True):
             sequences, rates = (np.stack(parts, 1) for parts in zip(*batch, strict=True))
             for step_sequences, step_rates in zip(self._tensor(sequences), rates.tolist(), strict=True):
-                stack.backward(step_sequences, self._imitation)
+                backward(step_sequences)
                 stack.update(step_rates)
                 self._heartbeat()
         stack.hand_back()
@@ -48,21 +52,18 @@ class TorchKernel:
     @torch.no_grad()
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         """Sequences of like length go together, so that little padding is computed."""
+        if self._is_lean:
+            return scoring.losses(model, sequences, self._heartbeat)
         if sequences.ndim == 3:
             return np.stack([self.losses(model, group) for group in sequences])
         weights = [weight[None] for weight in model.weights]
-        scorer = Scorer(model) if self._scores_in_place else None
         lengths = (sequences != PADDING).sum(1)
         losses = np.zeros((len(sequences), sequences.shape[1] - 1))
         order = np.argsort(lengths, kind="stable")
         for batch in np.array_split(order, -(-len(order) // _BATCH[self._device.type])):
             length = lengths[batch[-1]]
             tokens = self._tensor(sequences[batch, :length])
-            own = (
-                scorer.token_losses(tokens)
-                if scorer
-                else token_losses(weights, model.heads, tokens[None], model.active)[0]
-            )
+            own = token_losses(weights, model.heads, tokens[None], model.active)[0]
             losses[batch, : length - 1] = own.cpu().numpy()
             self._heartbeat()
         return losses
@@ -94,8 +95,8 @@ class Stack:
         self._decays = [adamw.decay_of(adam, life.traits) for life in lives]
         self._rows = [list(table) for table in (self._weights, self._gradients, *self._moments, self._steps)]
 
-    def backward(self, sequences: Tensor, imitation: float = 0) -> tuple[Tensor, list[Tensor]]:
-        """Each individual's mean loss on its row of `sequences`, and the gradients of the weights."""
+    def backward(self, sequences: Tensor, imitation: float = 0) -> None:
+        """Finds the gradient of each individual's mean loss on its row of `sequences`."""
         counts = (sequences[:, 1:] != PADDING).sum(1)
         if imitation:
             (life,), given = self._lives, sequences[:, :-1]
@@ -107,9 +108,12 @@ class Stack:
                 token_losses(self._leaves, self._heads, sequences[:, None], self._active).sum((1, 2)) / counts
             )
         # The sum, not the mean: an individual's gradient must not depend on the size of its stack.
-        gradients = torch.autograd.grad(losses.sum(), self._leaves)
-        torch.cat([gradient.flatten(1) for gradient in gradients], 1, out=self._gradients)
-        return losses.detach(), self._views(self._gradients)
+        self._keep(torch.autograd.grad(losses.sum(), self._leaves))
+
+    @torch.inference_mode()
+    def backward_by_hand(self, sequences: Tensor) -> None:
+        """The same up to rounding."""
+        self._keep(gradients_of(self._leaves, self._heads, sequences, self._active))
 
     def update(self, rates: Sequence[float]) -> None:
         """One AdamW step. Individuals that share a rate and a decay share a call of the fused kernel."""
@@ -132,6 +136,9 @@ class Stack:
             if self._adam.inherit:
                 tables = zip((*MOMENTS, "step"), (*self._moments, self._steps), strict=True)
                 life.optimizer_state = {name: table[index].clone() for name, table in tables}
+
+    def _keep(self, gradients: Sequence[Tensor]) -> None:
+        torch.cat([gradient.flatten(1) for gradient in gradients], 1, out=self._gradients)
 
     def _inherited(self, name: str, like: Tensor) -> Tensor:
         fresh = torch.zeros_like(like)

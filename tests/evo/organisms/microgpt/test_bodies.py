@@ -12,6 +12,7 @@ import evo
 from evo.corpora.prose import BOUNDARY
 from evo.organisms.loading import open_organism
 from evo.organisms.microgpt import routing, samples
+from evo.organisms.microgpt.gradients import gradients_of
 from evo.organisms.microgpt.model import MicroGPT
 from evo.organisms.microgpt.organism import MicroGPTOrganism
 from evo.organisms.microgpt.stack import TorchKernel
@@ -237,3 +238,17 @@ def test_the_kernel_scores_experts_as_the_model_does(experts, active):
     expected = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:], reduction="none")
     found = TorchKernel(torch.device("cpu"), lambda: None).losses(model, tokens.numpy().astype(np.int8))
     np.testing.assert_allclose(found, expected.detach(), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("experts", "active"), [(4, 1), (3, 2), (2, 2)])
+def test_the_gradients_of_experts_match_the_literal_version(experts, active):
+    torch.manual_seed(experts)
+    models = [MicroGPT(27, 16, 2, 4, 0.3, experts=experts, active=active).double() for _ in range(2)]
+    sequences = torch.randint(27, (2, 20))
+    sequences[1, 7:] = -1
+    stacked = [torch.stack(own).detach() for own in zip(*(model.weights for model in models), strict=True)]
+    found = gradients_of(stacked, 4, sequences, active)
+    for row, (model, sequence) in enumerate(zip(models, sequences, strict=True)):
+        tokens = sequence[sequence >= 0]
+        loss = functional.cross_entropy(literal(model, tokens[:-1], experts)[0], tokens[1:])
+        torch.testing.assert_close([own[row] for own in found], torch.autograd.grad(loss, model.weights))

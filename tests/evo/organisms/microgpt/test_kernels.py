@@ -113,6 +113,22 @@ def test_a_sequences_native_losses_have_the_same_bits_among_any_others(kernel, s
     assert kernel.losses(model, sequences).tobytes() == alone.tobytes()
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_attention_whose_odds_overflow_or_underflow(kernel, sign):
+    """Keys are their queries or the opposite, so that the first place's only score is huge."""
+    model, sequences = new_model(), sequences_of([CONTEXT, 11])
+    query, key, _ = model.attention_in_0.detach().chunk(3, 1)
+    key.copy_(sign * query.mul_(8))
+    for sequence, losses in zip(sequences, kernel.losses(model, sequences), strict=True):
+        expected = plain.losses(plain.exact(model), sequence).detach()
+        np.testing.assert_allclose(losses[: len(expected)], expected, rtol=1e-4)
+
+
+def test_a_sequence_of_one_token_has_no_loss(kernel):
+    losses = kernel.losses(new_model(), sequences_of([0, 3]))
+    assert (losses != 0).sum(1).tolist() == [0, 3]
+
+
 def test_the_loss_of_a_token_whose_probability_underflows(kernel):
     model, sequences = new_model(), sequences_of([CONTEXT])
     model.head.detach().mul_(100)
