@@ -5,7 +5,7 @@ import random
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -79,12 +79,13 @@ def deterministic_kernels() -> Iterator[None]:
             torch.use_deterministic_algorithms(False)
 
 
-@contextmanager
-def noting_nondeterminism(found: list[str]) -> Iterator[None]:
+def noting_nondeterminism(found: list[str]) -> AbstractContextManager[None]:
     """Adds a message to `found` for each operation in the block that has no deterministic kernel."""
-    if not torch.are_deterministic_algorithms_enabled():
-        yield
-        return
+    return _noting(found) if torch.are_deterministic_algorithms_enabled() else nullcontext()
+
+
+@contextmanager
+def _noting(found: list[str]) -> Iterator[None]:
     with warnings.catch_warnings():
         usual = warnings.showwarning
 

@@ -138,19 +138,19 @@ def build(work: Work) -> None:
 def inherit_from_parent(work: Work) -> None:
     assert work.birth.parent is not None
     parent = work.source(work.birth.parent)
-    with work.storing():
+    with work.storing:
         work.builder.load(work.model, parent)
         if work.organism.config.optimizer.inherit:
             work.life.optimizer_state = work.builder.optimizer_state(work.model, parent)
 
 
 def inherit_from_base(work: Work) -> None:
-    with work.storing():
+    with work.storing:
         work.builder.load(work.model, work.checkpoints.named(work.settings.base))
 
 
 def start_from_checkpoint(work: Work) -> None:
-    with work.storing():
+    with work.storing:
         name = starting_weights(work.settings.config, work.birth.slot)
         work.builder.load(work.model, work.checkpoints.named(name, needed_until=0))
 
@@ -196,8 +196,9 @@ def add_noise(work: Work) -> None:
     with torch.no_grad():
         for parameter in work.life.model.parameters():
             if parameter.requires_grad and not is_lazy(parameter):
-                noise = torch.from_numpy(rng.standard_normal(tuple(parameter.shape), dtype=np.float32))
-                parameter.add_(noise.to(parameter), alpha=sigma)
+                noise = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
+                is_alike = parameter.is_cpu and parameter.dtype is torch.float32
+                parameter.add_(noise if is_alike else noise.to(parameter), alpha=sigma)
 
 
 def evaluate(work: Work) -> None:
@@ -231,7 +232,7 @@ def answer(work: Work) -> None:
 
 def take_checkpoint(work: Work) -> None:
     inherited = work.life.optimizer_state if work.organism.config.optimizer.inherit else {}
-    with work.storing():
+    with work.storing:
         work.checkpoint = work.builder.checkpoint(
             work.model, work.life.model, inherited, work.measurement.scores
         )

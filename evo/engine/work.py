@@ -1,8 +1,7 @@
 """A birth under way, as its steps see it."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,18 @@ from evo.organisms.interface import Life, Organism
 from evo.randomness import stream
 from evo.storage.record import GenerationSettings
 from evo.storage.weights import Checkpoint
+
+
+class Stopwatch:
+    """Sums the time of the blocks that it is entered for."""
+
+    seconds = 0.0
+
+    def __enter__(self) -> None:
+        self.seconds -= time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self.seconds += time.perf_counter()
 
 
 @dataclass
@@ -42,14 +53,8 @@ class Work:
     description: Description | None = None
     answers: list[dict[str, str | None]] = field(default_factory=list)
     evaluate_seconds: float = 0
-    storage_seconds: float = 0
-
-    @contextmanager
-    def storing(self) -> Iterator[None]:
-        """The block's time counts as storage."""
-        started = time.perf_counter()
-        yield
-        self.storage_seconds += time.perf_counter() - started
+    storing: Stopwatch = field(default_factory=Stopwatch)
+    """For the time that counts as storage."""
 
     def stream(self, purpose: str) -> np.random.Generator:
         """The birth's own random numbers for a purpose."""
@@ -60,7 +65,7 @@ class Work:
 
     def source(self, source: Parent) -> Checkpoint:
         """Of the parent or a donor."""
-        with self.storing():
+        with self.storing:
             return self.checkpoints.of_source(source, self.borrow)
 
     def outcome(self, train_seconds: float) -> Outcome:
@@ -69,7 +74,7 @@ class Work:
             self.before_mutation,
             train_seconds,
             self.evaluate_seconds,
-            self.storage_seconds,
+            self.storing.seconds,
             warnings=self.warnings,
             description=self.description,
             answers=self.answers,

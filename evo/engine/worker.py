@@ -63,7 +63,7 @@ class Worker:
         started, organism = time.perf_counter(), self._instances.under(settings)
         builder, merge = self._instances.builder, self._instances.merge
         stack = [Work(b, organism, settings, builder, merge, self.checkpoints, borrow) for b in births]
-        with stack[0].storing():
+        with stack[0].storing:
             self.checkpoints.make_room(births)
         routes = [steps.steps_of(birth, settings) for birth in births]
         with self._instances.guarding_data(births):
@@ -75,7 +75,7 @@ class Worker:
             if routes[0].trains and len(stack[0].life.learning_rates):
                 with naming_failures(self._writer, births), noting_nondeterminism(stack[0].warnings):
                     steps.train(stack)
-            seconds = time.perf_counter() - started - sum(work.storage_seconds for work in stack)
+            seconds = time.perf_counter() - started - sum(work.storing.seconds for work in stack)
             if organism._evo_evaluates_stacks:
                 self._evaluate_together(stack, routes)
             else:
@@ -83,7 +83,7 @@ class Worker:
                     self._evaluate(work, route.after_training)
         for work in stack:
             if work.checkpoint:
-                with work.storing():
+                with work.storing:
                     has_heirs = settings.config.passes_on_weights
                     self.checkpoints.save(work.birth, work.checkpoint, has_heirs=has_heirs)
         return [work.outcome(train_seconds=seconds / len(stack)) for work in stack]
@@ -105,9 +105,9 @@ class Worker:
                 self._evaluate(work, part)
 
     def _evaluate(self, work: Work, chosen: Sequence[Step]) -> None:
-        started, storage_before = time.perf_counter(), work.storage_seconds
+        started, storage_before = time.perf_counter(), work.storing.seconds
         self._take(work, chosen)
-        work.evaluate_seconds += time.perf_counter() - started - (work.storage_seconds - storage_before)
+        work.evaluate_seconds += time.perf_counter() - started - (work.storing.seconds - storage_before)
 
     def _take(self, work: Work, chosen: Sequence[Step]) -> None:
         self._heartbeat()

@@ -3,8 +3,9 @@
 import pickle
 import random
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,16 +19,30 @@ _SIMPLE = {type(None), bool, int, float, str}
 _OPAQUE = (type, types.FunctionType, types.MethodType, types.ModuleType, BaseModel)
 _MOST_ENTRIES = 64
 """Of a list or a dict whose entries are looked at."""
-_FIXED: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
+_VERSIONS: dict[tuple[type, ...], Callable[[Any], object]] = {
+    (torch.Tensor,): lambda tensor: None if tensor.is_inference() else tensor._version,
+    (torch.Generator,): lambda generator: generator.get_state().numpy().tobytes(),
+    (np.random.Generator, np.random.RandomState, random.Random): pickle.dumps,
+    (list, dict, set): len,
+}
+
+
+class _Kind(NamedTuple):
+    """What follows from a value's type alone."""
+
+    version: Callable[[Any], object] | None
+    is_opaque: bool
+    fixed: frozenset[str]
+
+
+_KINDS: WeakKeyDictionary[type, _Kind] = WeakKeyDictionary()
 """Weak, as torch makes a class for each parametrized module, which holds that module."""
 
 
 def marks_of(owner: object, depth: int = 0) -> Marks:
     """Of its attributes, and so many levels into them. Cached properties never change, and are left out."""
-    kind: type = type(owner)
-    if (fixed := _FIXED.get(kind)) is None:
-        fixed = _FIXED[kind] = _fixed_names(kind)
-    return _marks((value for name, value in vars(owner).items() if name not in fixed), depth)
+    fixed = _kind(type(owner)).fixed
+    return _marks([value for name, value in vars(owner).items() if name not in fixed], depth)
 
 
 def is_same(before: Marks, now: Marks) -> bool:
@@ -42,8 +57,9 @@ def _marks(values: Iterable[object], depth: int) -> Marks:
         if type(value) in _SIMPLE:
             found.append((value, None))
             continue
-        found.append((value, _version(value)))
-        if not depth or isinstance(value, _OPAQUE):
+        version, is_opaque, _ = _kind(type(value))
+        found.append((value, version and version(value)))
+        if not depth or is_opaque:
             continue
         if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ENTRIES:
             found += _marks(value.values() if isinstance(value, dict) else value, depth - 1)
@@ -52,14 +68,12 @@ def _marks(values: Iterable[object], depth: int) -> Marks:
     return found
 
 
-def _version(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return None if value.is_inference() else value._version
-    if isinstance(value, torch.Generator):
-        return value.get_state().numpy().tobytes()
-    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-        return pickle.dumps(value)
-    return len(value) if isinstance(value, list | dict | set) else None
+def _kind(own: type) -> _Kind:
+    if (kind := _KINDS.get(own)) is None:
+        version = next((version for bases, version in _VERSIONS.items() if issubclass(own, bases)), None)
+        is_opaque = issubclass(own, _OPAQUE)
+        kind = _KINDS[own] = _Kind(version, is_opaque, frozenset() if is_opaque else _fixed_names(own))
+    return kind
 
 
 def _fixed_names(kind: type) -> frozenset[str]:

@@ -9,13 +9,16 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from evo.errors import Fenced, RunFailed, WorkerFault, is_mount_fault
 from evo.storage.keeper import WRITERS
 from evo.storage.store import Contents
+
+_MOST_OPEN = 32
+"""Files, in each thread. macOS lets a process open 256."""
 
 
 class FolderWriter:
@@ -42,10 +45,9 @@ class FolderWriter:
         with self._scratch(Path(targets[0])) as scratch:
             sources = [f"{scratch}-{index}" for index in range(len(files))]
             try:
-                for source, contents in zip(sources, files.values(), strict=True):
-                    _begin_writing(source, contents)
-                for source in sources:
-                    sync(source)
+                pending = list(zip(sources, files.values(), strict=True))
+                for first in range(0, len(pending), _MOST_OPEN):
+                    _write_together(pending[first : first + _MOST_OPEN])
                 for source, target in zip(sources, targets, strict=True):
                     try:
                         os.replace(source, target)  # noqa: PTH105
@@ -117,15 +119,25 @@ def write_failure(target: Path, error: Exception) -> RunFailed:
     return kind(f"cannot write {target}: {'the disk is full' if 'No space left' in str(error) else error}")
 
 
-def _begin_writing(path: str, contents: bytes) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+def _write_together(files: Iterable[tuple[str, bytes]]) -> None:
+    """Each stays open until it is synced, as every call costs the training a turn at the interpreter."""
+    descriptors = []
     try:
-        while contents:
-            contents = contents[os.write(descriptor, contents) :]
-        if sys.platform == "linux":  # There, this starts the disk's work and does not wait for it.
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        for path, contents in files:
+            descriptors.append(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+            _begin_writing(descriptors[-1], contents)
+        for descriptor in descriptors:
+            os.fsync(descriptor)
     finally:
-        os.close(descriptor)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _begin_writing(descriptor: int, contents: bytes) -> None:
+    while contents:
+        contents = contents[os.write(descriptor, contents) :]
+    if sys.platform == "linux":  # There, this starts the disk's work and does not wait for it.
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sync(path: Path | str) -> None:

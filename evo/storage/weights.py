@@ -188,7 +188,7 @@ class Checkpoint:
     def _tensors(self) -> Tensors:
         optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
         by_case = {} if self.scores is None else {scores.TENSOR: torch.from_numpy(self.scores.copy())}
-        return {name: t.cpu().contiguous() for name, t in {**self.weights, **optimizer, **by_case}.items()}
+        return {name: plain(t) for name, t in {**self.weights, **optimizer, **by_case}.items()}
 
     def _metadata(self) -> dict[str, str]:
         fields = {"weights_sha256": self.sha256, "optimizer_sha256": _sha256(self.optimizer, {})}

@@ -9,7 +9,7 @@ from evo.engine.loop import Loop
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.runs import verification
-from evo.storage import folder_writer, individuals, retention
+from evo.storage import individuals, retention
 from evo.storage.bucket import store as bucket_store
 from evo.storage.run import StoredRun, weights_of
 from evo.storage.weights import Checkpoint
@@ -31,7 +31,7 @@ def simulate(kind, faults, folder, first_seed=0):
     done, seed = World(0, 0).done, first_seed
     # The simulator has its own power cuts, and short files make the first commit of each a common one.
     with (
-        patch.object(folder_writer, "sync", lambda path: None),
+        patch("os.fsync", lambda descriptor: None),
         patch.object(individuals, "BLOCK", 3),
         patch.object(bucket_store, "ThreadPoolExecutor", lambda *_: AtOnce()),
     ):
