@@ -1,6 +1,5 @@
 """A worker's checkpoints: those that its births start from, and those that it stores behind its training."""
 
-import ctypes
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 from evo.engine.births import Birth, Parent, Stored
 from evo.engine.futures import after
+from evo.engine.heap import return_freed_memory
 from evo.engine.saving import LARGE_BYTES, Saver, Write, give_way
 from evo.errors import ParentUnavailable
 from evo.storage.run import weights_name
@@ -123,7 +123,7 @@ class Checkpoints:
             self.send()
             wait({held.write for held in self._held.values() if held.write}, return_when="FIRST_COMPLETED")
         if self._largest >= LARGE_BYTES:
-            _return_freed_memory()
+            return_freed_memory()
 
     def _found(self, parent: Parent, borrow: Borrow) -> tuple[int | str, Checkpoint]:
         """With the key to hold it under."""
@@ -179,12 +179,3 @@ class Checkpoints:
     def _drop(self, key: int | str) -> None:
         self._spent.discard(key)
         self._bytes -= self._held.pop(key).checkpoint.nbytes
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the last birth's gradients and moments, as checkpoints lie between them in its heap.
-
-    The next birth fits those holes only in part, so that a worker would creep up by about a model's size.
-    """
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -14,6 +14,7 @@ from evo.engine.births import Batch, Birth, Outcome, Parent
 from evo.engine.checkpoints import Borrow, Checkpoints
 from evo.engine.devices import noting_nondeterminism, reproducible
 from evo.engine.failures import ON_ERROR, naming_failures
+from evo.engine.heap import keep_freed_memory
 from evo.engine.instances import Instances
 from evo.engine.steps import Step
 from evo.engine.work import Work
@@ -31,6 +32,7 @@ class Worker:
         savers: Executor | None = None,
     ) -> None:
         """`heartbeat` is called at each sign of progress."""
+        keep_freed_memory()
         self._writer, self._device, self._heartbeat = writer, device, heartbeat
         self.checkpoints = Checkpoints(writer, savers)
         self._instances = Instances(writer, device, heartbeat)

@@ -7,9 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evo.organisms.attention import padded
 from evo.organisms.microgpt.kernel import Sequences
 from evo.organisms.microgpt.model import CONTEXT, PADDING
+
+_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,14 @@ class Prefixes:
 
 def batches_of(sequences: Sequences, most: int) -> list[Prefixes]:
     """Those with a common start stay together, unless their padded lengths differ."""
-    spans = np.array([padded(count) for count in (sequences[:, 1:] != PADDING).sum(1).tolist()])
-    order = np.lexsort(sequences.T[::-1])
-    return [
-        _prefixes(sequences, rows, span)
-        for span in np.unique(spans[spans > 0])
-        if len(alike := order[spans[order] == span])
-        for rows in np.array_split(alike, -(-len(alike) // most))
-    ]
+    spans = -(-(sequences[:, 1:] != PADDING).sum(1) // _LANES) * _LANES
+    order, batches = np.lexsort(sequences.T[::-1]), []
+    for span in np.unique(spans[spans > 0]):
+        alike = order[spans[order] == span]
+        batches += [
+            _prefixes(sequences, rows, span) for rows in np.array_split(alike, -(-len(alike) // most))
+        ]
+    return batches
 
 
 def _prefixes(sequences: Sequences, rows: NDArray[np.intp], places: int) -> Prefixes:

@@ -1,4 +1,4 @@
-"""The native kernel as it is compiled for ARM, run under qemu-user."""
+"""The native kernel for other processors: ARM under qemu-user, and 16 lanes on AVX2."""
 
 import ctypes
 import re
@@ -13,6 +13,7 @@ from evo.organisms.microgpt.model import CONTEXT
 from tests import support
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+INCLUDE = f"-I{Path(native.__file__).with_name('c')}"
 
 
 def flags():
@@ -21,10 +22,18 @@ def flags():
 
 def compiled(folder):
     support.need(shutil.which(COMPILER) and shutil.which(EMULATOR), f"it needs {COMPILER} and {EMULATOR}")
-    include = f"-I{Path(native.__file__).with_name('c')}"
     source = Path(__file__).with_name("piped.c")
-    subprocess.run([COMPILER, *flags(), include, "-static", source, "-lm", "-o", folder / "arm"], check=True)
+    subprocess.run([COMPILER, *flags(), INCLUDE, "-static", source, "-lm", "-o", folder / "arm"], check=True)
     return folder / "arm"
+
+
+def in_halves(folder):
+    support.need(native.library() and native.library().most_lanes() > 4, "it needs the kernel for AVX2")
+    source, built = Path(__file__).with_name("halves.c"), folder / "halves.so"
+    subprocess.run(
+        ["gcc", *flags(), INCLUDE, "-Wno-psabi", "-shared", "-fPIC", source, "-lm", "-o", built], check=True
+    )
+    return ctypes.CDLL(built)
 
 
 class ArmKernel(native.NativeKernel):

@@ -275,3 +275,11 @@ def test_sixteen_lanes_give_the_bits_of_eight(shape, adam):
     support.need(native.library(), "the native kernel was not built")
     found = [all_bits(native.NativeKernel(native.library(), lambda: None, n), shape, adam) for n in (8, 16)]
     assert found[0] == found[1]
+
+
+@pytest.mark.slow
+def test_the_code_for_sixteen_lanes_gives_those_bits_without_avx512_too(tmp_path):
+    libraries = emulated.in_halves(tmp_path), native.library()
+    for shape, adam in itertools.product(SHAPES, (Optimizer(), Optimizer(clip_norm=0.3, weight_decay=0.1))):
+        wide, usual = (all_bits(native.NativeKernel(built, lambda: None), shape, adam) for built in libraries)
+        assert wide == usual
