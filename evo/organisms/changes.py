@@ -5,7 +5,7 @@ import random
 import types
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,34 +14,28 @@ from pydantic import BaseModel
 
 Marks = list[tuple[object, object]]
 """Values, each with what shows its usual changes in place."""
+Version = Callable[[Any], object]
 
 _SIMPLE = {type(None), bool, int, float, str}
 _OPAQUE = (type, types.FunctionType, types.MethodType, types.ModuleType, BaseModel)
 _MOST_ENTRIES = 64
 """Of a list or a dict whose entries are looked at."""
-_VERSIONS: dict[tuple[type, ...], Callable[[Any], object]] = {
+_VERSIONS: dict[tuple[type, ...], Version] = {
     (torch.Tensor,): lambda tensor: None if tensor.is_inference() else tensor._version,
     (torch.Generator,): lambda generator: generator.get_state().numpy().tobytes(),
     (np.random.Generator, np.random.RandomState, random.Random): pickle.dumps,
     (list, dict, set): len,
 }
-
-
-class _Kind(NamedTuple):
-    """What follows from a value's type alone."""
-
-    version: Callable[[Any], object] | None
-    is_opaque: bool
-    fixed: frozenset[str]
-
-
-_KINDS: WeakKeyDictionary[type, _Kind] = WeakKeyDictionary()
-"""Weak, as torch makes a class for each parametrized module, which holds that module."""
+_KINDS: WeakKeyDictionary[type, tuple[Version | None, bool]] = WeakKeyDictionary()
+_FIXED: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
+"""Both are weak, as torch makes a class for each parametrized module, which holds that module."""
 
 
 def marks_of(owner: object, depth: int = 0) -> Marks:
     """Of its attributes, and so many levels into them. Cached properties never change, and are left out."""
-    fixed = _kind(type(owner)).fixed
+    kind: type = type(owner)
+    if (fixed := _FIXED.get(kind)) is None:
+        fixed = _FIXED[kind] = _fixed_names(kind)
     return _marks([value for name, value in vars(owner).items() if name not in fixed], depth)
 
 
@@ -57,7 +51,7 @@ def _marks(values: Iterable[object], depth: int) -> Marks:
         if type(value) in _SIMPLE:
             found.append((value, None))
             continue
-        version, is_opaque, _ = _kind(type(value))
+        version, is_opaque = _kind(value.__class__)  # Unlike `type`, it sees through a proxy.
         found.append((value, version and version(value)))
         if not depth or is_opaque:
             continue
@@ -68,11 +62,11 @@ def _marks(values: Iterable[object], depth: int) -> Marks:
     return found
 
 
-def _kind(own: type) -> _Kind:
+def _kind(own: type) -> tuple[Version | None, bool]:
+    """What gives the version of such a value, and whether it is opaque."""
     if (kind := _KINDS.get(own)) is None:
         version = next((version for bases, version in _VERSIONS.items() if issubclass(own, bases)), None)
-        is_opaque = issubclass(own, _OPAQUE)
-        kind = _KINDS[own] = _Kind(version, is_opaque, frozenset() if is_opaque else _fixed_names(own))
+        kind = _KINDS[own] = version, issubclass(own, _OPAQUE)
     return kind
 
 

@@ -10,7 +10,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from evo.errors import Fenced, RunFailed, WorkerFault, is_mount_fault
@@ -122,15 +122,13 @@ def write_failure(target: Path, error: Exception) -> RunFailed:
 def _write_together(files: Iterable[tuple[str, bytes]]) -> None:
     """Each stays open until it is synced, as every call costs the training a turn at the interpreter."""
     descriptors = []
-    try:
+    with ExitStack() as closing:
         for path, contents in files:
-            descriptors.append(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
-            _begin_writing(descriptors[-1], contents)
+            descriptors.append(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+            closing.callback(os.close, descriptor)
+            _begin_writing(descriptor, contents)
         for descriptor in descriptors:
             os.fsync(descriptor)
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
 
 
 def _begin_writing(descriptor: int, contents: bytes) -> None:

@@ -31,7 +31,8 @@ def gradients_of(weights: Sequence[Tensor], heads: int, sequences: Tensor, activ
         x, parts = perceptron.output, [*parts, attention, perceptron]
 
     counted = (sequences[:, None, 1:] != PADDING).to(x.dtype)
-    errors = torch.bmm(head.mT, x).softmax(1).sub_(targets).mul_(counted / counted.sum(2, keepdim=True))
+    shares = counted / counted.sum(2, keepdim=True).clamp(min=1)
+    errors = torch.bmm(head.mT, x).softmax(1).sub_(targets).mul_(shares)
     dense, of_routers, slope = [torch.bmm(x, errors.mT)], list[Tensor](), torch.bmm(head, errors)
     for part in reversed(parts):
         own = part.backward(slope)

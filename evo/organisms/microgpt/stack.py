@@ -20,6 +20,8 @@ from evo.rules import LATEST, RULES, Rules
 
 # Sequences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.
 _BATCH = {"cpu": 48, "cuda": 4096}
+_MOST_STACKED = 2**18
+"""Parameters. On a CPU, a larger model gains nothing by a stack."""
 
 
 class TorchKernel:
@@ -36,6 +38,21 @@ class TorchKernel:
         self._is_lean = device.type == "cpu" and rules.lean_torch_kernel
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
+        """Threads share out a stack by its size, which changes the rounding. So they get lone lives only."""
+        if not self._is_lean:
+            self._train_stack(lives, adam, draw)
+        elif sum(weight.numel() for weight in lives[0].model.weights) > _MOST_STACKED:
+            for life in lives:
+                self._train_stack([life], adam, draw)
+        else:
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            try:
+                self._train_stack(lives, adam, draw)
+            finally:
+                torch.set_num_threads(threads)
+
+    def _train_stack(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
         if (spare := self._rows - len(lives)) > 0:
             lives = [*lives, *[copy.deepcopy(lives[0])] * spare]
         stack = Stack(lives, adam)

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import evo
 from evo.engine import worker
+from evo.organisms.changes import is_same, marks_of
 from evo.organisms.seeding import seed_globals_with
 from evo.organisms.stacking import recording
 from evo.organisms.stacking.repeating import Repeater, Trust
@@ -240,6 +241,15 @@ def test_a_change_between_steps_and_a_cache_are_recorded_anew():
 
     expected = trained(build, records=False, between=between)[0]
     assert trained(build, records=True, trust=Trust(STEPS), between=between) == (expected, [0, 1, 5], None)
+
+
+def test_a_change_is_seen_through_a_proxy():
+    tensor = torch.zeros(2)
+    owner = types.SimpleNamespace(seen=weakref.proxy(tensor))
+    before = marks_of(owner)
+    assert is_same(before, marks_of(owner))
+    tensor += 1
+    assert not is_same(before, marks_of(owner))
 
 
 def test_a_longer_birth_is_compared_again():

@@ -61,7 +61,7 @@ def test_named_bytes_are_written_listed_read_and_deleted(store):
 
 
 def test_small_files_are_created_together(store):
-    files = {f"new/{number % 2}/{number}": bytes([number]) * number * 999 for number in range(20)}
+    files = {f"new/{number % 2}/{number}": bytes([number]) * number * 999 for number in range(70)}
     store.writer(1).create_all(files)
     assert {name: read(store, name) for name in files} == files
     assert not [name for name in store.sizes("writers") if "scratch" in name]

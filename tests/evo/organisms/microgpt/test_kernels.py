@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from evo.config import Optimizer
+from evo.engine.devices import reproducible
 from evo.organisms.interface import Life
 from evo.organisms.microgpt import native
 from evo.organisms.microgpt.model import CONTEXT, PADDING, MicroGPT
@@ -124,9 +125,11 @@ def test_attention_whose_odds_overflow_or_underflow(kernel, sign):
         np.testing.assert_allclose(losses[: len(expected)], expected, rtol=1e-4)
 
 
-def test_a_sequence_of_one_token_has_no_loss(kernel):
-    losses = kernel.losses(new_model(), sequences_of([0, 3]))
-    assert (losses != 0).sum(1).tolist() == [0, 3]
+def test_a_sequence_of_one_token_has_no_loss_and_no_gradient(kernel):
+    life = new_life([0.01])
+    assert (kernel.losses(life.model, sequences_of([0, 3])) != 0).sum(1).tolist() == [0, 3]
+    kernel.train([life], Optimizer(inherit=True), lambda *_: sequences_of([0]))
+    assert not life.optimizer_state["exp_avg"].any()
 
 
 def test_the_loss_of_a_token_whose_probability_underflows(kernel):
@@ -186,6 +189,18 @@ def test_an_individual_has_the_same_bits_in_any_stack(kernel, shape):
     assert len(set(together)) == 20
     for seeds in ([4], [19, 0], [5, 6, 7], range(18, 4, -2)):
         assert trained(seeds) == [together[seed] for seed in seeds]
+
+
+@pytest.mark.parametrize("make_kernel", ["torch"], indirect=True)
+@pytest.mark.parametrize("threads", [3, 4])
+@pytest.mark.parametrize("shape", [PAPER, SHAPES[3], (27, 160, 1, 4)])
+def test_nor_does_its_stack_matter_on_several_threads(kernel, shape, threads):
+    together, alone = ([new_life([0.01] * 2, seed, shape) for seed in range(size)] for size in (5, 1))
+    with reproducible(torch.device("cpu"), threads):
+        for lives in (together, alone):
+            kernel.train(lives, Optimizer(), draw)
+        assert torch.get_num_threads() == threads
+    assert bits(together[0]) == bits(alone[0]) != bits(new_life([], 0, shape))
 
 
 def test_stand_ins_that_fill_a_stack_change_nothing():
