@@ -36,12 +36,11 @@ def test_kills_while_training_is_a_generation_ahead(cluster, subject, workers, k
         run.until(lambda: len(run.lineage_actors()) == workers)
         for mark in run.switches.glob("writing-*"):
             mark.unlink()
+        (register := run.switches / "register").unlink(missing_ok=True)
         run.switch("hold-writes")
-        (run.switches / "register").write_text("")
         mark = run.until(lambda: next(run.switches.glob("writing-*"), None))
-        # Training goes on meanwhile.
-        steps = len((run.switches / "register").read_text().split())
-        run.until(lambda: len((run.switches / "register").read_text().split()) >= steps + 4)
+        # Training goes on meanwhile. The first held write opens the register, so no step is missed.
+        run.until(lambda: len(register.read_text().split()) >= 4)
         return int(mark.name.removeprefix("writing-"))
 
     for number in (signal.SIGKILL, signal.SIGSTOP) if workers > 1 else (signal.SIGKILL,):

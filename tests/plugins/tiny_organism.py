@@ -34,7 +34,8 @@ class Tiny(evo.Organism):
 
             def gated(writer, files):
                 while self.switched("hold-writes"):
-                    (Path(self.settings.switches) / f"writing-{os.getpid()}").touch()
+                    for name in ("register", f"writing-{os.getpid()}"):
+                        (Path(self.settings.switches) / name).touch()
                     time.sleep(0.02)
                 write(writer, files)
 
