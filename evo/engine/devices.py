@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ecology import InputError
 from evo.config import Resources
+from evo.organisms.threads import on_threads
 
 _NO_KERNEL = r"(.+?) does not have a deterministic implementation"
 _NOT_REPRODUCIBLE = (
@@ -52,16 +53,18 @@ def reproducible(device: torch.device, threads: int, deterministic: bool = True)
     Without `deterministic`, a GPU may use its fastest kernels.
     """
     on_gpu = device.type == "cuda"
-    before = torch.get_num_threads(), random.getstate(), np.random.get_state()
-    torch.set_num_threads(threads)
+    before = random.getstate(), np.random.get_state()
     try:
         kernels = deterministic_kernels() if on_gpu and deterministic else nullcontext()
-        with torch.random.fork_rng([device] if on_gpu else [], device_type=device.type), kernels:
+        with (
+            on_threads(threads),
+            torch.random.fork_rng([device] if on_gpu else [], device_type=device.type),
+            kernels,
+        ):
             yield
     finally:
-        torch.set_num_threads(before[0])
-        random.setstate(before[1])
-        np.random.set_state(before[2])
+        random.setstate(before[0])
+        np.random.set_state(before[1])
 
 
 @contextmanager

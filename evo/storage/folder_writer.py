@@ -39,7 +39,7 @@ class FolderWriter:
             self._move(scratch, target)
 
     def create_all(self, files: Mapping[str, bytes]) -> None:
-        """All are on their way to the disk before the first is synced, so that they share one wait for it."""
+        """Several are on their way to the disk before the first is synced, and so share one wait for it."""
         # As text, since making a Path takes as long as writing a small file.
         targets = [f"{self._root}/{name}" for name in files]
         with self._scratch(Path(targets[0])) as scratch:

@@ -16,6 +16,7 @@ from evo.organisms.microgpt import scoring
 from evo.organisms.microgpt.gradients import gradients_of
 from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import PADDING, MicroGPT, logits, token_losses
+from evo.organisms.threads import on_threads
 from evo.rules import LATEST, RULES, Rules
 
 # Sequences per evaluation batch. On a CPU, larger ones outgrow the cache and are slower.
@@ -45,12 +46,8 @@ class TorchKernel:
             for life in lives:
                 self._train_stack([life], adam, draw)
         else:
-            threads = torch.get_num_threads()
-            torch.set_num_threads(1)
-            try:
+            with on_threads(1):
                 self._train_stack(lives, adam, draw)
-            finally:
-                torch.set_num_threads(threads)
 
     def _train_stack(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
         if (spare := self._rows - len(lives)) > 0:
