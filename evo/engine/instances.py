@@ -22,8 +22,10 @@ _MOST_ENTRIES = 10_000
 
 
 class Instances:
-    def __init__(self, writer: Writer, device: torch.device, heartbeat: Callable[[], None]) -> None:
-        self._writer, self._device, self._heartbeat = writer, device, heartbeat
+    def __init__(
+        self, writer: Writer, device: torch.device, heartbeat: Callable[[], None], cores: int
+    ) -> None:
+        self._writer, self._device, self._heartbeat, self._cores = writer, device, heartbeat, cores
         self._warned = False
         self._frozen = FrozenTensors(writer, device)
         self._open(writer.run.record.settings)
@@ -55,6 +57,7 @@ class Instances:
         self.merge = merging.method_of(settings.config.reproduction, code)
         self._organism = give_functions(open_organism(self._writer.run, self._device, settings), [code])
         self._organism.heartbeat = self._heartbeat
+        self._organism._evo_cores = max(self._cores, settings.config.resources.threads)
         self.builder = Builder(self._organism, settings.rules, self._frozen)
         self._settings = settings
         self._checksums = self._data_checksums()

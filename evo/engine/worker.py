@@ -30,12 +30,13 @@ class Worker:
         device: torch.device,
         heartbeat: Callable[[], None],
         savers: Executor | None = None,
+        cores: int = 1,
     ) -> None:
-        """`heartbeat` is called at each sign of progress."""
+        """`heartbeat` is called at each sign of progress. `cores` counts if above `resources.threads`."""
         keep_freed_memory()
         self._writer, self._device, self._heartbeat = writer, device, heartbeat
         self.checkpoints = Checkpoints(writer, savers)
-        self._instances = Instances(writer, device, heartbeat)
+        self._instances = Instances(writer, device, heartbeat, cores)
 
     def develop(self, batch: Batch, borrow: Borrow = lambda ticket: None) -> list[Outcome]:
         """An outcome for each birth, in order.

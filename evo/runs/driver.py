@@ -8,6 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from evo.engine.devices import choose_device
 from evo.engine.local import LocalWorkers
 from evo.engine.loop import Loop, recover
@@ -189,7 +191,7 @@ def in_process(start: Start) -> bool:
     lease = start.lease
     device = choose_device(lease.run.config.resources)
     note_device(lease, device.type)
-    worker = Worker(lease.writer, device, lease.raise_if_stop_requested)
+    worker = Worker(lease.writer, device, lease.raise_if_stop_requested, cores=torch.get_num_threads())
     with closing(worker.checkpoints), Stopper(lease) as stopper, _collecting_seldom():
         return Loop(lease.writer, LocalWorkers(lease.run, worker, stopper.birth)).run(
             start.deadline, start.catch_up

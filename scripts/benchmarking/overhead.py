@@ -47,17 +47,20 @@ def release(bench: Bench) -> Iterator[str]:
         return
     sides = {checkout.RELEASE: checkout.unpacked(bench.folder / "release"), "today": ROOT}
 
-    def seconds(code: Path, preset: str, overrides: str) -> float:
+    def seconds(code: Path, preset: str, overrides: str, cores: int) -> float:
         script = Path(__file__).with_name("apart.py")
-        return float(_output([sys.executable, "-P", script, preset, bench.new_folder(), overrides], code))
+        return float(
+            _output([sys.executable, "-P", script, preset, bench.new_folder(), overrides], code, cores)
+        )
 
     cases = (
-        ("Trivial individual at K = 300", "", _TRIVIAL, 300, 2),
-        ("Generation, in process", "quickstart", SETTINGS, 1, 1.5),
+        ("Trivial individual at K = 300", "", _TRIVIAL, 300, CORES, 2),
+        ("Generation, in process", "quickstart", SETTINGS, 1, CORES, 1.5),
+        ("… with OMP_NUM_THREADS=1", "quickstart", SETTINGS, 1, 1, None),
     )
-    for name, preset, settings, parts, target in cases:
+    for name, preset, settings, parts, cores, target in cases:
         overrides = json.dumps(settings | {"generations": 2 + bench.scaled(10)})
-        jobs = {side: partial(seconds, code, preset, overrides) for side, code in sides.items()}
+        jobs = {side: partial(seconds, code, preset, overrides, cores) for side, code in sides.items()}
         then, now = (taken / parts for taken in medians(jobs, bench.scaled(3)).values())
         yield row(f"{name}: {', '.join(sides)}", f"{duration(then)}, {duration(now)}")
         yield ratio(f"{checkout.RELEASE} ÷ today", then / now, at_least=target)
@@ -145,8 +148,9 @@ def startup(bench: Bench) -> Iterator[str]:
         yield row(name, duration(float(np.median(taken))))
 
 
-def _output(command: list[str | Path], code: Path = ROOT) -> str:
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(code)}, capture_output=True, text=True)
+def _output(command: list[str | Path], code: Path = ROOT, cores: int = 1) -> str:
+    environment = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": str(cores)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
     return done.stdout

@@ -1,10 +1,11 @@
-"""microgpt on a CPU in C (see c/kernel.h), one individual at a time."""
+"""microgpt on a CPU in C (see c/kernel.h). Cores share out individuals or sequences, which changes no bit."""
 
 import ctypes
 import importlib.util
+import math
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_double, c_int, c_int32, c_void_p
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -13,12 +14,15 @@ from numpy.typing import NDArray
 from evo.config import Optimizer
 from evo.organisms.adamw import decay_of
 from evo.organisms.interface import Life
+from evo.organisms.microgpt.cores import Chain, Cores
 from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
 from evo.rules import LATEST, RULES, Rules
 
 # Parameters times sequences in one call. A heartbeat follows each, so about every tenth of a second.
 _WORK = 2**25
+# The least that is worth waking another core for.
+_SHARE = 2**19
 _VARIANTS = {4: "portable", 8: "avx2", 16: "avx512"}
 
 
@@ -50,71 +54,84 @@ class NativeKernel:
         heartbeat: Callable[[], None],
         most_lanes: int = 16,
         rules: Rules = RULES[LATEST],
+        cores: int = 1,
     ) -> None:
-        self._library, self._heartbeat = loaded, heartbeat
+        self._library, self._cores = loaded, Cores(cores, heartbeat)
         lanes = min(loaded.most_lanes(), most_lanes)
         self._variant = _VARIANTS[lanes] if rules.pins_rounding or lanes == 4 else "avx2_unpinned"
         self._losses = "losses" if rules.pins_rounding else "lone_losses"
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
-        for life in lives:
-            model, state = _Bound(life.model), life.optimizer_state
-            first, second = (state[name] if state else torch.zeros(model.size) for name in MOMENTS)
-            _check_floats([first, second], [(model.size,)] * 2)
-            decay = decay_of(adam, life.traits)
-            settings = (*adam.betas, adam.eps, decay, adam.clip_norm or 0)
-            optimizer = _Adam(*settings, float(state.get("step", 0)), first.data_ptr(), second.data_ptr())
-            for sequences, rates in batches(life, draw):
-                self._call("train", model, sequences, np.ascontiguousarray(rates), ctypes.byref(optimizer))
-            if adam.inherit:
-                life.optimizer_state = dict(zip(MOMENTS, (first, second), strict=True))
-                life.optimizer_state["step"] = torch.tensor(optimizer.steps)
+        self._cores.run([self._training(life, adam, draw) for life in lives])
 
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         rows = np.ascontiguousarray(sequences).reshape(-1, sequences.shape[-1])
         # Neighbours then share their start, which is computed once.
         order = rows.view(f"V{rows[0].nbytes}").ravel().argsort()
         losses = np.zeros((len(rows), rows.shape[1] - 1))
-        self._call(self._losses, _Bound(model), rows[order], losses)
+        self._fill(self._losses, _Bound(model), rows[order], losses)
         return losses[order.argsort()].reshape(*sequences.shape[:-1], -1)
 
     def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
         bound = _Bound(model)
         predictions = np.zeros((len(sequences), sequences.shape[1] - 1, bound.vocabulary), np.float32)
-        self._call("predictions", bound, sequences, predictions)
+        self._fill("predictions", bound, sequences, predictions)
         return predictions
 
-    def _call(
+    def _training(self, life: Life, adam: Optimizer, draw: Draw) -> Chain:
+        model, state = _Bound(life.model), life.optimizer_state
+        first, second = (state[name] if state else torch.zeros(model.size) for name in MOMENTS)
+        _check_floats([first, second], [(model.size,)] * 2)
+        settings = (*adam.betas, adam.eps, decay_of(adam, life.traits), adam.clip_norm or 0)
+        optimizer = _Adam(*settings, float(state.get("step", 0)), first.data_ptr(), second.data_ptr())
+        optimizer.held = first, second
+        for sequences, rates in batches(life, draw):
+            yield from self._calls(
+                "train", model, sequences, np.ascontiguousarray(rates), ctypes.byref(optimizer)
+            )
+        if adam.inherit:
+            life.optimizer_state = dict(zip(MOMENTS, (first, second), strict=True))
+            life.optimizer_state["step"] = torch.tensor(optimizer.steps)
+
+    def _fill(self, name: str, model: "_Bound", sequences: Sequences, rows: NDArray[np.floating]) -> None:
+        shares = max(min(self._cores.count, len(rows), len(rows) * model.size // _SHARE), 1)
+        parts = _blocks(len(rows), math.ceil(len(rows) / shares))
+        self._cores.run([self._calls(name, model, sequences[part], rows[part]) for part in parts])
+
+    def _calls(
         self, name: str, model: "_Bound", sequences: Sequences, rows: NDArray[np.floating], *more: object
-    ) -> None:
+    ) -> Chain:
         """`rows` has one for each sequence, which the function reads or fills."""
         function = getattr(self._library, f"{self._variant}_{name}")
         function.restype = c_bool
         tokens = np.ascontiguousarray(sequences, np.int8)
         if tokens.shape[1] > CONTEXT + 1 or tokens.max() >= model.vocabulary or tokens[:, 0].min() < 0:
             raise ValueError("the sequences do not fit the model's context and vocabulary")
-        for block in model.blocks(len(tokens)):
+
+        def call(block: slice) -> None:
             part, own = tokens[block], rows[block]
             given = (c_void_p(part.ctypes.data), *map(c_int, part.shape), c_void_p(own.ctypes.data))
             if not function(ctypes.byref(model.structure), *given, *more):
                 raise MemoryError("microgpt's native kernel could not allocate its workspace")
-            self._heartbeat()
+
+        return (partial(call, block) for block in _blocks(len(tokens), _WORK // model.size))
 
 
 class _Bound:
     """A model's own tensors, as C sees them."""
 
     def __init__(self, model: MicroGPT) -> None:
-        weights = model.weights
+        self._held = weights = model.weights
         _check_floats(weights, list(model.shapes.values()))
         self.vocabulary, width = weights[0].shape
         self.size = sum(weight.numel() for weight in weights)
         pointers = (c_void_p * len(weights))(*(weight.data_ptr() for weight in weights))
         self.structure = _Model(self.vocabulary, width, model.layers, model.heads, pointers)
 
-    def blocks(self, sequences: int) -> Iterator[slice]:
-        size = max(_WORK // self.size, 1)
-        return (slice(first, first + size) for first in range(0, sequences, size))
+
+def _blocks(count: int, size: int) -> Iterator[slice]:
+    size = max(size, 1)
+    return (slice(first, first + size) for first in range(0, count, size))
 
 
 def _check_floats(tensors: Sequence[torch.Tensor], shapes: Sequence[tuple[int, ...]]) -> None:

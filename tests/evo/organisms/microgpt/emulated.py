@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from evo.organisms.microgpt import native
+from evo.organisms.microgpt.cores import Cores
 from evo.organisms.microgpt.model import CONTEXT
 from tests import support
 
@@ -38,7 +39,10 @@ def in_halves(folder):
 
 class ArmKernel(native.NativeKernel):
     def __init__(self, program):
-        self._program, self._losses = program, "losses"
+        self._program, self._losses, self._cores = program, "losses", Cores(1, lambda: None)
+
+    def _calls(self, *arguments):
+        yield lambda: self._call(*arguments)
 
     def _call(self, name, model, sequences, rows, *more):
         given, tokens = model.structure, np.ascontiguousarray(sequences, np.int8)

@@ -268,6 +268,21 @@ def all_bits(kernel, shape, adam):
     return [bits(life), *(answer.tobytes() for answer in answers)]
 
 
+@pytest.mark.parametrize("version", RULES)
+def test_the_bits_do_not_depend_on_the_cores(version, monkeypatch):
+    support.need(native.library(), "the native kernel was not built")
+    monkeypatch.setattr(native, "_WORK", 9 * 27_328)
+    sequences, found = related_sequences(101), []
+    for cores in (1, 2, 3, 200):
+        kernel = native.NativeKernel(native.library(), lambda: None, rules=RULES[version], cores=cores)
+        lives = [new_life([0.01] * (5 + 4 * seed), seed) for seed in range(5)]
+        kernel.train(lives, Optimizer(inherit=True), draw)
+        answers = kernel.losses(lives[0].model, sequences), kernel.predictions(lives[0].model, sequences)
+        states = [tensor.numpy() for life in lives for tensor in life.optimizer_state.values()]
+        found.append([*map(bits, lives), *(array.tobytes() for array in (*answers, *states))])
+    assert found[1:] == found[:1] * 3
+
+
 @pytest.mark.slow
 def test_the_bits_do_not_depend_on_which_sums_gcc_likes_to_fuse(tmp_path):
     """The parameter is the default of GCC 14. Only a run of 0.1 follows it, as it did in that version."""

@@ -10,6 +10,8 @@ from evo.corpora import code, prose
 from evo.errors import RunFailed
 from evo.organisms.loading import open_organism
 from evo.organisms.microgpt import native
+from evo.organisms.microgpt.cores import Cores
+from evo.organisms.threads import on_threads
 from evo.storage.run import StoredRun
 from tests import support
 from tests.evo.corpora.sources import program
@@ -169,6 +171,22 @@ def test_a_fork_may_change_the_kernel_and_then_differs_only_by_rounding(create, 
     for ours, theirs in list(zip(support.genealogy(run), support.genealogy(fork), strict=True))[3:]:
         assert ours["risk"] == pytest.approx(theirs["risk"], abs=1e-4)
         assert ours["weights_sha256"] != theirs["weights_sha256"]
+
+
+def test_a_run_in_process_takes_torchs_cores_and_keeps_its_bits(create, with_native, monkeypatch):
+    counts, found = [], []
+    monkeypatch.setattr(native, "Cores", lambda count, beat: counts.append(count) or Cores(count, beat))
+    for cores, threads in ((1, 1), (3, 1), (1, 2)):
+        overrides = {
+            "development.sampled_share": 0.5,
+            "evaluation.sequences": 30,
+            "resources.threads": threads,
+        }
+        run = create(name=f"{cores}-{threads}", **overrides)
+        with on_threads(cores):
+            evo.evolve(run)
+        found.append((counts[-1], support.genealogy(run)))
+    assert found == [(count, found[0][1]) for count in (1, 3, 2)]
 
 
 def test_without_the_native_kernel_nothing_falls_back_silently(create, monkeypatch, with_native):
