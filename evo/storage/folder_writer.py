@@ -10,7 +10,8 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 
 from evo.errors import Fenced, RunFailed, WorkerFault, is_mount_fault
@@ -122,13 +123,16 @@ def write_failure(target: Path, error: Exception) -> RunFailed:
 def _write_together(files: Iterable[tuple[str, bytes]]) -> None:
     """Each stays open until it is synced, as every call costs the training a turn at the interpreter."""
     descriptors = []
-    with ExitStack() as closing:
+    try:
         for path, contents in files:
             descriptors.append(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
-            closing.callback(os.close, descriptor)
             _begin_writing(descriptor, contents)
         for descriptor in descriptors:
             os.fsync(descriptor)
+    finally:
+        for _, run in groupby(enumerate(descriptors), lambda pair: pair[1] - pair[0]):
+            adjacent = [descriptor for _, descriptor in run]
+            os.closerange(adjacent[0], adjacent[-1] + 1)
 
 
 def _begin_writing(descriptor: int, contents: bytes) -> None:
