@@ -106,7 +106,15 @@ def _timed(
 def _pool(jobs: int, remote: bool) -> Executor:
     if remote:
         return ThreadPoolExecutor(jobs)
-    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_follow_parent)
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _begin_job, (jobs,))
+
+
+def _begin_job(jobs: int) -> None:
+    """A run without Ray takes as many cores as torch would, so the jobs divide those."""
+    _follow_parent()
+    import torch  # Here, as the parent may do without it.
+
+    torch.set_num_threads(max(torch.get_num_threads() // jobs, 1))
 
 
 def _follow_parent() -> None:

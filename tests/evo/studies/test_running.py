@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+import torch
 
 import evo
 from evo.storage.run import StoredRun
@@ -92,6 +93,20 @@ def test_runs_side_by_side_share_one_ray(tmp_path):
     nodes = [re.findall(r"\(node (\w+)", (run / "events.log").read_text()) for run in runs]
     assert nodes[0] == nodes[1] and len(nodes[0]) == 1
     check_equal_to_single_runs(runs, tmp_path)
+
+
+def note_cores(run):
+    (run / "cores").write_text(str(torch.get_num_threads()))
+    return "finished"
+
+
+@pytest.mark.slow
+def test_processes_side_by_side_divide_the_cores(tmp_path, monkeypatch):
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.setenv(name, "2")
+    runs = evo.create_study(support.tiny(), tmp_path / "study", seeds=2)
+    evolve_all(runs, note_cores, lambda ended: None, jobs=2)
+    assert [(run / "cores").read_text() for run in runs] == ["1", "1"]
 
 
 def test_a_failing_run_does_not_hold_up_the_others(tmp_path):
