@@ -56,3 +56,37 @@ def test_a_heartbeat_that_raises_ends_all_chains():
     with pytest.raises(StopRequested):
         Cores(2, stop).run([iter([partial(made.append, name)] * 3) for name in range(4)])
     assert sorted(made) == [0, 1]
+
+
+def test_kernel_after_kernel_adds_no_threads():
+    meeting, seen = threading.Barrier(2, timeout=60), set()
+
+    def call():
+        meeting.wait()
+        seen.add(threading.current_thread())
+
+    for cores in [Cores(2, lambda: None) for _ in range(10)]:
+        cores.run([iter([call]), iter([call])])
+    assert len(seen) == 2
+
+
+def test_an_interrupt_drops_the_calls_that_have_not_begun():
+    meeting, made = threading.Barrier(2, timeout=60), []
+    cores = Cores(2, lambda: None)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def occupy():
+        meeting.wait()
+        meeting.wait()
+
+    def meanwhile():
+        meeting.wait()
+        with pytest.raises(KeyboardInterrupt):
+            cores.run([iter([interrupt]), iter([partial(made.append, "late")])])
+        meeting.wait()
+
+    cores.run([iter([meanwhile]), iter([occupy])])
+    cores.run([iter([meeting.wait]), iter([meeting.wait])])
+    assert not made
