@@ -57,7 +57,7 @@ class Instances:
         self.merge = merging.method_of(settings.config.reproduction, code)
         self._organism = give_functions(open_organism(self._writer.run, self._device, settings), [code])
         self._organism.heartbeat = self._heartbeat
-        self._organism._evo_cores = max(self._cores, settings.config.resources.threads)
+        self._organism._evo_cores = self._cores
         self.builder = Builder(self._organism, settings.rules, self._frozen)
         self._settings = settings
         self._checksums = self._data_checksums()

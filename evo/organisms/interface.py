@@ -77,7 +77,7 @@ class Organism:
     # Prefixed, as all plain names are the subclass's to choose. A stored run sets its own.
     _evo_rules: Rules = RULES[LATEST]
     _evo_cores: int = 1
-    """How many its worker may use, for work whose bits do not depend on that."""
+    """For work whose bits do not depend on it: how many its worker may use, if above `resources.threads`."""
     _evo_prepared: tuple[str, ...] = ()
     """The attributes that come from `prepare`."""
     _evo_learns_from_samples: ClassVar[bool] = False

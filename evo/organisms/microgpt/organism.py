@@ -105,7 +105,8 @@ class MicroGPTOrganism(Distilling):
             rows = 1 if self.device.type == "cpu" else self.stack_size
             return TorchKernel(self.device, heartbeat, rows, rules=self._evo_rules)
         if library := native.library():
-            return native.NativeKernel(library, heartbeat, rules=self._evo_rules, cores=self._evo_cores)
+            cores = max(self._evo_cores, self.config.resources.threads)
+            return native.NativeKernel(library, heartbeat, rules=self._evo_rules, cores=cores)
         raise RunFailed(_NO_NATIVE.format(host=socket.gethostname()))
 
     @cached_property

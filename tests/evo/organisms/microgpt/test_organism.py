@@ -189,6 +189,14 @@ def test_a_run_in_process_takes_torchs_cores_and_keeps_its_bits(create, with_nat
     assert found == [(count, found[0][1]) for count in (1, 3, 2)]
 
 
+def test_an_evaluation_takes_the_threads_that_it_is_given(create, with_native, monkeypatch):
+    run, counts = create(), []
+    evo.evolve(run)
+    monkeypatch.setattr(native, "Cores", lambda count, beat: counts.append(count) or Cores(count, beat))
+    support.in_process("evaluate", run, "--set", "resources.threads=3")
+    assert set(counts) == {3}
+
+
 def test_without_the_native_kernel_nothing_falls_back_silently(create, monkeypatch, with_native):
     made_elsewhere = create(name="native")
     monkeypatch.setattr(native, "library", lambda: None)
