@@ -21,7 +21,7 @@ from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.runs.advice import config_warnings
 from evo.runs.amending import set_total, with_total
-from evo.runs.observing import Observers, OnGeneration
+from evo.runs.observing import Observers, OnGeneration, Watch
 from evo.runs.output import forgiving_output
 from evo.runs.stopping import Stopper
 from evo.runs.tracking.process import check_installed, tracking
@@ -95,7 +95,7 @@ def drive(
         with_total(run, generations)  # A refusal should leave the run's state as it is.
     state: State = "failed"
     cause = None
-    with forgiving_output(), observers.watching(path, generations) as catch_up, ExitStack() as services:
+    with forgiving_output(), observers.watching(path, generations) as watch, ExitStack() as services:
         lease = Lease(run)
         try:
             run.record = run.read_record()  # The last writer may have changed it while we waited.
@@ -113,8 +113,8 @@ def drive(
                 services.enter_context(tracking(lease, observers.track))
             if reached.early_end:
                 lease.writer.warn(_why_nothing_trains(reached))
-            start = Start(lease, began + 3600 * (run.config.stopping.hours or math.inf), catch_up)
-            state = "finished" if is_done or _go_on(start, engine) else "stopped"
+            start = Start(lease, began + 3600 * (run.config.stopping.hours or math.inf), watch.catch_up)
+            state = "finished" if is_done or _go_on(start, engine, watch) else "stopped"
         except StopRequested:
             state = "stopped"
         except KeyboardInterrupt:
@@ -138,7 +138,7 @@ def _lacks_answers(run: StoredRun, kind: type[Organism], reached: LoopState) -> 
     return bool((RunView(run.path).answers() or {}).get("id") != reached.best["id"])
 
 
-def _go_on(start: Start, engine: Engine) -> bool:
+def _go_on(start: Start, engine: Engine, watch: Watch) -> bool:
     lease, config = start.lease, start.lease.run.config
     check_resumable(lease.run)
     _note_changed_libraries(lease)
@@ -151,6 +151,7 @@ def _go_on(start: Start, engine: Engine) -> bool:
         lease.writer.warn(message)
     start.catch_up()
     if not (complete := engine(start)):
+        watch.show_progress()
         lease.writer.notice(
             f"Stopping, as another generation would pass stopping.hours = {config.stopping.hours:g}."
         )

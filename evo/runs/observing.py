@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -17,6 +17,17 @@ OnGeneration = Callable[[pa.Table], object]
 
 
 @dataclass(frozen=True)
+class Watch:
+    catch_up: Callable[[], None]
+    """Raises the run's new warnings, and passes its new generations to the callback.
+
+    The driver calls it in the caller's thread, and never within a birth, whose generators it could move.
+    """
+    show_progress: Callable[[], None]
+    """At once, so that the next notice comes after it."""
+
+
+@dataclass(frozen=True)
 class Observers:
     progress: bool = False
     on_generation: OnGeneration | None = None
@@ -24,11 +35,7 @@ class Observers:
     report: bool = False
 
     @contextmanager
-    def watching(self, path: Location, total: int | None) -> Iterator[Callable[[], None]]:
-        """A function that raises the run's new warnings, and passes its new generations to the callback.
-
-        The driver calls it in the caller's thread, and never within a birth, whose generators it could move.
-        """
+    def watching(self, path: Location, total: int | None) -> Iterator[Watch]:
         run = RunView(path)
         last, logged = run.last_generation(), run.notices()[1]
         upcoming, warned = 0 if last is None else last + 1, set()
@@ -48,11 +55,10 @@ class Observers:
                     upcoming += 1
                     self.on_generation(table)
 
-        with ExitStack() as stack:
-            if self.progress:
-                stack.enter_context(following(run, run.config.generations if total is None else total))
+        total = run.config.generations if total is None else total
+        with following(run, total) if self.progress else nullcontext(lambda: None) as show_progress:
             try:
-                yield catch_up
+                yield Watch(catch_up, show_progress)
             except RunFailed:
                 catch_up()
                 raise

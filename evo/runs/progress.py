@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
@@ -72,37 +72,40 @@ class Display:
 
 
 @contextmanager
-def following(run: RunView, total: int) -> Iterator[None]:
-    """Show the generations and the notices that reach a run folder while the block lasts."""
-    done = threading.Event()
+def following(run: RunView, total: int) -> Iterator[Callable[[], None]]:
+    """Show the generations and the notices that reach a run folder while the block lasts.
+
+    Of those that one look finds, the notices come first. It yields a function that takes a look at once.
+    """
+    done, looking = threading.Event(), threading.Lock()
     last = run.last_generation()
     upcoming = 0 if last is None else last + 1
     _, logged = run.notices()
 
-    def catch_up() -> None:
+    def look() -> None:
         nonlocal upcoming, logged
-        notices, logged = run.notices(logged)
-        for text in notices:
-            if not text.startswith(WARNING):  # The driver raises those as warnings.
-                display.notice(text)
-        for table in run.generations(upcoming):
-            display.generation(table)
-            upcoming += 1
+        with looking, suppress(InputError, OSError, RunFailed):  # The run reports trouble with its folder.
+            notices, logged = run.notices(logged)
+            for text in notices:
+                if not text.startswith(WARNING):  # The driver raises those as warnings.
+                    display.notice(text)
+            for table in run.generations(upcoming):
+                display.generation(table)
+                upcoming += 1
 
     def follow() -> None:
         finished = False
         while not finished:
             finished = done.wait(run.poll_seconds / 2)
             started = time.monotonic()
-            with suppress(InputError, OSError, RunFailed):  # The run itself reports trouble with its folder.
-                catch_up()
+            look()
             done.wait(10 * (time.monotonic() - started))  # A large table must not keep a core busy.
 
     with Display(run.config, total) as display:
         thread = threading.Thread(target=follow, daemon=True)
         thread.start()
         try:
-            yield
+            yield look
         finally:
             done.set()
             thread.join()

@@ -148,3 +148,11 @@ def test_an_error_in_the_callback_is_the_callers_and_loses_nothing(tmp_path):
         evo.evolve(run, on_generation=lambda rows: 1 / 0)
     assert evo.open_genealogy(run).status()["generation"] == 0
     assert evo.evolve(run) == "finished"
+
+
+def test_the_notice_of_a_time_limit_follows_the_last_generations_line(tmp_path, capsys):
+    run = evo.create(support.tiny(generations=5, stopping={"hours": 1e-9}), tmp_path / "run")
+    for number in range(3):
+        assert evo.evolve(run, progress=True) == "stopped"
+        *_, generation, notice = capsys.readouterr().err.splitlines()
+        assert generation.startswith(f"generation {number}/5") and notice.startswith("Stopping, as another")
