@@ -1,6 +1,5 @@
 """Telling a working actor from a dead, frozen or stuck one. Ray itself notices only the first."""
 
-import gc
 import posix
 import threading
 import time
@@ -20,6 +19,7 @@ from ecology import InputError
 from evo.config import Resources
 from evo.errors import RunFailed, WorkerFault, is_mount_fault
 from evo.locations import Location
+from evo.runs.collector import collect_seldom
 from evo.storage.lease import await_lapse
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
@@ -55,7 +55,7 @@ class Monitored:
 
     def _join_epoch(self, path: Location, epoch: int) -> Writer:
         """Work for this epoch, and no longer: Ray can leave an actor running long after its driver."""
-        gc.set_threshold(20_000)  # As in evoctl: searching torch for cycles as it loads costs a second.
+        collect_seldom()
         restore_home()
         store = open_store(path)
         store.wait_out_outages(Resources().wait_seconds)  # Until the run's own setting has been read.

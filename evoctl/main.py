@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 
 from ecology import InputError
 from evo.errors import RunFailed
+from evo.runs.collector import collect_seldom
 from evoctl.commands import (
     canonicaliser,
     check,
@@ -104,9 +105,8 @@ class _WithoutPandas:
 
 
 def main() -> None:
-    # Searching the libraries' objects for cycles, as they load and again at exit, costs a run a second.
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    collect_seldom()
+    atexit.register(gc.freeze)  # Or Python searches the libraries' objects once more as it ends.
     if sys.argv[1:2] in (["status"], ["lineage"], ["stats"], ["runs"]):
         sys.meta_path.insert(0, _WithoutPandas())
     try:

@@ -1,10 +1,9 @@
 """What every driver does around the loop: hold the lease, mirror to Redis, record how the run ended."""
 
-import gc
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from evo.organisms import loading
 from evo.organisms.interface import Organism
 from evo.runs.advice import config_warnings
 from evo.runs.amending import set_total, with_total
+from evo.runs.collector import collecting_seldom
 from evo.runs.observing import Observers, OnGeneration, Watch
 from evo.runs.output import forgiving_output
 from evo.runs.stopping import Stopper
@@ -193,18 +193,7 @@ def in_process(start: Start) -> bool:
     device = choose_device(lease.run.config.resources)
     note_device(lease, device.type)
     worker = Worker(lease.writer, device, lease.raise_if_stop_requested, cores=torch.get_num_threads())
-    with closing(worker.checkpoints), Stopper(lease) as stopper, _collecting_seldom():
+    with closing(worker.checkpoints), Stopper(lease) as stopper, collecting_seldom():
         return Loop(lease.writer, LocalWorkers(lease.run, worker, stopper.birth)).run(
             start.deadline, start.catch_up
         )
-
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """As evoctl and the actors do. Each full search for cycles goes through all of torch's objects."""
-    before = gc.get_threshold()
-    gc.set_threshold(before[0] and max(before[0], 20_000), *before[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
