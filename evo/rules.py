@@ -12,7 +12,7 @@ class Rules:
     keeps_eval_mode: bool = True
     """In the parts of a model that `build` put in it."""
     follows_own_optimizer: bool = True
-    """Its groups' ratios, its scheduler and weight decay; and its state is inherited as it was."""
+    """Its groups' ratios, scheduler and decay. Its state is inherited as it was, and no gradient piles up."""
     inherits_extra_state: bool = True
     isolates_data: bool = True
     """A birth does not see what an earlier one did to `self.data`."""

@@ -120,6 +120,8 @@ def _rates(
             yield f"{_OLDER} every group of the optimiser gets the run's rate at every step"
         if "weight_decay" in traits and "weight_decay" not in own.traits_read:
             yield f"{_OLDER} the trait weight_decay does not reach an organism's own optimiser"
+        if own.unzeroed:
+            yield f"{_OLDER} the gradients that its optimiser leaves out pile up, and count in clip_norm"
     elif is_scheduled and own.scheduler is None:
         yield (
             "optimizer() makes a scheduler that it does not return, so only your own code steps it: "

@@ -46,6 +46,10 @@ class UniformOptimizer:
             traits.read |= watched.read
         self.groups: list[dict[str, Any]] = self.optimizer.param_groups
         self._kind = type(self.optimizer).__name__
+        held = {id(parameter) for group in self.groups for parameter in group["params"]}
+        clipped = model.parameters() if config.optimizer.clip_norm else ()
+        self.unzeroed = [p for p in clipped if p.requires_grad and id(p) not in held]
+        """The parameters whose gradients count in clipping, and which the optimiser does not zero."""
 
     def step(self, rate: float, backward: Callable[[], None]) -> None:
         for group in self.optimizer.param_groups:
@@ -113,6 +117,8 @@ class AuthorsOptimizer(UniformOptimizer):
         for group, own in zip(groups, authors, strict=True):
             group["lr"] = own
         self.optimizer.zero_grad()
+        for parameter in self.unzeroed:
+            parameter.grad = None
         if self.scheduler:
             self.scheduler.step()
 

@@ -268,12 +268,35 @@ def test_a_cosine_falls_over_a_birth_or_over_the_run():
     assert warmed == [0.5, 1, 1.5, 2, 2, 2, 2, 2]
 
 
-def test_a_released_run_keeps_its_rules_and_says_so(tmp_path):
-    run = own.create(tmp_path, CONVNET, **ALONE)
+def as_released(run):
     record = json.loads((run / "run.json").read_text())
     (run / "run.json").write_text(
         json.dumps({k: v for k, v in record.items() if k != "rules"} | {"format": 1})
     )
+    return run
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_gradients_that_an_optimiser_leaves_out_pile_up_in_a_released_run_alone(tmp_path, is_released):
+    members = "\ndef optimizer(self, model, traits): return torch.optim.SGD(model[2].parameters(), 0.05)"
+    run = own.create(tmp_path, members, generations=0, **ALONE, **{"optimizer.clip_norm": 0.1})
+    said = support.warnings_of(evo.evolve, as_released(run) if is_released else run)
+    assert ["pile up" in message for message in said] == [True] * is_released
+
+    mine, rng = author(members), stream(0, "train")
+    seed_globals(stream(0, "build"), CPU)
+    model = mine.build()
+    optimizer = mine.optimizer(model, {})
+    for _ in range(3):
+        mine.loss(model, {}, rng).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        (optimizer if is_released else model).zero_grad()
+    assert equal(own.tensors(run, 0), model.state_dict())
+
+
+def test_a_released_run_keeps_its_rules_and_says_so(tmp_path):
+    run = as_released(own.create(tmp_path, CONVNET, **ALONE))
     said = " ".join(support.warnings_of(evo.evolve, run))
     assert "older rules" in said and "0.1, which build() puts in eval mode" in said and "every group" in said
     fork = evo.fork(run, 2, tmp_path / "fork", overrides={"generations": 3})
