@@ -14,6 +14,7 @@ from ecology import InputError
 from evo.engine.births import Birth, Measurement, Outcome
 from evo.errors import MOUNT_FAULTS, OrganismFailed, RunFailed, WorkerFault, error_number, way_to_mend
 from evo.organisms.blame import described, is_out_of_memory
+from evo.organisms.stacking.refusal import Unstackable
 from evo.storage.writer import Writer
 
 Develop = Callable[[Sequence[Birth]], list[Outcome]]
@@ -50,6 +51,8 @@ def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
         message = f"{who} failed: {cause}"
         if kind := _machines_failure(error):
             raise kind(message) from error
+        if isinstance(error, Unstackable) and error.is_certain:  # A limit of stacks must never select.
+            raise RunFailed(message + way_to_mend(code)) from error
         raise OrganismFailed(message + way_to_mend(code), cause) from error
 
 

@@ -11,6 +11,8 @@ from evo.config import Optimizer
 from evo.engine.failures import Unsuitable
 from evo.organisms import optimizers
 from evo.organisms.interface import Organism, parts_kept_in_eval_mode
+from evo.organisms.stacking.comparing import differences
+from evo.organisms.stacking.organism import Stacked
 from evo.population.traits import Traits
 from evo.rules import Rules
 from evo.storage import model_state
@@ -33,6 +35,8 @@ def inspect_organism(organism: Organism, model: torch.nn.Module, traits: Traits,
         found.append(
             "donors give no parameter, as all are frozen: leave requires_grad on for those that should evolve"
         )
+    if isinstance(organism, Stacked) and organism._evo_stack_rows:
+        found += differences(organism)
     if organism._evo_has_own_optimizer:
         try:
             own = optimizers.UniformOptimizer(organism.optimizer, model, traits, organism.config)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
+from numbers import Real
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -224,6 +225,8 @@ class Organism:
 
     def _evo_check(self) -> None:
         """`check`, with what a base class of ours has to check whatever its subclass does."""
+        if not (isinstance(self.stack_size, Real) and not self.stack_size < 1):
+            raise InputError(f"stack_size must be a number of 1 or more, not {self.stack_size!r}")
         if self._evo_stack_rows and self._evo_is_shaped:
             raise InputError("build(traits) may give models that cannot be stacked: set stack_size = 1")
         self.check()

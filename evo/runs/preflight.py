@@ -50,8 +50,8 @@ def check(config: str, overrides: Mapping[str, Any]) -> Findings:
                 "a few founders and their children train, and report the metrics of the risk"
             )
             with reproducible(device, whole.resources.threads, whole.resources.deterministic):
-                Trials(run, device, findings).run()
-            _replay_the_last(run)
+                Trials(run, device, findings).run(whole.population.size)
+            _replay_children(run)
             _repeat_elsewhere(run, config, overrides)
             findings.passed.append("another process makes the same data and the same individuals")
         except (RunFailed, InputError, Problem) as error:
@@ -102,9 +102,10 @@ def _shrunk(config: Config) -> dict[str, object]:
     }
 
 
-def _replay_the_last(run: StoredRun) -> None:
-    """Alone and on a new worker, it has neither the births before it nor the rest of its stack."""
-    if not replay(run.path, retention.weighted_rows(run, 1)[-1]["id"])["equal"]:
+def _replay_children(run: StoredRun) -> None:
+    """Alone and on a new worker, the last lacks the births before it, and the first the rest of its stack."""
+    rows = retention.weighted_rows(run, 1)
+    if not all(replay(run.path, child)["equal"] for child in {rows[0]["id"], rows[-1]["id"]}):
         raise Problem(
             "a child comes out differently when it is made alone: carry nothing from one individual to the "
             "next, and do not count on build() being called for each"

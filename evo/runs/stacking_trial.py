@@ -10,9 +10,10 @@ import torch
 from evo.organisms.blame import described
 from evo.organisms.interface import Life, Organism
 from evo.organisms.loading import BUILT_IN
-from evo.organisms.stacking.organism import Stacked
+from evo.organisms.stacking.organism import Stacked, rows_of_stacks
+from evo.organisms.stacking.refusal import Unstackable, blaming_the_stack
 from evo.organisms.stacking.repeating import Repeater, Trust, pays
-from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack
+from evo.organisms.stacking.stack import Stack
 from evo.organisms.stacking.updates import FusedAdamW
 
 _MOST_BYTES = 2**24
@@ -20,8 +21,8 @@ _MOST_BYTES = 2**24
 _ROUNDS = 3
 
 
-def stacking(organism: Organism, new_life: Callable[[int], Life], code: Path) -> str | None:
-    """In a sentence. `new_life` gives one for a slot. None for an organism to which it does not apply."""
+def stacking(organism: Organism, new_life: Callable[[int], Life], code: Path, size: int) -> str | None:
+    """In a sentence, for a population of that size, or None. `new_life` gives one for a slot."""
     first = new_life(0)
     if organism.config.organism in BUILT_IN or not len(first.learning_rates):
         return None
@@ -32,7 +33,7 @@ def stacking(organism: Organism, new_life: Callable[[int], Life], code: Path) ->
     is_stacked = organism._evo_stack_rows > 0
     if not is_stacked and sum(tensor.nbytes for tensor in first.model.parameters()) > _MOST_BYTES:
         return "not tried, as the model is too large to gain by it"
-    rows = organism.stack_size if is_stacked else Stacked.stack_size
+    rows = rows_of_stacks(size, organism.stack_size if is_stacked else Stacked.stack_size)
     lives, obstacles = [new_life(slot) for slot in range(rows)], list[str | None]()
     try:
         alone = rows * _least_seconds(partial(Organism.train, organism, [first]), organism.device)

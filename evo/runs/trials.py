@@ -54,7 +54,8 @@ class Trials:
         first, second = self._opened(), self._opened()
         self._organisms = (first, first, second)
 
-    def run(self) -> None:
+    def run(self, size: int) -> None:
+        """`size` is that of the user's population."""
         organisms, findings = self._organisms, self._findings
         if len({_hash(self._built(organism)) for organism in organisms}) > 1:
             raise Problem(f"unseeded randomness: build() gives other weights from the same seed. {_SEEDED}")
@@ -80,7 +81,7 @@ class Trials:
             )
         findings.notes += self._idle_traits()
         findings.stacking = stacking(
-            organism := self._opened(), partial(self._timed_life, organism), self._run.code
+            organism := self._opened(), partial(self._timed_life, organism), self._run.code, size
         )
 
     def _timed_life(self, organism: Organism, slot: int) -> Life:

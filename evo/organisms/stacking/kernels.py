@@ -4,7 +4,8 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,13 +13,49 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from evo.organisms.stacking import recurrent
+from evo.organisms.stacking.refusal import Unstackable
+
 
 @contextmanager
 def stackable_kernels() -> Iterator[None]:
-    """Within any such mode, torch's transformer layers keep off their fused path too."""
-    with sdpa_kernel(SDPBackend.MATH), _Replacing(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")  # `evoctl check` times it.
-        yield
+    """With torch's transformer layers off their fused path."""
+    was_fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH), _Replacing(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # `evoctl check` times it.
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fused)
+
+
+def is_by_row(value: object) -> bool:
+    """Whether it is a tensor of vmap's, which has other values in each row."""
+    return isinstance(value, Tensor) and torch.func.debug_unwrap(value) is not value
+
+
+def _requires_grad(tensor: Tensor) -> bool:
+    """vmap's tensors all say no, so that a penalty on the parameters that train would have no terms."""
+    return torch.func.debug_unwrap(tensor).requires_grad
+
+
+def _register_hook(*_: object) -> NoReturn:
+    raise Unstackable("it puts a hook on a gradient")
+
+
+def _empty(*size: Any, **options: Any) -> Tensor:
+    """One for each row, as torch.distributions fills it with random numbers."""
+    if not options.keys() <= {"dtype", "device"} or not size:
+        return torch.empty(*size, **options)
+    return torch.rand(0, **options | {"dtype": None}).new_empty(*size, dtype=options.get("dtype"))
+
+
+def _sampling(name: str, sampler: Callable[..., Tensor], *given: Any, **options: Any) -> Tensor:
+    """The rows share a generator, from which such a sampler takes more or fewer numbers by its arguments."""
+    if any(map(is_by_row, (*given, *options.values()))):
+        raise Unstackable(f"a row's {name} samples would depend on the others: draw them in draw_batch()")
+    return sampler(*given, **options)
 
 
 def _embedding(
@@ -81,7 +118,17 @@ def _cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
     )
 
 
-_REPLACEMENTS: dict[object, Callable[..., Tensor]] = {
+_SAMPLERS: dict[str, Callable[..., Tensor]] = {
+    "Poisson": torch.poisson,
+    "binomial": torch.binomial,
+    "gamma": torch._standard_gamma,
+}
+_REPLACEMENTS: dict[object, Callable[..., Any]] = {
+    **recurrent.REPLACEMENTS,
+    **{sampler: partial(_sampling, name, sampler) for name, sampler in _SAMPLERS.items()},
+    vars(torch._C.TensorBase)["requires_grad"].__get__: _requires_grad,
+    Tensor.register_hook: _register_hook,
+    torch.empty: _empty,
     functional.cross_entropy: _cross_entropy,
     functional.embedding: _embedding,
     functional.linear: _linear,

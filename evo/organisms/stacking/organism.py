@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,18 +14,13 @@ from torch.utils import _pytree as pytree
 
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
+from evo.organisms.stacking.batches import Form, by_leaf, moved
+from evo.organisms.stacking.refusal import Unstackable, blaming_the_stack
 from evo.organisms.stacking.repeating import Repeater, Trust, pays
-from evo.organisms.stacking.stack import Stack, Unstackable, blaming_the_stack
+from evo.organisms.stacking.stack import Stack
 from evo.organisms.stacking.updates import FusedAdamW, OwnOptimizers
 from evo.population.traits import Traits, TraitValues, founder_traits
 from evo.randomness import stream
-
-
-class _Form(NamedTuple):
-    """What all of an organism's batches have in common."""
-
-    structure: pytree.TreeSpec
-    shapes: list[object]
 
 
 class Stacked(Organism):
@@ -59,13 +54,12 @@ class Stacked(Organism):
         return {"loss": self.batch_loss(model, batch)}
 
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> Tensor:
-        return self.batch_loss(model, self._evo_moved(self.draw_batch(traits, rng)))
+        return self.batch_loss(model, moved(self.draw_batch(traits, rng), self.device))
 
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
-        batches = map(self._evo_moved, self.evaluation_batches())
         parts = [
-            {name: torch.as_tensor(v)[None] for name, v in self.batch_metrics(model, b).items()}
-            for b in batches
+            {name: own[None] for name, own in self._evo_metrics(model, moved(batch, self.device)).items()}
+            for batch in self.evaluation_batches()
         ]
         return self._evo_averaged(parts, 0)
 
@@ -82,8 +76,7 @@ class Stacked(Organism):
 
     @property
     def _evo_stack_rows(self) -> int:
-        size = self.config.population.size
-        return math.ceil(size / math.ceil(size / self.stack_size)) if self.stack_size > 1 else 0
+        return rows_of_stacks(self.config.population.size, self.stack_size) if self.stack_size > 1 else 0
 
     @property
     def _evo_evaluates_stacks(self) -> bool:
@@ -92,15 +85,22 @@ class Stacked(Organism):
 
     def _evo_evaluate_stack(self, models: Mapping[int, Any]) -> list[Mapping[str, Any]]:
         rows, parts = self._evo_stack_rows, []
-        stack = Stack({slot % rows: model for slot, model in models.items()}, rows)
-        for batch in map(self._evo_moved, self.evaluation_batches()):
-            with blaming_the_stack(partial(self.batch_metrics, next(iter(models.values())), batch)):
-                parts.append(stack.call(self.batch_metrics, batch, "same"))
-            self.heartbeat()
+        try:
+            stack = Stack({slot % rows: model for slot, model in models.items()}, rows)
+            for batch in (moved(batch, self.device) for batch in self.evaluation_batches()):
+                with blaming_the_stack(partial(self._evo_evaluate_alone, stack, batch)):
+                    parts.append(stack.call(self._evo_metrics, batch, "same"))
+                self.heartbeat()
+        except Unstackable as error:
+            error.way = "With stack_evaluation = False each is evaluated alone"
+            raise
+        stack.assignments.settle()
         return [self._evo_averaged(parts, row) for row in stack.models]
 
     def _evo_train_stack(self, lives: Mapping[int, Life], rows: int) -> str | None:
         """`lives` are by row. Returns what kept a recording from being repeated, if one was tried."""
+        if type(self).loss is not Stacked.loss:
+            raise Unstackable("a stack would not call its loss(): move that into batch_loss()")
         config, first = self.config, next(iter(lives.values()))
         stack = Stack({row: life.model for row, life in lives.items()}, rows)
         form = self._evo_batch_form
@@ -124,16 +124,18 @@ class Stacked(Organism):
             drawn = {}
             for row, life in lives.items():
                 seed_turn(row)
-                drawn[row], structure = _leaves(self.draw_batch(life.traits, life.rng), form)
-            filled = list(zip(*(drawn.get(row) or drawn[min(drawn)] for row in range(rows)), strict=True))
-            if records and step:
-                for parts, tensor in zip(filled, tensors, strict=True):
+                batch = self.draw_batch(life.traits, life.rng)
+                form = form or Form.of(batch)
+                drawn[row] = form.leaves(batch)
+            assert form
+            if not repeater.obstacle:
+                for parts, tensor in zip(by_leaf(drawn, rows), tensors, strict=True):
                     torch.stack(parts, out=tensor)
             else:
-                tensors = [torch.stack(parts).to(self.device) for parts in filled]
-            batch = structure.unflatten(tensors)
+                tensors = [torch.stack(parts).to(self.device) for parts in by_leaf(drawn, rows)]
+            batch = form.structure.unflatten(tensors)
             seed_globals_with(dropout + step, self.device)
-            with blaming_the_stack(partial(self._evo_try_alone, lives, batch)):
+            with blaming_the_stack(partial(self._evo_train_alone, stack, batch)):
                 gradients = repeater.gradients(batch) if records else stack.gradients(self.batch_loss, batch)
             updates.step(step, gradients)
             self.heartbeat()
@@ -144,24 +146,29 @@ class Stacked(Organism):
     def _evo_trust(self) -> Trust:
         return Trust()
 
-    def _evo_try_alone(self, lives: Mapping[int, Life], batch: Any) -> None:
-        for row, life in lives.items():
-            self.batch_loss(life.model, pytree.tree_map(itemgetter(row), batch)).backward()
+    def _evo_train_alone(self, stack: Stack, batch: Any) -> None:
+        stack.hand_back()
+        for row, model in stack.models.items():
+            self.batch_loss(model, pytree.tree_map(itemgetter(row), batch)).backward()
+
+    def _evo_evaluate_alone(self, stack: Stack, batch: Any) -> None:
+        stack.assignments.settle()
+        for model in stack.models.values():
+            self._evo_metrics(model, batch)
 
     @cached_property
-    def _evo_batch_form(self) -> _Form | None:
+    def _evo_batch_form(self) -> Form | None:
         """Of the first founder that can draw, so that whether a batch fits does not depend on its stack."""
         config = self.config
         for slot in range(config.population.size):
             seed_globals(stream(config.seed, "draws"), self.device)
             traits = TraitValues(founder_traits(config.traits, config.seed, slot))
             with suppress(Exception):  # That founder's own birth reports it.
-                tensors, structure = _leaves(self.draw_batch(traits, stream(config.seed, "shapes")))
-                return _Form(structure, _shapes(tensors))
+                return Form.of(self.draw_batch(traits, stream(config.seed, "shapes")))
         return None
 
-    def _evo_moved(self, batch: Any) -> Any:
-        return pytree.tree_map(lambda part: _tensor(part).to(self.device), batch)
+    def _evo_metrics(self, model: Any, batch: Any) -> dict[str, Tensor]:
+        return {name: torch.as_tensor(own) for name, own in self.batch_metrics(model, batch).items()}
 
     def _evo_averaged(self, parts: Sequence[Mapping[str, Tensor]], row: int) -> dict[str, Tensor]:
         if not parts:
@@ -174,34 +181,10 @@ class Stacked(Organism):
         }
 
 
+def rows_of_stacks(population: int, most: int) -> int:
+    """In as few stacks as will do, all equal."""
+    return math.ceil(population / math.ceil(population / most))
+
+
 def _seed(seed: int, purpose: str, generation: int, slot: int) -> int:
     return int(stream(seed, purpose, generation, slot).integers(2**62))
-
-
-def _tensor(part: Any) -> Tensor:
-    """An array is copied, as torch takes neither a read-only one nor one that runs backwards."""
-    if isinstance(part, np.ndarray):
-        return torch.from_numpy(part.copy())
-    try:
-        return torch.as_tensor(part)
-    except (TypeError, RuntimeError, ValueError):
-        raise TypeError(
-            f"a batch may hold arrays, tensors and numbers, not a {type(part).__name__}"
-        ) from None
-
-
-def _shapes(tensors: Sequence[Tensor]) -> list[object]:
-    return [(tensor.dtype, tensor.shape) for tensor in tensors]
-
-
-def _leaves(batch: Any, form: _Form | None = None) -> tuple[list[Tensor], pytree.TreeSpec]:
-    """In the order of `form`, whatever that of a dict's keys."""
-    structure = form.structure if form else pytree.tree_structure(batch)
-    try:
-        parts = structure.flatten_up_to(batch)
-    except ValueError:
-        raise Unstackable("draw_batch() does not always give the same tuples, lists and keys") from None
-    tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in map(_tensor, parts)]
-    if form and _shapes(tensors) != form.shapes:
-        raise Unstackable("draw_batch() does not always give the same shapes and types: pad its batches")
-    return tensors, structure

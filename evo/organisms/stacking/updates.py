@@ -9,6 +9,8 @@ from torch import Tensor
 from evo.config import Optimizer
 from evo.organisms import adamw, optimizers
 from evo.organisms.interface import Life
+from evo.organisms.stacking.attributes import check_alike
+from evo.organisms.stacking.refusal import Unstackable, tensors_of
 from evo.organisms.stacking.stack import Gradients, Stack
 from evo.storage import nested
 
@@ -84,7 +86,7 @@ class FusedAdamW:
 
 
 class OwnOptimizers:
-    """The user's optimiser for each life. Meanwhile its model's parameters are views of its row."""
+    """The user's optimiser for each life. Meanwhile its model's tensors are views of its row."""
 
     def __init__(
         self,
@@ -96,42 +98,71 @@ class OwnOptimizers:
     ) -> None:
         """`seed_turn` is called with a row before any of the user's code runs for it."""
         self._stack, self._lives, self._adam, self._seed_turn = stack, lives, adam, seed_turn
-        self._views = {row: stack.views(stack.weights[row]) for row in lives}
-        self._parameters = {
-            row: [life.model.get_parameter(n) for n in stack.trained] for row, life in lives.items()
-        }
-        self._own_memory = [(p, p.data) for parameters in self._parameters.values() for p in parameters]
+        self._parameters = {row: [stack.own[row][name] for name in stack.trained] for row in lives}
+        self._own_memory = [(tensor, tensor.data) for own in stack.own.values() for tensor in own.values()]
+        self._views: dict[int, dict[str, Tensor]] = {row: {} for row in lives}
+        self._viewed: dict[str, Tensor] = {}
+        self._follow_the_stack()
         self._optimizers = {}
         for row, life in lives.items():
-            self._bind(row)
             seed_turn(row)
             self._optimizers[row] = manage(life)
             self._optimizers[row].restore(life.optimizer_state)
+            self._follow_the_optimizer(row)
+        self._check_models()
 
     def step(self, step: int, gradients: Gradients) -> None:
         by_row = [None if gradient is None else gradient.unbind() for gradient in gradients]
+        self._follow_the_stack()
         for row, optimizer in self._optimizers.items():
             self._seed_turn(row)
             optimizer.step(float(self._lives[row].learning_rates[step]), partial(self._give, row, by_row))
-            self._bind(row)
+            self._follow_the_optimizer(row)
 
     def finish(self) -> None:
-        for parameter, memory in self._own_memory:
-            parameter.data = memory
+        for tensor, memory in self._own_memory:
+            tensor.data = memory
+        self._stack.assignments.settle()
+        self._check_models()
         self._stack.hand_back()
         for row, life in self._lives.items():
             life.warnings += self._optimizers[row].warnings()
             life.optimizer_state = self._optimizers[row].state() if self._adam.inherit else {}
 
-    def _bind(self, row: int) -> None:
-        """An optimiser may have given a parameter new memory."""
-        for parameter, view in zip(self._parameters[row], self._views[row], strict=True):
-            if parameter.data_ptr() != view.data_ptr():
-                parameter.data = view.copy_(parameter.data)
+    def _follow_the_stack(self) -> None:
+        """A module may have assigned a new tensor to its buffer."""
+        for name, stacked in self._stack.state.items():
+            if stacked is not self._viewed.get(name):
+                self._viewed[name] = stacked
+                for row, views in self._views.items():
+                    self._stack.own[row][name].data = views[name] = stacked.detach()[row]
+
+    def _follow_the_optimizer(self, row: int) -> None:
+        """It may have given a tensor new memory."""
+        own = self._stack.own[row]
+        for name, view in self._views[row].items():
+            if own[name].data_ptr() != view.data_ptr():
+                own[name].data = view.copy_(own[name].data)
+
+    def _check_models(self) -> None:
+        """For what the optimiser has done to them that the stack cannot follow."""
+        stack = self._stack
+        check_alike(list(stack.models.values()), "put its trait into the batch, and not into the model")
+        for row, model in stack.models.items():
+            now = tensors_of(model)
+            for name, tensor in stack.own[row].items():
+                if now.get(name) is not tensor:
+                    raise Unstackable(f"its optimiser replaces {name}: change that in place")
+                if tensor.requires_grad and not stack.state[name].requires_grad:
+                    raise Unstackable(f"its optimiser trains {name}, which build() has frozen")
 
     def _give(self, row: int, gradients: Sequence[Sequence[Tensor] | None]) -> None:
         for parameter, gradient in zip(self._parameters[row], gradients, strict=True):
             # A copy, as autograd may give two parameters one tensor, and fused kernels assume their strides.
-            parameter.grad = gradient[row].clone(memory_format=torch.contiguous_format) if gradient else None
+            parameter.grad = (
+                gradient[row].clone(memory_format=torch.contiguous_format)
+                if gradient and parameter.requires_grad
+                else None
+            )
         if self._adam.clip_norm:
             torch.nn.utils.clip_grad_norm_(self._parameters[row], self._adam.clip_norm)

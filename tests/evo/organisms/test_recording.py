@@ -103,6 +103,12 @@ def shrinking():
     return model
 
 
+def recurrent():
+    model = Model(lambda model, y: model.lstm(y)[0])
+    model.lstm = nn.LSTM(8, 4, 2, dropout=0.2)
+    return model
+
+
 def with_an_inference_tensor():
     model = Model(lambda model, y: y + model.offset)
     with torch.inference_mode():
@@ -123,6 +129,8 @@ REPEATED = {
         lambda: nn.AdaptiveAvgPool2d(3),
     ),
     "transformer": layered(lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.2, batch_first=True)),
+    "recurrent": recurrent,
+    "distributions": ending(lambda model, y: torch.distributions.Normal(y, 1.0, False).rsample()),
     "bfloat16": lambda: Model(lambda model, y: (y.bfloat16() @ y.bfloat16().mT).softmax(-1)),
     "choices": ending(lambda model, y: y.topk(3)[0].sum(-1) + y.sort()[0][..., 0] + y.max(-1)[0].cumsum(1)),
     "indices": ending(lambda model, y: y[:, torch.randint(6, (5,))] + y[0, y[0, :5].argmax(1) % 6]),

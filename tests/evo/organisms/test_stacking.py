@@ -233,10 +233,10 @@ def test_donors_and_teachers_resume_and_fork(tmp_path):
 @pytest.mark.parametrize(
     ("code", "members", "said"),
     [
-        (above(), "pass", r"a stack of 10 trains \d+\.\d times as fast.*no use, as .* a buffer is set anew$"),
-        (above("cnn"), "pass", r"a stack of 10 trains \d+\.\d times as fast[^;]*$"),
-        (above(), "stack_size = 1", r"it can be stacked: with stack_size = 10"),
-        ("", "pass", r"it can be stacked: as an evo\.Stacked, 10 would train up to \d"),
+        (above(), "pass", r"a stack of 5 trains \d+\.\d times as fast.*no use, as .* a buffer is set anew$"),
+        (above("cnn"), "pass", r"a stack of 5 trains \d+\.\d times as fast[^;]*$"),
+        (above(), "stack_size = 1", r"it can be stacked: with stack_size = 5"),
+        ("", "pass", r"it can be stacked: as an evo\.Stacked, 5 would train up to \d"),
         (
             "",
             "def loss(self, *given):\n    return (loss := Plain.loss(self, *given)) / loss.item()",
