@@ -53,3 +53,13 @@ class Small(SetStack):
 
     def evaluation_batches(self) -> list[np.ndarray]:
         return [self.draw_batch({}, np.random.default_rng(0))]
+
+
+class Recurrent(Small):
+    """Alone, a GPU gives it to cuDNN."""
+
+    def build(self) -> torch.nn.Module:
+        return torch.nn.LSTM(1, 8, 2, batch_first=True)
+
+    def batch_loss(self, model: Any, batch: torch.Tensor) -> torch.Tensor:
+        return (model(batch[..., None])[0][:, -1] - batch.tanh()).square().mean()

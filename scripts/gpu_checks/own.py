@@ -8,7 +8,7 @@ from benchmarking.modules import Perceptron, Transformer
 import evo
 from evo.runs.verification import verify
 from evo.runs.view import described_times
-from gpu_checks.organisms import Adapted, Small
+from gpu_checks.organisms import Adapted, Recurrent, Small
 from gpu_checks.trial import Findings, Trial, are_equal, pace, risks
 
 OWN = {"generations": 2, "population.size": 3, "optimizer.inherit": True, "selection.scheme": "rank"}
@@ -63,6 +63,11 @@ def stacks(trial: Trial) -> Findings:
         "one life replays alone as it lived in its stack",
         evo.replay(trial.folder / "Small 64", 100)["equal"],
     )
+    with warnings.catch_warnings(record=True, action="always", category=evo.InputWarning) as caught:
+        stacked, alone = (risks(table)[0] for table in both_ways(Recurrent, 4))
+    gap = abs(stacked / alone - 1).max()
+    yield f"an LSTM's founders have the same loss in a stack as alone (off by {gap:.1e})", gap < 0.01
+    yield "its gradient is not warned of", not any("in a stack" in str(own.message) for own in caught)
     for organism in (Perceptron, Transformer):
         for way, table in zip(("in one stack", "unstacked"), both_ways(organism, 20), strict=True):
             yield f"{organism.__name__}, {way}: {pace(table, trial.steps)}"

@@ -18,7 +18,7 @@ def checked(*parts, env=None):
 @pytest.mark.slow
 def test_the_parts_in_one_process_need_neither_ray_nor_redis():
     done = checked("builtin", "frozen", "stacks", "language", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert done.stdout.count("ok  ") == 22
+    assert done.stdout.count("ok  ") == 24
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"ray", "redis"}
 
 
