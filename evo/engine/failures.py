@@ -13,7 +13,7 @@ import torch
 from ecology import InputError
 from evo.engine.births import Birth, Measurement, Outcome
 from evo.errors import MOUNT_FAULTS, OrganismFailed, RunFailed, WorkerFault, error_number, way_to_mend
-from evo.organisms.blame import described, is_out_of_memory
+from evo.organisms.blame import described, is_out_of_memory, slot_at_fault
 from evo.organisms.stacking.refusal import Unstackable
 from evo.storage.writer import Writer
 
@@ -41,6 +41,7 @@ def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
     except (RunFailed, Unsuitable):
         raise
     except (Exception, SystemExit) as error:
+        births = [birth for birth in births if birth.slot == slot_at_fault(error)] or births
         who, code = " or ".join(map(str, births)), writer.run.code
         traits = ", ".join(f"{name} = {value!r}" for name, value in births[0].traits.items())
         whose = f" with {traits}" if traits and len(births) == 1 else ""

@@ -11,6 +11,8 @@ from ecology import InputError
 from evo.errors import RunFailed
 from evo.organisms.sources import is_users
 
+_SLOT = "_evo_slot"
+
 
 def described(error: BaseException, code: Path | None) -> str:
     """With the last place that it passed in the code under `code`, or else in a notebook's cell.
@@ -34,6 +36,20 @@ def described(error: BaseException, code: Path | None) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     # The words are torch's for it on a CPU.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def on_behalf_of(slot: int) -> Iterator[None]:
+    """Marks an error in the block as that of one life among several that train together."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error)[_SLOT] = slot
+        raise
+
+
+def slot_at_fault(error: BaseException) -> int | None:
+    return vars(error).get(_SLOT)
 
 
 @contextmanager

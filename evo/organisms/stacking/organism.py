@@ -1,8 +1,8 @@
 """The base class for a model that trains in stacks."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from evo.organisms.blame import on_behalf_of
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
 from evo.organisms.stacking.batches import Form, by_leaf, moved
@@ -68,7 +69,8 @@ class Stacked(Organism):
             if life.teachers and self._evo_stack_rows:
                 seed_globals(stream(self.config.seed, "dropout", life.generation, life.slot), self.device)
             if life.teachers or not self._evo_stack_rows:
-                super().train([life])
+                with on_behalf_of(life.slot):
+                    super().train([life])
         if self._evo_stack_rows and (stacked := [life for life in lives if not life.teachers]):
             self._evo_train_stack(
                 {life.slot % self._evo_stack_rows: life for life in stacked}, self._evo_stack_rows
@@ -88,7 +90,7 @@ class Stacked(Organism):
         try:
             stack = Stack({slot % rows: model for slot, model in models.items()}, rows)
             for batch in (moved(batch, self.device) for batch in self.evaluation_batches()):
-                with blaming_the_stack(partial(self._evo_evaluate_alone, stack, batch)):
+                with blaming_the_stack(partial(self._evo_evaluate_alone, stack, models, batch)):
                     parts.append(stack.call(self._evo_metrics, batch, "same"))
                 self.heartbeat()
         except Unstackable as error:
@@ -108,12 +110,15 @@ class Stacked(Organism):
         seeds = {row: _seed(config.seed, "draws", life.generation, life.slot) for row, life in lives.items()}
         dropout = _seed(config.seed, "stack dropout", first.generation, first.slot // rows)
 
-        def seed_turn(row: int) -> None:
+        @contextmanager
+        def turn(row: int) -> Iterator[None]:
             seeds[row] += 1
             seed_globals_with(seeds[row], self.device)
+            with on_behalf_of(lives[row].slot):
+                yield
 
         updates = (
-            OwnOptimizers(stack, lives, config.optimizer, self._evo_optimizer, seed_turn)
+            OwnOptimizers(stack, lives, config.optimizer, self._evo_optimizer, turn)
             if self._evo_has_own_optimizer
             else FusedAdamW(stack, lives, config.optimizer)
         )
@@ -123,10 +128,10 @@ class Stacked(Organism):
         for step in range(steps):
             drawn = {}
             for row, life in lives.items():
-                seed_turn(row)
-                batch = self.draw_batch(life.traits, life.rng)
-                form = form or Form.of(batch)
-                drawn[row] = form.leaves(batch)
+                with turn(row):
+                    batch = self.draw_batch(life.traits, life.rng)
+                    form = form or Form.of(batch)
+                    drawn[row] = form.leaves(batch)
             assert form
             if not repeater.obstacle:
                 for parts, tensor in zip(by_leaf(drawn, rows), tensors, strict=True):
@@ -135,7 +140,7 @@ class Stacked(Organism):
                 tensors = [torch.stack(parts).to(self.device) for parts in by_leaf(drawn, rows)]
             batch = form.structure.unflatten(tensors)
             seed_globals_with(dropout + step, self.device)
-            with blaming_the_stack(partial(self._evo_train_alone, stack, batch)):
+            with blaming_the_stack(partial(self._evo_train_alone, stack, lives, batch)):
                 gradients = repeater.gradients(batch) if records else stack.gradients(self.batch_loss, batch)
             updates.step(step, gradients)
             self.heartbeat()
@@ -146,15 +151,17 @@ class Stacked(Organism):
     def _evo_trust(self) -> Trust:
         return Trust()
 
-    def _evo_train_alone(self, stack: Stack, batch: Any) -> None:
+    def _evo_train_alone(self, stack: Stack, lives: Mapping[int, Life], batch: Any) -> None:
         stack.hand_back()
-        for row, model in stack.models.items():
-            self.batch_loss(model, pytree.tree_map(itemgetter(row), batch)).backward()
+        for row, life in lives.items():
+            with on_behalf_of(life.slot):
+                self.batch_loss(life.model, pytree.tree_map(itemgetter(row), batch)).backward()
 
-    def _evo_evaluate_alone(self, stack: Stack, batch: Any) -> None:
+    def _evo_evaluate_alone(self, stack: Stack, models: Mapping[int, Any], batch: Any) -> None:
         stack.assignments.settle()
-        for model in stack.models.values():
-            self._evo_metrics(model, batch)
+        for slot, model in models.items():
+            with on_behalf_of(slot):
+                self._evo_metrics(model, batch)
 
     @cached_property
     def _evo_batch_form(self) -> Form | None:

@@ -1,6 +1,7 @@
 """The optimiser's step for each row of a stack."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -94,10 +95,10 @@ class OwnOptimizers:
         lives: Mapping[int, Life],
         adam: Optimizer,
         manage: Callable[[Life], optimizers.Managed],
-        seed_turn: Callable[[int], None],
+        turn: Callable[[int], AbstractContextManager[None]],
     ) -> None:
-        """`seed_turn` is called with a row before any of the user's code runs for it."""
-        self._stack, self._lives, self._adam, self._seed_turn = stack, lives, adam, seed_turn
+        """The user's code runs for a row within that row's `turn`."""
+        self._stack, self._lives, self._adam, self._turn = stack, lives, adam, turn
         self._parameters = {row: [stack.own[row][name] for name in stack.trained] for row in lives}
         self._own_memory = [(tensor, tensor.data) for own in stack.own.values() for tensor in own.values()]
         self._views: dict[int, dict[str, Tensor]] = {row: {} for row in lives}
@@ -105,9 +106,9 @@ class OwnOptimizers:
         self._follow_the_stack()
         self._optimizers = {}
         for row, life in lives.items():
-            seed_turn(row)
-            self._optimizers[row] = manage(life)
-            self._optimizers[row].restore(life.optimizer_state)
+            with turn(row):
+                self._optimizers[row] = manage(life)
+                self._optimizers[row].restore(life.optimizer_state)
             self._follow_the_optimizer(row)
         self._check_models()
 
@@ -115,8 +116,9 @@ class OwnOptimizers:
         by_row = [None if gradient is None else gradient.unbind() for gradient in gradients]
         self._follow_the_stack()
         for row, optimizer in self._optimizers.items():
-            self._seed_turn(row)
-            optimizer.step(float(self._lives[row].learning_rates[step]), partial(self._give, row, by_row))
+            rate = float(self._lives[row].learning_rates[step])
+            with self._turn(row):
+                optimizer.step(rate, partial(self._give, row, by_row))
             self._follow_the_optimizer(row)
 
     def finish(self) -> None:

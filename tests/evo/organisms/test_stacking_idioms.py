@@ -221,6 +221,31 @@ def test_an_error_that_training_brings_about_is_the_users(tmp_path):
     assert "cannot be stacked" not in str(caught.value)
 
 
+ONE_FAILS = {
+    "draw": "def draw_batch(self, traits, rng): return np.eye(4, dtype='f') * (1 / (traits['k'] - 0.8))",
+    "optimiser": """
+    def optimizer(self, model, traits): return torch.optim.SGD(model.parameters(), momentum=0.5 - traits["k"])
+    """,
+    "step": """
+    def optimizer(self, model, traits):
+        return hooked(torch.optim.SGD(model.parameters()), lambda: 1 / (traits["k"] - 0.8))
+    """,
+    "loss": """
+    def draw_batch(self, traits, rng): return int(10 * traits["k"])
+    def batch_loss(self, model, x): return nn.functional.embedding(x, model[0].weight).sum()
+    def evaluation_batches(self): return [0]
+    """,
+}
+
+
+@pytest.mark.parametrize("members", ONE_FAILS.values(), ids=ONE_FAILS)
+def test_an_error_in_one_row_names_that_individual_and_its_traits(tmp_path, members):
+    with pytest.raises(evo.RunFailed, match=r"^individual 1 [^:]*failed: ") as caught:
+        evolved(tmp_path, members)
+    assert " or " not in str(caught.value).partition(":")[0]
+    assert "failed with k = 0.8" in support.in_process("log", tmp_path / "run")
+
+
 @pytest.mark.parametrize("size", ["0", "-1", "None"])
 def test_a_stack_size_below_one_is_refused(tmp_path, size):
     with pytest.raises(evo.InputError, match=f"stack_size must be a number of 1 or more, not {size}"):
