@@ -1,9 +1,12 @@
 """One gradient of a stack against the plain loop's, to find what no refusal has foreseen."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from evo.organisms.interface import in_train_mode
 from evo.organisms.seeding import seed_globals
@@ -52,15 +55,19 @@ def _gradients(organism: Stacked, *, training: bool) -> dict[str, tuple[Tensor, 
         traits = TraitValues(founder_traits(config.traits, config.seed, slot))
         return organism.draw_batch(traits, stream(config.seed, "comparison", 1, slot))
 
+    def loss(model: nn.Module, batch: object) -> Tensor:
+        with _WithoutAutocast(device):
+            return organism.batch_loss(model, batch)
+
     stack, form = Stack({0: built(0), 1: (model := built(1))}, 2), Form.of(drawn(1))
     leaves = {slot: form.leaves(drawn(slot)) for slot in (1, 0)}
     batch = form.structure.unflatten([torch.stack(parts).to(device) for parts in by_leaf(leaves, 2)])
     seed(2)
-    stacked = stack.gradients(organism.batch_loss, batch)
+    stacked = stack.gradients(loss, batch)
     batch = moved(drawn(1), device)
     seed(2)
     before = _generators(device)
-    organism.batch_loss(model, batch).backward()
+    loss(model, batch).backward()
     if _generators(device) != before:
         return None
     found = {}
@@ -68,6 +75,20 @@ def _gradients(organism: Stacked, *, training: bool) -> dict[str, tuple[Tensor, 
         plain, zero = model.get_parameter(name).grad, torch.zeros_like(model.get_parameter(name))
         found[name] = zero if plain is None else plain, zero if gradient is None else gradient[1]
     return found
+
+
+class _WithoutAutocast(TorchFunctionMode):
+    """Its rounding would hide a difference, or pass for one."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch.autocast(self._device.type, enabled=False):
+            return func(*args, **kwargs or {})
 
 
 def _generators(device: torch.device) -> list[bytes]:

@@ -9,12 +9,15 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from evo.organisms.stacking import recurrent
 from evo.organisms.stacking.refusal import Unstackable
+
+REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__get__
 
 
 @contextmanager
@@ -30,14 +33,23 @@ def stackable_kernels() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_fused)
 
 
-def is_by_row(value: object) -> bool:
+def _is_by_row(value: object) -> bool:
     """Whether it is a tensor of vmap's, which has other values in each row."""
     return isinstance(value, Tensor) and torch.func.debug_unwrap(value) is not value
 
 
+def row_of(tensor: Tensor, row: int) -> Tensor:
+    """Of a tensor that a stack's call has left behind."""
+    if not _functorch.is_batchedtensor(tensor):
+        return tensor
+    return _functorch.get_unwrapped(tensor).select(_functorch.maybe_get_bdim(tensor), row)
+
+
 def _requires_grad(tensor: Tensor) -> bool:
     """vmap's tensors all say no, so that a penalty on the parameters that train would have no terms."""
-    return torch.func.debug_unwrap(tensor).requires_grad
+    while _functorch.is_batchedtensor(tensor):  # Not those of torch.func.grad, which asks this too.
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
 
 
 def _register_hook(*_: object) -> NoReturn:
@@ -53,7 +65,7 @@ def _empty(*size: Any, **options: Any) -> Tensor:
 
 def _sampling(name: str, sampler: Callable[..., Tensor], *given: Any, **options: Any) -> Tensor:
     """The rows share a generator, from which such a sampler takes more or fewer numbers by its arguments."""
-    if any(map(is_by_row, (*given, *options.values()))):
+    if any(map(_is_by_row, (*given, *options.values()))):
         raise Unstackable(f"a row's {name} samples would depend on the others: draw them in draw_batch()")
     return sampler(*given, **options)
 
@@ -126,7 +138,7 @@ _SAMPLERS: dict[str, Callable[..., Tensor]] = {
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     **recurrent.REPLACEMENTS,
     **{sampler: partial(_sampling, name, sampler) for name, sampler in _SAMPLERS.items()},
-    vars(torch._C.TensorBase)["requires_grad"].__get__: _requires_grad,
+    REQUIRES_GRAD: _requires_grad,
     Tensor.register_hook: _register_hook,
     torch.empty: _empty,
     functional.cross_entropy: _cross_entropy,

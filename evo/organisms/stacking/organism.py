@@ -16,7 +16,7 @@ from evo.organisms.blame import on_behalf_of
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
 from evo.organisms.stacking.batches import Form, by_leaf, moved
-from evo.organisms.stacking.refusal import Unstackable, blaming_the_stack
+from evo.organisms.stacking.refusal import Unstackable, blaming_the_stack, refusing_escapes
 from evo.organisms.stacking.repeating import Repeater, Trust, pays
 from evo.organisms.stacking.stack import Stack
 from evo.organisms.stacking.updates import FusedAdamW, OwnOptimizers
@@ -57,6 +57,7 @@ class Stacked(Organism):
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> Tensor:
         return self.batch_loss(model, moved(self.draw_batch(traits, rng), self.device))
 
+    @refusing_escapes()
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
         parts = [
             {name: own[None] for name, own in self._evo_metrics(model, moved(batch, self.device)).items()}
@@ -64,6 +65,7 @@ class Stacked(Organism):
         ]
         return self._evo_averaged(parts, 0)
 
+    @refusing_escapes()
     def train(self, lives: Sequence[Life]) -> None:
         for life in lives:
             if life.teachers and self._evo_stack_rows:
@@ -88,7 +90,7 @@ class Stacked(Organism):
     def _evo_evaluate_stack(self, models: Mapping[int, Any]) -> list[Mapping[str, Any]]:
         rows, parts = self._evo_stack_rows, []
         try:
-            stack = Stack({slot % rows: model for slot, model in models.items()}, rows)
+            stack = Stack({slot % rows: model for slot, model in models.items()}, rows, trains=False)
             for batch in (moved(batch, self.device) for batch in self.evaluation_batches()):
                 with blaming_the_stack(partial(self._evo_evaluate_alone, stack, models, batch)):
                     parts.append(stack.call(self._evo_metrics, batch, "same"))

@@ -9,8 +9,13 @@ from torch.nn.parameter import is_lazy
 
 from evo.organisms.blame import is_out_of_memory
 
+_ESCAPED = (
+    "a tensor of batch_loss() is used after that has returned, as by activation checkpointing, an optimiser "
+    "or a cache on the organism"
+)
 
-class Unstackable(TypeError):
+
+class Unstackable(Exception):
     def __init__(self, cause: str, *, is_certain: bool = True) -> None:
         super().__init__(cause)
         self.cause, self.way = cause, "With stack_size = 1 each trains alone"
@@ -26,19 +31,29 @@ def blaming_the_stack(alone: Callable[[], object]) -> Iterator[None]:
     """An error in the block becomes Unstackable, unless `alone` raises one too, which is then the user's."""
     try:
         yield
-    except (Unstackable, torch.AcceleratorError):
+    except torch.AcceleratorError:
         raise
     except (RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
         alone()
         said = " ".join(str(error).removeprefix("vmap: ").split()).partition(". ")[0].rstrip(".")
-        cause = (
-            "a tensor is used after batch_loss() has returned, as in activation checkpointing"
-            if "may have escaped" in said
-            else f"torch.func.vmap says: {said}"
-        )
+        cause = _ESCAPED if _has_escaped(error) else f"torch.func.vmap says: {said}"
         raise Unstackable(cause, is_certain=False).with_traceback(error.__traceback__) from error
+
+
+@contextmanager
+def refusing_escapes() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not _has_escaped(error):
+            raise
+        raise Unstackable(_ESCAPED).with_traceback(error.__traceback__) from error
+
+
+def _has_escaped(error: Exception) -> bool:
+    return "may have escaped" in str(error)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -56,6 +71,8 @@ def check_stackable(models: Sequence[nn.Module]) -> None:
     for name, tensor in tensors_of(models[0]).items():
         if is_lazy(tensor):
             raise Unstackable(f"{name} is lazy: call the model once in build()")
+        if tensor.layout != torch.strided:
+            raise Unstackable(f"{name} is sparse: if all share it, make it a plain attribute")
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             raise Unstackable(f"{name} has a hook on its gradient")
     trained = [parameter for model in models for parameter in model.parameters() if parameter.requires_grad]

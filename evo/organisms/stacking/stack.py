@@ -4,12 +4,14 @@ They do depend on those, as a kernel rounds the end of a tensor differently and 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from evo.organisms.stacking.attributes import Assignments, check_alike
+from evo.organisms.stacking.attributes import Assignments
+from evo.organisms.stacking.differences import Differences
 from evo.organisms.stacking.kernels import stackable_kernels
 from evo.organisms.stacking.recurrent import unflattened
 from evo.organisms.stacking.refusal import Unstackable, check_stackable, tensors_of
@@ -21,15 +23,14 @@ Gradients = Sequence[Tensor | None]
 
 
 class Stack:
-    def __init__(self, models: Mapping[int, nn.Module], rows: int) -> None:
+    def __init__(self, models: Mapping[int, nn.Module], rows: int, *, trains: bool = True) -> None:
         """`models` are by row. All run the code of the first, whose copies fill the other rows.
 
         Raises Unstackable.
         """
         self.models, self.model = models, next(iter(models.values()))
         check_stackable(listed := list(models.values()))
-        check_alike(listed, "make it a buffer")
-        self.assignments = Assignments(listed)
+        self.differences, self.assignments = Differences(listed), Assignments(models)
         own = {row: tensors_of(model) for row, model in models.items()}
         like = next(iter(own.values()))
         names = {id(tensor): name for name, tensor in like.items()}
@@ -42,14 +43,19 @@ class Stack:
         """Each attribute that holds a tensor, with that tensor's name."""
         self.own, self._caller = own, _Caller(self.model)
         """By row, each model's own tensors."""
-        self.trained = [name for name, tensor in like.items() if tensor.requires_grad]
+        self.trained = [name for name, tensor in like.items() if trains and tensor.requires_grad]
+        """Empty for an evaluation, whose layout must not depend on what the first model has frozen."""
         self._shapes = [like[name].shape for name in self.trained]
         filled = [own.get(row, like) for row in range(rows)]
         with torch.no_grad():
             parts = [tensors[name].flatten() for tensors in filled for name in self.trained]
             self.weights = torch.cat(parts).view(rows, -1) if parts else torch.empty(rows, 0)
             """[row, number], of all that train."""
-            others = {n: torch.stack([t[n] for t in filled]) for n in like if not like[n].requires_grad}
+            others = {
+                name: _stacked([tensors[name] for tensors in filled])
+                for name, tensor in like.items()
+                if not (trains and tensor.requires_grad)
+            }
         self.leaves = [view.requires_grad_() for view in self.views(self.weights)]
         self.state = dict(zip(self.trained, self.leaves, strict=True)) | others
         """All tensors, by row."""
@@ -68,9 +74,13 @@ class Stack:
     def call(self, function: Function, batch: Any, draws: Literal["same", "different"]) -> Any:
         """The function's results, by row. With "different", each row has a batch and dropout of its own."""
 
+        def watched(model: nn.Module, own: Any) -> Any:
+            with self.differences if self.differences.exist else nullcontext():
+                return function(model, own)
+
         def one(state: dict[str, Tensor], own: Any) -> tuple[Any, dict[str, Tensor]]:
             given = {place: state[name] for place, name in self._places.items()}
-            result = torch.func.functional_call(self._caller, given, (function, own), tie_weights=False)
+            result = torch.func.functional_call(self._caller, given, (watched, own), tie_weights=False)
             # A module may assign a new tensor to its buffer.
             return result, {n: given[p].detach() for p, n in self._places.items() if given[p] is not state[n]}
 
@@ -106,6 +116,12 @@ class Stack:
                         setattr(self.models[row].get_submodule(owner), key, stacked[row].clone())
                     elif stacked.requires_grad or not torch.equal(own[name], stacked[row]):
                         own[name].copy_(stacked[row])
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """With plain strides, as vmap cannot follow channels_last."""
+    joined = torch.stack([tensor.flatten() for tensor in tensors]).view(len(tensors), *tensors[0].shape)
+    return joined.detach().requires_grad_(tensors[0].requires_grad)
 
 
 class _Caller(nn.Module):

@@ -10,10 +10,11 @@ from torch import Tensor
 from evo.config import Optimizer
 from evo.organisms import adamw, optimizers
 from evo.organisms.interface import Life
-from evo.organisms.stacking.attributes import check_alike
 from evo.organisms.stacking.refusal import Unstackable, tensors_of
 from evo.organisms.stacking.stack import Gradients, Stack
 from evo.storage import nested
+
+_INTO_THE_BATCH = "put its trait into the batch, and not into the model"
 
 
 class FusedAdamW:
@@ -110,11 +111,13 @@ class OwnOptimizers:
                 self._optimizers[row] = manage(life)
                 self._optimizers[row].restore(life.optimizer_state)
             self._follow_the_optimizer(row)
-        self._check_models()
+        stack.differences.look(_INTO_THE_BATCH)
+        self._check_tensors()
 
     def step(self, step: int, gradients: Gradients) -> None:
         by_row = [None if gradient is None else gradient.unbind() for gradient in gradients]
         self._follow_the_stack()
+        self._stack.assignments.share()
         for row, optimizer in self._optimizers.items():
             rate = float(self._lives[row].learning_rates[step])
             with self._turn(row):
@@ -124,8 +127,8 @@ class OwnOptimizers:
     def finish(self) -> None:
         for tensor, memory in self._own_memory:
             tensor.data = memory
-        self._stack.assignments.settle()
-        self._check_models()
+        self._stack.differences.check_for_new_ones(_INTO_THE_BATCH, self._stack.assignments.changed)
+        self._check_tensors()
         self._stack.hand_back()
         for row, life in self._lives.items():
             life.warnings += self._optimizers[row].warnings()
@@ -146,10 +149,9 @@ class OwnOptimizers:
             if own[name].data_ptr() != view.data_ptr():
                 own[name].data = view.copy_(own[name].data)
 
-    def _check_models(self) -> None:
+    def _check_tensors(self) -> None:
         """For what the optimiser has done to them that the stack cannot follow."""
         stack = self._stack
-        check_alike(list(stack.models.values()), "put its trait into the batch, and not into the model")
         for row, model in stack.models.items():
             now = tensors_of(model)
             for name, tensor in stack.own[row].items():

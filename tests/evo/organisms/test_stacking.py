@@ -163,7 +163,8 @@ OBSTACLES = {
         "same shapes"
     ),
     "def draw_batch(self, traits, rng): return {rng.integers(99): 1.0}": "same tuples, lists and keys",
-    "def build(self):\n    m = nn.Linear(4, 1); m.order = torch.randperm(9); return m": "order of",
+    "def build(self):\n    m = nn.Linear(4, 1); m.order = torch.randperm(9); return m\n"
+    "def batch_loss(self, model, b): return model(b['x'][model.order]).sum()": "order of",
     "def build(self):\n    model = nn.Linear(4, 1); model.bias.register_hook(abs); return model": "a hook",
     "body = nn.Linear(4, 1)\ndef build(self): return nn.Sequential(self.body)": "the same parameters",
     "def build(self): return nn.LazyLinear(1)": "weight is lazy",

@@ -17,6 +17,8 @@ from tests import own, support
 from tests.evo.organisms.stacking import above
 
 ABOVE = """
+from collections import deque
+
 class Plain(evo.Stacked):
     def build(self):
         return nn.Sequential(nn.Linear(4, 6), nn.LeakyReLU(), nn.Linear(6, 1))
@@ -113,6 +115,88 @@ SAME = {
         padding = (torch.arange(len(x)) > 1 + (x[0, 0] > 0))[None]
         return model(x[None], src_key_padding_mask=padding)[0, :2, 0].square().mean()
     """,
+    "counters that change in place": """
+    def build(self):
+        return built(counts={"a": [0]}, steps=torch.zeros(()), seen=np.zeros(1), last=deque([], 2))
+    def batch_loss(self, model, x):
+        if model.training:
+            model.counts["a"][0] += 1
+            model.steps.add_(1), np.add(model.seen, 1, out=model.seen), model.last.append(model.seen.item())
+        total = model.counts["a"][0] + model.steps + model.seen.item() + sum(model.last)
+        return Plain.batch_loss(self, model, x * (1 + total / 20))
+    """,
+    "a counter that the optimiser reads": """
+    def build(self): return built(steps=0)
+    def batch_loss(self, model, x):
+        model.steps += model.training
+        return Plain.batch_loss(self, model, x)
+    def optimizer(self, model, traits):
+        return hooked(torch.optim.Adam(model.parameters()), lambda: model[0].bias.add_(model.steps / 10))
+    """,
+    "a hook's features, and a history": """
+    def build(self):
+        features, model = {}, built(history=[])
+        model.features = features
+        model[0].register_forward_hook(lambda _, x, y: features.update(first=y))
+        return model
+    def batch_loss(self, model, x):
+        loss = Plain.batch_loss(self, model, x) + model.features["first"].square().mean()
+        model.history += [loss.detach()] * 20
+        return loss + len(model.history) / 100
+    def optimizer(self, model, traits): return torch.optim.Adam(model.parameters())
+    """,
+    "caches behind a flag": """
+    def build(self):
+        model = built(is_ready=False)
+        model.register_buffer("rates", torch.arange(4.0))
+        model.register_buffer("mask", None, persistent=False)
+        return model
+    def batch_loss(self, model, x):
+        if not model.is_ready:
+            model.is_ready, model.turned = True, (model.rates.cos(),)
+            model.mask = torch.empty(4, 4).fill_(1.0).triu_()
+            model.prior, model.last = torch.distributions.Normal(0.0, 1.0), nn.Tanh()
+        y = model[2](model.last(model[0](x @ model.mask + model.turned[0])))
+        return -model.prior.log_prob(y).mean()
+    """,
+    "a state that is carried on": """
+    def build(self): return built(state=torch.zeros(6))
+    def batch_loss(self, model, x):
+        hidden = model[0](x) + (model.state if model.training else 0)
+        model.state = hidden.detach().mean(0)
+        return (model[2](hidden) - 1).square().mean()
+    """,
+    "a map left by build": """
+    def build(self): model = built(); model.seen = model[0](torch.ones(4)).detach(); return model
+    """,
+    "weight_norm on a GRU": """
+    def build(self): return nn.utils.parametrizations.weight_norm(nn.GRU(4, 3), "weight_hh_l0")
+    def batch_loss(self, model, x): return (model(x)[0] - x[:, :3]).square().mean()
+    """,
+    "a derivative by the input": """
+    def batch_loss(self, model, x):
+        force = torch.func.grad(lambda x: x.square().sum())(x)
+        slope = torch.func.vmap(torch.func.jacrev(lambda x: model(x).tanh()))(x)[:, 0]
+        return (slope - force).square().mean()
+    """,
+    "channels last": """
+    def build(self):
+        layers = nn.Conv2d(1, 4, 2), nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.Conv2d(4, 1, 1)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    def batch_loss(self, model, x): return (model(x.repeat(1, 3).view(-1, 1, 3, 4)) - 1).square().mean()
+    def optimizer(self, model, traits): return torch.optim.SGD(model.parameters())
+    """,
+    "a model that knows its organism": """
+    def build(self): return built(owner=self)
+    def batch_loss(self, model, x):
+        self.unread = iter(i for i in "abc")
+        return Plain.batch_loss(model.owner, model, x)
+    """,
+    "a sparse graph": """
+    def build(self): return built(edges=torch.ones(6, 6).triu().to_sparse())
+    def batch_loss(self, model, x): return model[2](torch.sparse.mm(model.edges, model[0](x).T).T).std()
+    def optimizer(self, model, traits): return torch.optim.SGD(model.parameters())
+    """,
     "an LSTM": """
     def build(self): return nn.LSTM(4, 3, 2)
     def batch_loss(self, model, x): return (model(x)[0] - x[:, :3]).square().mean()
@@ -129,11 +213,12 @@ def evolved(folder, members, more="", **settings):
 @pytest.mark.parametrize("members", SAME.values(), ids=SAME)
 def test_a_stack_does_as_the_plain_loop_whoever_is_in_it(tmp_path, monkeypatch, members):
     plain = support.genealogy(evolved(tmp_path / "plain", members, "stack_size = 1"))
-    for together in (True, False):
-        rows = support.genealogy(evolved(tmp_path / str(together), members, f"stack_evaluation = {together}"))
+    for way in ("stack_evaluation = True", "stack_evaluation = False"):
+        rows = support.genealogy(evolved(tmp_path / way[19:], members, way))
         assert [row["risk"] for row in rows] == pytest.approx([row["risk"] for row in plain], rel=1e-4)
-    monkeypatch.setattr(worker, "_stacks", lambda births, organism: ([birth] for birth in births))
-    assert support.genealogy(evolved(tmp_path / "alone", members)) == rows
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "_stacks", lambda births, organism: ([birth] for birth in births))
+            assert support.genealogy(evolved(tmp_path / f"alone {way[19:]}", members, way)) == rows
 
 
 REFUSED = {
@@ -143,7 +228,38 @@ REFUSED = {
     def batch_loss(self, model, x): return Plain.batch_loss(self, model, x) + model.decayed[0].sum()
     """: "takes 2.weight from a list",
     "def build(self): return built(order=torch.randperm(9).tolist())": "order of the model differs",
-    "def build(self): return built(masks={'a': [torch.rand(3)]})": "masks of the model differs",
+    """
+    def build(self): return built(masks={'a': [torch.rand(4)]})
+    def batch_loss(self, model, x): return model(x * torch.cat(model.masks['a'])).sum()
+    """: "masks of the model differs",
+    """
+    def batch_loss(self, model, x): return model(x * getattr(model, "scale", 1)).sum()
+    def optimizer(self, model, traits):
+        model.scale = torch.tensor(traits["k"])
+        return torch.optim.Adam(model.parameters())
+    """: "scale of the model differs: put its trait into the batch",
+    """
+    def build(self): return built(scale=torch.ones(()))
+    def batch_loss(self, model, x): return model(x * model.scale).sum()
+    def optimizer(self, model, traits):
+        return hooked(torch.optim.Adam(model.parameters()), lambda: model.scale.mul_(traits["k"]))
+    """: "scale of the model differs: put",
+    """
+    def batch_loss(self, model, x): model.last = model(x).sum(); return model.last
+    def optimizer(self, model, traits):
+        return hooked(torch.optim.Adam(model.parameters()), lambda: model[0].bias.add_(model.last))
+    """: "is used after that has returned",
+    """
+    def batch_loss(self, model, x):
+        return model(x + vars(self).setdefault("shift", torch.empty(4).zero_())).sum()
+    """: "a cache on the organism",
+    "def batch_loss(self, m, x): m.steps = (i for i in 'a'); return m(x).sum()": "steps .* cannot be copied",
+    """
+    def build(self):
+        model = built()
+        model.register_buffer("edges", torch.eye(3).to_sparse(), persistent=False)
+        return model
+    """: "edges is sparse",
     "def build(self): return torch.jit.script(built())": "compiled by torch.jit",
     "def build(self): m = built(); m[1].register_full_backward_hook(print); return m": "1 has a hook",
     """
@@ -151,10 +267,6 @@ REFUSED = {
         if (y := model(x)).requires_grad: y.register_hook(torch.neg)
         return y.sum()
     """: "puts a hook",
-    """
-    def build(self): model = built(); model.register_buffer("mean", None); return model
-    def batch_loss(self, model, x): model.mean = x.mean(); return model(x).sum()
-    """: "buffer mean of the model has no value",
     "def batch_loss(self, model, x): return model(torch.poisson(x.abs())).sum()": "Poisson samples",
     "def batch_loss(self, m, x): return torch.distributions.Gamma(m(x).exp(), 1).rsample().sum()": "gamma",
     """
@@ -205,9 +317,15 @@ def test_activation_checkpointing_is_named(tmp_path):
         evolved(tmp_path, members)
 
 
-def test_what_only_evaluation_cannot_stack_names_its_own_switch(tmp_path):
-    members = "def batch_metrics(self, model, x): return {'loss': model(x).mean().item()}"
-    with pytest.raises(evo.RunFailed, match=r"\.item\(\).*With stack_evaluation = False"):
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        ("def batch_metrics(self, model, x): return {'loss': model(x).mean().item()}", r"\.item\(\)"),
+        (SAME["a penalty on what trains"] + SAME["a layer that a trait freezes"], "which parameters train"),
+    ],
+)
+def test_what_only_evaluation_cannot_stack_names_its_own_switch(tmp_path, members, cause):
+    with pytest.raises(evo.RunFailed, match=f"{cause}.*With stack_evaluation = False"):
         evolved(tmp_path, members, "stack_evaluation = True")
 
 
@@ -285,6 +403,17 @@ def test_any_other_difference_in_the_gradient_is_warned_of(tmp_path, members):
 def test_rounding_and_dropout_are_not_warned_of(tmp_path, model, noise):
     settings = {"generations": 0, "traits.scale": {"low": 0.5, "high": 1.5}}
     assert own.warnings(tmp_path, "pass", above(model, noise), **settings) == []
+
+
+def test_nor_is_autocast(tmp_path):
+    members = """
+    def build(self):
+        layers = (part for _ in range(4) for part in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()))
+        return nn.Sequential(nn.Linear(4, 64), *layers, nn.Linear(64, 1))
+    def batch_loss(self, model, x):
+        with torch.autocast("cpu", torch.bfloat16): return Plain.batch_loss(self, model, x)
+    """
+    assert not support.warnings_of(evolved, tmp_path, members)
 
 
 @pytest.mark.slow
