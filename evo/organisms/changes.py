@@ -18,7 +18,7 @@ Version = Callable[[Any], object]
 
 _SIMPLE = {type(None), bool, int, float, str}
 _OPAQUE = (type, types.FunctionType, types.MethodType, types.ModuleType, BaseModel)
-MOST_ENTRIES = 64
+_MOST_ENTRIES = 64
 """Of a list or a dict whose entries are looked at."""
 _VERSIONS: dict[tuple[type, ...], Version] = {
     (torch.Tensor,): lambda tensor: None if tensor.is_inference() else tensor._version,
@@ -36,7 +36,7 @@ def marks_of(owner: object, depth: int = 0) -> Marks:
     kind: type = type(owner)
     if (fixed := _FIXED.get(kind)) is None:
         fixed = _FIXED[kind] = _fixed_names(kind)
-    return marks_within([value for name, value in vars(owner).items() if name not in fixed], depth)
+    return _marks([value for name, value in vars(owner).items() if name not in fixed], depth)
 
 
 def is_same(before: Marks, now: Marks) -> bool:
@@ -45,7 +45,13 @@ def is_same(before: Marks, now: Marks) -> bool:
     )
 
 
-def marks_within(values: Iterable[object], depth: int) -> Marks:
+def version_of(value: object) -> object:
+    """What shows its usual changes in place."""
+    version, _ = _kind(value.__class__)
+    return version and version(value)
+
+
+def _marks(values: Iterable[object], depth: int) -> Marks:
     found: Marks = []
     for value in values:
         if type(value) in _SIMPLE:
@@ -55,8 +61,8 @@ def marks_within(values: Iterable[object], depth: int) -> Marks:
         found.append((value, version and version(value)))
         if not depth or is_opaque:
             continue
-        if isinstance(value, list | tuple | dict) and len(value) <= MOST_ENTRIES:
-            found += marks_within(value.values() if isinstance(value, dict) else value, depth - 1)
+        if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ENTRIES:
+            found += _marks(value.values() if isinstance(value, dict) else value, depth - 1)
         elif hasattr(value, "__dict__"):
             found += marks_of(value, depth - 1)
     return found

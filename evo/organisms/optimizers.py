@@ -51,6 +51,15 @@ class UniformOptimizer:
         self.unzeroed = [p for p in clipped if p.requires_grad and id(p) not in held]
         """The parameters whose gradients count in clipping, and which the optimiser does not zero."""
 
+    @property
+    def runs_users_code(self) -> bool:
+        """In its steps."""
+        made = self.optimizer, self.scheduler or self.optimizer
+        is_torchs = all(type(part).__module__.startswith("torch.optim.") for part in made)
+        return not is_torchs or any(
+            vars(self.optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")
+        )
+
     def step(self, rate: float, backward: Callable[[], None]) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = rate

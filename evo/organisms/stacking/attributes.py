@@ -4,28 +4,34 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from evo.organisms.changes import MOST_ENTRIES, Marks, is_same, marks_within
-from evo.organisms.interface import Organism
+from evo.organisms.changes import is_same, version_of
+from evo.organisms.stacking.contents import SIMPLE, attributes, entries, refill
 from evo.organisms.stacking.kernels import row_of
 from evo.organisms.stacking.refusal import Unstackable, tensors_of
 
-TORCHS = vars(nn.Module()).keys() - {"training"}
-"""The attributes in which a module keeps its tensors, children and hooks."""
-_UNCHANGING = (type(None), int, float, str, nn.Module, Organism)
-"""In place, that is. A child module has places of its own, and the organism is no part of a model."""
+_DEPTH = 6
+_LONG = 64
+"""In a longer container, only the number of entries and the last one are watched."""
 _ABSENT = object()
-_NO_MARKS: Marks = [(_ABSENT, None)]
+_PLAIN = {type(None), bool, int, float, str}
+
+Marks = list[tuple[object, Any]]
+"""Values, each with its path from the model and its version."""
 
 
 class Place(NamedTuple):
     module: str
     key: str
+
+    def __str__(self) -> str:
+        return f"the attribute {self.key} of {self.module or 'the model'}"
 
 
 class Assignments:
@@ -35,9 +41,14 @@ class Assignments:
         self._modules = dict(models[self._top].named_modules())
         self._parts = {row: dict(model.named_modules()) | tensors_of(model) for row, model in models.items()}
         """Where the first model's attribute holds one of its parts, another's gets its own."""
-        self.changed: dict[Place, bool] = {}
-        """Each with whether it was only ever changed in place."""
-        self._recent: list[Place] = []
+        self.count = 0
+        """Of the changes so far."""
+        self.unshared: dict[Place, None] = {}
+        self._changed: dict[Place, None] = {}
+        self._made: dict[int, object] = {}
+        """By id, what the calls have put into the changed places, or changed as a whole."""
+        self._kept: dict[int, object] = {}
+        """The rest of what is there. Each model keeps its own, as a hook's closure may hold it."""
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -45,80 +56,107 @@ class Assignments:
         try:
             yield
         finally:
-            now, self._recent = self._marks(), []
-            for names in before | now:
-                old, new = before.get(names, _NO_MARKS), now.get(names, _NO_MARKS)
-                if not is_same(old, new):
-                    self._recent.append(place := Place(*names))
-                    self.changed[place] = self.changed.get(place, True) and old[0][0] is new[0][0]
+            now = self._marks()
+            found = [Place(*at) for at in before | now if not is_same(before.get(at, []), now.get(at, []))]
+            self.count += len(found)
+            self.unshared |= dict.fromkeys(found)
+            self._changed |= dict.fromkeys(found)
+            self._sort(*([*chain(*(own.get(at, []) for at in self._changed))] for own in (before, now)))
 
     def share(self) -> None:
-        """The last call's changes, between steps. A long history waits, or each step would copy it all."""
-        recent, self._recent = self._recent, []
-        if places := [place for place in recent if not _is_long(self._value(place))]:
-            for row in list(self._models)[1:]:
-                self._give(row, places)
+        """With the other models, between steps. A long history waits, or each step would copy it all."""
+        marks = {place: _marks(self._at(place), place, set()) for place in self.unshared}
+        places = [place for place, own in marks.items() if not any(_is_long(part) for part, _ in own)]
+        for row in list(self._models)[1:] if places else ():
+            self._give(row, places)
+        self.unshared = {place: None for place in self.unshared if place not in places}
 
     def settle(self) -> None:
         """Gives each model what it would hold had it been called alone."""
-        for row in reversed(list(self._models)) if self.changed else ():
-            self._give(row, self.changed)
-        self.changed, self._recent = {}, []
+        for row in reversed(list(self._models)) if self._changed else ():
+            self._give(row, self._changed)
+        self.unshared, self._changed, self._made, self._kept = {}, {}, {}, {}
+
+    def _sort(self, before: Marks, now: Marks) -> None:
+        old = {mark[0]: (part, mark[1]) for part, mark in before}
+        made = {}
+        for part, (path, version) in now:
+            was, old_version = old.get(path, (_ABSENT, None))
+            if (
+                id(part) in self._made
+                or part is not was
+                or (version != old_version and entries(part) is None)
+            ):
+                made[id(part)] = part
+        self._made, self._kept = made, {id(part): part for part, _ in now if id(part) not in made}
 
     def _give(self, row: int, places: Iterable[Place]) -> None:
-        model = self._models[row]
         copies = {id(part): self._parts[row].get(name, part) for name, part in self._parts[self._top].items()}
         for place in places:
-            module, value = model.get_submodule(place.module), self._value(place)
-            own = _attributes(module).get(place.key, _ABSENT)
-            if own is value and row != self._top:
-                continue
+            module, value = self._models[row].get_submodule(place.module), self._at(place)
+            own = _held(module).get(place.key, _ABSENT)
             if value is _ABSENT:
                 if own is not _ABSENT:
                     delattr(module, place.key)
                 continue
-            value = _copied(value, row, copies, place)
-            if not (self.changed[place] and _refilled(own, value)):
+            try:
+                value = self._merged(value, own, row, copies)
+            except (TypeError, copy.Error) as error:
+                raise Unstackable(f"{place} changes, and cannot be copied") from error
+            if value is not own:
                 _assign(module, place.key, value, like=self._modules[place.module])
 
-    def _value(self, place: Place) -> Any:
-        return _attributes(self._modules[place.module]).get(place.key, _ABSENT)
+    def _merged(self, value: Any, own: Any, row: int, copies: dict[int, Any]) -> Any:
+        """What a model that holds `own` gets for the first one's `value`."""
+        if isinstance(value, SIMPLE) or (own is value and row != self._top):
+            return value
+        if id(value) in copies or id(value) not in self._kept or type(own) is not type(value):
+            with _TakingRow(row):
+                return copy.deepcopy(value, copies)
+        copies[id(value)] = own
+        if (found := entries(value)) is None:
+            return own
+        old = entries(own) or {}
+        new = {key: self._merged(entry, old.get(key, _ABSENT), row, copies) for key, entry in found.items()}
+        if not isinstance(own, tuple):
+            refill(own, new)
+        elif any(new[key] is not old.get(key) for key in new):
+            copies[id(value)] = tuple.__new__(type(own), new.values())
+        return copies[id(value)]
+
+    def _at(self, place: Place) -> Any:
+        return _held(self._modules[place.module]).get(place.key, _ABSENT)
 
     def _marks(self) -> dict[tuple[str, str], Marks]:
+        seen = set[int]()
         return {
-            (name, key): [(value, None)] if isinstance(value, _UNCHANGING) else _marks(value)
+            (name, key): _marks(value, (name, key), seen)
             for name, module in self._modules.items()
-            for key, value in _attributes(module).items()
-            if key not in TORCHS
+            for key, value in _held(module).items()
         }
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return vars(module) | module._buffers | module._modules
+def _held(module: nn.Module) -> dict[str, Any]:
+    return attributes(module) | module._buffers | module._modules
 
 
-def _marks(value: object) -> Marks:
-    found = marks_within([value], depth=3)
-    for part, _ in list(found):
-        if isinstance(part, deque):
-            found += [(entry, None) for entry in part]
-        elif isinstance(part, np.ndarray) and part.size <= MOST_ENTRIES:
-            found.append((part, part.tobytes()))
-    return found
+def _marks(value: Any, path: tuple[object, ...], seen: set[int]) -> Marks:
+    """It looks into an object once, as many modules may hold one config."""
+    if type(value) in _PLAIN or id(value) in seen:
+        return [(value, (path, None))]
+    seen.add(id(value))
+    is_small = isinstance(value, np.ndarray) and value.size <= _LONG
+    marks: Marks = [(value, (path, value.tobytes() if is_small else version_of(value)))]
+    if _is_long(value):
+        marks.append((next(reversed(value)), ((*path, -1), None)))
+    elif len(path) < _DEPTH:
+        for key, entry in (entries(value) or {}).items():
+            marks += _marks(entry, (*path, key), seen)
+    return marks
 
 
 def _is_long(value: object) -> bool:
-    parts = (part for part, _ in marks_within([value], depth=2))
-    return any(isinstance(part, list | dict | deque) and len(part) > MOST_ENTRIES for part in parts)
-
-
-def _copied(value: Any, row: int, copies: dict[int, Any], place: Place) -> Any:
-    try:
-        with _TakingRow(row):
-            return copy.deepcopy(value, copies)
-    except (TypeError, copy.Error) as error:
-        whose = place.module or "the model"
-        raise Unstackable(f"the attribute {place.key} of {whose} changes, and cannot be copied") from error
+    return isinstance(value, list | dict | deque) and len(value) > _LONG
 
 
 class _TakingRow(TorchFunctionMode):
@@ -132,20 +170,6 @@ class _TakingRow(TorchFunctionMode):
         if func is Tensor.__deepcopy__:
             return row_of(args[0], self._row).detach().clone()
         return func(*args, **kwargs or {})
-
-
-def _refilled(own: Any, value: Any) -> bool:
-    """Whether `own` could take the contents. It has to stay, as a hook's closure may hold it."""
-    if type(own) is not type(value) or isinstance(own, Tensor):
-        return False
-    if isinstance(own, dict | set | list | deque):
-        own.clear()
-        (own.update if isinstance(own, dict | set) else own.extend)(value)
-    elif hasattr(own, "__dict__"):
-        vars(own).update(vars(value))
-    else:
-        return False
-    return True
 
 
 def _assign(module: nn.Module, key: str, value: Any, like: nn.Module) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from evo.organisms.stacking.attributes import TORCHS, Place
-from evo.organisms.stacking.kernels import REQUIRES_GRAD
+from evo.organisms.stacking.attributes import Place
+from evo.organisms.stacking.contents import SIMPLE, attributes, entries
+from evo.organisms.stacking.kernels import REQUIRES_GRAD, is_by_row
 from evo.organisms.stacking.refusal import Unstackable, tensors_of
+from evo.population.traits import TraitValues
 
-_SIMPLE = (type(None), int, float, str, np.generic, torch.dtype, torch.device, set)
+_DEPTH = 12
+_ABSENT = object()
 
 
 class Differences(TorchFunctionMode):
@@ -26,27 +31,22 @@ class Differences(TorchFunctionMode):
     def __init__(self, models: Sequence[nn.Module]) -> None:
         super().__init__()
         self._models = models
-        self._tensors: dict[int, tuple[Tensor, Place, str]] = {}
-        """By id, with the advice that goes with each."""
         flags = {tuple(tensor.requires_grad for tensor in model.parameters()) for model in models}
         self._train_alike = len(flags) == 1
         self.look("make it a buffer")
 
     @property
     def exist(self) -> bool:
-        return bool(self._tensors) or not self._train_alike
+        return bool(self.tensors) or not self._train_alike
 
-    def look(self, advice: str) -> None:
-        for place, mine, theirs in _differences(self._models, ()):
+    def look(self, advice: str, besides: Collection[Place] = ()) -> None:
+        self.tensors: dict[int, tuple[Tensor, str]] = {}
+        """By id, with what to say of each."""
+        for place, mine, theirs in _differences(self._models, besides):
+            cause = f"{place} differs: {advice}"
             if not (isinstance(mine, Tensor) and isinstance(theirs, Tensor)):
-                raise _refusal(place, advice)
-            self._tensors.setdefault(id(mine), (mine, place, advice))
-
-    def check_for_new_ones(self, advice: str, besides: Collection[Place]) -> None:
-        """Those may have been used unseen."""
-        known = {place for _, place, _ in self._tensors.values()}
-        for place, _, _ in _differences(self._models, {*known, *besides}):
-            raise _refusal(place, advice)
+                raise Unstackable(cause)
+            self.tensors[id(mine)] = mine, cause
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -54,56 +54,84 @@ class Differences(TorchFunctionMode):
         if not self._train_alike and func == REQUIRES_GRAD:
             raise Unstackable("it asks which parameters train, and that differs between individuals")
         for given in pytree.tree_leaves((args, kwargs)):
-            if known := self._tensors.get(id(given)):
-                raise _refusal(*known[1:])
+            if known := self.tensors.get(id(given)):
+                raise Unstackable(known[1])
         return func(*args, **kwargs or {})
 
 
-def _refusal(place: Place, advice: str) -> Unstackable:
-    return Unstackable(f"the attribute {place.key} of {place.module or 'the model'} differs: {advice}")
-
-
 def _differences(models: Sequence[nn.Module], besides: Collection[Place]) -> Iterator[tuple[Place, Any, Any]]:
-    stacked = set(map(id, tensors_of(models[0]).values()))
-    for (name, first), *others in zip(*(model.named_modules() for model in models), strict=False):
-        if any(type(other).__name__ != type(first).__name__ for _, other in others):
-            raise Unstackable(f"{name or 'the model'} is not always a {type(first).__name__}")
-        for key, value in vars(first).items():
-            if key not in TORCHS and (place := Place(name, key)) not in besides:
-                for _, other in others:
-                    yield from (
-                        (place, *pair) for pair in _parts(value, vars(other).get(key, value), stacked)
-                    )
+    first = [(name, module, attributes(module)) for name, module in models[0].named_modules()]
+    stacked = {*map(id, tensors_of(models[0]).values()), *(id(module) for _, module, _ in first)}
+    for model in models[1:]:
+        passed = set(stacked)
+        for (name, module, mine), other in zip(first, model.modules(), strict=False):
+            if type(other).__name__ != type(module).__name__:
+                raise Unstackable(f"{name or 'the model'} is not always a {type(module).__name__}")
+            theirs = attributes(other)
+            for key in mine | theirs:
+                pair = mine.get(key, _ABSENT), theirs.get(key, _ABSENT)
+                if pair[0] is not pair[1] and (place := Place(name, key)) not in besides:
+                    yield from ((place, *parts) for parts in _parts(*pair, passed, _DEPTH))
 
 
-def _parts(first: Any, second: Any, stacked: set[int]) -> Iterator[tuple[Any, Any]]:
-    """The smallest that differ. `stacked` has the ids of tensors that each row has for itself."""
-    if first is second or id(first) in stacked:
+def _parts(first: Any, second: Any, passed: set[int], depth: int) -> Iterator[tuple[Any, Any]]:
+    """The smallest that differ. `passed` has the ids of what needs no look, or has had one."""
+    if first is second or id(first) in passed or not depth:
         return
-    if not isinstance(first, list | tuple | dict):
+    if isinstance(first, (*SIMPLE, set, CodeType, Tensor, np.ndarray)):
         if _differ(first, second):
             yield first, second
         return
-    with suppress(RuntimeError, ValueError):  # It holds tensors or arrays.
+    passed.add(id(first))
+    with suppress(Exception):  # It may hold tensors or arrays.
         if first == second:
             return
-    if type(second) is not type(first) or len(first) != len(second):
+    mine, theirs = _entries(first), _entries(second)
+    if _name(first) != _name(second) or mine.keys() != theirs.keys():
         yield first, second
         return
-    entries = (own.items() if isinstance(own, dict) else own for own in (first, second))
-    for mine, theirs in zip(*entries, strict=True):
-        yield from _parts(mine, theirs, stacked)
+    for key, entry in mine.items():
+        yield from _parts(entry, theirs[key], passed, depth - 1)
+
+
+def _entries(value: Any) -> dict[Any, Any]:
+    if isinstance(value, nn.Module):
+        return attributes(value) | value._parameters | value._buffers | value._modules
+    if isinstance(value, partial):
+        return dict(enumerate((value.func, *_constants([*value.args, *value.keywords.values()]))))
+    if isinstance(value, MethodType):
+        return {0: value.__func__, 1: value.__self__}
+    if isinstance(value, FunctionType):
+        held = list(value.__defaults__ or ())
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # It is empty.
+                held.append(cell.cell_contents)
+        return dict(enumerate((value.__code__, *_constants(held))))
+    return entries(value) or {}
+
+
+def _constants(held: list[Any]) -> list[Any]:
+    """A function's containers are left out: a call may fill them, and no other model gets that."""
+    return [value for value in held if isinstance(value, (*SIMPLE, Tensor, TraitValues))]
+
+
+def _name(value: object) -> tuple[str, object]:
+    """build() may define classes and functions anew."""
+    return type(value).__qualname__, value.__name__ if callable(value) and hasattr(
+        value, "__name__"
+    ) else None
 
 
 def _differ(first: Any, second: Any) -> bool:
-    """Objects of other kinds are taken to be equal."""
     if isinstance(first, Tensor):
-        return not (isinstance(second, Tensor) and all(map(torch.equal, _dense(first), _dense(second))))
+        return not is_by_row(first) and not (
+            isinstance(second, Tensor) and all(map(torch.equal, _dense(first), _dense(second)))
+        )
     if isinstance(first, np.ndarray):
         return not np.array_equal(first, second)
-    if isinstance(first, _SIMPLE):
-        return not isinstance(second, _SIMPLE) or (first != second and repr(first) != repr(second))
-    return False
+    return not isinstance(second, (*SIMPLE, set, CodeType)) or (
+        first != second and repr(first) != repr(second)
+    )
 
 
 def _dense(tensor: Tensor) -> list[Tensor]:

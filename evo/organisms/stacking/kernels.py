@@ -33,7 +33,7 @@ def stackable_kernels() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_fused)
 
 
-def _is_by_row(value: object) -> bool:
+def is_by_row(value: object) -> bool:
     """Whether it is a tensor of vmap's, which has other values in each row."""
     return isinstance(value, Tensor) and torch.func.debug_unwrap(value) is not value
 
@@ -65,7 +65,7 @@ def _empty(*size: Any, **options: Any) -> Tensor:
 
 def _sampling(name: str, sampler: Callable[..., Tensor], *given: Any, **options: Any) -> Tensor:
     """The rows share a generator, from which such a sampler takes more or fewer numbers by its arguments."""
-    if any(map(_is_by_row, (*given, *options.values()))):
+    if any(map(is_by_row, (*given, *options.values()))):
         raise Unstackable(f"a row's {name} samples would depend on the others: draw them in draw_batch()")
     return sampler(*given, **options)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from evo.organisms import optimizers
 from evo.organisms.blame import on_behalf_of
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
@@ -95,10 +96,10 @@ class Stacked(Organism):
                 with blaming_the_stack(partial(self._evo_evaluate_alone, stack, models, batch)):
                     parts.append(stack.call(self._evo_metrics, batch, "same"))
                 self.heartbeat()
+            stack.assignments.settle()
         except Unstackable as error:
             error.way = "With stack_evaluation = False each is evaluated alone"
             raise
-        stack.assignments.settle()
         return [self._evo_averaged(parts, row) for row in stack.models]
 
     def _evo_train_stack(self, lives: Mapping[int, Life], rows: int) -> str | None:
@@ -119,8 +120,11 @@ class Stacked(Organism):
             with on_behalf_of(lives[row].slot):
                 yield
 
+        def manage(life: Life) -> optimizers.UniformOptimizer:
+            return optimizers.managed(self.optimizer, life.model, life.traits, config, self._evo_rules)
+
         updates = (
-            OwnOptimizers(stack, lives, config.optimizer, self._evo_optimizer, turn)
+            OwnOptimizers(stack, lives, config.optimizer, manage, turn)
             if self._evo_has_own_optimizer
             else FusedAdamW(stack, lives, config.optimizer)
         )

@@ -101,7 +101,10 @@ class Repeater:
 
     def _marks(self) -> Marks:
         found = [mark for owner in self._watched for mark in marks_of(owner, depth=2)]
-        return found + [(tensor, None) for tensor in self._stack.untrained]
+        stack = self._stack
+        differing = (tensor for tensor, _ in stack.differences.tensors.values())
+        found += [(tensor, None) for tensor in (*stack.untrained, *differing)]
+        return [*found, (stack, stack.assignments.count)]
 
 
 def _generators() -> tuple[object, bytes]:

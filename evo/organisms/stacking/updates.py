@@ -10,11 +10,11 @@ from torch import Tensor
 from evo.config import Optimizer
 from evo.organisms import adamw, optimizers
 from evo.organisms.interface import Life
-from evo.organisms.stacking.refusal import Unstackable, tensors_of
+from evo.organisms.stacking.refusal import Unstackable, check_stackable, tensors_of
 from evo.organisms.stacking.stack import Gradients, Stack
 from evo.storage import nested
 
-_INTO_THE_BATCH = "put its trait into the batch, and not into the model"
+_INTO_THE_BATCH = "put a trait into the batch, and a log on the organism"
 
 
 class FusedAdamW:
@@ -95,7 +95,7 @@ class OwnOptimizers:
         stack: Stack,
         lives: Mapping[int, Life],
         adam: Optimizer,
-        manage: Callable[[Life], optimizers.Managed],
+        manage: Callable[[Life], optimizers.UniformOptimizer],
         turn: Callable[[int], AbstractContextManager[None]],
     ) -> None:
         """The user's code runs for a row within that row's `turn`."""
@@ -105,7 +105,7 @@ class OwnOptimizers:
         self._views: dict[int, dict[str, Tensor]] = {row: {} for row in lives}
         self._viewed: dict[str, Tensor] = {}
         self._follow_the_stack()
-        self._optimizers = {}
+        self._optimizers, hooks = {}, [_hooks(life.model) for life in lives.values()]
         for row, life in lives.items():
             with turn(row):
                 self._optimizers[row] = manage(life)
@@ -113,6 +113,10 @@ class OwnOptimizers:
             self._follow_the_optimizer(row)
         stack.differences.look(_INTO_THE_BATCH)
         self._check_tensors()
+        for (row, life), before in zip(lives.items(), hooks, strict=True):
+            check_stackable([life.model])
+            if tensors_of(life.model).keys() != stack.own[row].keys() or _hooks(life.model) != before:
+                raise Unstackable("optimizer() adds a tensor or a hook to the model: do that in build()")
 
     def step(self, step: int, gradients: Gradients) -> None:
         by_row = [None if gradient is None else gradient.unbind() for gradient in gradients]
@@ -123,11 +127,12 @@ class OwnOptimizers:
             with self._turn(row):
                 optimizer.step(rate, partial(self._give, row, by_row))
             self._follow_the_optimizer(row)
+        if any(optimizer.runs_users_code for optimizer in self._optimizers.values()):
+            self._stack.differences.look(_INTO_THE_BATCH, besides=self._stack.assignments.unshared)
 
     def finish(self) -> None:
         for tensor, memory in self._own_memory:
             tensor.data = memory
-        self._stack.differences.check_for_new_ones(_INTO_THE_BATCH, self._stack.assignments.changed)
         self._check_tensors()
         self._stack.hand_back()
         for row, life in self._lives.items():
@@ -170,3 +175,7 @@ class OwnOptimizers:
             )
         if self._adam.clip_norm:
             torch.nn.utils.clip_grad_norm_(self._parameters[row], self._adam.clip_norm)
+
+
+def _hooks(model: torch.nn.Module) -> list[int]:
+    return [key for module in model.modules() for key in (*module._forward_pre_hooks, *module._forward_hooks)]
