@@ -38,14 +38,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
-@contextmanager
-def on_behalf_of(slot: int) -> Iterator[None]:
-    """Marks an error in the block as that of one life among several that train together."""
-    try:
-        yield
-    except BaseException as error:
-        vars(error)[_SLOT] = slot
-        raise
+class OnBehalfOf:
+    """Marks an error in the block as that of one life among several that train together.
+
+    It is entered for each life at each step, where a generator would cost too much.
+    """
+
+    def __init__(self, slot: int) -> None:
+        self._slot = slot
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            vars(error)[_SLOT] = self._slot
 
 
 def slot_at_fault(error: BaseException) -> int | None:

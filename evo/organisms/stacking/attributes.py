@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from evo.organisms.changes import is_same, version_of
 from evo.organisms.stacking.contents import SIMPLE, attributes, entries, refill
 from evo.organisms.stacking.kernels import row_of
-from evo.organisms.stacking.refusal import Unstackable, tensors_of
+from evo.organisms.stacking.refusal import Unstackable
 
 _DEPTH = 6
 _LONG = 64
@@ -35,12 +35,11 @@ class Place(NamedTuple):
 
 
 class Assignments:
-    def __init__(self, models: Mapping[int, nn.Module]) -> None:
-        """`models` are by row."""
+    def __init__(self, models: Mapping[int, nn.Module], tensors: Mapping[int, Mapping[str, Tensor]]) -> None:
+        """The models and their tensors are by row."""
         self._models, self._top = models, next(iter(models))
         self._modules = dict(models[self._top].named_modules())
-        self._parts = {row: dict(model.named_modules()) | tensors_of(model) for row, model in models.items()}
-        """Where the first model's attribute holds one of its parts, another's gets its own."""
+        self._tensors = tensors
         self.count = 0
         """Of the changes so far."""
         self.unshared: dict[Place, None] = {}
@@ -91,7 +90,10 @@ class Assignments:
         self._made, self._kept = made, {id(part): part for part, _ in now if id(part) not in made}
 
     def _give(self, row: int, places: Iterable[Place]) -> None:
-        copies = {id(part): self._parts[row].get(name, part) for name, part in self._parts[self._top].items()}
+        # Where the first model's attribute holds one of its parts, another's gets its own.
+        parts = {**dict(self._models[row].named_modules()), **self._tensors[row]}
+        firsts = {**self._modules, **self._tensors[self._top]}
+        copies = {id(part): parts.get(name, part) for name, part in firsts.items()}
         for place in places:
             module, value = self._models[row].get_submodule(place.module), self._at(place)
             own = _held(module).get(place.key, _ABSENT)

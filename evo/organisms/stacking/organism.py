@@ -1,8 +1,8 @@
 """The base class for a model that trains in stacks."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from evo.organisms import optimizers
-from evo.organisms.blame import on_behalf_of
+from evo.organisms.blame import OnBehalfOf
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
 from evo.organisms.stacking.batches import Form, by_leaf, moved
@@ -72,7 +72,7 @@ class Stacked(Organism):
             if life.teachers and self._evo_stack_rows:
                 seed_globals(stream(self.config.seed, "dropout", life.generation, life.slot), self.device)
             if life.teachers or not self._evo_stack_rows:
-                with on_behalf_of(life.slot):
+                with OnBehalfOf(life.slot):
                     super().train([life])
         if self._evo_stack_rows and (stacked := [life for life in lives if not life.teachers]):
             self._evo_train_stack(
@@ -113,12 +113,10 @@ class Stacked(Organism):
         seeds = {row: _seed(config.seed, "draws", life.generation, life.slot) for row, life in lives.items()}
         dropout = _seed(config.seed, "stack dropout", first.generation, first.slot // rows)
 
-        @contextmanager
-        def turn(row: int) -> Iterator[None]:
+        def turn(row: int) -> OnBehalfOf:
             seeds[row] += 1
             seed_globals_with(seeds[row], self.device)
-            with on_behalf_of(lives[row].slot):
-                yield
+            return OnBehalfOf(lives[row].slot)
 
         def manage(life: Life) -> optimizers.UniformOptimizer:
             return optimizers.managed(self.optimizer, life.model, life.traits, config, self._evo_rules)
@@ -160,13 +158,13 @@ class Stacked(Organism):
     def _evo_train_alone(self, stack: Stack, lives: Mapping[int, Life], batch: Any) -> None:
         stack.hand_back()
         for row, life in lives.items():
-            with on_behalf_of(life.slot):
+            with OnBehalfOf(life.slot):
                 self.batch_loss(life.model, pytree.tree_map(itemgetter(row), batch)).backward()
 
     def _evo_evaluate_alone(self, stack: Stack, models: Mapping[int, Any], batch: Any) -> None:
         stack.assignments.settle()
         for slot, model in models.items():
-            with on_behalf_of(slot):
+            with OnBehalfOf(slot):
                 self._evo_metrics(model, batch)
 
     @cached_property

@@ -30,8 +30,8 @@ class Stack:
         """
         self.models, self.model = models, next(iter(models.values()))
         check_stackable(listed := list(models.values()))
-        self.differences, self.assignments = Differences(listed), Assignments(models)
         own = {row: tensors_of(model) for row, model in models.items()}
+        self.differences, self.assignments = Differences(listed), Assignments(models, own)
         like = next(iter(own.values()))
         names = {id(tensor): name for name, tensor in like.items()}
         self._places = {
