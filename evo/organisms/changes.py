@@ -16,9 +16,11 @@ Marks = list[tuple[object, object]]
 """Values, each with what shows its usual changes in place."""
 Version = Callable[[Any], object]
 
-_SIMPLE = {type(None), bool, int, float, str}
+PLAIN_TYPES = {type(None), bool, int, float, str}
+TORCHS_ATTRIBUTES = frozenset(vars(torch.nn.Module()).keys() - {"training"})
+"""In which a module keeps its tensors, children and hooks."""
 _OPAQUE = (type, types.FunctionType, types.MethodType, types.ModuleType, BaseModel)
-_MOST_ENTRIES = 64
+MOST_ENTRIES = 64
 """Of a list or a dict whose entries are looked at."""
 _VERSIONS: dict[tuple[type, ...], Version] = {
     (torch.Tensor,): lambda tensor: None if tensor.is_inference() else tensor._version,
@@ -54,14 +56,14 @@ def version_of(value: object) -> object:
 def _marks(values: Iterable[object], depth: int) -> Marks:
     found: Marks = []
     for value in values:
-        if type(value) in _SIMPLE:
+        if type(value) in PLAIN_TYPES:
             found.append((value, None))
             continue
         version, is_opaque = _kind(value.__class__)  # Unlike `type`, it sees through a proxy.
         found.append((value, version and version(value)))
         if not depth or is_opaque:
             continue
-        if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ENTRIES:
+        if isinstance(value, list | tuple | dict) and len(value) <= MOST_ENTRIES:
             found += _marks(value.values() if isinstance(value, dict) else value, depth - 1)
         elif hasattr(value, "__dict__"):
             found += marks_of(value, depth - 1)
@@ -79,5 +81,5 @@ def _kind(own: type) -> tuple[Version | None, bool]:
 def _fixed_names(kind: type) -> frozenset[str]:
     """With those in which a module keeps its tensors, children and hooks."""
     cached = (name for name in dir(kind) if isinstance(getattr(kind, name, None), cached_property))
-    torchs = vars(torch.nn.Module()).keys() - {"training"} if issubclass(kind, torch.nn.Module) else ()
+    torchs = TORCHS_ATTRIBUTES if issubclass(kind, torch.nn.Module) else ()
     return frozenset((*cached, *torchs))

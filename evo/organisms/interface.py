@@ -195,6 +195,9 @@ class Organism:
         is_plain = self._evo_rules.follows_own_optimizer and not self._evo_has_own_optimizer
         if is_plain and PlainAdamW.suits(life.model):
             return PlainAdamW(life.model, self.config.optimizer, life.traits)
+        return self._evo_managed(life)
+
+    def _evo_managed(self, life: Life) -> optimizers.UniformOptimizer:
         return optimizers.managed(self.optimizer, life.model, life.traits, self.config, self._evo_rules)
 
     @property

@@ -11,16 +11,12 @@ import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from evo.organisms.changes import is_same, version_of
-from evo.organisms.stacking.contents import SIMPLE, attributes, entries, refill
+from evo.organisms.changes import MOST_ENTRIES, PLAIN_TYPES, is_same, version_of
+from evo.organisms.stacking.contents import ABSENT, SIMPLE, attributes, entries, refill
 from evo.organisms.stacking.kernels import row_of
 from evo.organisms.stacking.refusal import Unstackable
 
 _DEPTH = 6
-_LONG = 64
-"""In a longer container, only the number of entries and the last one are watched."""
-_ABSENT = object()
-_PLAIN = {type(None), bool, int, float, str}
 
 Marks = list[tuple[object, Any]]
 """Values, each with its path from the model and its version."""
@@ -80,7 +76,7 @@ class Assignments:
         old = {mark[0]: (part, mark[1]) for part, mark in before}
         made = {}
         for part, (path, version) in now:
-            was, old_version = old.get(path, (_ABSENT, None))
+            was, old_version = old.get(path, (ABSENT, None))
             if (
                 id(part) in self._made
                 or part is not was
@@ -96,9 +92,9 @@ class Assignments:
         copies = {id(part): parts.get(name, part) for name, part in firsts.items()}
         for place in places:
             module, value = self._models[row].get_submodule(place.module), self._at(place)
-            own = _held(module).get(place.key, _ABSENT)
-            if value is _ABSENT:
-                if own is not _ABSENT:
+            own = _held(module).get(place.key, ABSENT)
+            if value is ABSENT:
+                if own is not ABSENT:
                     delattr(module, place.key)
                 continue
             try:
@@ -119,7 +115,7 @@ class Assignments:
         if (found := entries(value)) is None:
             return own
         old = entries(own) or {}
-        new = {key: self._merged(entry, old.get(key, _ABSENT), row, copies) for key, entry in found.items()}
+        new = {key: self._merged(entry, old.get(key, ABSENT), row, copies) for key, entry in found.items()}
         if not isinstance(own, tuple):
             refill(own, new)
         elif any(new[key] is not old.get(key) for key in new):
@@ -127,7 +123,7 @@ class Assignments:
         return copies[id(value)]
 
     def _at(self, place: Place) -> Any:
-        return _held(self._modules[place.module]).get(place.key, _ABSENT)
+        return _held(self._modules[place.module]).get(place.key, ABSENT)
 
     def _marks(self) -> dict[tuple[str, str], Marks]:
         seen = set[int]()
@@ -144,10 +140,10 @@ def _held(module: nn.Module) -> dict[str, Any]:
 
 def _marks(value: Any, path: tuple[object, ...], seen: set[int]) -> Marks:
     """It looks into an object once, as many modules may hold one config."""
-    if type(value) in _PLAIN or id(value) in seen:
+    if type(value) in PLAIN_TYPES or id(value) in seen:
         return [(value, (path, None))]
     seen.add(id(value))
-    is_small = isinstance(value, np.ndarray) and value.size <= _LONG
+    is_small = isinstance(value, np.ndarray) and value.size <= MOST_ENTRIES
     marks: Marks = [(value, (path, value.tobytes() if is_small else version_of(value)))]
     if _is_long(value):
         marks.append((next(reversed(value)), ((*path, -1), None)))
@@ -158,7 +154,8 @@ def _marks(value: Any, path: tuple[object, ...], seen: set[int]) -> Marks:
 
 
 def _is_long(value: object) -> bool:
-    return isinstance(value, list | dict | deque) and len(value) > _LONG
+    """Of such a container, only the number of entries and the last one are watched."""
+    return isinstance(value, list | dict | deque) and len(value) > MOST_ENTRIES
 
 
 class _TakingRow(TorchFunctionMode):

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from evo.organisms.changes import TORCHS_ATTRIBUTES
 from evo.organisms.interface import Organism
 
 SIMPLE = (type(None), int, float, str, bytes, np.generic, torch.dtype, torch.device)
-_TORCHS = vars(nn.Module()).keys() - {"training"}
-"""The attributes in which a module keeps its tensors, children and hooks."""
+ABSENT = object()
 _WHOLE = (
     *SIMPLE,
     *(Tensor, np.ndarray, set, type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger),
@@ -24,7 +24,7 @@ _WHOLE = (
 
 def attributes(module: nn.Module) -> dict[str, Any]:
     """Without its tensors and children."""
-    return {key: value for key, value in vars(module).items() if key not in _TORCHS}
+    return {key: value for key, value in vars(module).items() if key not in TORCHS_ATTRIBUTES}
 
 
 def entries(value: object) -> dict[Any, Any] | None:

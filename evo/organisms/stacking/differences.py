@@ -13,13 +13,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from evo.organisms.stacking.attributes import Place
-from evo.organisms.stacking.contents import SIMPLE, attributes, entries
+from evo.organisms.stacking.contents import ABSENT, SIMPLE, attributes, entries
 from evo.organisms.stacking.kernels import REQUIRES_GRAD, is_by_row
 from evo.organisms.stacking.refusal import Unstackable, tensors_of
 from evo.population.traits import TraitValues
 
 _DEPTH = 12
-_ABSENT = object()
 
 
 class Differences(TorchFunctionMode):
@@ -69,7 +68,7 @@ def _differences(models: Sequence[nn.Module], besides: Collection[Place]) -> Ite
                 raise Unstackable(f"{name or 'the model'} is not always a {type(module).__name__}")
             theirs = attributes(other)
             for key in mine | theirs:
-                pair = mine.get(key, _ABSENT), theirs.get(key, _ABSENT)
+                pair = mine.get(key, ABSENT), theirs.get(key, ABSENT)
                 if pair[0] is not pair[1] and (place := Place(name, key)) not in besides:
                     yield from ((place, *parts) for parts in _parts(*pair, passed, _DEPTH))
 
@@ -117,9 +116,7 @@ def _constants(held: list[Any]) -> list[Any]:
 
 def _name(value: object) -> tuple[str, object]:
     """build() may define classes and functions anew."""
-    return type(value).__qualname__, value.__name__ if callable(value) and hasattr(
-        value, "__name__"
-    ) else None
+    return type(value).__qualname__, getattr(value, "__name__", None) if callable(value) else None
 
 
 def _differ(first: Any, second: Any) -> bool:

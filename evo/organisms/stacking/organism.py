@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from evo.organisms import optimizers
 from evo.organisms.blame import OnBehalfOf
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
@@ -118,11 +117,8 @@ class Stacked(Organism):
             seed_globals_with(seeds[row], self.device)
             return OnBehalfOf(lives[row].slot)
 
-        def manage(life: Life) -> optimizers.UniformOptimizer:
-            return optimizers.managed(self.optimizer, life.model, life.traits, config, self._evo_rules)
-
         updates = (
-            OwnOptimizers(stack, lives, config.optimizer, manage, turn)
+            OwnOptimizers(stack, lives, config.optimizer, self._evo_managed, turn)
             if self._evo_has_own_optimizer
             else FusedAdamW(stack, lives, config.optimizer)
         )
