@@ -1,10 +1,10 @@
 """Users' batches as tensors, and those of several lives as one."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -16,40 +16,67 @@ class Form(NamedTuple):
 
     structure: pytree.TreeSpec
     shapes: list[tuple[torch.dtype, torch.Size]]
+    devices: list[torch.device]
 
     @classmethod
     def of(cls, batch: Any) -> "Form":
         parts, structure = pytree.tree_flatten(batch)
-        return cls(structure, [(tensor.dtype, tensor.shape) for tensor in map(_tensor, parts)])
+        tensors = [_tensor(part) for part in parts]
+        return cls(structure, [(own.dtype, own.shape) for own in tensors], [own.device for own in tensors])
 
-    def leaves(self, batch: Any) -> list[Tensor]:
-        """In this form's order, whatever that of a dict's keys. Copies, as a draw may refill a tensor."""
+    def difference(self, index: int, other: Tensor) -> str:
+        """Of a leaf that does not fit."""
+        places, _ = pytree.tree_flatten_with_path(self.structure.unflatten(range(len(self.shapes))))
+        path, (kind, shape) = places[index][0], self.shapes[index]
+        said = f"draw_batch() does not always give the same shapes and types: batch{pytree.keystr(path)} is"
+        if shape != other.shape:
+            return f"{said} of shape {list(shape)} or {list(other.shape)}, so pad it"
+        return f"{said} {kind} or {other.dtype}"
+
+
+class Batches:
+    """One for each row of a stack, in tensors that are filled anew at each step."""
+
+    def __init__(self, form: Form, rows: int) -> None:
+        self._form, self._empty = form, set(range(rows))
+        self._tables = [
+            torch.empty(rows, *shape, dtype=kind, device=device)
+            for (kind, shape), device in zip(form.shapes, form.devices, strict=True)
+        ]
+        self._arrays: dict[int, NDArray[Any]] = {}
+        """Of the tables that have taken an array, as NumPy copies a small one in a tenth of torch's time."""
+        self._whole, self._first = form.structure.unflatten(self._tables), rows
+
+    def put(self, row: int, batch: Any) -> None:
+        """Its values, as the next draw may refill its tensors. A dict's keys may come in any order."""
         try:
-            parts = self.structure.flatten_up_to(batch)
+            parts = self._form.structure.flatten_up_to(batch)
         except ValueError:
             raise Unstackable("draw_batch() does not always give the same tuples, lists and keys") from None
-        tensors = [part.detach().clone() if isinstance(part, Tensor) else _tensor(part) for part in parts]
-        if (shapes := [(tensor.dtype, tensor.shape) for tensor in tensors]) != self.shapes:
-            raise Unstackable(self._difference(shapes))
-        return tensors
+        for index, part in enumerate(parts):
+            array = self._arrays.get(index) if isinstance(part, np.ndarray) else None
+            if array is not None and part.dtype == array.dtype and part.shape == array.shape[1:]:
+                array[row] = part
+                continue
+            table, tensor = self._tables[index], _tensor(part)
+            if (tensor.dtype, tensor.shape) != self._form.shapes[index]:
+                raise Unstackable(self._form.difference(index, tensor))
+            table[row] = tensor.detach()
+            if isinstance(part, np.ndarray) and table.is_cpu:
+                self._arrays[index] = table.numpy()
+        self._empty.discard(row)
+        self._first = min(self._first, row)
 
-    def _difference(self, shapes: list[tuple[torch.dtype, torch.Size]]) -> str:
-        places, _ = pytree.tree_flatten_with_path(self.structure.unflatten(range(len(shapes))))
-        path, index = next((path, index) for path, index in places if shapes[index] != self.shapes[index])
-        (kind, shape), (other_kind, other_shape) = self.shapes[index], shapes[index]
-        said = f"draw_batch() does not always give the same shapes and types: batch{pytree.keystr(path)} is"
-        if shape != other_shape:
-            return f"{said} of shape {list(shape)} or {list(other_shape)}, so pad it"
-        return f"{said} {kind} or {other_kind}"
+    def whole(self) -> Any:
+        """As one batch, by row. An empty row gets the first one's."""
+        for row in self._empty:
+            for table in self._tables:
+                table[row] = table[self._first]
+        return self._whole
 
 
 def moved(batch: Any, device: torch.device) -> Any:
     return pytree.tree_map(lambda part: _tensor(part).to(device), batch)
-
-
-def by_leaf(drawn: Mapping[int, list[Tensor]], rows: int) -> list[tuple[Tensor, ...]]:
-    """Each leaf of all rows. An empty row gets the first life's."""
-    return list(zip(*(drawn.get(row) or drawn[min(drawn)] for row in range(rows)), strict=True))
 
 
 def _tensor(part: Any) -> Tensor:

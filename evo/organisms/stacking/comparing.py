@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from evo.organisms.interface import in_train_mode
 from evo.organisms.seeding import seed_globals
-from evo.organisms.stacking.batches import Form, by_leaf, moved
+from evo.organisms.stacking.batches import Batches, Form, moved
 from evo.organisms.stacking.organism import Stacked
 from evo.organisms.stacking.stack import Stack
 from evo.population.traits import TraitValues, founder_traits
@@ -59,9 +59,10 @@ def _gradients(organism: Stacked, *, training: bool) -> dict[str, tuple[Tensor, 
         with _WithoutAutocast(device):
             return organism.batch_loss(model, batch)
 
-    stack, form = Stack({0: built(0), 1: (model := built(1))}, 2), Form.of(drawn(1))
-    leaves = {slot: form.leaves(drawn(slot)) for slot in (1, 0)}
-    batch = form.structure.unflatten([torch.stack(parts).to(device) for parts in by_leaf(leaves, 2)])
+    stack, batches = Stack({0: built(0), 1: (model := built(1))}, 2), Batches(Form.of(drawn(1)), 2)
+    for slot in (1, 0):
+        batches.put(slot, drawn(slot))
+    batch = moved(batches.whole(), device)
     seed(2)
     stacked = stack.gradients(loss, batch)
     batch = moved(drawn(1), device)

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from evo.organisms.blame import OnBehalfOf
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
-from evo.organisms.stacking.batches import Form, by_leaf, moved
+from evo.organisms.stacking.batches import Batches, Form, moved
 from evo.organisms.stacking.refusal import Unstackable, blaming_the_stack, refusing_escapes
 from evo.organisms.stacking.repeating import Repeater, Trust, pays
 from evo.organisms.stacking.stack import Stack
@@ -107,7 +107,7 @@ class Stacked(Organism):
             raise Unstackable("a stack would not call its loss(): move that into batch_loss()")
         config, first = self.config, next(iter(lives.values()))
         stack = Stack({row: life.model for row, life in lives.items()}, rows)
-        form = self._evo_batch_form
+        batches = Batches(form, rows) if (form := self._evo_batch_form) else None
         # The global generators are seeded for each life's turn, so that none depends on who else is there.
         seeds = {row: _seed(config.seed, "draws", life.generation, life.slot) for row, life in lives.items()}
         dropout = _seed(config.seed, "stack dropout", first.generation, first.slot // rows)
@@ -122,26 +122,20 @@ class Stacked(Organism):
             if self._evo_has_own_optimizer
             else FusedAdamW(stack, lives, config.optimizer)
         )
-        steps, tensors = len(first.learning_rates), list[Tensor]()
+        steps = len(first.learning_rates)
         records = self.stack_recording and pays(self.device, steps)
         repeater = Repeater(stack, self.batch_loss, steps, self, self._evo_trust)
         for step in range(steps):
-            drawn = {}
             for row, life in lives.items():
                 with turn(row):
-                    batch = self.draw_batch(life.traits, life.rng)
-                    form = form or Form.of(batch)
-                    drawn[row] = form.leaves(batch)
-            assert form
-            if not repeater.obstacle:
-                for parts, tensor in zip(by_leaf(drawn, rows), tensors, strict=True):
-                    torch.stack(parts, out=tensor)
-            else:
-                tensors = [torch.stack(parts).to(self.device) for parts in by_leaf(drawn, rows)]
-            batch = form.structure.unflatten(tensors)
+                    drawn = self.draw_batch(life.traits, life.rng)
+                    batches = batches or Batches(Form.of(drawn), rows)
+                    batches.put(row, drawn)
+            assert batches
+            batch = batches.whole()
             seed_globals_with(dropout + step, self.device)
             with blaming_the_stack(partial(self._evo_train_alone, stack, lives, batch)):
-                gradients = repeater.gradients(batch) if records else stack.gradients(self.batch_loss, batch)
+                gradients = repeater.gradients(batch) if records else repeater.called(batch)
             updates.step(step, gradients)
             self.heartbeat()
         updates.finish()
@@ -155,7 +149,8 @@ class Stacked(Organism):
         stack.hand_back()
         for row, life in lives.items():
             with OnBehalfOf(life.slot):
-                self.batch_loss(life.model, pytree.tree_map(itemgetter(row), batch)).backward()
+                own = moved(pytree.tree_map(itemgetter(row), batch), self.device)
+                self.batch_loss(life.model, own).backward()
 
     def _evo_evaluate_alone(self, stack: Stack, models: Mapping[int, Any], batch: Any) -> None:
         stack.assignments.settle()

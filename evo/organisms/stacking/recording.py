@@ -1,12 +1,8 @@
-"""Recording the operations that torch runs in a block, to run them again without the Python around them.
+"""Recording the operations that torch runs in a block, with their tensors, for a `Program` to repeat."""
 
-A repeat works in the very tensors of the recording, as a CUDA graph does. So views need not be made again,
-and the block's inputs and results stay where they were.
-"""
-
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +17,17 @@ _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _aten = torch.ops.aten
 
 
+class Operation(NamedTuple):
+    func: OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    results: list[Tensor]
+
+    @property
+    def given(self) -> list[Tensor]:
+        return tensors_in((*self.args, *self.kwargs.values()))
+
+
 class Recording(TorchDispatchMode):
     """As a context manager it records."""
 
@@ -28,7 +35,7 @@ class Recording(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._calls: list[Callable[[], object]] = []
+        self.operations: list[Operation] = []
         self._bytes = 0
         self.written: list[Tensor] = []
         """The tensors that it changes in place."""
@@ -43,13 +50,8 @@ class Recording(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # `torch.cond` compiles.
 
-    def repeat(self) -> None:
-        with torch.inference_mode():
-            for call in self._calls:
-                call()
-
     def give_up(self, obstacle: str) -> None:
-        self.obstacle, self._calls, self.written = self.obstacle or obstacle, [], []
+        self.obstacle, self.operations, self.written = self.obstacle or obstacle, [], []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -60,44 +62,36 @@ class Recording(TorchDispatchMode):
         return result
 
     def _note(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        tensors = _tensors(result)
+        tensors = tensors_in([result])
         if not (_is_repeatable(func, args) and all(t.layout == torch.strided for t in tensors)):
             self.give_up(f"it runs {func.overloadpacket}")
         elif func is _aten.lift_fresh.default and not result.untyped_storage().resizable():
             self.give_up("it makes a tensor from a NumPy array")
         elif func is _aten.lift_fresh.default:  # From torch.tensor(), and perhaps changed in place later.
-            self._calls.append(partial(result.copy_, result.clone()))
-        elif _writes(func):
-            self._calls.append(partial(func, *args, **kwargs))
-            self.written += tensors or _tensors(args[0] if func._schema.is_mutable else ())
+            self.operations.append(Operation(_aten.clone.default, [result.clone()], {}, tensors))
         else:
-            other, names = _with_out(func)
-            self._calls.append(
-                partial(other, *args, **kwargs, **dict(zip(names, tensors, strict=True)))
-                if names and len(names) == len(tensors)
-                else partial(_copy_results, partial(func, *args, **kwargs), tensors)
-            )
-            self._bytes += sum(tensor.nbytes for tensor in tensors)
+            self.operations.append(Operation(func, args, kwargs, tensors))
+            for index, name in _written(func):
+                self.written += tensors_in([args[index] if index < len(args) else kwargs.get(name)])
+            self._bytes += 0 if is_in_place(func) else sum(tensor.nbytes for tensor in tensors)
             if self._bytes > _MOST_BYTES:
                 self.give_up(f"its tensors take more than {_MOST_BYTES >> 20} MiB")
 
 
-def _tensors(result: Any) -> list[Tensor]:
-    return [
-        part
-        for part in (result if isinstance(result, tuple | list) else [result])
-        if isinstance(part, Tensor)
-    ]
-
-
-def _copy_results(call: Callable[[], object], tensors: Sequence[Tensor]) -> None:
-    for old, new in zip(tensors, _tensors(call()), strict=True):
-        old.copy_(new)
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Among an operation's arguments or results."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += tensors_in(value)
+    return found
 
 
 def _is_repeatable(func: OpOverload, args: Sequence[Any]) -> bool:
     if func is _aten.index.Tensor:  # Only a mask makes its shape depend on values.
-        return all(index.dtype in (torch.int64, torch.int32) for index in _tensors(args[1]))
+        return all(index.dtype in (torch.int64, torch.int32) for index in tensors_in(args[1]))
     return _UNREPEATABLE.isdisjoint(func.tags)
 
 
@@ -110,18 +104,12 @@ def _only_views(func: OpOverload) -> bool:
 
 
 @cache
-def _writes(func: OpOverload) -> bool:
+def is_in_place(func: OpOverload) -> bool:
     """Whether its results are arguments that it has changed."""
     return all(result.alias_info and result.alias_info.is_write for result in func._schema.returns)
 
 
 @cache
-def _with_out(func: OpOverload) -> tuple[OpOverload, list[str]]:
-    """The overload that writes into given tensors, and the names of those arguments; or no names."""
-    wanted = [(argument.name, argument.type) for argument in func._schema.arguments]
-    for other in (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads()):
-        outs = [a for a in other._schema.arguments if a.is_out]
-        given = [(a.name, a.type) for a in other._schema.arguments if not a.is_out]
-        if outs and given == wanted and all(str(a.type) == "Tensor" for a in outs):
-            return other, [a.name for a in outs]
-    return func, []
+def _written(func: OpOverload) -> list[tuple[int, str]]:
+    """The places and names of the arguments that it changes."""
+    return [(index, own.name) for index, own in enumerate(func._schema.arguments) if own.is_write]

@@ -54,6 +54,20 @@ SAME = {
         penalty = sum(p.square().sum() for p in model.parameters() if p.requires_grad)
         return Plain.batch_loss(self, model, x) + penalty
     """,
+    "a kept batch": """
+    def build(self): return built(last=None)
+    def batch_loss(self, model, x):
+        mixed = x + model.last if model.training and model.last is not None else x
+        model.last = x if model.training else None
+        return Plain.batch_loss(self, model, mixed)
+    def evaluate(self, model, traits): return {"loss": model(torch.ones(4)).square().sum()}
+    """,
+    "tokens of 16 bits, as an array or a tensor": """
+    def draw_batch(self, traits, rng):
+        tokens = rng.integers(5, size=(8, 4), dtype="uint16")[::-1]
+        return tokens if rng.random() < 0.5 else torch.tensor(tokens.copy())
+    def batch_loss(self, model, x): return Plain.batch_loss(self, model, x.float())
+    """,
     "a refilled batch": """
     def draw_batch(self, traits, rng):
         return vars(self).setdefault("room", torch.empty(8, 4)).fill_(traits["k"])

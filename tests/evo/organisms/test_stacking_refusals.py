@@ -170,7 +170,8 @@ def test_what_only_evaluation_cannot_stack_names_its_own_switch(tmp_path, member
 def test_an_error_that_training_brings_about_is_the_users(tmp_path):
     members = """
     def build(self): return nn.ParameterDict({"scale": torch.full((), 0.05)})
-    def batch_loss(self, model, x): return torch.distributions.Normal(0.0, model["scale"]).entropy()
+    def batch_loss(self, model, x):  # torch.compile, in any earlier test, turns validation off by default.
+        return torch.distributions.Normal(0.0, model["scale"], validate_args=True).entropy()
     """
     with pytest.raises(evo.RunFailed, match="Expected parameter scale") as caught:
         evolved(tmp_path, members)
