@@ -42,7 +42,7 @@ def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         births = [birth for birth in births if birth.slot == slot_at_fault(error)] or births
-        who, code = " or ".join(map(str, births)), writer.run.code
+        who, code = _one_of(births), writer.run.code
         traits = ", ".join(f"{name} = {value!r}" for name, value in births[0].traits.items())
         whose = f" with {traits}" if traits and len(births) == 1 else ""
         writer.notice(
@@ -55,6 +55,12 @@ def naming_failures(writer: Writer, births: Sequence[Birth]) -> Iterator[None]:
         if isinstance(error, Unstackable) and error.is_certain:  # A limit of stacks must never select.
             raise RunFailed(message + way_to_mend(code)) from error
         raise OrganismFailed(message + way_to_mend(code), cause) from error
+
+
+def _one_of(births: Sequence[Birth]) -> str:
+    if len(births) <= 2:
+        return " or ".join(map(str, births))
+    return f"one of a stack of {len(births)}, from {births[0]} to {births[-1]},"
 
 
 def _machines_failure(error: BaseException | None) -> type[RunFailed] | None:

@@ -12,6 +12,7 @@ from evo.engine.failures import Unsuitable
 from evo.organisms import optimizers
 from evo.organisms.interface import Organism, parts_kept_in_eval_mode
 from evo.organisms.stacking.comparing import differences
+from evo.organisms.stacking.neighbours import dependence
 from evo.organisms.stacking.organism import Stacked
 from evo.population.traits import Traits
 from evo.rules import Rules
@@ -36,7 +37,7 @@ def inspect_organism(organism: Organism, model: torch.nn.Module, traits: Traits,
             "donors give no parameter, as all are frozen: leave requires_grad on for those that should evolve"
         )
     if isinstance(organism, Stacked) and organism._evo_stack_rows:
-        found += differences(organism)
+        found += differences(organism) or dependence(organism)
     if organism._evo_has_own_optimizer:
         try:
             own = optimizers.UniformOptimizer(organism.optimizer, model, traits, organism.config)

@@ -144,6 +144,11 @@ class Trait(Settings):
             return self._drawn(rng, self.initial)
         return self.type(self.initial)
 
+    def far_from(self, value: Any, rng: np.random.Generator) -> Any:
+        """The farthest of a few from the whole range. A bound itself is often a special case."""
+        drawn = [self._drawn(rng) for _ in range(8)]
+        return max(drawn, key=lambda other: other != value if self.choices else abs(other - value))
+
     @property
     def resample_chance(self) -> float:
         default = 0.1 if self.kind == "choice" else 0

@@ -99,7 +99,7 @@ class Assignments:
                 continue
             try:
                 value = self._merged(value, own, row, copies)
-            except (TypeError, copy.Error) as error:
+            except (TypeError, KeyError, copy.Error) as error:  # KeyError, from a dict's __getattr__.
                 raise Unstackable(f"{place} changes, and cannot be copied") from error
             if value is not own:
                 _assign(module, place.key, value, like=self._modules[place.module])

@@ -1,6 +1,7 @@
 """What a user's object holds, whatever its kind."""
 
 import logging
+import random
 import types
 from collections import deque
 from typing import Any
@@ -13,10 +14,13 @@ from torch.utils.hooks import RemovableHandle
 from evo.organisms.changes import TORCHS_ATTRIBUTES
 from evo.organisms.interface import Organism
 
-SIMPLE = (type(None), int, float, str, bytes, np.generic, torch.dtype, torch.device)
+SIMPLE = (
+    *(type(None), int, float, complex, str, bytes, slice, range, frozenset),
+    *(np.generic, torch.dtype, torch.device),
+)
 ABSENT = object()
 _WHOLE = (
-    *SIMPLE,
+    *(*SIMPLE, random.Random),
     *(Tensor, np.ndarray, set, type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger),
     *(nn.Module, Organism, RemovableHandle, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
 )

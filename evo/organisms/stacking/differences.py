@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from evo.organisms.stacking.attributes import Place
 from evo.organisms.stacking.contents import ABSENT, SIMPLE, attributes, entries
 from evo.organisms.stacking.kernels import REQUIRES_GRAD, is_by_row
+from evo.organisms.stacking.recurrent import FLAT_WEIGHTS
 from evo.organisms.stacking.refusal import Unstackable, tensors_of
 from evo.population.traits import TraitValues
 
@@ -31,6 +32,7 @@ class Differences(TorchFunctionMode):
         super().__init__()
         self._models = models
         flags = {tuple(tensor.requires_grad for tensor in model.parameters()) for model in models}
+        self._names = {id(tensor): name for name, tensor in tensors_of(models[0]).items()}
         self._train_alike = len(flags) == 1
         self.look("make it a buffer")
 
@@ -43,6 +45,8 @@ class Differences(TorchFunctionMode):
         """By id, with what to say of each."""
         for place, mine, theirs in _differences(self._models, besides):
             cause = f"{place} differs: {advice}"
+            if name := self._names.get(id(mine)):
+                cause = f"the loss takes {name} from a list or a closure, and not from its module"
             if not (isinstance(mine, Tensor) and isinstance(theirs, Tensor)):
                 raise Unstackable(cause)
             self.tensors[id(mine)] = mine, cause
@@ -60,17 +64,35 @@ class Differences(TorchFunctionMode):
 
 def _differences(models: Sequence[nn.Module], besides: Collection[Place]) -> Iterator[tuple[Place, Any, Any]]:
     first = [(name, module, attributes(module)) for name, module in models[0].named_modules()]
-    stacked = {*map(id, tensors_of(models[0]).values()), *(id(module) for _, module, _ in first)}
+    tree = _tree(models[0])
     for model in models[1:]:
-        passed = set(stacked)
-        for (name, module, mine), other in zip(first, model.modules(), strict=False):
-            if type(other).__name__ != type(module).__name__:
-                raise Unstackable(f"{name or 'the model'} is not always a {type(module).__name__}")
+        passed = {id(module) for _, module, _ in first}
+        if (other_tree := _tree(model)) != tree:
+            raise Unstackable(_unlike(tree, other_tree))
+        for (name, _, mine), other in zip(first, model.modules(), strict=True):
             theirs = attributes(other)
             for key in mine | theirs:
                 pair = mine.get(key, ABSENT), theirs.get(key, ABSENT)
-                if pair[0] is not pair[1] and (place := Place(name, key)) not in besides:
+                if pair[0] is pair[1] or key in FLAT_WEIGHTS:
+                    continue
+                if (place := Place(name, key)) not in besides:
                     yield from ((place, *parts) for parts in _parts(*pair, passed, _DEPTH))
+
+
+def _tree(model: nn.Module) -> dict[str, tuple[str, str]]:
+    """By name, each module's class, and its first name, as it may have several."""
+    firsts: dict[int, str] = {}
+    return {
+        name: (type(module).__name__, firsts.setdefault(id(module), name))
+        for name, module in model.named_modules(remove_duplicate=False)
+    }
+
+
+def _unlike(tree: dict[str, tuple[str, str]], other: dict[str, tuple[str, str]]) -> str:
+    name = next(name for name in tree | other if tree.get(name) != other.get(name))
+    if name in tree and name in other and tree[name][0] == other[name][0]:
+        return f"{name} is not always the same one of its modules"
+    return f"{name or 'the model'} is not always a {(other | tree)[name][0]}"
 
 
 def _parts(first: Any, second: Any, passed: set[int], depth: int) -> Iterator[tuple[Any, Any]]:
@@ -110,8 +132,9 @@ def _entries(value: Any) -> dict[Any, Any]:
 
 
 def _constants(held: list[Any]) -> list[Any]:
-    """A function's containers are left out: a call may fill them, and no other model gets that."""
-    return [value for value in held if isinstance(value, (*SIMPLE, Tensor, TraitValues))]
+    """A function's lists and objects are left out: a call may fill them, and no other model gets that."""
+    kinds = (*SIMPLE, tuple, Tensor, np.ndarray, BuiltinFunctionType, TraitValues)
+    return [value for value in held if isinstance(value, kinds)]
 
 
 def _name(value: object) -> tuple[str, object]:
@@ -121,11 +144,17 @@ def _name(value: object) -> tuple[str, object]:
 
 def _differ(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor):
-        return not is_by_row(first) and not (
+        return not (is_by_row(first) or first.is_meta) and not (
             isinstance(second, Tensor) and all(map(torch.equal, _dense(first), _dense(second)))
         )
     if isinstance(first, np.ndarray):
-        return not np.array_equal(first, second)
+        if not isinstance(second, np.ndarray) or first.shape != second.shape:
+            return True
+        if first.dtype == object:
+            return any(
+                any(_parts(*pair, set(), _DEPTH)) for pair in zip(first.flat, second.flat, strict=True)
+            )
+        return not np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
     return not isinstance(second, (*SIMPLE, set, CodeType)) or (
         first != second and repr(first) != repr(second)
     )

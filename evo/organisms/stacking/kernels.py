@@ -18,6 +18,7 @@ from evo.organisms.stacking import recurrent
 from evo.organisms.stacking.refusal import Unstackable
 
 REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__get__
+_SET_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__set__
 
 
 @contextmanager
@@ -50,6 +51,14 @@ def _requires_grad(tensor: Tensor) -> bool:
     while _functorch.is_batchedtensor(tensor):  # Not those of torch.func.grad, which asks this too.
         tensor = _functorch.get_unwrapped(tensor)
     return tensor.requires_grad
+
+
+def _set_requires_grad(tensor: Tensor, wanted: bool) -> None:
+    """vmap would ignore it."""
+    if not is_by_row(tensor):
+        tensor.requires_grad = wanted
+    elif wanted != _requires_grad(tensor):
+        raise Unstackable("it sets requires_grad: detach what should get no gradient")
 
 
 def _register_hook(*_: object) -> NoReturn:
@@ -139,6 +148,7 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     **recurrent.REPLACEMENTS,
     **{sampler: partial(_sampling, name, sampler) for name, sampler in _SAMPLERS.items()},
     REQUIRES_GRAD: _requires_grad,
+    _SET_REQUIRES_GRAD: _set_requires_grad,
     Tensor.register_hook: _register_hook,
     torch.empty: _empty,
     functional.cross_entropy: _cross_entropy,

@@ -15,6 +15,8 @@ State = tuple[Tensor, ...]
 """The output, and for an LSTM the cell's memory."""
 Rule = Callable[[Tensor, Tensor, State], State]
 """The next state, from the linear maps of the input and of the last output."""
+FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")
+"""Where a recurrent layer lists its parameters. It lists them anew when they have been replaced."""
 
 
 @contextmanager
@@ -28,7 +30,7 @@ def unflattened(model: nn.Module) -> Iterator[None]:
     finally:
         for attributes, before in kept:
             del attributes["flatten_parameters"]
-            attributes |= {key: before[key] for key in ("_flat_weights", "_flat_weight_refs")}
+            attributes |= {key: before[key] for key in FLAT_WEIGHTS}
 
 
 def _lstm(fed: Tensor, recalled: Tensor, state: State) -> State:

@@ -117,6 +117,11 @@ class Stack:
                     elif stacked.requires_grad or not torch.equal(own[name], stacked[row]):
                         own[name].copy_(stacked[row])
 
+    def finish(self) -> None:
+        """Hands back, and refuses a change in training that has stayed in the first model."""
+        self.hand_back()
+        self.differences.look("make it a buffer")
+
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     """With plain strides, as vmap cannot follow channels_last."""

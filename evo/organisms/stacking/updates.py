@@ -61,7 +61,7 @@ class FusedAdamW:
         ):
             if not is_used:
                 now.copy_(before)
-        stack.hand_back()
+        stack.finish()
         for row, life in self._lives.items():
             life.optimizer_state = self._state(row) if self._adam.inherit else {}
 
@@ -113,6 +113,7 @@ class OwnOptimizers:
             self._follow_the_optimizer(row)
         stack.differences.look(_INTO_THE_BATCH)
         self._check_tensors()
+        self._rates = self._rates_now()
         for (row, life), before in zip(lives.items(), hooks, strict=True):
             check_stackable([life.model])
             if tensors_of(life.model).keys() != stack.own[row].keys() or _hooks(life.model) != before:
@@ -120,6 +121,10 @@ class OwnOptimizers:
 
     def step(self, step: int, gradients: Gradients) -> None:
         by_row = [None if gradient is None else gradient.unbind() for gradient in gradients]
+        if self._rates_now() != self._rates:
+            raise Unstackable(
+                "a rate is set outside its optimiser's step: let optimizer() return a scheduler"
+            )
         self._follow_the_stack()
         self._stack.assignments.share()
         for row, optimizer in self._optimizers.items():
@@ -127,6 +132,7 @@ class OwnOptimizers:
             with self._turn(row):
                 optimizer.step(rate, partial(self._give, row, by_row))
             self._follow_the_optimizer(row)
+        self._rates = self._rates_now()
         if any(optimizer.runs_users_code for optimizer in self._optimizers.values()):
             self._stack.differences.look(_INTO_THE_BATCH, besides=self._stack.assignments.unshared)
 
@@ -134,10 +140,15 @@ class OwnOptimizers:
         for tensor, memory in self._own_memory:
             tensor.data = memory
         self._check_tensors()
-        self._stack.hand_back()
+        self._stack.finish()
         for row, life in self._lives.items():
             life.warnings += self._optimizers[row].warnings()
             life.optimizer_state = self._optimizers[row].state() if self._adam.inherit else {}
+
+    def _rates_now(self) -> list[str]:
+        """As text, which can be compared even for a tensor or a NaN."""
+        made = (managed.optimizer for managed in self._optimizers.values())
+        return [repr(group.get("lr")) for optimizer in made for group in optimizer.param_groups]
 
     def _follow_the_stack(self) -> None:
         """A module may have assigned a new tensor to its buffer."""

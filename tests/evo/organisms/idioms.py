@@ -54,6 +54,20 @@ SAME = {
         penalty = sum(p.square().sum() for p in model.parameters() if p.requires_grad)
         return Plain.batch_loss(self, model, x) + penalty
     """,
+    "a generator of Python's on the model": """
+    def build(self): return built(rng=__import__("random").Random(0))
+    def batch_loss(self, model, x): return Plain.batch_loss(self, model, x * model.rng.random())
+    def evaluate(self, model, traits): return {"loss": self.batch_loss(model, torch.ones(8, 4))}
+    """,
+    "odd arrays on the model": """
+    def build(self):
+        ragged = np.array([np.zeros(2), np.zeros(3)], object)
+        return built(unknown=np.full(3, np.nan), ragged=ragged, like=torch.empty(3, device="meta"))
+    """,
+    "freezing what is frozen": """
+    def build(self): return built(frozen=nn.Parameter(torch.ones(2), requires_grad=False))
+    def batch_loss(self, m, x): m.frozen.requires_grad = False; return Plain.batch_loss(self, m, x)
+    """,
     "a kept batch": """
     def build(self): return built(last=None)
     def batch_loss(self, model, x):

@@ -101,12 +101,52 @@ REFUSED = {
     def draw_batch(self, traits, rng): return {"x": torch.ones(8, 4), "share": max(0, 0.5 - traits["k"])}
     def batch_loss(self, model, batch): return model(batch["x"]).sum()
     """: r"batch\['share'\] is torch.float32 or torch.int64",
+    """
+    def draw_batch(self, traits, rng): return np.ones((8, 4), "f" if traits["k"] < 0.5 else "d")
+    """: "batch is torch.float32 or torch.float64",
+    """
+    def draw_batch(self, traits, rng): return np.ones((8 if traits["k"] < 0.5 else 1, 4), "f")
+    """: r"batch is of shape \[8, 4\] or \[1, 4\]",
+    """
+    def batch_loss(self, model, x): model.schedule.step(); return model(x).sum()
+    def optimizer(self, model, traits):
+        model.schedule = torch.optim.lr_scheduler.StepLR(made := torch.optim.Adam(model.parameters()), 4)
+        return made
+    """: r"a rate is set outside .* let optimizer\(\) return a scheduler",
+    "def batch_loss(self, m, x): m[0].bias.requires_grad = False; return m(x).sum()": "sets requires_grad",
+    """
+    def build(self): model = built(); model.scales = [model[2].bias]; return model
+    def batch_loss(self, model, x): return model(x * model.scales[0].detach()).sum()
+    """: "takes 2.bias from a list",
+    """
+    def build(self): return built(shares=np.zeros(100))
+    def batch_loss(self, model, x): model.shares += 1; return model(x).sum()
+    """: "shares of the model differs",
+    """
+    def build(self): order = np.random.permutation(9); return built(picked=lambda x: x[order % 8])
+    """: "picked of the model differs",
+    """
+    def batch_loss(self, model, x):
+        model.last = type("Dots", (dict,), {"__getattr__": dict.__getitem__})(y=model(x))
+        return model.last.y.sum()
+    """: "last .* cannot be copied",
+    """
+    def build(self): return nn.ModuleList([last := built(), built(), last])
+    def batch_loss(self, model, x): return model[2](x).sum()
+    def optimizer(self, model, traits):
+        model[2] = model[traits["k"] > 0.5]
+        return torch.optim.Adam(model.parameters())
+    """: "2 is not always the same one of its modules",
 }
 IN_OPTIMIZER = {
     "model.state.value = k": "state of the model differs",
     "model.last = torch.relu if k > 0.5 else torch.tanh": "last of the model differs",
     "model.last = lambda y: y * k": "last of the model differs",
     "model.last = lambda y: y * traits['k']": "last of the model differs",
+    "act = torch.relu if k > 0.5 else torch.tanh; model.last = lambda y: act(y)": "last of the model differs",
+    "shifts = (int(9 * k),); model.last = lambda y: y.roll(shifts)": "last of the model differs",
+    "model.part = slice(int(9 * k))": "part of the model differs",
+    "if k > 0.5: model.append(nn.Tanh())": "3 is not always a Tanh",
     "if k > 0.5: model.extra = 1.0": "extra of the model differs",
     "hook = lambda: setattr(model.state, 'value', min(1.0, model.state.value + k))": "state of the model",
     "hook = lambda: setattr(model, 'steps', model.steps % (2 if k > 0.5 else 3))": "steps of the model",
@@ -129,7 +169,9 @@ REFUSED |= {
 }
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.filterwarnings(
+    "ignore:`torch.jit.script` is deprecated", "ignore:Detected call of `lr_scheduler"
+)
 @pytest.mark.parametrize(("members", "cause"), REFUSED.items(), ids=range(len(REFUSED)))
 def test_a_limit_of_stacks_fails_the_run_and_never_selects(tmp_path, members, cause):
     with pytest.raises(evo.RunFailed, match=f"cannot be stacked, as .*{cause}.*stack_size = 1"):
@@ -203,6 +245,12 @@ def test_an_error_in_one_row_names_that_individual_and_its_traits(tmp_path, memb
     assert "failed with k = 0.8" in support.in_process("log", tmp_path / "run")
 
 
+def test_a_whole_stack_is_named_by_its_ends(tmp_path):
+    ends = r"from individual 0 \(generation 0, slot 0\) to individual 9 \(generation 0, slot 9\)"
+    with pytest.raises(evo.RunFailed, match=f"^one of a stack of 10, {ends}, failed: "):
+        evolved(tmp_path, "def build(self): return nn.LazyLinear(1)", **{"population.size": 10})
+
+
 @pytest.mark.parametrize("size", ["0", "-1", "None"])
 def test_a_stack_size_below_one_is_refused(tmp_path, size):
     with pytest.raises(evo.InputError, match=f"stack_size must be a number of 1 or more, not {size}"):
@@ -235,6 +283,50 @@ def test_any_other_difference_in_the_gradient_is_warned_of(tmp_path, members):
     (said,) = support.warnings_of(evolved, tmp_path / "stacked", members)
     assert said.startswith("in a stack, a model's gradient is off the plain loop's by")
     assert not support.warnings_of(evolved, tmp_path / "plain", members, "stack_size = 1")
+
+
+LEAKS = {
+    "an object in a closure": """
+    def build(self): return built(scaled=lambda x: x)
+    def batch_loss(self, model, x): return Plain.batch_loss(self, model, model.scaled(x))
+    def optimizer(self, model, traits):
+        state = State(traits["k"] > 0.5)
+        model.scaled = lambda x: x * (1 + state.value)
+        return torch.optim.Adam(model.parameters())
+    """,
+    "an iterator that evaluation goes on with": """
+    def build(self): return built(steps=iter(range(1, 99)))
+    def batch_loss(self, model, x): return Plain.batch_loss(self, model, x * next(model.steps))
+    """,
+    "a hook from the first call": """
+    def batch_loss(self, model, x):
+        if not model[0]._forward_hooks: model[0].register_forward_hook(lambda _, x, y: y * model.training)
+        return Plain.batch_loss(self, model, x)
+    def batch_metrics(self, model, x): return {"loss": Plain.batch_loss(self, model, x)}
+    """,
+    "a scheduler that is read, with noise": """
+    def batch_loss(self, model, x): return model(x * torch.rand(4) * model.schedule.get_last_lr()[0]).sum()
+    def batch_metrics(self, model, x): return {"loss": Plain.batch_loss(self, model, x)}
+    def optimizer(self, model, traits):
+        made = torch.optim.SGD(model.parameters(), 0.02)
+        model.schedule = torch.optim.lr_scheduler.ExponentialLR(made, traits["k"])
+        return made, model.schedule
+    """,
+}
+
+
+@pytest.mark.parametrize("members", LEAKS.values(), ids=LEAKS)
+def test_any_other_leak_between_rows_is_warned_of_though_the_founders_are_alike(tmp_path, members):
+    alike = {"traits.k": {"low": 0.1, "high": 0.9, "initial": 0.2}, "generations": 0}
+    (said,) = support.warnings_of(lambda: evolved(tmp_path, members, **alike))
+    assert said.startswith("in a stack, an individual's") and "depends on its neighbour" in said
+
+
+def test_code_that_never_repeats_is_not_blamed_on_a_neighbour(tmp_path):
+    members = """
+    def evaluate(self, model, traits): return {"loss": 1.0, "time": __import__("time").perf_counter()}
+    """
+    assert not support.warnings_of(evolved, tmp_path, members)
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn", "transformer", "odd"])
