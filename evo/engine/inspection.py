@@ -9,10 +9,10 @@ from torch.nn.parameter import is_lazy
 
 from evo.config import Optimizer
 from evo.engine.failures import Unsuitable
+from evo.engine.neighbours import dependence
 from evo.organisms import optimizers
 from evo.organisms.interface import Organism, parts_kept_in_eval_mode
 from evo.organisms.stacking.comparing import differences
-from evo.organisms.stacking.neighbours import dependence
 from evo.organisms.stacking.organism import Stacked
 from evo.population.traits import Traits
 from evo.rules import Rules

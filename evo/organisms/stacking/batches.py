@@ -61,6 +61,8 @@ class Batches:
             table, tensor = self._tables[index], _tensor(part)
             if (tensor.dtype, tensor.shape) != self._form.shapes[index]:
                 raise Unstackable(self._form.difference(index, tensor))
+            if tensor.layout != torch.strided:
+                raise Unstackable("draw_batch() gives a sparse tensor")
             table[row] = tensor.detach()
             if isinstance(part, np.ndarray) and table.is_cpu:
                 self._arrays[index] = table.numpy()

@@ -57,7 +57,8 @@ def call_of(operation: Operation) -> Call:
 
 def _operand(first: Tensor, second: Any) -> Any:
     """A number as the tensor that torch would make of it at each call."""
-    return torch.from_numpy(np.array(second)).to(first.dtype) if type(second) in (int, float) else second
+    is_number = type(second) is float or (type(second) is int and abs(second) < 2**63)
+    return torch.from_numpy(np.array(second)).to(first.dtype) if is_number else second
 
 
 def _copy_results(call: Call, tensors: Sequence[Tensor]) -> None:

@@ -20,6 +20,11 @@ from evo.organisms.stacking.refusal import Unstackable, tensors_of
 from evo.population.traits import TraitValues
 
 _DEPTH = 12
+_WITHOUT_VALUES = {
+    *(vars(torch._C.TensorBase)[name].__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.new_zeros, torch.zeros_like),
+}
+"""The ways to use a tensor's form alone."""
 
 
 class Differences(TorchFunctionMode):
@@ -43,6 +48,7 @@ class Differences(TorchFunctionMode):
     def look(self, advice: str, besides: Collection[Place] = ()) -> None:
         self.tensors: dict[int, tuple[Tensor, str]] = {}
         """By id, with what to say of each."""
+        self._unlike_forms: set[int] = set()
         for place, mine, theirs in _differences(self._models, besides):
             cause = f"{place} differs: {advice}"
             if name := self._names.get(id(mine)):
@@ -50,6 +56,8 @@ class Differences(TorchFunctionMode):
             if not (isinstance(mine, Tensor) and isinstance(theirs, Tensor)):
                 raise Unstackable(cause)
             self.tensors[id(mine)] = mine, cause
+            if (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype):
+                self._unlike_forms.add(id(mine))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -57,7 +65,8 @@ class Differences(TorchFunctionMode):
         if not self._train_alike and func == REQUIRES_GRAD:
             raise Unstackable("it asks which parameters train, and that differs between individuals")
         for given in pytree.tree_leaves((args, kwargs)):
-            if known := self.tensors.get(id(given)):
+            known = self.tensors.get(id(given))
+            if known and (func not in _WITHOUT_VALUES or id(given) in self._unlike_forms):
                 raise Unstackable(known[1])
         return func(*args, **kwargs or {})
 

@@ -58,7 +58,7 @@ def _set_requires_grad(tensor: Tensor, wanted: bool) -> None:
     if not is_by_row(tensor):
         tensor.requires_grad = wanted
     elif wanted != _requires_grad(tensor):
-        raise Unstackable("it sets requires_grad: detach what should get no gradient")
+        raise Unstackable("it sets requires_grad: leave that out, and detach what should get no gradient")
 
 
 def _register_hook(*_: object) -> NoReturn:

@@ -111,5 +111,9 @@ def is_in_place(func: OpOverload) -> bool:
 
 @cache
 def _written(func: OpOverload) -> list[tuple[int, str]]:
-    """The places and names of the arguments that it changes."""
-    return [(index, own.name) for index, own in enumerate(func._schema.arguments) if own.is_write]
+    """The places and names of the arguments that it changes. BatchNorm does not declare its own."""
+    return [
+        (index, own.name)
+        for index, own in enumerate(func._schema.arguments)
+        if own.is_write or own.name in ("running_mean", "running_var")
+    ]

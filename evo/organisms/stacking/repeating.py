@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from evo.organisms.changes import Marks, is_same, marks_of
 from evo.organisms.stacking.program import Program
 from evo.organisms.stacking.recording import Recording
-from evo.organisms.stacking.stack import Function, Gradients, Stack
+from evo.organisms.stacking.stack import Function, Gradients, Stack, with_one_nan
 from evo.storage.weights import plain, raw_bytes
 
 _LEAST_STEPS = 5
@@ -107,7 +107,7 @@ class Repeater:
     @torch.inference_mode()
     def _on_trial(self, batch: Any) -> list[bytes | None] | None:
         """A repeat's gradients, with all else left as it was. An error of the user's comes again."""
-        changed = [*self._recording.written, *self._stack.untrained]  # BatchNorm does not say that it writes.
+        changed = [*self._recording.written, *self._stack.untrained]
         saved, found = [tensor.clone() for tensor in changed], None
         with torch.random.fork_rng([]), suppress(RuntimeError, IndexError):
             found = _bits(self._repeated(batch))
@@ -128,4 +128,4 @@ def _generators() -> tuple[object, bytes]:
 
 
 def _bits(gradients: Gradients) -> list[bytes | None]:
-    return [None if g is None else raw_bytes(plain(g)).numpy().tobytes() for g in gradients]
+    return [None if g is None else raw_bytes(plain(with_one_nan(g))).numpy().tobytes() for g in gradients]

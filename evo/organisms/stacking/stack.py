@@ -3,6 +3,7 @@
 They do depend on those, as a kernel rounds the end of a tensor differently and is chosen by shape.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal
@@ -120,7 +121,12 @@ class Stack:
     def finish(self) -> None:
         """Hands back, and refuses a change in training that has stayed in the first model."""
         self.hand_back()
-        self.differences.look("make it a buffer")
+        self.differences.look("make it a buffer, or keep a log on the organism")
+
+
+def with_one_nan(gradient: Tensor, out: Tensor | None = None) -> Tensor:
+    """A copy whose NaNs all have the same bits. A product's depend on the order of its factors."""
+    return torch.nan_to_num(gradient, math.nan, math.inf, -math.inf, out=out)
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from evo.config import Optimizer
 from evo.organisms import adamw, optimizers
 from evo.organisms.interface import Life
 from evo.organisms.stacking.refusal import Unstackable, check_stackable, tensors_of
-from evo.organisms.stacking.stack import Gradients, Stack
+from evo.organisms.stacking.stack import Gradients, Stack, with_one_nan
 from evo.storage import nested
 
 _INTO_THE_BATCH = "put a trait into the batch, and a log on the organism"
@@ -41,7 +41,7 @@ class FusedAdamW:
         adam = self._adam
         for index, (part, gradient) in enumerate(zip(self._parts, gradients, strict=True)):
             if gradient is not None:
-                part.copy_(gradient)
+                with_one_nan(gradient, part)
                 self._used[index] = True
             elif self._used[index]:
                 part.zero_()
@@ -120,7 +120,7 @@ class OwnOptimizers:
                 raise Unstackable("optimizer() adds a tensor or a hook to the model: do that in build()")
 
     def step(self, step: int, gradients: Gradients) -> None:
-        by_row = [None if gradient is None else gradient.unbind() for gradient in gradients]
+        by_row = [None if gradient is None else with_one_nan(gradient).unbind() for gradient in gradients]
         if self._rates_now() != self._rates:
             raise Unstackable(
                 "a rate is set outside its optimiser's step: let optimizer() return a scheduler"
@@ -178,7 +178,7 @@ class OwnOptimizers:
 
     def _give(self, row: int, gradients: Sequence[Sequence[Tensor] | None]) -> None:
         for parameter, gradient in zip(self._parameters[row], gradients, strict=True):
-            # A copy, as autograd may give two parameters one tensor, and fused kernels assume their strides.
+            # A copy, as fused kernels assume their strides, and a BLAS's bits may depend on alignment.
             parameter.grad = (
                 gradient[row].clone(memory_format=torch.contiguous_format)
                 if gradient and parameter.requires_grad

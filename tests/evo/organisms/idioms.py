@@ -68,6 +68,15 @@ SAME = {
     def build(self): return built(frozen=nn.Parameter(torch.ones(2), requires_grad=False))
     def batch_loss(self, m, x): m.frozen.requires_grad = False; return Plain.batch_loss(self, m, x)
     """,
+    "the forms of listed parameters": """
+    def build(self): model = built(); model.listed = list(model.parameters()); return model
+    def batch_loss(self, model, x):
+        first = model.listed[0]
+        return Plain.batch_loss(self, model, x.to(first.device, first.dtype)) * first.shape[1] / len(first)
+    """,
+    "a test set that is drawn at its first use": """
+    def evaluation_batches(self): return [vars(self).setdefault("test", torch.randn(9, 4))]
+    """,
     "a kept batch": """
     def build(self): return built(last=None)
     def batch_loss(self, model, x):

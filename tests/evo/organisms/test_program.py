@@ -14,7 +14,7 @@ from evo.storage.weights import plain, raw_bytes
 
 aten = torch.ops.aten
 ODD = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-42, 3e38]
-NUMBERS = [0.1, -3, 1e-50, 1e300, 2**24 + 1, 2**53 + 2**29 + 1, True]
+NUMBERS = [0.1, -3, 1e-50, 1e300, 2**24 + 1, 2**53 + 2**29 + 1, 2**63, True]
 ARGUMENTS = {
     aten.bmm.default: lambda x: (x, x.mT),
     aten.gather.default: lambda x: (x, 2, x.argsort()),

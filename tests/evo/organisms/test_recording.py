@@ -13,13 +13,14 @@ from torch import nn
 from torch.nn import functional
 
 import evo
-from evo.engine import worker
+from evo.engine import inspection, worker
 from evo.organisms.changes import is_same, marks_of
 from evo.organisms.seeding import seed_globals_with
 from evo.organisms.stacking import recording
 from evo.organisms.stacking.repeating import Repeater, Trust
 from evo.organisms.stacking.stack import Stack
 from tests import own, support
+from tests.evo.organisms import idioms
 from tests.evo.organisms.stacking import SETTINGS, above
 
 ROWS, STEPS, CPU = 3, 8, torch.device("cpu")
@@ -93,6 +94,13 @@ def in_place(model, y):
     return z.relu_() + y - model.mean.clone()
 
 
+def with_own_statistics(model, y):
+    mean, variance = y.new_zeros(6), y.new_ones(6)
+    y = functional.batch_norm(y, mean, variance, training=True)
+    model.mean.lerp_((mean * variance).sum(), 0.1)
+    return y.sin()
+
+
 def shrinking():
     def before(layer, x):
         with torch.no_grad():
@@ -140,6 +148,7 @@ REPEATED = {
     "constants": ending(with_constants),
     "inference mode": ending(with_a_teacher),
     "in place": ending(in_place),
+    "statistics of its own": ending(with_own_statistics),
 }
 
 
@@ -317,10 +326,37 @@ def test_a_run_has_the_same_bits_with_recordings_without_and_alone(tmp_path, mon
         run = own.evolved(tmp_path / name, members, above(model, 0.2), **SETTINGS | {"development.steps": 6})
         return run, support.genealogy(run), (tmp_path / f"{name}.log").stat().st_size
 
+    monkeypatch.setattr(inspection, "dependence", lambda organism: [])  # Only the births' calls count.
     (run, rows, calls), (_, expected, all_calls) = evolved("on"), evolved("off", "stack_recording = False")
     assert rows == expected and calls < all_calls / 2 and evo.replay(run, 14)["equal"]
     monkeypatch.setattr(worker, "_stacks", lambda births, organism: ([birth] for birth in births[::-1]))
     assert evolved("alone")[1] == expected
+
+
+@pytest.mark.parametrize("more", ["", "def optimizer(self, m, t): return torch.optim.SGD(m.parameters())"])
+def test_a_diverged_row_has_the_bits_of_calls_and_leaves_the_others_their_recording(tmp_path, more):
+    def evolved(name, records):
+        members = f"""
+        stack_size, stack_recording = 3, {records}
+        {more}
+        def build(self):
+            return nn.Sequential(nn.Linear(4, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 1))
+        def draw_batch(self, traits, rng):
+            x = Plain.draw_batch(self, traits, rng)
+            x[0, 0] = np.nan if traits["k"] == 0.8 and rng.random() < 0.3 else 0
+            return x
+        def batch_loss(self, model, x):
+            with open({str(tmp_path / f"{name}.log")!r}, "a") as log: log.write(".")
+            return Plain.batch_loss(self, model, x)
+        """
+        settings = {"generations": 0, "population.size": 9, "development.steps": 30}
+        run = own.evolved(tmp_path / name, members, idioms.ABOVE, **settings, **{"traits.k": grid})
+        return run, (tmp_path / f"{name}.log").stat().st_size
+
+    grid = idioms.SETTINGS["traits.k"]
+    (run, calls), (plain, all_calls) = evolved("on", True), evolved("off", False)
+    assert [repr(row) for row in support.genealogy(run)] == [repr(row) for row in support.genealogy(plain)]
+    assert all_calls - calls == 2 * 29 and evo.replay(run, 7)["equal"]
 
 
 def test_a_users_error_in_a_repeated_step_is_theirs(tmp_path):

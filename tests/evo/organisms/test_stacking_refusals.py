@@ -113,6 +113,11 @@ REFUSED = {
         model.schedule = torch.optim.lr_scheduler.StepLR(made := torch.optim.Adam(model.parameters()), 4)
         return made
     """: r"a rate is set outside .* let optimizer\(\) return a scheduler",
+    "def draw_batch(self, traits, rng): return torch.eye(4).to_sparse()": "gives a sparse tensor",
+    """
+    def build(self): return built(seen=torch.zeros(int(torch.randint(1, 99, ()))))
+    def batch_loss(self, model, x): return model(x).sum() / len(model.seen)
+    """: "seen of the model differs",
     "def batch_loss(self, m, x): m[0].bias.requires_grad = False; return m(x).sum()": "sets requires_grad",
     """
     def build(self): model = built(); model.scales = [model[2].bias]; return model
@@ -322,11 +327,26 @@ def test_any_other_leak_between_rows_is_warned_of_though_the_founders_are_alike(
     assert said.startswith("in a stack, an individual's") and "depends on its neighbour" in said
 
 
-def test_code_that_never_repeats_is_not_blamed_on_a_neighbour(tmp_path):
-    members = """
+def test_a_metric_that_never_repeats_is_no_leak_and_hides_none(tmp_path):
+    timed = """
     def evaluate(self, model, traits): return {"loss": 1.0, "time": __import__("time").perf_counter()}
     """
-    assert not support.warnings_of(evolved, tmp_path, members)
+    assert not support.warnings_of(evolved, tmp_path / "sound", timed)
+    (said,) = support.warnings_of(evolved, tmp_path / "leaky", timed + LEAKS["an object in a closure"])
+    assert "0.weight depends on its neighbour" in said
+
+
+def test_the_neighbour_is_never_heard_of_and_needs_steps(tmp_path, recwarn):
+    members = """
+    def train(self, lives):
+        if not len(lives[0].learning_rates): __import__("warnings").showwarning("none", UserWarning, "", 0)
+        if any(life.traits["k"] > 0.5 for life in lives): __import__("warnings").warn("far")
+        Plain.train(self, lives)
+    """
+    for steps in (0, 6):
+        narrow = {"traits.k": {"low": 0.1, "high": 0.9, "initial": 0.2}, "generations": 0}
+        evolved(tmp_path / str(steps), members, **narrow, development={"steps": steps})
+    assert not [str(own.message) for own in recwarn if str(own.message) in ("none", "far")]
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn", "transformer", "odd"])
