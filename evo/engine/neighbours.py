@@ -12,7 +12,7 @@ from evo.organisms.stacking.refusal import tensors_of
 from evo.organisms.stacking.repeating import Trust
 from evo.population.traits import Traits, TraitValues, founder_traits
 from evo.randomness import stream
-from evo.storage.weights import plain, raw_bytes
+from evo.storage.weights import bits_of
 
 _MOST_STEPS = 8
 
@@ -53,7 +53,7 @@ def _lived(organism: Stacked, traits: Mapping[int, Traits]) -> dict[str, object]
     lives = list(_lives(organism, traits))
     organism.train(lives)
     model, found = lives[-1].model, dict[str, object]()
-    found |= {name: raw_bytes(plain(own)).numpy().tobytes() for name, own in tensors_of(model).items()}
+    found |= {name: bits_of(own) for name, own in tensors_of(model).items()}
     # With a birth's random numbers, as the organism may draw its test set at its first use.
     metrics = measure(organism, model, lives[-1].traits).metrics
     return found | {name: repr(value) for name, value in metrics.items()}

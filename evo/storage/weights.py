@@ -211,6 +211,11 @@ def plain(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
     return tensor.detach().cpu().resolve_conj().contiguous()
 
 
+def bits_of(tensor: torch.Tensor) -> bytes:
+    """A copy of any tensor's values, to compare exactly."""
+    return raw_bytes(plain(tensor)).numpy().tobytes()
+
+
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A view of a contiguous tensor."""
     return tensor.reshape(-1).view(torch.uint8)

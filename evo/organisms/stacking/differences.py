@@ -16,7 +16,7 @@ from evo.organisms.stacking.attributes import Place
 from evo.organisms.stacking.contents import ABSENT, SIMPLE, attributes, entries
 from evo.organisms.stacking.kernels import REQUIRES_GRAD, is_by_row
 from evo.organisms.stacking.recurrent import FLAT_WEIGHTS
-from evo.organisms.stacking.refusal import Unstackable, tensors_of
+from evo.organisms.stacking.refusal import Unstackable, taken_from_elsewhere, tensors_of
 from evo.population.traits import TraitValues
 
 _DEPTH = 12
@@ -52,7 +52,7 @@ class Differences(TorchFunctionMode):
         for place, mine, theirs in _differences(self._models, besides):
             cause = f"{place} differs: {advice}"
             if name := self._names.get(id(mine)):
-                cause = f"the loss takes {name} from a list or a closure, and not from its module"
+                cause = taken_from_elsewhere(name)
             if not (isinstance(mine, Tensor) and isinstance(theirs, Tensor)):
                 raise Unstackable(cause)
             self.tensors[id(mine)] = mine, cause

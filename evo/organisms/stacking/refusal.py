@@ -56,6 +56,11 @@ def _has_escaped(error: Exception) -> bool:
     return "may have escaped" in str(error)
 
 
+def taken_from_elsewhere(name: str) -> str:
+    """The cause, for a tensor of the first model's that a call uses in place of the stack's."""
+    return f"the loss takes {name} from a list or a closure, and not from its module"
+
+
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 

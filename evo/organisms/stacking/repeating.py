@@ -15,7 +15,7 @@ from evo.organisms.changes import Marks, is_same, marks_of
 from evo.organisms.stacking.program import Program
 from evo.organisms.stacking.recording import Recording
 from evo.organisms.stacking.stack import Function, Gradients, Stack, with_one_nan
-from evo.storage.weights import plain, raw_bytes
+from evo.storage.weights import bits_of
 
 _LEAST_STEPS = 5
 """Recording a step costs what three repeats save."""
@@ -128,4 +128,4 @@ def _generators() -> tuple[object, bytes]:
 
 
 def _bits(gradients: Gradients) -> list[bytes | None]:
-    return [None if g is None else raw_bytes(plain(with_one_nan(g))).numpy().tobytes() for g in gradients]
+    return [None if g is None else bits_of(with_one_nan(g)) for g in gradients]

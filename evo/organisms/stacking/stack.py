@@ -15,7 +15,7 @@ from evo.organisms.stacking.attributes import Assignments
 from evo.organisms.stacking.differences import Differences
 from evo.organisms.stacking.kernels import stackable_kernels
 from evo.organisms.stacking.recurrent import unflattened
-from evo.organisms.stacking.refusal import Unstackable, check_stackable, tensors_of
+from evo.organisms.stacking.refusal import Unstackable, check_stackable, taken_from_elsewhere, tensors_of
 
 Function = Callable[[Any, Any], Any]
 """Of a model and a batch."""
@@ -101,7 +101,7 @@ class Stack:
         found, stray = found[: len(self.leaves)], found[len(self.leaves) :]
         for name, gradient in zip(originals, stray, strict=True):
             if gradient is not None:
-                raise Unstackable(f"the loss takes {name} from a list or a closure, and not from its module")
+                raise Unstackable(taken_from_elsewhere(name))
         if any(gradient is not None and gradient.is_sparse for gradient in found):
             raise Unstackable("it has sparse gradients")
         return found

@@ -10,7 +10,7 @@ from evo.organisms.stacking import calls, program
 from evo.organisms.stacking.program import Program
 from evo.organisms.stacking.recording import Recording
 from evo.organisms.stacking.stack import Stack
-from evo.storage.weights import plain, raw_bytes
+from evo.storage.weights import bits_of
 
 aten = torch.ops.aten
 ODD = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-42, 3e38]
@@ -26,7 +26,7 @@ ARGUMENTS = {
 
 
 def bits(tensor):
-    return tensor.dtype, raw_bytes(plain(tensor)).numpy().tobytes()
+    return tensor.dtype, bits_of(tensor)
 
 
 def drawn(dtype):
