@@ -5,7 +5,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_double, c_int, c_int32, c_void_p
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import torch
@@ -65,12 +65,10 @@ class NativeKernel:
         self._cores.run([self._training(life, adam, draw) for life in lives])
 
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
-        rows = np.ascontiguousarray(sequences).reshape(-1, sequences.shape[-1])
-        # Neighbours then share their start, which is computed once.
-        order = rows.view(f"V{rows[0].nbytes}").ravel().argsort()
+        rows, places = _sorted(sequences.astype(np.int8).tobytes(), sequences.shape[-1])
         losses = np.zeros((len(rows), rows.shape[1] - 1))
-        self._fill(self._losses, _Bound(model), rows[order], losses)
-        return losses[order.argsort()].reshape(*sequences.shape[:-1], -1)
+        self._fill(self._losses, _Bound(model), rows, losses)
+        return losses.take(places, 0).reshape(*sequences.shape[:-1], -1)
 
     def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
         bound = _Bound(model)
@@ -127,6 +125,16 @@ class _Bound:
         self.size = sum(weight.numel() for weight in weights)
         pointers = (c_void_p * len(weights))(*(weight.data_ptr() for weight in weights))
         self.structure = _Model(self.vocabulary, width, model.layers, model.heads, pointers)
+
+
+@lru_cache(1)
+def _sorted(tokens: bytes, length: int) -> tuple[Sequences, NDArray[np.intp]]:
+    """Sequences in an order in which neighbours share their start, and where each has gone.
+
+    A generation's individuals are all scored on the same.
+    """
+    order = np.frombuffer(tokens, f"V{length}").argsort()
+    return np.frombuffer(tokens, np.int8).reshape(-1, length)[order], order.argsort()
 
 
 def _blocks(count: int, size: int) -> Iterator[slice]:
