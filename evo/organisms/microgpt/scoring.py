@@ -3,7 +3,6 @@
 Activations are [prefix, feature], so padding and shared starts cost nothing outside attention.
 """
 
-import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -11,16 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
+from evo.organisms.attention import turned_attention
 from evo.organisms.microgpt.kernel import Sequences
 from evo.organisms.microgpt.model import CONTEXT, EPSILON, PADDING, MicroGPT, likeliest, without_routers
 from evo.organisms.microgpt.prefixes import Prefixes, batches_of
 
 _BATCH = 72
 """Sequences. More outgrow the cache."""
-_WIDEST = 2.0**80
-"""Of a softmax's denominator, and of its inverse. Within that, no largest score need be subtracted."""
 
 
 @torch.inference_mode()
@@ -76,22 +73,7 @@ class _Scorer:
         rows = 3 * at.T + torch.arange(3)[:, None, None]
         parts = mixed.view(-1, width).index_select(0, rows.flatten())
         by_head = parts.view(3, places, count * self._heads, -1).transpose(1, 2)
-        return _attention(*by_head).reshape(count, width, places)
-
-
-def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """[head, feature, place] from three of [head, place, feature].
-
-    Scores are [key, query], so that sums run over whole vectors. torch's own kernel sums along short rows.
-    """
-    heads, places, size = query.shape
-    scale = size**-0.5 * math.log2(math.e)  # torch's exp2 is twice as fast as its exp.
-    odds = query.new_empty(heads, places, places).baddbmm_(key, query.mT, beta=0, alpha=scale).exp2_()
-    totals = odds.mul_(odds.new_ones(places, places).triu_()).sum(1, keepdim=True)
-    least, most = map(float, totals.aminmax())
-    if 1 / _WIDEST < least <= most < _WIDEST:
-        return torch.bmm(value.mT, odds).div_(totals)
-    return functional.scaled_dot_product_attention(query, key, value, is_causal=True).mT
+        return turned_attention(*by_head, is_causal=True).reshape(count, width, places)
 
 
 def _normalised(x: Tensor) -> Tensor:

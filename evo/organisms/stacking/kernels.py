@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -27,7 +27,7 @@ def stackable_kernels() -> Iterator[None]:
     was_fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH), _Replacing(), warnings.catch_warnings():
+        with sdpa_kernel(SDPBackend.MATH), Replacing(_REPLACEMENTS), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # `evoctl check` times it.
             yield
     finally:
@@ -158,6 +158,10 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
 }
 
 
-class _Replacing(TorchFunctionMode):
+class Replacing(TorchFunctionMode):
+    def __init__(self, replacements: Mapping[object, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._replacements = replacements
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _REPLACEMENTS.get(func, func)(*args, **kwargs or {})
+        return self._replacements.get(func, func)(*args, **kwargs or {})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -16,6 +16,7 @@ from evo.organisms.blame import OnBehalfOf
 from evo.organisms.interface import Life, Organism
 from evo.organisms.seeding import seed_globals, seed_globals_with
 from evo.organisms.stacking.batches import Batches, Form, moved
+from evo.organisms.stacking.evaluating import quick_kernels
 from evo.organisms.stacking.refusal import Unstackable, blaming_the_stack, refusing_escapes
 from evo.organisms.stacking.repeating import Repeater, Trust, pays
 from evo.organisms.stacking.stack import Stack
@@ -59,10 +60,13 @@ class Stacked(Organism):
 
     @refusing_escapes()
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
-        parts = [
-            {name: own[None] for name, own in self._evo_metrics(model, moved(batch, self.device)).items()}
-            for batch in self.evaluation_batches()
-        ]
+        parts = []
+        for batch in (moved(batch, self.device) for batch in self.evaluation_batches()):
+            with (
+                quick_kernels(model) if self._evo_stack_rows and self.device.type == "cpu" else nullcontext()
+            ):
+                metrics = self._evo_metrics(model, batch)
+            parts.append({name: own[None] for name, own in metrics.items()})
         return self._evo_averaged(parts, 0)
 
     @refusing_escapes()

@@ -1,0 +1,30 @@
+"""Attention over short sequences on a CPU, without gradients. torch's own kernel sums along short rows."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_WIDEST = 2.0**80
+"""Of a softmax's denominator, and of its inverse. Within that, no largest score need be subtracted."""
+
+
+def turned_attention(
+    query: Tensor, key: Tensor, value: Tensor, *, is_causal: bool, scale: float | None = None
+) -> Tensor:
+    """[head, feature, place] from three of [head, place, feature].
+
+    Scores are [key, query], so that sums run over whole vectors.
+    """
+    (heads, queries, size), keys = query.shape, key.shape[1]
+    factor = size**-0.5 if scale is None else scale
+    factor *= math.log2(math.e)  # torch's exp2 is twice as fast as its exp.
+    odds = query.new_empty(heads, keys, queries).baddbmm_(key, query.mT, beta=0, alpha=factor).exp2_()
+    if is_causal:
+        odds.mul_(odds.new_ones(keys, queries).triu_())
+    totals = odds.sum(1, keepdim=True)
+    least, most = map(float, totals.aminmax())
+    if 1 / _WIDEST < least <= most < _WIDEST:
+        return torch.bmm(value.mT, odds).div_(totals)
+    return functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=scale).mT

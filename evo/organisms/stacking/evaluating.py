@@ -1,0 +1,85 @@
+"""Quicker kernels for evaluating one float32 model on a CPU. Shapes choose among them, and no timing does."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from evo.organisms.attention import turned_attention
+from evo.organisms.stacking.kernels import Replacing, is_by_row
+
+# Outside these, torch's own choice is as quick or quicker.
+_HEAD_SIZES, _PLACES, _SCORES = range(1, 16), range(1, 65), range(2**16, 2**20)
+_LEAST_PRODUCTS = 2**21
+
+
+def quick_kernels(model: nn.Module) -> AbstractContextManager[object]:
+    """Not for torch's own transformer layers, which would leave their fused path."""
+    is_fused = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
+    return nullcontext() if is_fused else Replacing(_REPLACEMENTS)
+
+
+def _are_plain(*values: object) -> bool:
+    """Whether they are float32 numbers on the CPU and nothing more, of which no derivative is asked."""
+    return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")) and all(
+        isinstance(value, Tensor)
+        and type(value) in (Tensor, nn.Parameter)
+        and (value.dtype, value.layout) == (torch.float32, torch.strided)
+        and value.is_cpu
+        and not (value.is_nested or is_by_row(value))
+        and forward_ad.unpack_dual(value).tangent is None
+        for value in values
+    )
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With oneDNN, as torch's usual BLAS, MKL, leaves AVX-512 unused on AMD's processors."""
+    if (
+        _are_plain(input, weight, *([] if bias is None else [bias]))
+        and torch.backends.mkldnn.enabled
+        and input.dim() >= weight.dim() == 2
+        and input.numel() * len(weight) >= _LEAST_PRODUCTS
+        and input.shape[-1] == weight.shape[1]
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+    ):
+        found: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+        return found
+    return functional.linear(input, weight, bias)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    if (
+        attn_mask is None
+        and not dropout_p
+        and _are_plain(query, key, value)
+        and query.dim() == 4
+        and query.shape == key.shape == value.shape
+        and key.shape[3] in _HEAD_SIZES
+        and (places := key.shape[2]) in _PLACES
+        and key.shape[:3].numel() * places in _SCORES
+    ):
+        by_place = (tensor.permute(2, 0, 1, 3).contiguous() for tensor in (query, key, value))
+        by_head = (tensor.flatten(1, 2).transpose(0, 1) for tensor in by_place)
+        found = turned_attention(*by_head, is_causal=is_causal, scale=options.get("scale"))
+        # Laid out as torch's is, which a `view` may rely on.
+        return torch.empty_like(query).copy_(found.mT.unflatten(0, query.shape[:2]))
+    return functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, **options
+    )
+
+
+_REPLACEMENTS: dict[object, Callable[..., Any]] = {functional.scaled_dot_product_attention: _attention}
+if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
+    _REPLACEMENTS[functional.linear] = _linear
