@@ -33,6 +33,8 @@ PULSE_SECONDS = 0.5
 # A process that is loading its libraries answers late.
 _START_SECONDS = 60.0
 _CAUSE_SECONDS = 15.0
+# For Ray to end an actor whose run is over. It reports one that ends itself as a crash, on the terminal.
+_GRACE_SECONDS = 2.0
 
 
 class Lost(Exception):
@@ -64,6 +66,7 @@ class Monitored:
 
         def end_with_epoch() -> None:
             await_lapse(writer)
+            time.sleep(_GRACE_SECONDS)
             posix._exit(0)  # `Traces` has made os._exit leave a line, which would reach the terminal.
 
         threading.Thread(target=end_with_epoch, daemon=True).start()

@@ -4,6 +4,8 @@ import ipaddress
 import os
 import signal
 import socketserver
+import subprocess
+import sys
 import threading
 import uuid
 
@@ -11,10 +13,21 @@ import psutil
 import pytest
 
 import evo
-from tests import support
+from tests import own, support
 from tests.actors import rig
 
 pytestmark = pytest.mark.slow
+SLOW_TO_KILL = """
+import sys, threading, time
+import actors
+from actors.watch import Monitor
+
+kill = Monitor.kill
+Monitor.kill = lambda monitor: threading.Timer(0.3, kill, [monitor]).start()
+with actors.cluster(cpus=1, gpus=0):
+    print(actors.evolve(sys.argv[1]))
+    time.sleep(4)
+"""
 
 
 @pytest.fixture
@@ -84,3 +97,11 @@ def test_an_error_in_the_organism_names_the_individual_and_leaves_nothing(subjec
     assert "ValueError: the switch is on" in message
     assert "tiny_organism.py, line" in message
     rig.assert_all_end(processes)
+
+
+def test_ray_reports_no_death_after_a_finished_run_though_it_is_slow_to_end_the_actors(tmp_path):
+    """The organism makes its worker see the run's end at once."""
+    run = own.create(tmp_path, above="evo.storage.folder.FolderStore.poll_seconds = 0.01\n")
+    command = [sys.executable, "-c", SLOW_TO_KILL, run]
+    done = subprocess.run(command, env=support.environment(), capture_output=True, text=True, timeout=300)
+    assert "finished" in done.stdout and "died" not in done.stdout + done.stderr
