@@ -109,6 +109,10 @@ class Blueprint:
         if all(map(_only_copies, model.modules())) and all(id(value) in state for value in named.values()):
             self._state = {name: places[id(named[name])] for name in first_names(named).values()}
 
+    @property
+    def only_copies(self) -> bool:
+        return self._state is not None
+
     def is_like(self, other: "Blueprint") -> bool:
         return (self._pickled, self._keys) == (other._pickled, other._keys)
 

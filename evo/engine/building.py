@@ -54,6 +54,12 @@ class Builder:
         self._constants: Shared | None = None
         self._after_build: Marks = []
 
+    @property
+    def makes_plain_models(self) -> bool:
+        """Whether they have no part in common, and no code of the user's runs to save or load them."""
+        blueprint = self._survey.blueprint
+        return blueprint is not None and blueprint.only_copies
+
     def new(self, rng: np.random.Generator, traits: Traits, *, share: bool) -> Model:
         """What `build` returns. With `share`, its constant tensors are the worker's one copy."""
         survey = self._survey

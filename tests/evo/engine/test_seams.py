@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import torch
 
 import evo
 from evo.config import Config
+from evo.engine import steps
 from evo.engine.births import Batch, Birth, Parent
 from evo.engine.local import LocalWorkers
 from evo.engine.loop import Loop
@@ -22,7 +24,7 @@ from evo.storage import individuals, lease
 from evo.storage.record import Record
 from evo.storage.run import StoredRun, weights_of
 from evo.storage.writer import Writer
-from tests import support
+from tests import own, support
 
 
 def test_the_plan_of_a_generation_follows_from_the_last_table_and_the_seed(evolved):
@@ -150,3 +152,26 @@ def test_the_loop_and_the_worker_touch_a_run_through_its_store_alone(evolved, tm
     weights = {path.relative_to(in_folder).as_posix() for path in in_folder.rglob("*.safetensors")}
     assert {name for name in store.files if name.startswith("weights/")} == weights
     assert set(run.path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("can_tell", ["by a common layer", "by a hook", None])
+def test_lives_take_their_steps_in_turns_only_where_they_cannot_tell(tmp_path, monkeypatch, can_tell):
+    members = f"""
+    stack_size, common = 3, nn.Linear(4, 4)
+
+    def build(self):
+        model = Plain.build(self)
+        if {can_tell == "by a hook"}:
+            model.register_state_dict_post_hook(lambda *_: None)
+        return model.insert(0, self.common) if {can_tell == "by a common layer"} else model
+    """
+    taken = []
+    for name in ("add_noise", "take_checkpoint"):
+        monkeypatch.setattr(steps, name, partial(noted, taken, getattr(steps, name)))
+    own.evolved(tmp_path, members, generations=1, **{"population.size": 3, "mutation.weight_sigma": 0.1})
+    assert taken[3:] == ([0, 0, 1, 1, 2, 2] if can_tell else [0, 1, 2, 0, 1, 2])
+
+
+def noted(slots, step, work):
+    slots.append(work.birth.slot)
+    step(work)
