@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from itertools import chain, groupby, zip_longest
+from itertools import groupby, zip_longest
 
 import torch
 
@@ -70,8 +70,8 @@ class Worker:
             self.checkpoints.make_room(births)
         routes = [steps.steps_of(birth, settings) for birth in births]
         with self._instances.guarding_data(births):
-            for work, step in _in_turns(stack, [route.before_training for route in routes]):
-                self._take(work, step)
+            for work, route in zip(stack, routes, strict=True):
+                self._take(work, route.before_training)
             self._heartbeat()
             if upcoming:
                 self.checkpoints.expect(upcoming, borrow)
@@ -82,8 +82,8 @@ class Worker:
             if organism._evo_evaluates_stacks:
                 self._evaluate_together(stack, routes)
             else:
-                for work, step in _in_turns(stack, [route.after_training for route in routes]):
-                    self._evaluate(work, step)
+                for work, chosen in _after_training(stack, routes):
+                    self._evaluate(work, chosen)
         for work in stack:
             if work.checkpoint:
                 with work.storing:
@@ -105,28 +105,30 @@ class Worker:
             each = (time.perf_counter() - started) / len(going)
             for work, part in going:
                 work.evaluate_seconds += each
-                for step in part:
-                    self._evaluate(work, step)
+                self._evaluate(work, part)
 
-    def _evaluate(self, work: Work, step: Step) -> None:
+    def _evaluate(self, work: Work, chosen: Sequence[Step]) -> None:
         started, storage_before = time.perf_counter(), work.storing.seconds
-        self._take(work, step)
+        self._take(work, chosen)
         work.evaluate_seconds += time.perf_counter() - started - (work.storing.seconds - storage_before)
 
-    def _take(self, work: Work, step: Step) -> None:
+    def _take(self, work: Work, chosen: Sequence[Step]) -> None:
         self._heartbeat()
         with naming_failures(self._writer, [work.birth]), noting_nondeterminism(work.warnings):
-            step(work)
+            for step in chosen:
+                step(work)
 
 
-def _in_turns(stack: Sequence[Work], routes: Sequence[Sequence[Step]]) -> Iterator[tuple[Work, Step]]:
-    """All take one step before any takes the next, while its code is in the processor's caches.
-
-    Not where they could tell: there each takes all its steps at once.
-    """
-    paths = [[(work, step) for step in route] for work, route in zip(stack, routes, strict=True)]
-    is_safe = len(stack) > 1 and stack[0].builder.makes_plain_models
-    return filter(None, chain(*(zip_longest(*paths) if is_safe else paths)))
+def _after_training(
+    stack: Sequence[Work], routes: Sequence[steps.Steps]
+) -> Iterator[tuple[Work, Sequence[Step]]]:
+    """Where they cannot tell, all take a step before any takes the next, while the caches hold its code."""
+    paths = [route.after_training for route in routes]
+    if len(stack) == 1 or not stack[0].builder.makes_plain_models:
+        yield from zip(stack, paths, strict=True)
+        return
+    for turn in zip_longest(*paths):
+        yield from ((work, [step]) for work, step in zip(stack, turn, strict=True) if step)
 
 
 def _stacks(births: Sequence[Birth], organism: Organism) -> Iterator[list[Birth]]:

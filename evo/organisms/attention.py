@@ -18,8 +18,8 @@ def turned_attention(
     Scores are [key, query], so that sums run over whole vectors.
     """
     (heads, queries, size), keys = query.shape, key.shape[1]
-    factor = size**-0.5 if scale is None else scale
-    factor *= math.log2(math.e)  # torch's exp2 is twice as fast as its exp.
+    # torch's exp2 is twice as fast as its exp.
+    factor = (size**-0.5 if scale is None else float(scale)) * math.log2(math.e)
     odds = query.new_empty(heads, keys, queries).baddbmm_(key, query.mT, beta=0, alpha=factor).exp2_()
     if is_causal:
         odds.mul_(odds.new_ones(keys, queries).triu_())
@@ -27,4 +27,5 @@ def turned_attention(
     least, most = map(float, totals.aminmax())
     if 1 / _WIDEST < least <= most < _WIDEST:
         return torch.bmm(value.mT, odds).div_(totals)
-    return functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=scale).mT
+    query, key, value = query[None], key[None], value[None]  # torch's fused kernel takes four axes.
+    return functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=scale)[0].mT

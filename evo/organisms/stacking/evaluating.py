@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from evo.organisms.attention import turned_attention
 from evo.organisms.stacking.kernels import Replacing, is_by_row
@@ -18,13 +19,18 @@ _LEAST_PRODUCTS = 2**21
 
 
 def quick_kernels(model: nn.Module) -> AbstractContextManager[object]:
-    """Not for torch's own transformer layers, which would leave their fused path."""
+    """Not for torch's own transformer layers, which would leave their fused path.
+
+    The organism is not searched for those: what it has loaded so far differs between workers.
+    """
     is_fused = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
     return nullcontext() if is_fused else Replacing(_REPLACEMENTS)
 
 
-def _are_plain(*values: object) -> bool:
-    """Whether they are float32 numbers on the CPU and nothing more, of which no derivative is asked."""
+def _is_plain_call(*values: object) -> bool:
+    """Whether they are float32 numbers on the CPU, and nothing follows what is done with them."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or is_in_torch_dispatch_mode():
+        return False
     return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")) and all(
         isinstance(value, Tensor)
         and type(value) in (Tensor, nn.Parameter)
@@ -36,19 +42,21 @@ def _are_plain(*values: object) -> bool:
     )
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """With oneDNN, as torch's usual BLAS, MKL, leaves AVX-512 unused on AMD's processors."""
     if (
-        _are_plain(input, weight, *([] if bias is None else [bias]))
+        not options
+        and _is_plain_call(input, weight, *([] if bias is None else [bias]))
+        and input.numel() * weight.shape[:1].numel() >= _LEAST_PRODUCTS
         and torch.backends.mkldnn.enabled
         and input.dim() >= weight.dim() == 2
-        and input.numel() * len(weight) >= _LEAST_PRODUCTS
         and input.shape[-1] == weight.shape[1]
+        and (weight.is_contiguous() or weight.T.is_contiguous())  # It is slow on a slice.
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
     ):
         found: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
         return found
-    return functional.linear(input, weight, bias)
+    return functional.linear(input, weight, bias, **options)
 
 
 def _attention(
@@ -60,20 +68,22 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
+    """In place of torch's fused kernel alone, whose layout a `view` may rely on."""
     if (
         attn_mask is None
         and not dropout_p
-        and _are_plain(query, key, value)
+        and _is_plain_call(query, key, value)
         and query.dim() == 4
         and query.shape == key.shape == value.shape
         and key.shape[3] in _HEAD_SIZES
         and (places := key.shape[2]) in _PLACES
         and key.shape[:3].numel() * places in _SCORES
+        and query.stride(3) == key.stride(3) == value.stride(3) == 1
+        and torch.backends.cuda.flash_sdp_enabled()  # It holds for a CPU too.
     ):
         by_place = (tensor.permute(2, 0, 1, 3).contiguous() for tensor in (query, key, value))
         by_head = (tensor.flatten(1, 2).transpose(0, 1) for tensor in by_place)
         found = turned_attention(*by_head, is_causal=is_causal, scale=options.get("scale"))
-        # Laid out as torch's is, which a `view` may rely on.
         return torch.empty_like(query).copy_(found.mT.unflatten(0, query.shape[:2]))
     return functional.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, **options

@@ -38,6 +38,8 @@ class Stacked(Organism):
     """Whether a stack is evaluated as one too. By default on a GPU: on a CPU, only tiny batches gain."""
     stack_recording: bool = True
     """Whether a CPU may repeat a recording of a birth's first step, and not call `batch_loss` again."""
+    quick_evaluation: bool = True
+    """Whether a CPU may evaluate with quicker kernels than torch chooses, which round differently."""
 
     def draw_batch(self, traits: Traits, rng: np.random.Generator) -> Any:
         """One step's, with the same shapes every time. A trait that the loss needs goes into it."""
@@ -60,11 +62,9 @@ class Stacked(Organism):
 
     @refusing_escapes()
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
-        parts = []
+        is_quick, parts = self.quick_evaluation and self._evo_stack_rows and self.device.type == "cpu", []
         for batch in (moved(batch, self.device) for batch in self.evaluation_batches()):
-            with (
-                quick_kernels(model) if self._evo_stack_rows and self.device.type == "cpu" else nullcontext()
-            ):
+            with quick_kernels(model) if is_quick else nullcontext():
                 metrics = self._evo_metrics(model, batch)
             parts.append({name: own[None] for name, own in metrics.items()})
         return self._evo_averaged(parts, 0)

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import evo
 from evo.organisms.stacking import evaluating
@@ -15,6 +17,7 @@ from tests import own, support
 
 attention = functional.scaled_dot_product_attention
 HEADS = (48, 4, 20, 6)
+STACKED = "class Plain(evo.Stacked): pass\n"
 READER = """
 def build(self):
     return nn.ModuleList([nn.Linear(16, 96), nn.Linear(32, 16)])
@@ -87,9 +90,7 @@ def test_a_diverged_example_spares_the_others():
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize(
-    "layout", [torch.clone, lambda x: x.mT.contiguous().mT, lambda x: x[:1].expand_as(x)]
-)
+@pytest.mark.parametrize("layout", [torch.clone, lambda x: x.mT.contiguous().mT])
 def test_a_linear_layer_has_the_literal_values(taken, has_bias, layout):
     x, weight, bias = layout(torch.randn(30, 21, 67)), layout(torch.randn(53, 67)), torch.randn(53)
     found = quickly(functional.linear, x, nn.Parameter(weight), bias=bias if has_bias else None)
@@ -104,7 +105,7 @@ def outcome(call):
         found = call()
     except RuntimeError as error:
         return str(error)
-    return found.dtype, found.requires_grad, found.tolist()
+    return found.dtype, found.requires_grad, found.stride(), found.tolist()
 
 
 def tangent(function, x):
@@ -125,6 +126,13 @@ def test_all_else_is_left_to_torch_with_its_errors(taken):
         partial(attention, *[q.flatten(0, 1)] * 3),
         partial(attention, *[q[:2]] * 3),
         partial(attention, *[q.repeat(1, 1, 1, 3)] * 3),
+        partial(attention, q.mT.contiguous().mT, q, q),
+        partial(
+            sdpa_kernel(SDPBackend.MATH)(attention), *[q.transpose(1, 2).contiguous().transpose(1, 2)] * 3
+        ),
+        partial(linear, w.repeat(1, 2)[:, :64]),
+        partial(linear, x.flatten().unfold(0, 64, 1)[:64]),
+        partial(linear, w.detach(), out=torch.empty(600, 64)),
         partial(linear, w[:, :63]),
         partial(linear, w[0]),
         partial(linear, w.double()),
@@ -142,21 +150,66 @@ def test_all_else_is_left_to_torch_with_its_errors(taken):
     assert not taken
 
 
+def test_a_tensor_given_as_the_scale_stays_as_it_is(taken):
+    parts, scale = torch.randn(3, *HEADS), torch.tensor(0.5)
+    torch.testing.assert_close(quickly(attention, *parts, scale=scale), literal(*parts, scale=0.5))
+    assert taken and scale == 0.5
+
+
+def test_an_infinite_key_spares_the_places_before_it():
+    parts = torch.randn(3, *HEADS)
+    parts[1, :, :, -1] = math.inf
+    found, expected = (call(*parts, is_causal=True) for call in (partial(quickly, attention), attention))
+    torch.testing.assert_close(found[:, :, :-1], expected[:, :, :-1])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_what_follows_the_calls_sees_torchs_own(taken):
+    layer, x = nn.Linear(64, 64), torch.randn(600, 64)
+
+    def counted():
+        with FlopCounterMode(display=False) as counter:
+            layer(x)
+        return counter.get_total_flops()
+
+    assert quickly(counted) == 2 * 600 * 64 * 64
+    assert torch.equal(quickly(torch.compile(layer, backend="aot_eager", fullgraph=True), x), layer(x))
+    assert torch.equal(quickly(torch.jit.trace, layer, x, check_trace=False)(x), layer(x))
+    assert not taken
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_torchs_own_transformer_keeps_its_fused_path():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 8)
-    padded = torch.tensor([[False, False, True]] * 2)
-    with torch.no_grad(), evaluating.quick_kernels(model):
-        found = model(x, src_key_padding_mask=padded)
-    assert found[:, :2].all() and not found[:, 2].any()  # Only that path leaves out the padding.
+@pytest.mark.parametrize("place", ["model", "JUDGE"])
+def test_torchs_own_transformer_keeps_its_fused_path(tmp_path, place):
+    """Only that path gives 0 on padding."""
+    above = f"""
+    {STACKED}
+    def reader():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    JUDGE = reader()
+    """
+    members = f"""
+    quick_evaluation = {place != "JUDGE"}
+
+    def build(self):
+        return reader() if {place == "model"} else nn.Linear(1, 1)
+
+    def evaluation_batches(self):
+        return [torch.randn(2, 3, 8)]
+
+    def batch_metrics(self, model, x):
+        padded = torch.tensor([[False, False, True]] * 2)
+        return {{"loss": {place}(x, src_key_padding_mask=padded) != 0}}
+    """
+    run = own.evolved(tmp_path, members, above, generations=0, **{"development.steps": 0})
+    assert [row["risk"] for row in support.genealogy(run)] == pytest.approx([2 / 3] * 2)
 
 
 def test_a_run_with_stacks_takes_them_and_repeats_its_bits(tmp_path, taken):
     def genealogy(size):
         members = f"{READER}\nstack_size = {size}"
-        above = "class Plain(evo.Stacked): pass\n"
-        return own.evolved(tmp_path / str(size), members, above, **{"development.steps": 2})
+        return own.evolved(tmp_path / str(size), members, STACKED, **{"development.steps": 2})
 
     alone = support.genealogy(genealogy(1))
     assert not taken
