@@ -17,12 +17,12 @@ def turned_attention(
 
     Scores are [key, query], so that sums run over whole vectors.
     """
-    (heads, queries, size), keys = query.shape, key.shape[1]
+    heads, places, size = query.shape
     # torch's exp2 is twice as fast as its exp.
     factor = (size**-0.5 if scale is None else float(scale)) * math.log2(math.e)
-    odds = query.new_empty(heads, keys, queries).baddbmm_(key, query.mT, beta=0, alpha=factor).exp2_()
+    odds = query.new_empty(heads, places, places).baddbmm_(key, query.mT, beta=0, alpha=factor).exp2_()
     if is_causal:
-        odds.mul_(odds.new_ones(keys, queries).triu_())
+        odds.mul_(odds.new_ones(places, places).triu_())
     totals = odds.sum(1, keepdim=True)
     least, most = map(float, totals.aminmax())
     if 1 / _WIDEST < least <= most < _WIDEST:

@@ -47,9 +47,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options
     if (
         not options
         and _is_plain_call(input, weight, *([] if bias is None else [bias]))
-        and input.numel() * weight.shape[:1].numel() >= _LEAST_PRODUCTS
-        and torch.backends.mkldnn.enabled
         and input.dim() >= weight.dim() == 2
+        and input.numel() * len(weight) >= _LEAST_PRODUCTS
+        and torch.backends.mkldnn.enabled
         and input.shape[-1] == weight.shape[1]
         and (weight.is_contiguous() or weight.T.is_contiguous())  # It is slow on a slice.
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))

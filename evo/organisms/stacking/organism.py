@@ -62,9 +62,10 @@ class Stacked(Organism):
 
     @refusing_escapes()
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
-        is_quick, parts = self.quick_evaluation and self._evo_stack_rows and self.device.type == "cpu", []
+        is_quick = self.quick_evaluation and self._evo_stack_rows and self.device.type == "cpu"
+        kernels, parts = quick_kernels(model) if is_quick else nullcontext(), []
         for batch in (moved(batch, self.device) for batch in self.evaluation_batches()):
-            with quick_kernels(model) if is_quick else nullcontext():
+            with kernels:
                 metrics = self._evo_metrics(model, batch)
             parts.append({name: own[None] for name, own in metrics.items()})
         return self._evo_averaged(parts, 0)
