@@ -1,4 +1,7 @@
-"""microgpt's native kernel, where there is a compiler. The rest of the build is in pyproject.toml."""
+"""microgpt's native kernel and the writer of small files, where there is a compiler.
+
+As plain C libraries for ctypes, they need no Python headers. The rest of the build is in pyproject.toml.
+"""
 
 from pathlib import Path
 
@@ -10,7 +13,6 @@ OPTIMISING = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-wrapv"]
 
 setup(
     ext_modules=[
-        # A plain C library for ctypes, so it needs no Python headers.
         Extension(
             "evo.organisms.microgpt._native",
             sources=sorted(map(str, SOURCE.glob("*.c"))),
@@ -18,6 +20,7 @@ setup(
             extra_compile_args=[*OPTIMISING, "-std=gnu11", "-g0"],
             libraries=["m"],
             optional=True,
-        )
+        ),
+        Extension("evo.storage._small_files", sources=["evo/storage/small_files.c"], optional=True),
     ]
 )

@@ -6,20 +6,17 @@ change: there is no moment between a check and an act at which it could have bee
 """
 
 import os
-import shutil
-import sys
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import groupby
 from pathlib import Path
 
+from pyarrow.fs import LocalFileSystem
+
 from evo.errors import Fenced, RunFailed, WorkerFault, is_mount_fault
+from evo.storage import small_files
 from evo.storage.keeper import WRITERS
 from evo.storage.store import Contents
-
-_MOST_OPEN = 32
-"""Files, in each thread. macOS lets a process open 256."""
 
 
 class FolderWriter:
@@ -40,20 +37,15 @@ class FolderWriter:
             self._move(scratch, target)
 
     def create_all(self, files: Mapping[str, bytes]) -> None:
-        """Several are on their way to the disk before the first is synced, and so share one wait for it."""
         # As text, since making a Path takes as long as writing a small file.
         targets = [f"{self._root}/{name}" for name in files]
         with self._scratch(Path(targets[0])) as scratch:
-            sources = [f"{scratch}-{index}" for index in range(len(files))]
+            sources, done = [f"{scratch}-{index}" for index in range(len(files))], 0
             try:
-                pending = list(zip(sources, files.values(), strict=True))
-                for first in range(0, len(pending), _MOST_OPEN):
-                    _write_together(pending[first : first + _MOST_OPEN])
-                for source, target in zip(sources, targets, strict=True):
-                    try:
-                        os.replace(source, target)  # noqa: PTH105
-                    except FileNotFoundError:  # Its folder is new.
-                        self._move(Path(source), Path(target))
+                small_files.write_synced(sources, list(files.values()))
+                while (done := done + small_files.rename_all(sources[done:], targets[done:])) < len(files):
+                    self._move(Path(sources[done]), Path(targets[done]))  # Its folder is new, or this raises.
+                    done += 1
             except OSError:
                 for source in sources:
                     Path(source).unlink(missing_ok=True)
@@ -91,7 +83,7 @@ class FolderWriter:
         except OSError:  # Another worker has just made it.
             source.replace(target)
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove(folder)
 
     def _scratch_name(self) -> Path:
         return self._epoch_folder / f"scratch-{uuid.uuid4().hex}"
@@ -107,8 +99,7 @@ class FolderWriter:
                 raise Fenced from error
             raise write_failure(target, error) from error
         finally:
-            with suppress(OSError):
-                shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+            _remove(scratch)
 
 
 def epoch_folder(root: Path, epoch: int) -> Path:
@@ -120,26 +111,10 @@ def write_failure(target: Path, error: Exception) -> RunFailed:
     return kind(f"cannot write {target}: {'the disk is full' if 'No space left' in str(error) else error}")
 
 
-def _write_together(files: Iterable[tuple[str, bytes]]) -> None:
-    """Each stays open until it is synced, as every call costs the training a turn at the interpreter."""
-    descriptors = []
-    try:
-        for path, contents in files:
-            descriptors.append(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
-            _begin_writing(descriptor, contents)
-        for descriptor in descriptors:
-            os.fsync(descriptor)
-    finally:
-        for _, run in groupby(enumerate(descriptors), lambda pair: pair[1] - pair[0]):
-            adjacent = [descriptor for _, descriptor in run]
-            os.closerange(adjacent[0], adjacent[-1] + 1)
-
-
-def _begin_writing(descriptor: int, contents: bytes) -> None:
-    while contents:
-        contents = contents[os.write(descriptor, contents) :]
-    if sys.platform == "linux":  # There, this starts the disk's work and does not wait for it.
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+def _remove(path: Path) -> None:
+    """Arrow removes a folder in one call, where shutil takes a turn at the interpreter for each file."""
+    with suppress(OSError):
+        LocalFileSystem().delete_dir(os.fsencode(path.absolute())) if path.is_dir() else path.unlink()
 
 
 def sync(path: Path | str) -> None:

@@ -32,6 +32,7 @@ def simulate(kind, faults, folder, first_seed=0):
     # The simulator has its own power cuts, and short files make the first commit of each a common one.
     with (
         patch("os.fsync", lambda descriptor: None),
+        patch("evo.storage.small_files.library", lambda: None),
         patch.object(individuals, "BLOCK", 3),
         patch.object(bucket_store, "ThreadPoolExecutor", lambda *_: AtOnce()),
     ):

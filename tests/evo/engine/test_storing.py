@@ -17,7 +17,7 @@ from evo.engine import worker
 from evo.engine.devices import deterministic_kernels
 from evo.rules import LATEST, RULES
 from evo.runs.verification import verify
-from evo.storage import retention
+from evo.storage import retention, small_files
 from evo.storage.folder import FolderStore
 from evo.storage.folder_writer import FolderWriter
 from evo.storage.run import StoredRun
@@ -78,6 +78,7 @@ def test_each_small_file_is_synced_before_it_gets_its_name(tmp_path, monkeypatch
             named.append(Path(source).stat().st_ino in synced)
         replace(source, target)
 
+    monkeypatch.setattr(small_files, "library", lambda: None)  # Its calls cannot be watched from here.
     monkeypatch.setattr(os, "fsync", lambda file: (sync(file), synced.add(os.fstat(file).st_ino)))
     monkeypatch.setattr(os, "replace", naming)
     own.evolved(tmp_path, **{"population.size": 9})

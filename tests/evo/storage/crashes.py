@@ -2,14 +2,17 @@
 
 import itertools
 import os
+import shutil
 import signal
 import sys
 import threading
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import evo
 from evo.runs.verification import verify
+from evo.storage import folder_writer, small_files
 from tests import support
 
 CHANGES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir", "shutil.rmtree"}
@@ -42,6 +45,9 @@ def trial(folder, redis, config, expected, step):
             ):
                 os.kill(os.getpid(), signal.SIGKILL)
 
+        # The hook sees only the calls that Python makes.
+        small_files.library = lambda: None
+        folder_writer.LocalFileSystem = lambda: SimpleNamespace(delete_dir=shutil.rmtree)
         sys.addaudithook(hook)
         evo.evolve(run, redis=redis)
 
