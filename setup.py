@@ -1,6 +1,6 @@
-"""microgpt's native kernel and the writer of small files, where there is a compiler.
+"""The C libraries, where there is a compiler. The rest of the build is in pyproject.toml.
 
-As plain C libraries for ctypes, they need no Python headers. The rest of the build is in pyproject.toml.
+They are for ctypes, and so need no Python headers.
 """
 
 from pathlib import Path
@@ -21,6 +21,7 @@ setup(
             libraries=["m"],
             optional=True,
         ),
+        Extension("evo.engine._noise", sources=["evo/engine/noise.c"], optional=True),
         Extension("evo.storage._small_files", sources=["evo/storage/small_files.c"], optional=True),
     ]
 )

@@ -2,7 +2,7 @@
 # torch brings its own CUDA libraries, so this image runs on GPUs too, given the NVIDIA container toolkit.
 
 FROM python:3.11-bookworm AS build
-# This stage has the compiler for the package's two C libraries.
+# This stage has the compiler for the package's C libraries.
 COPY . /source
 ARG EXTRAS=buckets,huggingface
 RUN python -m venv /opt/evo \

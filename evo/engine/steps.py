@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from evo.config import Config
-from evo.engine import donors
+from evo.engine import donors, noise
 from evo.engine.births import Birth, Description, Measurement
 from evo.engine.inspection import inspect_organism
 from evo.engine.measuring import calibrated_tau, evaluate_stack, measure
@@ -191,14 +191,14 @@ def train(stack: Sequence[Work]) -> None:
 
 
 def add_noise(work: Work) -> None:
-    """The noise comes from NumPy, so that it is the same on every device. Frozen parameters get none."""
+    """It is drawn on the CPU, so that it is the same on every device. Frozen parameters get none."""
     sigma, rng = work.organism.config.mutation.weight_sigma, work.stream("noise")
     with torch.no_grad():
         for parameter in work.life.model.parameters():
             if parameter.requires_grad and not is_lazy(parameter):
-                noise = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
+                drawn = noise.normal(rng, parameter.shape)
                 is_alike = parameter.is_cpu and parameter.dtype is torch.float32
-                parameter.add_(noise if is_alike else noise.to(parameter), alpha=sigma)
+                parameter.add_(drawn if is_alike else drawn.to(parameter), alpha=sigma)
 
 
 def evaluate(work: Work) -> None:

@@ -5,21 +5,19 @@ than the call. So the calls of a whole batch are made from C, if the package was
 """
 
 import ctypes
-import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import cache
+
+from evo import compiled
 
 _MOST_OPEN = 32
 """Files, in each thread. macOS lets a process open 256."""
 
 
-@cache
 def library() -> ctypes.CDLL | None:
-    found = importlib.util.find_spec("evo.storage._small_files")
-    return None if found is None else ctypes.CDLL(found.origin)
+    return compiled.library("evo.storage._small_files")
 
 
 def write_synced(paths: Sequence[str], contents: Sequence[bytes]) -> None:
@@ -31,8 +29,8 @@ def write_synced(paths: Sequence[str], contents: Sequence[bytes]) -> None:
 
 def rename_all(sources: Sequence[str], targets: Sequence[str]) -> int:
     """Returns how many came before the first that failed."""
-    if compiled := library():
-        return int(compiled.rename_all(len(sources), _paths(sources), _paths(targets)))
+    if loaded := library():
+        return int(loaded.rename_all(len(sources), _paths(sources), _paths(targets)))
     for done, (source, target) in enumerate(zip(sources, targets, strict=True)):
         try:
             os.replace(source, target)  # noqa: PTH105
@@ -42,9 +40,9 @@ def rename_all(sources: Sequence[str], targets: Sequence[str]) -> int:
 
 
 def _write_together(paths: Sequence[str], contents: Sequence[bytes]) -> None:
-    if compiled := library():
+    if loaded := library():
         sizes = (ctypes.c_size_t * len(contents))(*map(len, contents))
-        if error := compiled.write_synced(len(paths), _paths(paths), _pointers(contents), sizes):
+        if error := loaded.write_synced(len(paths), _paths(paths), _pointers(contents), sizes):
             raise OSError(error, os.strerror(error))
         return
     with ExitStack() as closing:

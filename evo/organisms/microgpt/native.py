@@ -1,16 +1,16 @@
 """microgpt on a CPU in C (see c/kernel.h). Cores share out individuals or sequences, which changes no bit."""
 
 import ctypes
-import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_double, c_int, c_int32, c_void_p
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from evo import compiled
 from evo.config import Optimizer
 from evo.organisms.adamw import decay_of
 from evo.organisms.interface import Life
@@ -40,11 +40,9 @@ class _Adam(ctypes.Structure):
     )
 
 
-@cache
 def library() -> ctypes.CDLL | None:
     """None where the package was installed without a C compiler."""
-    found = importlib.util.find_spec("evo.organisms.microgpt._native")
-    return None if found is None else ctypes.CDLL(found.origin)
+    return compiled.library("evo.organisms.microgpt._native")
 
 
 class NativeKernel:
