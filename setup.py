@@ -21,6 +21,12 @@ setup(
             libraries=["m"],
             optional=True,
         ),
+        Extension(
+            "evo.organisms.stacking._products",
+            sources=["evo/organisms/stacking/products.c"],
+            extra_compile_args=OPTIMISING,
+            optional=True,
+        ),
         Extension("evo.engine._noise", sources=["evo/engine/noise.c"], optional=True),
         Extension("evo.storage._small_files", sources=["evo/storage/small_files.c"], optional=True),
     ]

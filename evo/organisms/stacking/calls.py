@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from evo.organisms.stacking import products
 from evo.organisms.stacking.recording import Operation, is_in_place, tensors_in
 
 Call = Callable[[], object]
@@ -23,7 +24,6 @@ _ARITHMETIC: dict[OpOverload, Callable[..., Tensor]] = {
     **dict.fromkeys((_aten.div.Tensor, _aten.div.Scalar, _aten.div_.Tensor, _aten.div_.Scalar), torch.div),
 }
 _FUNCTIONS: dict[OpOverload, Callable[..., Tensor]] = {
-    _aten.bmm.default: torch.bmm,
     _aten.exp.default: torch.exp,
     _aten.gather.default: torch.gather,
     _aten.mean.dim: torch.mean,
@@ -43,6 +43,8 @@ def call_of(operation: Operation) -> Call:
     func, args, kwargs, results = operation
     if func in (_aten.clone.default, _aten._to_copy.default):
         return partial(results[0].copy_, args[0])
+    if func is _aten.bmm.default:
+        return products.bmm_into(args[0], args[1], results[0])
     if func in _FUNCTIONS:
         return partial(_FUNCTIONS[func], *args, **kwargs, out=results[0])
     if func in _ARITHMETIC and len(args) == 2 and getattr(args[0], "dtype", None) in _WIDE:

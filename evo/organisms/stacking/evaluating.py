@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from evo.organisms.attention import turned_attention
+from evo.organisms.stacking import products
 from evo.organisms.stacking.kernels import Replacing, is_by_row
 
 # Outside these, torch's own choice is as quick or quicker.
@@ -83,7 +84,9 @@ def _attention(
     ):
         by_place = (tensor.permute(2, 0, 1, 3).contiguous() for tensor in (query, key, value))
         by_head = (tensor.flatten(1, 2).transpose(0, 1) for tensor in by_place)
-        found = turned_attention(*by_head, is_causal=is_causal, scale=options.get("scale"))
+        found = turned_attention(
+            *by_head, is_causal=is_causal, scale=options.get("scale"), baddbmm=products.baddbmm
+        )
         return torch.empty_like(query).copy_(found.mT.unflatten(0, query.shape[:2]))
     return functional.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, **options

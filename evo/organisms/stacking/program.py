@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from evo.organisms.stacking.calls import call_of
+from evo.organisms.stacking.layouts import Layout, drawn, layout_of
 from evo.organisms.stacking.recording import Operation, Recording
 from evo.organisms.stacking.stack import Gradients
 
@@ -23,9 +24,6 @@ _FILLED = {
     *(_aten.new_zeros, _aten.new_ones, _aten.new_full),
 }
 """They take no values from the tensor that they are given."""
-
-Layout = tuple[torch.Size, tuple[int, ...], int]
-"""Shape, strides and offset."""
 
 
 class Program:
@@ -84,8 +82,8 @@ def _straightened(operations: list[Operation], gradients: Gradients) -> Gradient
         if gradient is None or (memory := _memory(gradient)) not in products or readers[memory] > 1:
             continue
         func, (left, right), _, (product,) = operations[products[memory]]
-        if _layout(gradient) == _layout(product.mT) and _commutes(
-            _layout(left), _layout(right), product.dtype, torch.get_num_threads()
+        if layout_of(gradient) == layout_of(product.mT) and _commutes(
+            layout_of(left), layout_of(right), product.dtype, torch.get_num_threads()
         ):
             found[place] = straight = product.view(gradient.shape)
             operations[products[memory]] = Operation(func, (right.mT, left.mT), {}, [straight])
@@ -98,17 +96,11 @@ def _commutes(left: Layout, right: Layout, dtype: torch.dtype, threads: int) -> 
     if dtype not in (torch.float32, torch.float64):
         return False
     generator = torch.Generator().manual_seed(0)
-
-    def drawn(shape: torch.Size, strides: tuple[int, ...], offset: int) -> Tensor:
-        count = offset + sum(size * stride for size, stride in zip(shape, strides, strict=True)) + 1
-        return torch.randn(count, generator=generator, dtype=dtype).as_strided(shape, strides, offset)
-
-    trials = ((drawn(*left), drawn(*right)) for _ in range(1 + 256 // max(left[0][1] * right[0][2], 1)))
+    trials = (
+        (drawn(left, dtype, generator), drawn(right, dtype, generator))
+        for _ in range(1 + 256 // max(left[0][1] * right[0][2], 1))
+    )
     return all(torch.equal(a.bmm(b).mT, b.mT.bmm(a.mT)) for a, b in trials)
-
-
-def _layout(tensor: Tensor) -> Layout:
-    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
 
 
 def _memory(tensor: Tensor) -> int:

@@ -50,7 +50,7 @@ def check_call(func, first, *rest, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 def test_a_quick_call_has_the_bits_of_its_operation(dtype):
     x = drawn(dtype)
-    for func in calls._FUNCTIONS:
+    for func in (*calls._FUNCTIONS, aten.bmm.default):
         check_call(func, *ARGUMENTS.get(func, lambda x: (x,))(x))
     for func in calls._ARITHMETIC:
         for first in (x, x[1, 1, 1]):
