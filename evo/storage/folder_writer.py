@@ -44,7 +44,7 @@ class FolderWriter:
             try:
                 small_files.write_synced(sources, list(files.values()))
                 while (done := done + small_files.rename_all(sources[done:], targets[done:])) < len(files):
-                    self._move(Path(sources[done]), Path(targets[done]))  # Its folder is new, or this raises.
+                    self._move(Path(sources[done]), Path(targets[done]))  # Its folder is new.
                     done += 1
             except OSError:
                 for source in sources:

@@ -39,9 +39,10 @@ int write_synced(int count, const char **paths, const char **contents, const siz
     return error;
 }
 
-/* Returns how many came before the first that failed. */
-int rename_all(int count, const char **sources, const char **targets) {
+/* Returns how many came before the first that failed, whose error's number goes into `error`. */
+int rename_all(int count, const char **sources, const char **targets, int *error) {
     int done = 0;
     while (done < count && !rename(sources[done], targets[done])) done++;
+    *error = done < count ? errno : 0;
     return done;
 }

@@ -5,6 +5,7 @@ than the call. So the calls of a whole batch are made from C, if the package was
 """
 
 import ctypes
+import errno
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -28,13 +29,17 @@ def write_synced(paths: Sequence[str], contents: Sequence[bytes]) -> None:
 
 
 def rename_all(sources: Sequence[str], targets: Sequence[str]) -> int:
-    """Returns how many came before the first that failed."""
+    """Returns how many came before the first whose file or folder is not there. Other errors are raised."""
     if loaded := library():
-        return int(loaded.rename_all(len(sources), _paths(sources), _paths(targets)))
+        error = ctypes.c_int()
+        done: int = loaded.rename_all(len(sources), _paths(sources), _paths(targets), ctypes.byref(error))
+        if error.value not in (0, errno.ENOENT):
+            raise OSError(error.value, os.strerror(error.value), sources[done], None, targets[done])
+        return done
     for done, (source, target) in enumerate(zip(sources, targets, strict=True)):
         try:
             os.replace(source, target)  # noqa: PTH105
-        except OSError:
+        except FileNotFoundError:
             return done
     return len(sources)
 

@@ -30,15 +30,26 @@ class _Form(ctypes.Structure):
 
 def bmm_into(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
     """A call that does `torch.bmm` on what these tensors then hold."""
-    if _is_plain(out) and out.is_contiguous() and (form := _form_for(left, right, None)):
-        return partial(_multiply, form, None, 1, left, right, out)
-    return partial(torch.bmm, left, right, out=out)
+    in_torch = partial(torch.bmm, left, right, out=out)
+    if not (_is_plain(out) and out.is_contiguous() and (form := _form_for(left, right, None))):
+        return in_torch
+
+    def looks() -> list[object]:
+        """To set a tensor's `data` may change them."""
+        return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in (left, right, out)]
+
+    tried = looks()
+    return lambda: _multiply(form, None, 1, left, right, out) if looks() == tried else in_torch()
 
 
 def baddbmm(start: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1) -> Tensor:
     """As torch's, where no gradient is wanted."""
     fits = start.shape == (left.shape[1], right.shape[2]) and _is_plain(start) and start.is_contiguous()
-    if fits and (form := _form_for(left, right, 1 if alpha == 1 else _ANY_FACTOR)):
+    if (
+        fits
+        and 2**-100 < alpha < 2**100
+        and (form := _form_for(left, right, 1 if alpha == 1 else _ANY_FACTOR))
+    ):
         return _multiply(form, start, alpha, left, right, left.new_empty(len(left), *start.shape))
     return torch.baddbmm(start, left, right, alpha=alpha)
 
@@ -51,7 +62,7 @@ def library() -> ctypes.CDLL | None:
     found.can_run.restype = c_bool
     if not found.can_run():
         return None
-    found.is_amd.restype = c_bool
+    found.is_amd.restype = found.is_flushing.restype = c_bool
     found.multiply.argtypes = (ctypes.POINTER(_Form), c_void_p, c_float, c_void_p, c_void_p, c_void_p)
     return found
 
@@ -64,6 +75,12 @@ def is_quicker() -> bool:
     )
 
 
+def _loaded() -> ctypes.CDLL:
+    found = library()
+    assert found is not None
+    return found
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds its values, as float32."""
     is_usual = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.float32
@@ -72,7 +89,9 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _form_for(left: Tensor, right: Tensor, alpha: float | None) -> _Form | None:
     """`alpha` is None for a product that is added to nothing."""
-    if not (is_quicker() and _is_plain(left) and _is_plain(right)) or torch.is_autocast_enabled("cpu"):
+    if not (is_quicker() and _is_plain(left) and _is_plain(right)):
+        return None
+    if _loaded().is_flushing() or torch.is_autocast_enabled("cpu"):
         return None
     precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
     return _proven(layout_of(left), layout_of(right), alpha, precision)
@@ -108,8 +127,6 @@ def _agrees(form: _Form, left: Layout, right: Layout, alpha: float | None) -> bo
 def _multiply(
     form: _Form, start: Tensor | None, alpha: float, left: Tensor, right: Tensor, out: Tensor
 ) -> Tensor:
-    loaded = library()
-    assert loaded is not None
     added = None if start is None else start.data_ptr()
-    loaded.multiply(form, added, alpha, left.data_ptr(), right.data_ptr(), out.data_ptr())
+    _loaded().multiply(form, added, alpha, left.data_ptr(), right.data_ptr(), out.data_ptr())
     return out

@@ -17,7 +17,7 @@ from evo.organisms.stacking.stack import with_one_nan
 from evo.organisms.threads import on_threads
 from evo.storage.weights import bits_of
 from tests import own, support
-from tests.evo.organisms.test_evaluating import READER, STACKED
+from tests.evo.organisms.test_evaluating import READER, STACKED, attention, quickly
 
 SIZES = [1, 2, 7, 15, 16, 17, 31, 32, 33, 50]
 IS_QUICKER = products.is_quicker
@@ -78,7 +78,7 @@ def test_each_sum_runs_in_order_and_nothing_past_a_matrix_is_touched(turned, is_
 
 def laid_out(rng, count, rows, columns):
     """As a view may be, and with numbers of all kinds."""
-    table = torch.randn(count, 2 * rows + 1, 2 * columns + 1) * rng.choice([1, 1, 1e-21, 1e-30, 1e19])
+    table = torch.randn(count, 2 * rows + 1, 2 * columns + 1) * rng.choice([1, 1, 1e-19, 1e-21, 1e-30, 1e19])
     if rng.random() < 0.3:
         table.view(-1)[rng.integers(table.numel(), size=5)] = torch.tensor(
             [0, -0.0, math.inf, math.nan, 1e-42]
@@ -89,17 +89,31 @@ def laid_out(rng, count, rows, columns):
     return views[rng.choice(7, p=[0.25, 0.25, 0.3, 0.05, 0.05, 0.05, 0.05])]
 
 
+@pytest.fixture(params=[False, True], ids=["denormals", "flushed"])
+def flushing(request):
+    torch.set_flush_denormal(request.param)
+    yield
+    torch.set_flush_denormal(False)
+
+
 @pytest.mark.parametrize("seed", range(4))
-def test_any_product_has_torchs_bits(seed):
+def test_any_product_has_torchs_bits(seed, flushing):
     rng = np.random.default_rng(seed)
     for _ in range(60):
         count, (rows, terms, columns) = rng.choice([1, 3, 10]), rng.choice([*SIZES, 64, 200, 257], 3)
         left, right = laid_out(rng, count, rows, terms), laid_out(rng, count, terms, columns)
         products.bmm_into(left, right, out := torch.full((count, rows, columns), math.nan))()
         assert same(out, torch.bmm(left, right))
-        start, alpha = torch.full((rows, columns), -math.inf).tril_(-1), rng.choice([1, -1, 0.3])
+        start, alpha = torch.full((rows, columns), -math.inf).tril_(-1), rng.choice([1, 0.3, 0.3, 7, -1, 0])
         found = products.baddbmm(start, left, right, alpha=alpha)
         assert same(found, torch.baddbmm(start, left, right, alpha=alpha))
+
+
+@pytest.mark.parametrize("columns", [8, 30])
+def test_sums_that_underflow_have_torchs_signs(flushing, columns):
+    left, right = torch.randn(16, 32, 24) * 1e-19, torch.randn(16, 24, columns) * 1e-19
+    products.bmm_into(left, right, out := torch.empty(16, 32, columns))()
+    assert same(out, torch.bmm(left, right))
 
 
 def sums_in_order(monkeypatch, change=lambda product, left, right: product):
@@ -108,6 +122,28 @@ def sums_in_order(monkeypatch, change=lambda product, left, right: product):
         return product if out is None else out.copy_(product)
 
     monkeypatch.setattr(torch, "bmm", bmm)
+    monkeypatch.setattr(
+        torch, "baddbmm", lambda start, a, b, alpha: literal(start, alpha, a, b, is_fused=True)
+    )
+
+
+def test_both_products_of_attention_run_in_c(monkeypatch, in_c):
+    sums_in_order(monkeypatch)
+    heads = torch.randn(3, 48, 4, 20, 8)
+    for _ in ("with trials", "after them"):
+        in_c.clear()
+        found = quickly(attention, *heads, is_causal=True)
+    assert len(in_c) == 2 and torch.allclose(found, attention(*heads, is_causal=True), atol=1e-5)
+
+
+@pytest.mark.parametrize("other", [lambda x: x.mT, lambda x: x[:1, :1, :1].clone().expand(2, 8, 8)])
+def test_a_factor_may_get_other_memory_between_calls(monkeypatch, in_c, other):
+    sums_in_order(monkeypatch)
+    left, right, out = (torch.randn(2, 8, 8) for _ in range(3))
+    call = products.bmm_into(left, right, out)
+    right.data = other(right)
+    call()
+    assert same(out, torch.bmm(left, right))
 
 
 def in_another_corner(product, left, right):

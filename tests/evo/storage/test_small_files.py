@@ -97,6 +97,15 @@ def test_a_name_that_cannot_be_given_is_an_error(root):
     assert files_in(root) == {"new/a": b"a"}
 
 
+def test_renaming_stops_at_a_missing_folder_and_raises_any_other_error(tmp_path):
+    sources = [str(tmp_path / name) for name in "abc"]
+    small_files.write_synced(sources, [b"."] * 3)
+    assert small_files.rename_all(sources, [str(tmp_path / name) for name in ("d", "none/e", "f")]) == 1
+    with pytest.raises(NotADirectoryError):
+        small_files.rename_all(sources[1:], [str(tmp_path / name) for name in ("e", "d/f")])
+    assert files_in(tmp_path).keys() == {"c", "d", "e"}
+
+
 def test_a_writer_that_is_shut_out_after_its_writes_names_none(root, monkeypatch):
     store, write = open_store(root), small_files.write_synced
     store.writer(1).create("old/a", b"a")
