@@ -14,7 +14,7 @@ import evo
 from actors.watch import blaming_the_mount
 from evo.engine import saving
 from evo.errors import WorkerFault
-from evo.storage import folder_writer, handover, weights
+from evo.storage import handover, small_files, weights
 from evo.storage.redis.connection import without_password
 from evo.storage.run import StoredRun
 from evo.storage.scratch import scratch_folder
@@ -79,7 +79,7 @@ def test_what_a_killed_command_left_is_removed_by_the_next(tmp_path, monkeypatch
         assert live.exists()
 
 
-@pytest.mark.parametrize("call", ["open", "safe_open", "serialize_file", "_begin_writing"])
+@pytest.mark.parametrize("call", ["open", "safe_open", "serialize_file", "_write_together"])
 def test_a_stale_mount_is_the_workers_fault(evolved, monkeypatch, call):
     run, real_open = evolved(generations=0), Path.open
 
@@ -90,7 +90,7 @@ def test_a_stale_mount_is_the_workers_fault(evolved, monkeypatch, call):
             raise OSError(errno.ESTALE, "Stale file handle")
         return real_open(path, *more, **options)
 
-    monkeypatch.setattr({"open": Path, "_begin_writing": folder_writer}.get(call, weights), call, stale)
+    monkeypatch.setattr({"open": Path, "_write_together": small_files}.get(call, weights), call, stale)
     if call == "serialize_file":
         monkeypatch.setattr(saving, "_SMALL_BYTES", 0)
     with pytest.raises(WorkerFault, match="Stale file handle"):
