@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from evo.config import Optimizer
 from evo.engine.failures import Unsuitable
 from evo.engine.neighbours import dependence
+from evo.engine.noise import normal
 from evo.organisms import optimizers
 from evo.organisms.interface import Organism, parts_kept_in_eval_mode
 from evo.organisms.stacking.comparing import differences
@@ -57,7 +58,7 @@ def _lost_noise(model: torch.nn.Module, sigma: float) -> Iterator[str]:
     unchanged: dict[torch.dtype, float] = {}
     for parameter in trained:
         weights = parameter.detach().flatten()[:: -(-parameter.numel() // _NOISE_SAMPLE)]
-        noise = torch.from_numpy(rng.standard_normal(len(weights), dtype=np.float32)).to(weights)
+        noise = normal(rng, weights.shape).to(weights)
         lost = float((weights.add(noise, alpha=sigma) == weights).float().mean()) * parameter.numel()
         unchanged[parameter.dtype] = unchanged.get(parameter.dtype, 0.0) + lost
     if (share := sum(unchanged.values()) / sum(p.numel() for p in trained)) > _NOTABLE_SHARE:
