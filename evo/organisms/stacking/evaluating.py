@@ -10,13 +10,13 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from evo.organisms.attention import turned_attention
 from evo.organisms.stacking import products
+from evo.organisms.stacking.attention import attention
 from evo.organisms.stacking.kernels import Replacing, is_by_row
 
 # Outside these, torch's own choice is as quick or quicker.
 _HEAD_SIZES, _PLACES, _SCORES = range(1, 16), range(1, 65), range(2**16, 2**20)
-_LEAST_PRODUCTS = 2**21
+_LEAST_PRODUCTS, _LEAST_IN_ONEDNN = 2**19, 2**21
 
 
 def quick_kernels(model: nn.Module) -> AbstractContextManager[object]:
@@ -44,20 +44,24 @@ def _is_plain_call(*values: object) -> bool:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-    """With oneDNN, as torch's usual BLAS, MKL, leaves AVX-512 unused on AMD's processors."""
+    """With oneDNN or in C, as torch's usual BLAS, MKL, leaves AVX-512 unused on AMD's processors."""
     if (
         not options
         and _is_plain_call(input, weight, *([] if bias is None else [bias]))
         and input.dim() >= weight.dim() == 2
-        and input.numel() * len(weight) >= _LEAST_PRODUCTS
-        and torch.backends.mkldnn.enabled
+        and (work := input.numel() * weight.shape[0]) >= _LEAST_PRODUCTS
         and input.shape[-1] == weight.shape[1]
-        and (weight.is_contiguous() or weight.T.is_contiguous())  # It is slow on a slice.
+        and (weight.is_contiguous() or weight.T.is_contiguous())  # oneDNN is slow on a slice.
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
     ):
-        found: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
-        return found
+        is_large = work >= _LEAST_IN_ONEDNN and torch.backends.mkldnn.enabled
+        return products.linear(_in_onednn if is_large else functional.linear, input, weight, bias)
     return functional.linear(input, weight, bias, **options)
+
+
+def _in_onednn(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    found: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    return found
 
 
 def _attention(
@@ -82,12 +86,7 @@ def _attention(
         and query.stride(3) == key.stride(3) == value.stride(3) == 1
         and torch.backends.cuda.flash_sdp_enabled()  # It holds for a CPU too.
     ):
-        by_place = (tensor.permute(2, 0, 1, 3).contiguous() for tensor in (query, key, value))
-        by_head = (tensor.flatten(1, 2).transpose(0, 1) for tensor in by_place)
-        found = turned_attention(
-            *by_head, is_causal=is_causal, scale=options.get("scale"), baddbmm=products.baddbmm
-        )
-        return torch.empty_like(query).copy_(found.mT.unflatten(0, query.shape[:2]))
+        return attention(query, key, value, is_causal, options.get("scale"))
     return functional.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, **options
     )

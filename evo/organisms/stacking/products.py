@@ -1,37 +1,33 @@
-"""Batches of small matrix products in C, where a trial shows that this gives the very bits of torch's.
-
-torch's BLAS, MKL, leaves AVX-512 unused on AMD's processors. As the bits are equal, nothing of a run depends
-on whether a worker has this library.
-"""
+"""Small matrix products in C: a recorded step's batches of them, and an evaluation's linear layers."""
 
 import ctypes
-import math
-from collections.abc import Callable
-from ctypes import c_bool, c_float, c_ssize_t, c_void_p
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_bool, c_float, c_ssize_t
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from evo import compiled
-from evo.organisms.stacking.layouts import Layout, drawn, layout_of
+from evo.organisms.stacking import native
+from evo.organisms.stacking.native import LEAST_ROWS, MOST_TERMS, is_plain
+from evo.organisms.stacking.trials import Layout, Verdicts, drawn, has_same_bits, in_its_line, scales_for
 
-_LEAST_ROWS, _MOST_TERMS = 8, 256
-_MOST_CELLS = 2**16
-"""Of one product. A larger one gains little."""
-_ANY_FACTOR = 0.7
-_TRIED_MATRICES = 64
-"""A BLAS may sum one corner of each in another order, which leaves up to three in four such numbers equal."""
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+# Of one product. A larger one gains little.
+_MOST_CELLS, _MOST_LINEAR_CELLS = 2**16, 2**18
 
 
 class _Form(ctypes.Structure):
-    _fields_ = (("sizes", c_ssize_t * 4), ("steps", c_ssize_t * 6), ("is_fused", c_bool))
+    _fields_ = (("sizes", c_ssize_t * 4), ("steps", c_ssize_t * 6), ("is_fused", c_bool), ("zero", c_float))
 
 
 def bmm_into(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
     """A call that does `torch.bmm` on what these tensors then hold."""
     in_torch = partial(torch.bmm, left, right, out=out)
-    if not (_is_plain(out) and out.is_contiguous() and (form := _form_for(left, right, None))):
+    if not ((mode := native.mode()) and all(map(is_plain, (left, right, out))) and out.is_contiguous()):
+        return in_torch
+    if not (form := _proven_bmm(in_its_line(left), in_its_line(right), mode)):
         return in_torch
 
     def looks() -> list[object]:
@@ -39,94 +35,81 @@ def bmm_into(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
         return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in (left, right, out)]
 
     tried = looks()
-    return lambda: _multiply(form, None, 1, left, right, out) if looks() == tried else in_torch()
+    return lambda: _multiply(form, left, right, None, out) if looks() == tried else in_torch()
 
 
-def baddbmm(start: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1) -> Tensor:
-    """As torch's, where no gradient is wanted."""
-    fits = start.shape == (left.shape[1], right.shape[2]) and _is_plain(start) and start.is_contiguous()
+def linear(usual: Linear, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What `usual` gives. The shapes must fit, `bias` be contiguous, and no gradient be wanted."""
     if (
-        fits
-        and 2**-100 < alpha < 2**100
-        and (form := _form_for(left, right, 1 if alpha == 1 else _ANY_FACTOR))
+        (mode := native.mode())
+        and is_plain(input)
+        and input.is_contiguous()
+        and is_plain(weight)
+        and (bias is None or is_plain(bias))
+        and (form := _proven_linear(usual, in_its_line(input), in_its_line(weight), bias is not None, mode))
     ):
-        return _multiply(form, start, alpha, left, right, left.new_empty(len(left), *start.shape))
-    return torch.baddbmm(start, left, right, alpha=alpha)
+        return _multiply(form, input, weight, bias, input.new_empty(*input.shape[:-1], weight.shape[0]))
+    return usual(input, weight, bias)
 
 
-@cache
-def library() -> ctypes.CDLL | None:
-    """None where this processor cannot run it."""
-    if (found := compiled.library("evo.organisms.stacking._products")) is None:
-        return None
-    found.can_run.restype = c_bool
-    if not found.can_run():
-        return None
-    found.is_amd.restype = found.is_flushing.restype = c_bool
-    found.multiply.argtypes = (ctypes.POINTER(_Form), c_void_p, c_float, c_void_p, c_void_p, c_void_p)
-    return found
-
-
-def is_quicker() -> bool:
-    """With more threads, torch shares a batch out."""
-    found = library()
-    return bool(
-        found and found.is_amd() and torch.backends.mkl.is_available() and torch.get_num_threads() == 1
-    )
-
-
-def _loaded() -> ctypes.CDLL:
-    found = library()
-    assert found is not None
-    return found
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values, as float32."""
-    is_usual = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.float32
-    return is_usual and not (tensor.is_neg() or tensor._is_zerotensor())
-
-
-def _form_for(left: Tensor, right: Tensor, alpha: float | None) -> _Form | None:
-    """`alpha` is None for a product that is added to nothing."""
-    if not (is_quicker() and _is_plain(left) and _is_plain(right)):
-        return None
-    if _loaded().is_flushing() or torch.is_autocast_enabled("cpu"):
-        return None
-    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    return _proven(layout_of(left), layout_of(right), alpha, precision)
-
-
-@lru_cache(1024)
-def _proven(left: Layout, right: Layout, alpha: float | None, precision: str) -> _Form | None:
-    """torch's `precision` is here for the cache. MKL fuses no operations in a narrow product."""
+@Verdicts
+def _proven_bmm(left: Layout, right: Layout, mode: str) -> _Form | None:
     (count, rows, terms), columns = left[0], right[0][2]
-    is_small = rows >= _LEAST_ROWS and 0 < terms <= _MOST_TERMS and 0 < rows * columns <= _MOST_CELLS
-    if not (count and is_small and right[0][:2] == (count, terms) and 1 in right[1][1:]):
+    if not (count and right[0][:2] == (count, terms) and 1 in right[1][1:]):
         return None
-    forms = (_Form((count, rows, terms, columns), (*left[1], *right[1]), fused) for fused in (True, False))
-    return next((form for form in forms if _agrees(form, left, right, alpha)), None)
+
+    def agrees(form: _Form) -> bool:
+        generator = torch.Generator().manual_seed(0)
+        for first, second in scales_for(count):
+            a, b = (
+                drawn(left, torch.float32, generator, first),
+                drawn(right, torch.float32, generator, second),
+            )
+            if not has_same_bits(
+                _multiply(form, a, b, None, a.new_empty(count, rows, columns)), torch.bmm(a, b)
+            ):
+                return False
+        return True
+
+    forms = _forms((count, rows, terms, columns), (*left[1], *right[1]), _MOST_CELLS)
+    return next(filter(agrees, forms), None)
 
 
-def _agrees(form: _Form, left: Layout, right: Layout, alpha: float | None) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    # The last trial's products are too small for a float, and show what becomes of the sign of 0.
-    for scale in [1.0] * math.ceil(_TRIED_MATRICES / left[0][0]) + [2.0**-90]:
-        a, b = (drawn(layout, torch.float32, generator, scale) for layout in (left, right))
-        if alpha is None:
-            start, theirs = None, torch.bmm(a, b)
-        else:
-            start = drawn(layout_of(a.new_empty(a.shape[1], b.shape[2])), torch.float32, generator, scale**2)
-            theirs = torch.baddbmm(start, a, b, alpha=alpha)
-        ours = _multiply(form, start, 1 if alpha is None else alpha, a, b, a.new_empty(theirs.shape))
-        if not torch.equal(ours.view(torch.int32), theirs.view(torch.int32)):
-            return False
-    return True
+@Verdicts
+def _proven_linear(usual: Linear, input: Layout, weight: Layout, has_bias: bool, mode: str) -> _Form | None:
+    (columns, terms), (across, down) = weight[:2]
+    if 1 not in (across, down):
+        return None
+
+    def agrees(form: _Form) -> bool:
+        generator = torch.Generator().manual_seed(0)
+        given = cache(lambda scale: drawn(input, torch.float32, generator, scale))  # New weights are enough.
+        for first, second in scales_for(1):
+            x, w = given(first), drawn(weight, torch.float32, generator, second)
+            bias = (
+                drawn((weight[0][:1], (1,), 0), torch.float32, generator, first * second)
+                if has_bias
+                else None
+            )
+            theirs = usual(x, w, bias)
+            if not has_same_bits(_multiply(form, x, w, bias, x.new_empty(theirs.shape)), theirs):
+                return False
+        return True
+
+    forms = _forms(
+        (1, input[0][:-1].numel(), terms, columns), (0, terms, 1, 0, down, across), _MOST_LINEAR_CELLS
+    )
+    return next(filter(agrees, forms), None)
 
 
-def _multiply(
-    form: _Form, start: Tensor | None, alpha: float, left: Tensor, right: Tensor, out: Tensor
-) -> Tensor:
-    added = None if start is None else start.data_ptr()
-    _loaded().multiply(form, added, alpha, left.data_ptr(), right.data_ptr(), out.data_ptr())
+def _forms(sizes: Sequence[int], steps: Sequence[int], most_cells: int) -> Iterator[_Form]:
+    """MKL fuses no operations in a narrow product, and oneDNN keeps the sign of a sum that underflows."""
+    _, rows, terms, columns = sizes
+    if rows >= LEAST_ROWS and 0 < terms <= MOST_TERMS and 0 < rows * columns <= most_cells:
+        yield from (_Form(sizes, steps, *way) for way in ((True, 0.0), (True, -0.0), (False, 0.0)))
+
+
+def _multiply(form: _Form, left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    added = None if bias is None else bias.data_ptr()
+    native.loaded().multiply(ctypes.byref(form), left.data_ptr(), right.data_ptr(), added, out.data_ptr())
     return out

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from evo.organisms.stacking.calls import call_of
-from evo.organisms.stacking.layouts import Layout, drawn, layout_of
 from evo.organisms.stacking.recording import Operation, Recording
 from evo.organisms.stacking.stack import Gradients
+from evo.organisms.stacking.trials import Layout, drawn, layout_of
 
 _aten = torch.ops.aten
 _UNFILLED = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}

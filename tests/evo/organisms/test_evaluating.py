@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import evo
-from evo.organisms.stacking import evaluating
+from evo.organisms.stacking import evaluating, native
 from tests import own, support
 
 attention = functional.scaled_dot_product_attention
@@ -40,13 +40,14 @@ def taken(monkeypatch):
     """The quicker kernels that have run, with oneDNN's whatever the processor."""
     support.need(torch.backends.mkldnn.is_available(), "torch has no oneDNN")
     monkeypatch.setitem(evaluating._REPLACEMENTS, functional.linear, evaluating._linear)
+    monkeypatch.setattr(native, "is_quicker", lambda: False)  # test_products.py compares C with these.
     names = []
 
     def noting(name, kernel, /, *given, **options):
         names.append(name)
         return kernel(*given, **options)
 
-    for owner, name in ((evaluating, "turned_attention"), (torch.ops.mkldnn, "_linear_pointwise")):
+    for owner, name in ((evaluating, "attention"), (torch.ops.mkldnn, "_linear_pointwise")):
         monkeypatch.setattr(owner, name, partial(noting, name, getattr(owner, name)))
     torch.manual_seed(0)
     return names
@@ -214,7 +215,7 @@ def test_a_run_with_stacks_takes_them_and_repeats_its_bits(tmp_path, taken):
     alone = support.genealogy(genealogy(1))
     assert not taken
     rows = support.genealogy(run := genealogy(3))
-    assert set(taken) == {"turned_attention", "_linear_pointwise"}
+    assert set(taken) == {"attention", "_linear_pointwise"}
     assert [row["risk"] for row in rows] == pytest.approx([row["risk"] for row in alone], rel=1e-4)
     assert evo.evaluate(run, [rows[-1]["id"]])[0]["metric_loss"] == rows[-1]["metric_loss"]
     assert evo.replay(run, rows[-1]["id"])["equal"]

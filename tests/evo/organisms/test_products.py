@@ -1,45 +1,50 @@
-"""Products in C have the bits of torch's, or are left to torch."""
+"""Products and attention in C have the bits of torch's, or are left to torch."""
 
 import ctypes
 import itertools
 import math
 import mmap
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 from evo import compiled
-from evo.organisms.stacking import products
+from evo.organisms.stacking import attention as heads
+from evo.organisms.stacking import evaluating, native, products, trials
 from evo.organisms.stacking.stack import with_one_nan
 from evo.organisms.threads import on_threads
 from evo.storage.weights import bits_of
 from tests import own, support
-from tests.evo.organisms.test_evaluating import READER, STACKED, attention, quickly
+from tests.evo.organisms.test_evaluating import READER, STACKED, attention
 
 SIZES = [1, 2, 7, 15, 16, 17, 31, 32, 33, 50]
-IS_QUICKER = products.is_quicker
+IS_QUICKER = native.is_quicker
 
 
 @pytest.fixture(autouse=True)
 def in_c(monkeypatch):
-    """The forms of the products that have run in C, whoever has made the processor."""
+    """The forms of all that has run in C, whoever has made the processor."""
     if shutil.which("gcc"):
-        assert compiled.library("evo.organisms.stacking._products"), "the installation did not build it"
-    if products.library() is None:
+        assert compiled.library("evo.organisms.stacking._native"), "the installation did not build it"
+    if native.library() is None:
         pytest.skip("it needs a compiler and a processor with AVX-512")
     forms, multiply = [], products._multiply
-    monkeypatch.setattr(products, "is_quicker", lambda: True)
+    monkeypatch.setattr(native, "is_quicker", lambda: True)
     monkeypatch.setattr(
         products, "_multiply", lambda form, *more: forms.append(form) or multiply(form, *more)
     )
-    products._proven.cache_clear()
+    attend = heads._in_c
+    monkeypatch.setattr(heads, "_in_c", lambda form, *more: forms.append(form) or attend(form, *more))
+    for verdicts in (products._proven_bmm, products._proven_linear, heads._proven):
+        monkeypatch.setattr(verdicts, "known", {})
     torch.manual_seed(0)
     with on_threads(1):
         yield forms
-    products._proven.cache_clear()
 
 
 def at_the_edge(count, rows, columns, is_turned=False):
@@ -71,9 +76,9 @@ def test_each_sum_runs_in_order_and_nothing_past_a_matrix_is_touched(turned, is_
         rows = next(rows_in_turn)
         left, right = at_the_edge(2, rows, terms, turned[0]), at_the_edge(2, terms, columns, turned[1])
         form = products._Form((2, rows, terms, columns), (*left.stride(), *right.stride()), is_fused)
-        start, factor = (at_the_edge(1, rows, columns)[0], 0.3) if terms % 2 else (None, 1)
-        found = products._multiply(form, start, factor, left, right, at_the_edge(2, rows, columns))
-        assert same(found, literal(0 if start is None else start, factor, left, right, is_fused))
+        bias = at_the_edge(1, 1, columns)[0, 0] if terms % 2 else None
+        found = products._multiply(form, left, right, bias, at_the_edge(2, rows, columns))
+        assert same(found, literal(0 if bias is None else bias, 1, left, right, is_fused))
 
 
 def laid_out(rng, count, rows, columns):
@@ -104,9 +109,33 @@ def test_any_product_has_torchs_bits(seed, flushing):
         left, right = laid_out(rng, count, rows, terms), laid_out(rng, count, terms, columns)
         products.bmm_into(left, right, out := torch.full((count, rows, columns), math.nan))()
         assert same(out, torch.bmm(left, right))
-        start, alpha = torch.full((rows, columns), -math.inf).tril_(-1), rng.choice([1, 0.3, 0.3, 7, -1, 0])
-        found = products.baddbmm(start, left, right, alpha=alpha)
-        assert same(found, torch.baddbmm(start, left, right, alpha=alpha))
+
+
+@pytest.mark.parametrize("usual", [functional.linear, evaluating._in_onednn], ids=["blas", "onednn"])
+def test_any_linear_layer_has_torchs_bits(usual, flushing):
+    rng = np.random.default_rng(0)
+    for _ in range(80):
+        rows, terms, columns = rng.choice([*SIZES, 64, 200, 257], 3)
+        x, weight = laid_out(rng, rng.choice([1, 3]), rows, terms), laid_out(rng, 1, columns, terms)[0]
+        x = x.contiguous() if rng.random() < 0.8 else x
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
+        bias = laid_out(rng, 1, 1, columns)[0, 0].contiguous() if rng.random() < 0.5 else None
+        assert same(products.linear(usual, x, weight, bias), usual(x, weight, bias))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_attention_has_the_bits_of_the_turned_one(seed, flushing):
+    rng = np.random.default_rng(seed)
+    for _ in range(25):
+        count, places, size = rng.choice([3, 16]), rng.choice([*SIZES, 12, 64]), rng.choice([4, 8, 8, 9, 15])
+        parts = torch.randn(count, places, 3, 3, size).permute(2, 0, 3, 1, 4)
+        parts = list(parts.contiguous() if rng.random() < 0.5 else parts)
+        for _ in range(rng.integers(3)):
+            odd = laid_out(rng, 3 * count, places, size).unflatten(0, (count, 3))
+            parts[rng.integers(3)] = odd if odd.stride(3) == 1 else odd.contiguous()
+        options = rng.random() < 0.5, rng.choice([None, None, 0.01, 4, 0, -1, math.log(2)])
+        found, expected = heads.attention(*parts, *options), heads._in_torch(*parts, *options)
+        assert same(found, expected) and found.stride() == expected.stride()
 
 
 @pytest.mark.parametrize("columns", [8, 30])
@@ -116,24 +145,55 @@ def test_sums_that_underflow_have_torchs_signs(flushing, columns):
     assert same(out, torch.bmm(left, right))
 
 
+@pytest.mark.parametrize("terms", [1, 2, 24])
+@pytest.mark.parametrize("count", [1, 3])
+def test_sums_of_negative_zeros_have_torchs_signs(count, terms):
+    left, right = torch.zeros(count, 33, terms), -torch.ones(count, terms, 50)
+    products.bmm_into(left, right, out := torch.empty(count, 33, 50))()
+    assert same(out, torch.bmm(left, right))
+    for usual in (functional.linear, evaluating._in_onednn):
+        assert same(products.linear(usual, left, right[0].T, None), usual(left, right[0].T, None))
+
+
 def sums_in_order(monkeypatch, change=lambda product, left, right: product):
     def bmm(left, right, out=None):
         product = change(literal(0, 1, left, right, is_fused=True), left, right)
         return product if out is None else out.copy_(product)
 
     monkeypatch.setattr(torch, "bmm", bmm)
-    monkeypatch.setattr(
-        torch, "baddbmm", lambda start, a, b, alpha: literal(start, alpha, a, b, is_fused=True)
-    )
+
+    def baddbmm(start, left, right, alpha=1, out=None):
+        product = change(literal(start, alpha, left, right, is_fused=True), left, right)
+        return product if out is None else out.copy_(product)
+
+    monkeypatch.setattr(torch, "baddbmm", baddbmm)
+    return lambda x, weight, bias: bmm(x[None], weight.T[None])[0] + (-0.0 if bias is None else bias)
 
 
-def test_both_products_of_attention_run_in_c(monkeypatch, in_c):
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("places", "size"), [(8, 8), (16, 15), (17, 9), (30, 8), (33, 16), (49, 11), (64, 8)]
+)
+def test_attention_runs_in_c_and_touches_nothing_past_its_heads(monkeypatch, in_c, places, size, is_causal):
     sums_in_order(monkeypatch)
-    heads = torch.randn(3, 48, 4, 20, 8)
-    for _ in ("with trials", "after them"):
+    parts = [at_the_edge(21, places, size).view(7, 3, places, size) for _ in range(3)]
+    expected = heads._in_torch(*parts, is_causal, 0.4)
+    heads.attention(*parts, is_causal, None)
+    monkeypatch.setattr(heads, "_in_torch", None)
+    monkeypatch.setattr(torch, "empty_like", lambda like: at_the_edge(21, places, size).view_as(like))
+    assert same(heads.attention(*parts, is_causal, 0.4), expected)
+    torch.testing.assert_close(expected, attention(*parts, is_causal=is_causal, scale=0.4))
+
+
+def test_slices_of_a_table_are_one_case_and_many_shapes_end_the_trials(monkeypatch, in_c):
+    usual, weight = sums_in_order(monkeypatch), torch.randn(3, 2)
+    monkeypatch.setattr(trials, "_MOST_CASES", 2)
+    ran = []
+    for x in (*torch.randn(24, 2).split(8), torch.randn(9, 2), torch.randn(10, 2), torch.randn(8, 2)):
         in_c.clear()
-        found = quickly(attention, *heads, is_causal=True)
-    assert len(in_c) == 2 and torch.allclose(found, attention(*heads, is_causal=True), atol=1e-5)
+        assert same(products.linear(usual, x, weight, None), usual(x, weight, None))
+        ran.append(min(len(in_c), 2))
+    assert ran == [2, 1, 1, 2, 0, 1]
 
 
 @pytest.mark.parametrize("other", [lambda x: x.mT, lambda x: x[:1, :1, :1].clone().expand(2, 8, 8)])
@@ -161,11 +221,17 @@ def in_another_corner(product, left, right):
     ids=["alike", "corner", "zero"],
 )
 def test_a_blas_that_differs_at_all_keeps_its_products(monkeypatch, in_c, change, is_alike):
-    sums_in_order(monkeypatch, change)
-    call = products.bmm_into(torch.randn(1, 8, 2), torch.randn(1, 2, 9), torch.empty(1, 8, 9))
-    in_c.clear()
-    call()
-    assert bool(in_c) == is_alike
+    usual, parts = sums_in_order(monkeypatch, change), torch.randn(3, 8, 8, 8, 8)
+    calls = [
+        products.bmm_into(torch.randn(1, 8, 2), torch.randn(1, 2, 9), torch.empty(1, 8, 9)),
+        partial(products.linear, usual, torch.randn(8, 2), torch.randn(9, 2), None),
+        partial(heads.attention, *parts, False, None),
+    ]
+    for call in calls:
+        call()
+        in_c.clear()
+        call()
+        assert bool(in_c) == is_alike
 
 
 @pytest.mark.parametrize(
@@ -188,10 +254,11 @@ def test_other_tensors_are_left_to_torch(monkeypatch, in_c, odd):
 
 
 def test_it_is_for_one_thread_of_an_amd_processor():
+    assert native.mode()
     is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     assert IS_QUICKER() == (is_amd and torch.backends.mkl.is_available())
     with on_threads(2):
-        assert not IS_QUICKER()
+        assert not native.mode()
 
 
 def test_a_stacked_run_is_the_same_without_it(tmp_path, monkeypatch, in_c):
@@ -201,5 +268,5 @@ def test_a_stacked_run_is_the_same_without_it(tmp_path, monkeypatch, in_c):
 
     expected = genealogy("with its trials")
     assert genealogy("after them") == expected and (in_c or not IS_QUICKER())
-    monkeypatch.setattr(products, "is_quicker", lambda: False)
+    monkeypatch.setattr(native, "is_quicker", lambda: False)
     assert genealogy("without") == expected and not in_c

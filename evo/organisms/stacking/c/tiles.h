@@ -1,26 +1,13 @@
-/* Batches of small matrix products with AVX-512, for products.py. Every sum runs in the order of its terms. */
-
-#include <stdbool.h>
-#include <stddef.h>
-
-#ifndef __x86_64__
-
-bool can_run(void) { return false; }
-
-#else
+/* The parts of a small matrix product with AVX-512. Every sum runs in the order of its terms. */
 
 #include <immintrin.h>
-
-bool can_run(void) { return __builtin_cpu_supports("avx512f"); }
-bool is_amd(void) { return __builtin_cpu_is("amd"); }
-
-/* As after torch.set_flush_denormal. MKL's zeros then have other signs. */
-bool is_flushing(void) { return _mm_getcsr() & 0x8040; }
+#include <stdbool.h>
+#include <stddef.h>
 
 #define WIDE __attribute__((target("avx512f")))
 #define INLINE static inline __attribute__((always_inline)) WIDE
 
-/* products.py keeps to ROWS and MOST_TERMS, and has the same structures. */
+/* Python keeps to ROWS and MOST_TERMS, and has the same structures. */
 enum { LANES = 16, PANEL = 2 * LANES, ROWS = 8, MOST_TERMS = 256 };
 
 typedef struct {
@@ -31,11 +18,12 @@ typedef struct {
     ptrdiff_t count, rows, terms, columns;
     Steps left, right;
     bool is_fused; /* Whether a term is rounded only as it is added. */
+    float zero;    /* Added to a sum that has no bias. With -0, a sum that underflows keeps its sign. */
 } Form;
 
 /* Some columns of one product. */
 typedef struct {
-    const float *left, *panel, *start;
+    const float *left, *panel, *bias;
     float *out;
     int columns;
 } Part;
@@ -94,10 +82,10 @@ INLINE void tile(int vectors, bool is_fused, Form form, Part part, ptrdiff_t row
 #pragma GCC unroll 8
     for (int i = 0; i < ROWS; i++)
         for (int j = 0; j < vectors; j++) {
-            ptrdiff_t at = (row + i) * form.columns + j * LANES;
             __mmask16 own = first(part.columns - j * LANES);
-            __m512 start = part.start ? _mm512_maskz_loadu_ps(own, part.start + at) : _mm512_setzero_ps();
-            _mm512_mask_storeu_ps(part.out + at, own, start + sums[i][j]);
+            __m512 bias = _mm512_set1_ps(form.zero);
+            if (part.bias) bias = _mm512_maskz_loadu_ps(own, part.bias + j * LANES);
+            _mm512_mask_storeu_ps(part.out + (row + i) * form.columns + j * LANES, own, bias + sums[i][j]);
         }
 }
 
@@ -109,26 +97,3 @@ INLINE void tiles(int vectors, Form form, Part part) {
         else tile(vectors, false, form, part, row);
     }
 }
-
-/* out = start + left (factor right). `out` is contiguous and apart from the others. So is `start`, which is one
- * matrix for all, or NULL for 0.
- */
-WIDE void multiply(const Form *given, const float *start, float factor, const float *left, const float *right,
-                   float *out) {
-    float panel[MOST_TERMS * PANEL] __attribute__((aligned(64)));
-    Form form = *given;
-    for (ptrdiff_t index = 0; index < form.count; index++) {
-        for (ptrdiff_t column = 0; column < form.columns; column += PANEL) {
-            int columns = form.columns - column < PANEL ? form.columns - column : PANEL;
-            for (int j = 0; j < columns; j += LANES)
-                pack(right + (column + j) * form.right.across, form.right, form.terms, columns - j, factor,
-                     panel + j);
-            Part part = {left, panel, start ? start + column : NULL, out + column, columns};
-            if (columns <= LANES) tiles(1, form, part);
-            else tiles(2, form, part);
-        }
-        left += form.left.next, right += form.right.next, out += form.rows * form.columns;
-    }
-}
-
-#endif

@@ -1,0 +1,58 @@
+"""The C library for stacks. It is used only where a trial shows that it gives the very bits of torch.
+
+So nothing of a run depends on whether a worker has it. It is for AMD's processors, where torch's BLAS, MKL,
+leaves AVX-512 unused.
+"""
+
+import ctypes
+from ctypes import c_bool, c_float, c_void_p
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from evo import compiled
+
+LEAST_ROWS, MOST_TERMS = 8, 256
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """None where this processor cannot run it."""
+    if (found := compiled.library("evo.organisms.stacking._native")) is None:
+        return None
+    found.can_run.restype = c_bool
+    if not found.can_run():
+        return None
+    found.is_amd.restype = found.is_flushing.restype = found.attend.restype = c_bool
+    found.multiply.argtypes = (c_void_p,) * 5
+    found.attend.argtypes = (c_void_p, c_float, *(c_void_p,) * 4)
+    return found
+
+
+def loaded() -> ctypes.CDLL:
+    found = library()
+    assert found is not None
+    return found
+
+
+@cache
+def is_quicker() -> bool:
+    found = library()
+    return bool(found and found.is_amd() and torch.backends.mkl.is_available())
+
+
+def mode() -> str | None:
+    """torch's precision, for which a trial holds. None where no trial does, or torch has more threads."""
+    if not is_quicker() or torch.get_num_threads() > 1 or loaded().is_flushing():
+        return None
+    precision: str = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return None if torch.is_autocast_enabled("cpu") else precision
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, as float32."""
+    is_usual = (
+        type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype is torch.float32
+    )
+    return is_usual and not (tensor.is_neg() or tensor._is_zerotensor())
