@@ -24,25 +24,64 @@ typedef struct {
     double *losses;       /* [row, length - 1] */
 } Scoring;
 
-/* For the vector of columns at t. Its lanes before the piece stay as they are. */
-INLINE void attend_at(const Pass *pass, const Layer *layer, const float *kept, Piece piece, int t) {
-    int width = pass->model.width, size = width / pass->model.heads, place = piece.place + t - piece.column;
-    int end = piece.place + piece.count, keys = place + LANES < end ? place + LANES : end;
-    float *scores = layer->attention, *own = layer->before_attention.output;
-    Vector lanes, unused;
-    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-    for (int first = 0; first < width; first += size) {
-        const float *key = kept + first * KEPT, *query = layer->mixed + first * CONTEXT + t;
-        strip((keys + 3) / 4 * 4, 1, size, (Strided){key, 1, KEPT}, query, CONTEXT, scores, CONTEXT, false);
-        for (int j = place < 0 ? 1 : place + 1; j < keys; j++)
-            CELL(scores, j, 0) = choose(lanes < (float)(j - place), all(-INFINITY), CELL(scores, j, 0));
-        softmax(scores, keys, 0, 1 / sqrtf(size), scores, &unused);
-        Strided values = {key + width * KEPT, KEPT, 1};
-        strip(size, 1, keys, values, scores, CONTEXT, own + first * CONTEXT, CONTEXT, false);
+/* One head's scores for `rows` keys, and their largest. A lane sees those up to its number in `last_seen`. */
+INLINE Vector compare(int rows, int size, const float *key, const float *query, Vector last_seen, float *out) {
+    Vector sums[8] = {0};
+    for (int i = 0; i < size; i++)
+        for (int j = 0; j < rows; j++) ADD_PRODUCT(sums[j], all(key[i * KEPT + j]), CELL(query, i, 0));
+    for (int j = 0; j < rows; j++)
+        CELL(out, j, 0) = sums[j] = choose(last_seen < (float)j, all(-INFINITY), sums[j]);
+    for (int half = rows / 2; half; half /= 2)
+        for (int j = 0; j < half; j++) sums[j] = larger(sums[j], sums[j + half]);
+    return sums[0];
+}
+
+/* `rows` features of the values, weighted by `odds` times `share`. The lanes in `stays` are not written. */
+INLINE void mix(int rows, int keys, const float *value, const float *odds, Vector share, Mask stays, float *out) {
+    Vector sums[8] = {0};
+    for (int j = 0; j < keys; j++) {
+        Vector weight = CELL(odds, j, 0) * share;
+        for (int i = 0; i < rows; i++) ADD_PRODUCT(sums[i], all(value[i * KEPT + j]), weight);
     }
+    for (int i = 0; i < rows; i++) CELL(out, i, 0) = choose(stays, CELL(out, i, 0), sums[i]);
+}
+
+/* For the vector of columns at t. Its lanes before the piece stay as they are.
+ * All heads take a stage before any takes the next, so that the processor need not wait for a stage's last result.
+ */
+INLINE void attend_at(const Pass *pass, const Layer *layer, const float *kept, Piece piece, int t) {
+    int width = pass->model.width, heads = pass->model.heads, size = width / heads;
+    int place = piece.place + t - piece.column, end = piece.place + piece.count;
+    int keys = place + LANES < end ? place + LANES : end;
+    float *by_head = layer->before_attention.output; /* Its largest score, and then 1 / its denominator. */
+    Vector lanes;
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    Vector places = larger(lanes + (float)place, all(0));
     Mask is_earlier = lanes < (float)(piece.column - t);
-    for (int i = 0; i < width; i++)
-        CELL(layer->attended, i, t) = choose(is_earlier, CELL(layer->attended, i, t), CELL(own, i, 0));
+#define SCORES(j) (layer->attention + (head * CONTEXT + (j)) * CONTEXT)
+    for (int head = 0; head < heads; head++) {
+        const float *key = kept + head * size * KEPT, *query = layer->mixed + head * size * CONTEXT + t;
+        Vector top = all(-INFINITY);
+        int j = 0;
+        for (; j + 4 < keys; j += 8) top = larger(compare(8, size, key + j, query, places - (float)j, SCORES(j)), top);
+        if (j < keys) top = larger(compare(4, size, key + j, query, places - (float)j, SCORES(j)), top);
+        CELL(by_head, head, 0) = top;
+    }
+    for (int head = 0; head < heads; head++) {
+        Vector total = all(0), top = CELL(by_head, head, 0);
+        for (int j = 0; j < keys; j += 4) weigh(4, SCORES(j), top, 1 / sqrtf(size), SCORES(j), &total);
+        CELL(by_head, head, 0) = 1 / total;
+    }
+    const float *values = kept + width * KEPT;
+    float *out = layer->attended + t;
+    for (int head = 0, i = 0; head < heads; head++) {
+        Vector share = CELL(by_head, head, 0);
+        int last = i + size;
+        for (; i + 8 <= last; i += 8) mix(8, keys, values + i * KEPT, SCORES(0), share, is_earlier, out + i * CONTEXT);
+        for (; i + 4 <= last; i += 4) mix(4, keys, values + i * KEPT, SCORES(0), share, is_earlier, out + i * CONTEXT);
+        for (; i < last; i++) mix(1, keys, values + i * KEPT, SCORES(0), share, is_earlier, out + i * CONTEXT);
+    }
+#undef SCORES
 }
 
 static void attend_in_pieces(const Pass *pass, const Layer *layer) {
