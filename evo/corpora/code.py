@@ -22,6 +22,7 @@ OPEN, CLOSE, SPACE, BOUNDARY, BALANCED, UNBALANCED = range(26, 32)
 WINDOW, STRIDE = 30, 5
 _BLOCK = 50
 _MIN_WINDOWS = 50
+_SCRUBBED = np.array([SPACE if token in (OPEN, CLOSE) else token for token in range(256)]).astype(np.int8)
 
 Windows = NDArray[np.int8]
 
@@ -87,7 +88,7 @@ def nests(windows: Windows) -> NDArray[np.bool_]:
 
 
 def scrubbed(windows: Windows) -> Windows:
-    return np.where((windows == OPEN) | (windows == CLOSE), np.int8(SPACE), windows)
+    return _SCRUBBED.take(windows)
 
 
 def _unbalanced(windows: Windows, rng: np.random.Generator) -> Windows:

@@ -1,7 +1,6 @@
 """How long births will take, from how their traits have gone with the time so far. It only orders a queue."""
 
 import math
-from collections import deque
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -19,22 +18,28 @@ class Lengths:
 
     def __init__(self, traits: Mapping[str, Trait]) -> None:
         self._traits = traits
-        self._seen: deque[tuple[list[float], float]] = deque(maxlen=_REMEMBERED)
+        self._observed = 0
+        self._table = np.zeros(0)
+        """A ring of rows, each the logarithm of a birth's time and then its features."""
 
     def observe(self, birth: Birth, seconds: float) -> None:
         if birth.is_individual and birth.role != "elite":
-            self._seen.append((self._features(birth), math.log(max(seconds, _SHORTEST))))
+            row = [math.log(max(seconds, _SHORTEST)), *self._features(birth)]
+            if not self._observed:
+                self._table = np.zeros((_REMEMBERED, len(row)))
+            self._table[self._observed % _REMEMBERED] = row
+            self._observed += 1
 
     def relative(self, births: Sequence[Birth]) -> list[float]:
         """Positive numbers in proportion to the expected times. An elite does not train."""
         logs = np.zeros(len(births))
-        if self._seen:
-            seen, times = map(np.array, zip(*self._seen, strict=True))
-            seen -= seen.mean(0)
+        if self._observed:
+            times, seen = self._table[: self._observed, 0], self._table[: self._observed, 1:]
+            seen = seen - seen.mean(0)
             slopes = np.linalg.solve(seen.T @ seen + _RIDGE * np.eye(seen.shape[1]), seen.T @ times)
             logs = np.array([self._features(birth) for birth in births]) @ slopes
-        lengths = np.maximum(np.exp(logs - logs.max()), _SHORTEST)
-        return [_SHORTEST if b.role == "elite" else float(x) for b, x in zip(births, lengths, strict=True)]
+        lengths = np.maximum(np.exp(logs - logs.max()), _SHORTEST).tolist()
+        return [_SHORTEST if b.role == "elite" else x for b, x in zip(births, lengths, strict=True)]
 
     def _features(self, birth: Birth) -> list[float]:
         features = [float(birth.role == "founder")]

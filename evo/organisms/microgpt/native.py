@@ -118,10 +118,10 @@ class _Bound:
 
     def __init__(self, model: MicroGPT) -> None:
         self._held = weights = model.weights
-        _check_floats(weights, list(model.shapes.values()))
-        self.vocabulary, width = weights[0].shape
-        self.size = sum(weight.numel() for weight in weights)
-        pointers = (c_void_p * len(weights))(*(weight.data_ptr() for weight in weights))
+        _check_floats(weights, shapes := list(model.shapes.values()))
+        self.vocabulary, width = shapes[0]
+        self.size = sum(map(math.prod, shapes))
+        pointers = (c_void_p * len(weights))(*map(torch.Tensor.data_ptr, weights))
         self.structure = _Model(self.vocabulary, width, model.layers, model.heads, pointers)
 
 

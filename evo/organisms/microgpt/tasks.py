@@ -1,6 +1,7 @@
 """What microgpt trains on and is scored by: prose, code validation and balance checking."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -75,6 +76,7 @@ class CodeValidation:
 
     def __init__(self, settings: CorpusSettings, data: Arrays) -> None:
         self._data = data
+        self._first_twins = lru_cache(1)(self._twins)
 
     @staticmethod
     def prepare(settings: CorpusSettings, rng: np.random.Generator) -> Arrays:
@@ -93,13 +95,14 @@ class CodeValidation:
         return _padded(_opened(np.where(kept, windows, code.scrubbed(windows))))
 
     def evaluate(self, losses: Scorer, limit: int | None, at_random: bool = False) -> dict[str, float]:
-        twins = np.stack([_opened(twin) for twin in self._twins(limit, at_random)])
+        twins = (self._twins if at_random else self._first_twins)(limit, at_random)
         balanced, unbalanced = (float(own.mean()) for own in losses(twins))
         return {"loss": balanced, "discrimination": unbalanced - balanced}
 
-    def _twins(self, limit: int | None, at_random: bool) -> NDArray[Any]:
+    def _twins(self, limit: int | None, at_random: bool) -> Sequences:
+        """[twin, window, place]"""
         twins = self._data["held_out"]
-        return twins.take(evaluated(twins.shape[1], limit, at_random), axis=1)
+        return _opened(twins.take(evaluated(twins.shape[1], limit, at_random), axis=1))
 
 
 class BalanceChecking(CodeValidation):
@@ -112,17 +115,19 @@ class BalanceChecking(CodeValidation):
         twin = rng.integers(2, size=count)
         windows = twins[twin, rng.integers(twins.shape[1], size=count)]
         labels = np.where(rng.random(count) < traits.get("alpha", 1), code.BALANCED + twin, PADDING)
-        return _padded(_opened(windows, labels))
+        return _padded(np.column_stack([_opened(windows), labels.astype(np.int8)]))
 
     def evaluate(self, losses: Scorer, limit: int | None, at_random: bool = False) -> dict[str, float]:
         twins = self._twins(limit, at_random)
         labels = np.repeat([code.BALANCED, code.UNBALANCED], twins.shape[1])
-        each = losses(_opened(np.concatenate(twins), labels))
+        each = losses(np.column_stack([np.concatenate(twins), labels]).astype(np.int8))
         return {"loss": float(each[:, :-1].mean()), "label_loss": float(each[:, -1].mean())}
 
 
-def _opened(windows: NDArray[Any], *closing: NDArray[Any]) -> Sequences:
-    return np.column_stack([np.full(len(windows), code.BOUNDARY), windows, *closing]).astype(np.int8)
+def _opened(windows: NDArray[Any]) -> Sequences:
+    opened = np.empty((*windows.shape[:-1], windows.shape[-1] + 1), np.int8)
+    opened[..., 0], opened[..., 1:] = code.BOUNDARY, windows
+    return opened
 
 
 def _padded(sequences: Sequences) -> Sequences:
