@@ -1,7 +1,6 @@
 """What microgpt trains on and is scored by: prose, code validation and balance checking."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -76,7 +75,7 @@ class CodeValidation:
 
     def __init__(self, settings: CorpusSettings, data: Arrays) -> None:
         self._data = data
-        self._first_twins = lru_cache(1)(self._twins)
+        self._first_twins: dict[int | None, Sequences] = {}
 
     @staticmethod
     def prepare(settings: CorpusSettings, rng: np.random.Generator) -> Arrays:
@@ -95,14 +94,16 @@ class CodeValidation:
         return _padded(_opened(np.where(kept, windows, code.scrubbed(windows))))
 
     def evaluate(self, losses: Scorer, limit: int | None, at_random: bool = False) -> dict[str, float]:
-        twins = (self._twins if at_random else self._first_twins)(limit, at_random)
-        balanced, unbalanced = (float(own.mean()) for own in losses(twins))
+        balanced, unbalanced = (float(own.mean()) for own in losses(self._twins(limit, at_random)))
         return {"loss": balanced, "discrimination": unbalanced - balanced}
 
     def _twins(self, limit: int | None, at_random: bool) -> Sequences:
         """[twin, window, place]"""
-        twins = self._data["held_out"]
-        return _opened(twins.take(evaluated(twins.shape[1], limit, at_random), axis=1))
+        if not at_random and limit in self._first_twins:
+            return self._first_twins[limit]
+        held_out = self._data["held_out"]
+        twins = _opened(held_out.take(evaluated(held_out.shape[1], limit, at_random), axis=1))
+        return twins if at_random else self._first_twins.setdefault(limit, twins)
 
 
 class BalanceChecking(CodeValidation):
