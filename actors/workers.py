@@ -4,6 +4,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -48,6 +49,10 @@ class RayWorkers:
     def start(self, worker: Any, batch: Batch, lenders: Mapping[int, Any]) -> None:
         worker.ask("develop", batch, {ticket: lender.actor for ticket, lender in lenders.items()})
         self._tickets[worker] = [birth.ticket for birth in batch.births]
+
+    def share_a_disk(self, worker: Any, other: Any) -> bool:
+        ready = self._pool.ready
+        return isinstance(self._writer.run.path, Path) and ready[worker].node == ready[other].node
 
     def poll(self) -> Sequence[Event]:
         self._heartbeat()

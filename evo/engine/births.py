@@ -20,6 +20,8 @@ class Parent:
     """Under which a worker may hold its checkpoint."""
     traits: Mapping[str, Value] = field(default_factory=dict, compare=False)
     """Its own, where its model is to be built."""
+    nearby: str | None = field(default=None, compare=False)
+    """The hash of a small checkpoint that a worker on the same disk has written, or is writing."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Description:
 
 @dataclass(frozen=True)
 class Outcome:
-    """All that selection needs. It is known before the checkpoint is hashed or written."""
+    """All that selection needs. It is known before the checkpoint is written."""
 
     measurement: Measurement
     before_mutation: Measurement | None = None
@@ -118,6 +120,8 @@ class Outcome:
     warnings: Sequence[str] = ()
     description: Description | None = None
     answers: Sequence[Mapping[str, str | None]] = ()
+    sha256: str | None = None
+    """Of a small checkpoint. A larger one is hashed as it is written."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +171,9 @@ class Workers(Protocol):
 
     def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
         """Give an idle worker a batch. `lenders` may hold its parents, by ticket."""
+
+    def share_a_disk(self, worker: Hashable, other: Hashable) -> bool:
+        """Whether each sees the other's files at once. Another node of a network file system may not."""
 
     def poll(self) -> Sequence[Event]:
         """What has happened since the last call. It waits a moment if nothing has."""

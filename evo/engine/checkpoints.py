@@ -129,7 +129,7 @@ class Checkpoints:
         """With the key to hold it under."""
         sha256 = parent.sha256
         if parent.ticket is not None:
-            found = self.lend(parent.ticket) or borrow(parent.ticket)
+            found = self.lend(parent.ticket) or self._from_the_disk(parent) or borrow(parent.ticket)
             if isinstance(found, Checkpoint):
                 return parent.ticket, found
             sha256 = sha256 or found
@@ -139,6 +139,13 @@ class Checkpoints:
         held = self._held.get(name)
         key = name if parent.ticket is None else parent.ticket
         return key, held.checkpoint if held else Checkpoint.stored(self._writer.run, name, sha256)
+
+    def _from_the_disk(self, parent: Parent) -> Checkpoint | None:
+        """A neighbour's small one, if it is there yet. Its busy maker takes longer to answer."""
+        if parent.nearby is None:
+            return None
+        run, name = self._writer.run, weights_name(parent.generation, parent.slot, parent.nearby)
+        return Checkpoint.stored(run, name, parent.nearby).unmapped() if run.store.exists(name) else None
 
     def _take_in_expected(self) -> None:
         """An error is left to the birth that needs it, which tries again."""

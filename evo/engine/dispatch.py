@@ -180,10 +180,12 @@ class Dispatcher:
             """The source, with where it is to be had by now."""
             if not (made := self._made(individual)):
                 return source
+            nearby = None
             if made.worker != worker and made.worker in ready:
                 lenders[made.ticket] = made.worker
+                nearby = made.outcome.sha256 if self._workers.share_a_disk(worker, made.worker) else None
             sha256 = made.stored.sha256 if made.writes.done() else None
-            return Parent(source.generation, source.slot, sha256, made.ticket, source.traits)
+            return Parent(source.generation, source.slot, sha256, made.ticket, source.traits, nearby)
 
         births = [job.birth.located(where, next(self._tickets)) for job in jobs]
         upcoming = following.birth.located(where).parent if (following := self._queue.peek(worker)) else None

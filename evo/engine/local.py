@@ -30,6 +30,9 @@ class LocalWorkers:
     def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
         self._batch = batch
 
+    def share_a_disk(self, worker: Hashable, other: Hashable) -> bool:
+        raise AssertionError("a lone worker has no neighbour")
+
     def poll(self) -> Sequence[Event]:
         """The births' errors, and a request to stop, are raised as they are."""
         batch, self._batch = self._batch, None

@@ -49,7 +49,7 @@ class Saver:
 
     def save(self, birth: Birth, checkpoint: Checkpoint) -> Write:
         """The write of a small checkpoint begins with the next `send`."""
-        if checkpoint.nbytes < _SMALL_BYTES:
+        if is_small(checkpoint):
             self._group.files[self._name(birth, checkpoint)] = checkpoint.encoded()
             self._group.stored[birth.ticket] = Stored(checkpoint.sha256, checkpoint.has_nan())
             return self._group.write
@@ -69,6 +69,10 @@ class Saver:
         if birth.role == "base":
             return self._writer.run.record.base
         return weights_name(birth.generation, birth.slot, checkpoint.sha256)
+
+
+def is_small(checkpoint: Checkpoint) -> bool:
+    return checkpoint.nbytes < _SMALL_BYTES
 
 
 def give_way() -> None:

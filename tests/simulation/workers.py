@@ -55,6 +55,9 @@ class Workers:
         worker.batch = batch, lenders
         worker.is_crawling = self._count > 1 and self._world.befalls("worker crawls", 0.5)
 
+    def share_a_disk(self, worker, other):
+        return self._world.rng.random() < 0.5
+
     def poll(self):
         world, rng = self._world, self._world.rng
         world.now += 1
