@@ -121,6 +121,11 @@ static void clear(Pass *pass) {
     memset(pass->residual, 0, sizeof(float) * pass->model.width * CONTEXT);
 }
 
+static void widen(Pass *pass, int columns) {
+    pass->places += columns;
+    pass->span = (pass->places + LANES - 1) / LANES * LANES;
+}
+
 /* Add `count` tokens of a sequence, from the place `first`, as the next columns. */
 static void embed(Pass *pass, const int8_t *tokens, int first, int count) {
     float *const *weights = pass->model.weights, *x = pass->residual + pass->places;
@@ -129,23 +134,32 @@ static void embed(Pass *pass, const int8_t *tokens, int first, int count) {
         const float *token = weights[TOKENS] + tokens[t] * width, *position = weights[POSITIONS] + t * width;
         for (int i = 0; i < width; i++) x[i * CONTEXT] = token[i] + position[i];
     }
-    pass->places += count;
-    pass->span = (pass->places + LANES - 1) / LANES * LANES;
+    widen(pass, count);
 }
 
-/* Leave the prediction after each column in `pass`. Only `attend` must know which sequences they are of. */
-INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *)) {
-    float *const *weights = pass->model.weights, *x = pass->residual;
-    int width = pass->model.width, vocabulary = pass->model.vocabulary;
-    normalise(pass, x, pass->embedded);
-    memcpy(x, pass->embedded.output, sizeof(float) * width * CONTEXT);
+INLINE void mix_for_attention(const Pass *pass, int index) {
+    const Layer *layer = pass->layers + index;
+    const float *matrix = pass->model.weights[FIRST_LAYER + index * PER_LAYER + ATTENTION_IN];
+    int width = pass->model.width;
+    normalise(pass, pass->residual, layer->before_attention);
+    linear(pass, matrix, width, 3 * width, layer->before_attention.output, layer->mixed, false);
+}
 
-    weights += FIRST_LAYER;
+/* After `embed`: all up to the first attention, for which a column needs no other. */
+INLINE void open_columns(const Pass *pass) {
+    normalise(pass, pass->residual, pass->embedded);
+    memcpy(pass->residual, pass->embedded.output, sizeof(float) * pass->model.width * CONTEXT);
+    mix_for_attention(pass, 0);
+}
+
+/* Leave the prediction after each opened column in `pass`. Only `attend` must know their sequences. */
+INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *)) {
+    float *const *weights = pass->model.weights + FIRST_LAYER, *x = pass->residual;
+    int width = pass->model.width, vocabulary = pass->model.vocabulary;
     for (int index = 0; index < pass->model.layers; index++, weights += PER_LAYER) {
         const Layer *layer = pass->layers + index;
-        float *mixed = layer->mixed, *hidden = layer->hidden;
-        normalise(pass, x, layer->before_attention);
-        linear(pass, weights[ATTENTION_IN], width, 3 * width, layer->before_attention.output, mixed, false);
+        float *hidden = layer->hidden;
+        if (index) mix_for_attention(pass, index);
         attend(pass, layer);
         linear(pass, weights[ATTENTION_OUT], width, width, layer->attended, x, true);
         normalise(pass, x, layer->before_mlp);
@@ -167,6 +181,7 @@ INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *)) {
 static void forward(Pass *pass, const int8_t *tokens, int places) {
     clear(pass);
     embed(pass, tokens, 0, places);
+    open_columns(pass);
     predict(pass, attend);
 }
 

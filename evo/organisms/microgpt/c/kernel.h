@@ -10,6 +10,7 @@
 
 #include "adam.h"
 #include "backward.h"
+#include "openings.h"
 #include "scoring.h"
 
 /* All the memory of one call. Nothing outlives it, so no result can depend on an earlier individual. */
@@ -127,20 +128,27 @@ static int common(const int8_t *tokens, int length) {
  */
 bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int length, double *out) {
     Workspace space;
+    if (!begin(&space, model, false)) return false;
     int8_t *shared = calloc(count + 1, 1);
-    if (!shared || !begin(&space, model, false)) {
-        free(shared);
-        return false;
-    }
-    for (int row = 1; row < count; row++) shared[row] = common(tokens + row * length, length);
     Scoring scoring = {
         .pass = space.pass, .kept = space.kept, .length = length, .tokens = tokens, .shared = shared,
         .losses = out,
     };
-    for (int row = 0; row < count; row++) score(&scoring, row, targets(tokens + row * length, length));
-    if (scoring.count) score_pieces(&scoring);
+    begin_openings(&scoring.openings, model, count);
+    bool has_memory = shared && scoring.openings.table;
+    if (has_memory) {
+        for (int row = 1; row < count; row++) shared[row] = common(tokens + row * length, length);
+        for (int row = 0; row < count; row++) {
+            const int8_t *own = tokens + row * length;
+            add_openings(&scoring.openings, &scoring.pass, own, shared[row], targets(own, length));
+        }
+        if (scoring.pass.places) keep_openings(&scoring.openings, &scoring.pass);
+        for (int row = 0; row < count; row++) score(&scoring, row, targets(tokens + row * length, length));
+        if (scoring.count) score_pieces(&scoring);
+    }
     free(shared);
-    return end(&space);
+    free(scoring.openings.table);
+    return end(&space) && has_memory;
 }
 
 /* The same one sequence at a time, for runs of version 0.1: a compiler may fuse the two differently. */

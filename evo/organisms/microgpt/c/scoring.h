@@ -18,6 +18,7 @@ typedef struct {
     Piece pieces[CONTEXT];
     int count;
     float *kept; /* [layer, 2 width, KEPT]: the keys and values of the latest sequence, by place. */
+    Openings openings;
     int length;
     const int8_t *tokens; /* [row, length] */
     const int8_t *shared; /* [row + 1]: how many first places the row before has too. The last is 0. */
@@ -102,6 +103,7 @@ static void attend_in_pieces(const Pass *pass, const Layer *layer) {
 /* Write the losses of the pieces so far, also for the following rows that share their places. */
 static void score_pieces(Scoring *scoring) {
     int length = scoring->length;
+    exchange_all(false, &scoring->openings, &scoring->pass);
     predict(&scoring->pass, attend_in_pieces);
     for (Piece *piece = scoring->pieces; piece < scoring->pieces + scoring->count; piece++)
         for (int t = piece->place, column = piece->column; t < piece->place + piece->count; t++, column++)
@@ -109,8 +111,7 @@ static void score_pieces(Scoring *scoring) {
                 int next = scoring->tokens[row * length + t + 1];
                 scoring->losses[row * (length - 1) + t] = loss(&scoring->pass, column, next);
             }
-    clear(&scoring->pass);
-    scoring->count = 0;
+    scoring->pass.places = scoring->count = 0;
 }
 
 /* Queue those of the next row's places that it does not share. */
@@ -119,7 +120,8 @@ static void score(Scoring *scoring, int row, int places) {
     for (int first = scoring->shared[row], count; first < places; first += count) {
         count = places - first < CONTEXT - pass->places ? places - first : CONTEXT - pass->places;
         scoring->pieces[scoring->count++] = (Piece){row, pass->places, first, count};
-        embed(pass, scoring->tokens + row * scoring->length, first, count);
+        for (int t = first; t < first + count; t++, widen(pass, 1))
+            point_at(&scoring->openings, pass, scoring->tokens + row * scoring->length, t);
         if (pass->places == CONTEXT) score_pieces(scoring);
     }
 }

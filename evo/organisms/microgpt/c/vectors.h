@@ -119,7 +119,7 @@ static void product(int rows, int columns, int terms, Strided a, const float *b,
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(sizeof(a))))){__VA_ARGS__})
 #endif
 
 /* to [columns, rows] from `from` [rows, columns]. Both need room for their sides rounded up to 4. */

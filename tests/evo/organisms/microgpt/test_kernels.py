@@ -107,7 +107,8 @@ def test_sequences_that_share_a_start_and_come_in_groups(kernel):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_sequences_native_losses_have_the_same_bits_among_any_others(kernel, shape, monkeypatch):
     model = new_model(shape)
-    sequences = np.concatenate([related_sequences(200), sequences_of(range(CONTEXT + 1))])
+    every_pair = np.repeat(np.arange(shape[0])[:, None], CONTEXT + 1, 1)
+    sequences = np.concatenate([related_sequences(200), sequences_of(range(CONTEXT + 1)), every_pair])
     alone = np.concatenate([kernel.losses(model, sequence[None]) for sequence in sequences])
     assert kernel.losses(model, sequences).tobytes() == alone.tobytes()
     monkeypatch.setattr(native, "_WORK", 7 * sum(weight.numel() for weight in model.weights))

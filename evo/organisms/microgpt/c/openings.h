@@ -1,0 +1,76 @@
+/* What `open_columns` gives depends on a token and its place alone, so scoring computes each such pair once. */
+
+#if LANES == 16
+typedef Vector Side;
+#define DEAL(a, b, k) SHUFFLE(a, b, FOUR(k), FOUR(k + 2), FOUR(k + 4), FOUR(k + 6))
+#else /* AVX2 is slow at dealing whole vectors. */
+typedef Quad Side;
+#define DEAL(a, b, k) SHUFFLE(a, b, FOUR(k))
+#endif
+enum { SIDE = sizeof(Side) / sizeof(float) };
+#define FOUR(k) k, k + SIDE, k + 1, k + 1 + SIDE
+
+typedef struct {
+    float *table; /* [row, 4 width]: the residual, the query, the key and the value. */
+    int rows;     /* In use. The first is zeros, for spare lanes. */
+    int16_t row_of[INT8_MAX + 1][CONTEXT]; /* By token and place. */
+    float *of_column[CONTEXT];             /* The rows of the pass that is being filled. */
+} Openings;
+
+/* Copy `count` features between `columns` [count, CONTEXT] and the columns' rows, from their feature `first`. */
+INLINE void exchange(bool into_rows, const Pass *pass, float *const *rows, int first, int count, float *columns) {
+    for (int t = 0; t < pass->span; t += SIDE)
+        for (int i = 0; i < count; i += SIDE) {
+#define IN_ROWS(k) (*(Side *)(rows[t + k] + first + i))
+#define IN_COLUMNS(k) (*(Side *)(columns + (i + k) * CONTEXT + t))
+            Side square[SIDE], dealt[SIDE];
+            for (int k = 0; k < SIDE; k++) square[k] = into_rows ? IN_COLUMNS(k) : IN_ROWS(k);
+            /* To deal the numbers of a square's two halves in turn, so often, transposes it. */
+            for (int round = 1; round < SIDE; round *= 2) {
+                for (int k = 0; k < SIDE / 2; k++) {
+                    dealt[2 * k] = DEAL(square[k], square[k + SIDE / 2], 0);
+                    dealt[2 * k + 1] = DEAL(square[k], square[k + SIDE / 2], SIDE / 2);
+                }
+                for (int k = 0; k < SIDE; k++) square[k] = dealt[k];
+            }
+            for (int k = 0; k < SIDE; k++) *(into_rows ? &IN_ROWS(k) : &IN_COLUMNS(k)) = square[k];
+        }
+}
+
+INLINE void exchange_all(bool into_rows, Openings *openings, const Pass *pass) {
+    int width = pass->model.width;
+    for (int t = pass->places; t < pass->span; t++) openings->of_column[t] = openings->table;
+    exchange(into_rows, pass, openings->of_column, 0, width, pass->residual);
+    exchange(into_rows, pass, openings->of_column, width, 3 * width, pass->layers->mixed);
+}
+
+/* For so many sequences. The caller frees the table, which is NULL if memory ran out. */
+static void begin_openings(Openings *openings, const Model *model, int count) {
+    size_t row = sizeof(float) * 4 * model->width, tokens = count < model->vocabulary ? count : model->vocabulary;
+    *openings = (Openings){.table = aligned_alloc(64, row * (1 + tokens * CONTEXT)), .rows = 1};
+}
+
+/* Make the next column that of a pair, whose row this looks up. */
+INLINE void point_at(Openings *openings, const Pass *pass, const int8_t *tokens, int t) {
+    size_t row = openings->row_of[tokens[t]][t];
+    openings->of_column[pass->places] = openings->table + row * 4 * pass->model.width;
+}
+
+/* Compute the queued pairs. */
+static void keep_openings(Openings *openings, Pass *pass) {
+    open_columns(pass);
+    exchange_all(true, openings, pass);
+    memset(openings->table, 0, sizeof(float) * 4 * pass->model.width); /* Spare lanes may write there. */
+    clear(pass);
+}
+
+/* Queue the new pairs among a sequence's places from `first` up to `end`. */
+static void add_openings(Openings *openings, Pass *pass, const int8_t *tokens, int first, int end) {
+    for (int t = first; t < end; t++) {
+        if (openings->row_of[tokens[t]][t]) continue;
+        openings->row_of[tokens[t]][t] = openings->rows++;
+        point_at(openings, pass, tokens, t);
+        embed(pass, tokens, t, 1);
+        if (pass->places == CONTEXT) keep_openings(openings, pass);
+    }
+}
