@@ -20,8 +20,8 @@ class Parent:
     """Under which a worker may hold its checkpoint."""
     traits: Mapping[str, Value] = field(default_factory=dict, compare=False)
     """Its own, where its model is to be built."""
-    nearby: str | None = field(default=None, compare=False)
-    """The hash of a small checkpoint that a worker on the same disk has written, or is writing."""
+    nearby_sha256: str | None = field(default=None, compare=False)
+    """Of a small checkpoint that a worker on the same disk has written, or is writing."""
 
 
 @dataclass(frozen=True)

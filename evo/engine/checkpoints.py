@@ -142,10 +142,10 @@ class Checkpoints:
 
     def _from_the_disk(self, parent: Parent) -> Checkpoint | None:
         """A neighbour's small one, if it is there yet. Its busy maker takes longer to answer."""
-        if parent.nearby is None:
+        if (sha256 := parent.nearby_sha256) is None:
             return None
-        run, name = self._writer.run, weights_name(parent.generation, parent.slot, parent.nearby)
-        return Checkpoint.stored(run, name, parent.nearby).unmapped() if run.store.exists(name) else None
+        run, name = self._writer.run, weights_name(parent.generation, parent.slot, sha256)
+        return Checkpoint.stored(run, name, sha256).unmapped() if run.store.exists(name) else None
 
     def _take_in_expected(self) -> None:
         """An error is left to the birth that needs it, which tries again."""

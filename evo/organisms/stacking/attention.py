@@ -10,7 +10,14 @@ from evo import compiled
 from evo.organisms.attention import WIDEST, factor_of, turned_attention
 from evo.organisms.stacking import native
 from evo.organisms.stacking.native import LEAST_ROWS, MOST_TERMS, is_plain
-from evo.organisms.stacking.trials import Layout, Verdicts, drawn, has_same_bits, in_its_line, scales_for
+from evo.organisms.stacking.trials import (
+    Layout,
+    Verdicts,
+    drawn,
+    has_same_bits,
+    layout_to_try,
+    scales_of_rounds,
+)
 
 _MOST_FEATURES = 16
 
@@ -31,8 +38,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale:
     is_usual = (
         2**-100 < factor < 0.999 or 1.001 < factor < 2**100
     )  # A BLAS may have its own ways for 0 and 1.
-    if is_usual and (mode := native.mode()) and all(map(is_plain, parts)):
-        form = _proven(tuple(map(in_its_line, parts)), bool(is_causal), mode)
+    if is_usual and (conditions := native.conditions()) and all(map(is_plain, parts)):
+        form = _proven(tuple(map(layout_to_try, parts)), bool(is_causal), conditions)
         if form and (found := _in_c(form, factor, *parts)) is not None:
             return found
     return _in_torch(*parts, is_causal, scale)
@@ -55,16 +62,16 @@ def _in_c(form: _Attention, factor: float, query: Tensor, key: Tensor, value: Te
 
 
 @Verdicts
-def _proven(layouts: tuple[Layout, ...], is_causal: bool, mode: str) -> _Attention | None:
-    """C takes its powers from the function that torch does."""
-    exp2 = getattr(compiled.library("torch._C"), "Sleef_exp2f16_u10avx512f", None)
+def _proven(layouts: tuple[Layout, ...], is_causal: bool, conditions: native.Conditions) -> _Attention | None:
+    """What C needs for such heads, if it gives their bits."""
+    exp2 = getattr(compiled.library("torch._C"), "Sleef_exp2f16_u10avx512f", None)  # torch's own.
     sequences, heads, places, size = shape = layouts[0][0]
     if exp2 is None or not (LEAST_ROWS <= places <= MOST_TERMS and LEAST_ROWS <= size <= _MOST_FEATURES):
         return None
     generator = torch.Generator().manual_seed(0)
-    for first, second in scales_for(sequences * heads):
+    for first, second in scales_of_rounds(sequences * heads):
         query, key = (drawn(layout, torch.float32, generator) for layout in layouts[:2])
-        # The odds are near 1, so the values alone make products underflow, and must not be zeros for that.
+        # The odds are near 1, so the values take both scales. 2**36 keeps the smallest from being 0.
         parts = query, key, drawn(layouts[2], torch.float32, generator, first * second * 2**36)
         theirs = _in_torch(*parts, is_causal, None)
         steps = tuple(step for tensor in (*parts, theirs) for step in tensor.stride()[:3])

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from evo import compiled
 
+Conditions = tuple[object, ...]
 LEAST_ROWS, MOST_TERMS = 8, 256
 
 
@@ -42,12 +43,13 @@ def is_quicker() -> bool:
     return bool(found and found.is_amd() and torch.backends.mkl.is_available())
 
 
-def mode() -> str | None:
-    """torch's precision, for which a trial holds. None where no trial does, or torch has more threads."""
-    if not is_quicker() or torch.get_num_threads() > 1 or loaded().is_flushing():
+def conditions() -> Conditions | None:
+    """torch's settings, for which a trial holds. None where C is not to be used."""
+    if not is_quicker() or torch.get_num_threads() > 1:
         return None
-    precision: str = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    return None if torch.is_autocast_enabled("cpu") else precision
+    if loaded().is_flushing() or torch.is_autocast_enabled("cpu"):
+        return None
+    return torch.backends.mkldnn.enabled, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
 
 
 def is_plain(tensor: Tensor) -> bool:

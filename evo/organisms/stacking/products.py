@@ -10,7 +10,14 @@ from torch import Tensor
 
 from evo.organisms.stacking import native
 from evo.organisms.stacking.native import LEAST_ROWS, MOST_TERMS, is_plain
-from evo.organisms.stacking.trials import Layout, Verdicts, drawn, has_same_bits, in_its_line, scales_for
+from evo.organisms.stacking.trials import (
+    Layout,
+    Verdicts,
+    drawn,
+    has_same_bits,
+    layout_to_try,
+    scales_of_rounds,
+)
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -25,9 +32,11 @@ class _Form(ctypes.Structure):
 def bmm_into(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
     """A call that does `torch.bmm` on what these tensors then hold."""
     in_torch = partial(torch.bmm, left, right, out=out)
-    if not ((mode := native.mode()) and all(map(is_plain, (left, right, out))) and out.is_contiguous()):
+    if not (
+        (conditions := native.conditions()) and all(map(is_plain, (left, right, out))) and out.is_contiguous()
+    ):
         return in_torch
-    if not (form := _proven_bmm(in_its_line(left), in_its_line(right), mode)):
+    if not (form := _proven_bmm(layout_to_try(left), layout_to_try(right), conditions)):
         return in_torch
 
     def looks() -> list[object]:
@@ -41,26 +50,29 @@ def bmm_into(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
 def linear(usual: Linear, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """What `usual` gives. The shapes must fit, `bias` be contiguous, and no gradient be wanted."""
     if (
-        (mode := native.mode())
+        (conditions := native.conditions())
         and is_plain(input)
-        and input.is_contiguous()
         and is_plain(weight)
         and (bias is None or is_plain(bias))
-        and (form := _proven_linear(usual, in_its_line(input), in_its_line(weight), bias is not None, mode))
+        and (
+            form := _proven_linear(
+                usual, layout_to_try(input), layout_to_try(weight), bias is not None, conditions
+            )
+        )
     ):
         return _multiply(form, input, weight, bias, input.new_empty(*input.shape[:-1], weight.shape[0]))
     return usual(input, weight, bias)
 
 
 @Verdicts
-def _proven_bmm(left: Layout, right: Layout, mode: str) -> _Form | None:
+def _proven_bmm(left: Layout, right: Layout, conditions: native.Conditions) -> _Form | None:
     (count, rows, terms), columns = left[0], right[0][2]
     if not (count and right[0][:2] == (count, terms) and 1 in right[1][1:]):
         return None
 
     def agrees(form: _Form) -> bool:
         generator = torch.Generator().manual_seed(0)
-        for first, second in scales_for(count):
+        for first, second in scales_of_rounds(count):
             a, b = (
                 drawn(left, torch.float32, generator, first),
                 drawn(right, torch.float32, generator, second),
@@ -76,15 +88,18 @@ def _proven_bmm(left: Layout, right: Layout, mode: str) -> _Form | None:
 
 
 @Verdicts
-def _proven_linear(usual: Linear, input: Layout, weight: Layout, has_bias: bool, mode: str) -> _Form | None:
+def _proven_linear(
+    usual: Linear, input: Layout, weight: Layout, has_bias: bool, conditions: native.Conditions
+) -> _Form | None:
     (columns, terms), (across, down) = weight[:2]
-    if 1 not in (across, down):
+    # With other strides, even of an axis of size 1, torch's way depends on the weight's requires_grad.
+    if 1 not in (across, down) or input[1] != torch.empty(input[0], device="meta").stride():
         return None
 
     def agrees(form: _Form) -> bool:
         generator = torch.Generator().manual_seed(0)
         given = cache(lambda scale: drawn(input, torch.float32, generator, scale))  # New weights are enough.
-        for first, second in scales_for(1):
+        for first, second in scales_of_rounds(1):
             x, w = given(first), drawn(weight, torch.float32, generator, second)
             bias = (
                 drawn((weight[0][:1], (1,), 0), torch.float32, generator, first * second)

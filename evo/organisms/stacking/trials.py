@@ -34,12 +34,12 @@ def layout_of(tensor: Tensor) -> Layout:
     return tensor.shape, tensor.stride(), int(tensor.storage_offset())
 
 
-def in_its_line(tensor: Tensor) -> Layout:
+def layout_to_try(tensor: Tensor) -> Layout:
     """With its offset in a cache line, so that the slices of one table are few cases."""
     return tensor.shape, tensor.stride(), tensor.data_ptr() % _LINE_BYTES // tensor.itemsize
 
 
-def scales_for(matrices: int) -> list[tuple[float, float]]:
+def scales_of_rounds(matrices: int) -> list[tuple[float, float]]:
     """Of both factors, in each round of so many. The last two show the signs of sums that come to zero."""
     return [(1.0, 1.0)] * math.ceil(_TRIED_MATRICES / matrices) + [(2.0**-90, 2.0**-90), (0.0, -0.0)]
 
@@ -51,7 +51,7 @@ def has_same_bits(ours: Tensor, theirs: Tensor) -> bool:
 def drawn(layout: Layout, dtype: torch.dtype, generator: torch.Generator, scale: float = 1) -> Tensor:
     """The memory between its elements, which may be a stack's other weights, stays untouched."""
     shape, strides, offset = layout
-    count = offset + sum(size * stride for size, stride in zip(shape, strides, strict=True)) + 1
+    count = offset + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True)) + 1
     # torch.empty would fill it if deterministic algorithms are on.
     storage = torch.UntypedStorage(count * dtype.itemsize, device="cpu")
     memory = torch.empty(0, dtype=dtype, device="cpu").set_(storage)

@@ -123,6 +123,29 @@ def test_any_linear_layer_has_torchs_bits(usual, flushing):
         assert same(products.linear(usual, x, weight, bias), usual(x, weight, bias))
 
 
+@pytest.mark.parametrize("strides", [(16, 16, 1), (16, 32768, 1), (16, 2**40, 1)])
+@pytest.mark.parametrize("requires_grad", [False, True])
+@torch.no_grad()
+def test_the_stride_of_an_axis_of_size_one_changes_no_bit(strides, requires_grad):
+    x, weight = torch.randn(2048, 16).as_strided((2048, 1, 16), strides), torch.randn(16, 16)
+    weight.requires_grad_(requires_grad)
+    assert same(products.linear(functional.linear, x, weight, None), functional.linear(x, weight))
+    left, right = x[:256].transpose(0, 1), weight.detach()[None]
+    products.bmm_into(left, right, out := torch.empty(1, 256, 16))()
+    assert same(out, torch.bmm(left, right))
+
+
+def test_a_trial_holds_only_for_the_settings_that_it_had(monkeypatch):
+    parts, matmul = torch.randn(3, 16, 4, 32, 16), torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        for is_enabled in (False, True):
+            monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_enabled)
+            assert same(heads.attention(*parts, True, None), heads._in_torch(*parts, True, None))
+    finally:
+        matmul.fp32_precision = before
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_attention_has_the_bits_of_the_turned_one(seed, flushing):
     rng = np.random.default_rng(seed)
@@ -254,11 +277,11 @@ def test_other_tensors_are_left_to_torch(monkeypatch, in_c, odd):
 
 
 def test_it_is_for_one_thread_of_an_amd_processor():
-    assert native.mode()
+    assert native.conditions()
     is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     assert IS_QUICKER() == (is_amd and torch.backends.mkl.is_available())
     with on_threads(2):
-        assert not native.mode()
+        assert not native.conditions()
 
 
 def test_a_stacked_run_is_the_same_without_it(tmp_path, monkeypatch, in_c):

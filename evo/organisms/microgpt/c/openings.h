@@ -25,7 +25,7 @@ INLINE void exchange(bool into_rows, const Pass *pass, float *const *rows, int f
 #define IN_COLUMNS(k) (*(Side *)(columns + (i + k) * CONTEXT + t))
             Side square[SIDE], dealt[SIDE];
             for (int k = 0; k < SIDE; k++) square[k] = into_rows ? IN_COLUMNS(k) : IN_ROWS(k);
-            /* To deal the numbers of a square's two halves in turn, so often, transposes it. */
+            /* Each round interleaves the square's upper and lower half. Together they transpose it. */
             for (int round = 1; round < SIDE; round *= 2) {
                 for (int k = 0; k < SIDE / 2; k++) {
                     dealt[2 * k] = DEAL(square[k], square[k + SIDE / 2], 0);

@@ -2,7 +2,7 @@
  *
  * What a sequence has in common with the start of the one before is not computed again. The rest of each
  * follows the last with no gap, so a pass holds pieces of several. Every sum runs as in `forward`, so a
- * sequence's losses have the same bits among any others.
+ * sequence's losses have the same bits among any others, as long as the model's values are finite.
  */
 
 enum { KEPT = CONTEXT + 16 }; /* A row of keys, with room for a vector that starts at the last. */
@@ -64,7 +64,8 @@ INLINE void attend_at(const Pass *pass, const Layer *layer, const float *kept, P
         const float *key = kept + head * size * KEPT, *query = layer->mixed + head * size * CONTEXT + t;
         Vector top = all(-INFINITY);
         int j = 0;
-        for (; j + 4 < keys; j += 8) top = larger(compare(8, size, key + j, query, places - (float)j, SCORES(j)), top);
+        for (; j + 4 < keys; j += 8)
+            top = larger(compare(8, size, key + j, query, places - (float)j, SCORES(j)), top);
         if (j < keys) top = larger(compare(4, size, key + j, query, places - (float)j, SCORES(j)), top);
         CELL(by_head, head, 0) = top;
     }
@@ -78,8 +79,10 @@ INLINE void attend_at(const Pass *pass, const Layer *layer, const float *kept, P
     for (int head = 0, i = 0; head < heads; head++) {
         Vector share = CELL(by_head, head, 0);
         int last = i + size;
-        for (; i + 8 <= last; i += 8) mix(8, keys, values + i * KEPT, SCORES(0), share, is_earlier, out + i * CONTEXT);
-        for (; i + 4 <= last; i += 4) mix(4, keys, values + i * KEPT, SCORES(0), share, is_earlier, out + i * CONTEXT);
+        for (; i + 8 <= last; i += 8)
+            mix(8, keys, values + i * KEPT, SCORES(0), share, is_earlier, out + i * CONTEXT);
+        for (; i + 4 <= last; i += 4)
+            mix(4, keys, values + i * KEPT, SCORES(0), share, is_earlier, out + i * CONTEXT);
         for (; i < last; i++) mix(1, keys, values + i * KEPT, SCORES(0), share, is_earlier, out + i * CONTEXT);
     }
 #undef SCORES
