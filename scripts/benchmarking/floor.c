@@ -9,9 +9,9 @@ static void linear_products(const Pass *pass, const Gradient *d, int index, int 
     const float *matrix = pass->model.weights[index];
     float *x = pass->layers->hidden, *y = d->wide;
     int whole = (outputs + LANES - 1) / LANES * LANES, columns = whole > outputs ? outputs / LANES * LANES : whole;
-    linear(pass, matrix, inputs, outputs, x, y, false);
+    linear(pass, matrix, inputs, outputs, x, y, PLAIN);
     for (int first = 0; first < whole; first += columns) /* A ragged end takes a vector more. */
-        product(inputs, first ? LANES : columns, pass->places, by_feature(x), d->turned, whole, d->weights[index], outputs, false);
+        product(inputs, first ? LANES : columns, pass->places, by_feature(x), d->turned, whole, d->weights[index], outputs, PLAIN);
     at_each_place(pass, inputs, outputs, (Strided){matrix, outputs, 1}, y, x);
 }
 

@@ -63,7 +63,7 @@ class Plain(nn.Module):
 
     @torch.inference_mode()
     def losses(self, sequences: Sequences) -> NDArray[np.float64]:
-        rows = torch.from_numpy(sequences).long().flatten(0, -2)
+        rows = torch.tensor(sequences, dtype=torch.long).flatten(0, -2)
         batches = rows.split(50)  # Larger ones outgrow the cache.
         return torch.cat([self(batch) for batch in batches]).view(*sequences.shape[:-1], -1).double().numpy()
 

@@ -14,10 +14,10 @@ static void linear_back(const Pass *pass, const Gradient *d, const float *matrix
                         int outputs, const float *x, float *d_x, const float *d_y) {
     int places = pass->places, whole = outputs / LANES * LANES, row = (outputs + 3) / 4 * 4;
     transpose(outputs, places, d_y, CONTEXT, d->turned, row);
-    product(inputs, whole, places, by_feature(x), d->turned, row, d_matrix, outputs, false);
+    product(inputs, whole, places, by_feature(x), d->turned, row, d_matrix, outputs, PLAIN);
     if (whole < outputs) { /* The vocabulary's ragged end: a last vector that overlaps the one before. */
         int last = outputs - LANES;
-        product(inputs, LANES, places, by_feature(x), d->turned + last, row, d_matrix + last, outputs, false);
+        product(inputs, LANES, places, by_feature(x), d->turned + last, row, d_matrix + last, outputs, PLAIN);
     }
     at_each_place(pass, inputs, outputs, (Strided){matrix, outputs, 1}, d_y, d_x);
 }

@@ -51,12 +51,12 @@ INLINE Strided by_place(const float *array) { return (Strided){array, 1, CONTEXT
 
 /* out [rows, CONTEXT] = a [rows, terms] b [terms, CONTEXT] */
 INLINE void at_each_place(const Pass *pass, int rows, int terms, Strided a, const float *b, float *out) {
-    product(rows, pass->span, terms, a, b, CONTEXT, out, CONTEXT, false);
+    product(rows, pass->span, terms, a, b, CONTEXT, out, CONTEXT, PLAIN);
 }
 
 INLINE void linear(const Pass *pass, const float *matrix, int inputs, int outputs, const float *x, float *y,
-                   bool add) {
-    product(outputs, pass->span, inputs, (Strided){matrix, 1, outputs}, x, CONTEXT, y, CONTEXT, add);
+                   Result result) {
+    product(outputs, pass->span, inputs, (Strided){matrix, 1, outputs}, x, CONTEXT, y, CONTEXT, result);
 }
 
 static void normalise(const Pass *pass, const float *x, Norm norm) {
@@ -70,12 +70,12 @@ static void normalise(const Pass *pass, const float *x, Norm norm) {
     }
 }
 
-/* The numerators of `count` rows of a softmax, which it adds to `total`. */
-INLINE void weigh(int count, const float *scores, Vector top, float scale, float *out, Vector *total) {
+/* The numerators of `count` rows of a softmax, `step` floats apart, which it adds to `total`. */
+INLINE void weigh(int count, int step, const float *scores, Vector top, float scale, float *out, Vector *total) {
     Vector x[4];
-    for (int i = 0; i < count; i++) x[i] = (CELL(scores, i, 0) - top) * scale;
+    for (int i = 0; i < count; i++) x[i] = (AT(scores + i * step) - top) * scale;
     exponentiate(count, x);
-    for (int i = 0; i < count; i++) *total += CELL(out, i, 0) = x[i];
+    for (int i = 0; i < count; i++) *total += AT(out + i * step) = x[i];
 }
 
 /* Over the first `rows` of `scores` times `scale`, for the vector of places at t. Returns the denominator. */
@@ -83,8 +83,8 @@ INLINE Vector softmax(const float *scores, int rows, int t, float scale, float *
     Vector top = CELL(scores, 0, t), total = all(0);
     for (int i = 1; i < rows; i++) top = larger(CELL(scores, i, t), top);
     int at = t, end = t + rows * CONTEXT;
-    for (; at + 4 * CONTEXT <= end; at += 4 * CONTEXT) weigh(4, scores + at, top, scale, out + at, &total);
-    for (; at < end; at += CONTEXT) weigh(1, scores + at, top, scale, out + at, &total);
+    for (; at + 4 * CONTEXT <= end; at += 4 * CONTEXT) weigh(4, CONTEXT, scores + at, top, scale, out + at, &total);
+    for (; at < end; at += CONTEXT) weigh(1, CONTEXT, scores + at, top, scale, out + at, &total);
     Vector share = 1 / total;
     for (int i = 0; i < rows; i++) CELL(out, i, t) *= share;
     *largest = top;
@@ -142,7 +142,7 @@ INLINE void mix_for_attention(const Pass *pass, int index) {
     const float *matrix = pass->model.weights[FIRST_LAYER + index * PER_LAYER + ATTENTION_IN];
     int width = pass->model.width;
     normalise(pass, pass->residual, layer->before_attention);
-    linear(pass, matrix, width, 3 * width, layer->before_attention.output, layer->mixed, false);
+    linear(pass, matrix, width, 3 * width, layer->before_attention.output, layer->mixed, PLAIN);
 }
 
 /* After `embed`: all up to the first attention, for which a column needs no other. */
@@ -161,15 +161,13 @@ INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *)) {
         float *hidden = layer->hidden;
         if (index) mix_for_attention(pass, index);
         attend(pass, layer);
-        linear(pass, weights[ATTENTION_OUT], width, width, layer->attended, x, true);
+        linear(pass, weights[ATTENTION_OUT], width, width, layer->attended, x, ADDED);
         normalise(pass, x, layer->before_mlp);
-        linear(pass, weights[MLP_IN], width, 4 * width, layer->before_mlp.output, hidden, false);
-        EACH_VECTOR(t, pass)
-            for (int i = 0; i < 4 * width; i++) CELL(hidden, i, t) = larger(all(0), CELL(hidden, i, t));
-        linear(pass, weights[MLP_OUT], 4 * width, width, hidden, x, true);
+        linear(pass, weights[MLP_IN], width, 4 * width, layer->before_mlp.output, hidden, RECTIFIED);
+        linear(pass, weights[MLP_OUT], 4 * width, width, hidden, x, ADDED);
     }
 
-    linear(pass, *weights, width, vocabulary, x, pass->logits, false);
+    linear(pass, *weights, width, vocabulary, x, pass->logits, PLAIN);
     EACH_VECTOR(t, pass) {
         Vector largest;
         AT(pass->total + t) = softmax(pass->logits, vocabulary, t, 1, pass->probabilities, &largest);

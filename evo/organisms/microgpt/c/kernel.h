@@ -10,6 +10,7 @@
 
 #include "adam.h"
 #include "backward.h"
+#include "bundles.h"
 #include "openings.h"
 #include "scoring.h"
 
@@ -19,7 +20,7 @@ typedef struct {
     size_t used;
     unsigned float_mode;
     Pass pass;
-    float *kept;
+    float *woven;
     Gradient gradient;
     size_t parameters;
 } Workspace;
@@ -68,7 +69,7 @@ static void lay_out(Workspace *space, const Model *model, bool training) {
         if (space->start) pass->layers[index] = layer;
     }
     if (!training) {
-        space->kept = take(space, sizeof(float) * model->layers * 2 * width * KEPT);
+        space->woven = take(space, sizeof(float) * woven_size(model));
         return;
     }
     gradient->residual = take_rows(space, width);
@@ -131,7 +132,7 @@ bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int l
     if (!begin(&space, model, false)) return false;
     int8_t *shared = calloc(count + 1, 1);
     Scoring scoring = {
-        .pass = space.pass, .kept = space.kept, .length = length, .tokens = tokens, .shared = shared,
+        .pass = space.pass, .woven = space.woven, .length = length, .tokens = tokens, .shared = shared,
         .losses = out,
     };
     begin_openings(&scoring.openings, model, count);

@@ -1,15 +1,5 @@
 /* What `open_columns` gives depends on a token and its place alone, so scoring computes each such pair once. */
 
-#if LANES == 16
-typedef Vector Side;
-#define DEAL(a, b, k) SHUFFLE(a, b, FOUR(k), FOUR(k + 2), FOUR(k + 4), FOUR(k + 6))
-#else /* AVX2 is slow at dealing whole vectors. */
-typedef Quad Side;
-#define DEAL(a, b, k) SHUFFLE(a, b, FOUR(k))
-#endif
-enum { SIDE = sizeof(Side) / sizeof(float) };
-#define FOUR(k) k, k + SIDE, k + 1, k + 1 + SIDE
-
 typedef struct {
     float *table; /* [row, 4 width]: the residual, the query, the key and the value. */
     int rows;     /* In use. The first is zeros, for spare lanes. */
@@ -23,16 +13,9 @@ INLINE void exchange(bool into_rows, const Pass *pass, float *const *rows, int f
         for (int i = 0; i < count; i += SIDE) {
 #define IN_ROWS(k) (*(Side *)(rows[t + k] + first + i))
 #define IN_COLUMNS(k) (*(Side *)(columns + (i + k) * CONTEXT + t))
-            Side square[SIDE], dealt[SIDE];
+            Side square[SIDE];
             for (int k = 0; k < SIDE; k++) square[k] = into_rows ? IN_COLUMNS(k) : IN_ROWS(k);
-            /* Each round interleaves the square's upper and lower half. Together they transpose it. */
-            for (int round = 1; round < SIDE; round *= 2) {
-                for (int k = 0; k < SIDE / 2; k++) {
-                    dealt[2 * k] = DEAL(square[k], square[k + SIDE / 2], 0);
-                    dealt[2 * k + 1] = DEAL(square[k], square[k + SIDE / 2], SIDE / 2);
-                }
-                for (int k = 0; k < SIDE; k++) square[k] = dealt[k];
-            }
+            turn(SIDE, SIDE, square);
             for (int k = 0; k < SIDE; k++) *(into_rows ? &IN_ROWS(k) : &IN_COLUMNS(k)) = square[k];
         }
 }

@@ -75,43 +75,47 @@ typedef struct {
     ptrdiff_t down, across;
 } Strided;
 
+/* A product replaces what is there, is added to it, or replaces it after a ReLU. */
+typedef enum { PLAIN, ADDED, RECTIFIED } Result;
+
 /* The sums of a tile stay in registers. `rows` and `vectors` are constants once this is inlined. */
 INLINE void tile(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
-                 ptrdiff_t c_row, bool add) {
+                 ptrdiff_t c_row, Result result) {
     Vector sums[8][3];
     for (int i = 0; i < rows; i++)
-        for (int j = 0; j < vectors; j++) sums[i][j] = add ? AT(c + i * c_row + j * LANES) : all(0);
+        for (int j = 0; j < vectors; j++) sums[i][j] = result == ADDED ? AT(c + i * c_row + j * LANES) : all(0);
     for (int k = 0; k < terms; k++, a.start += a.across, b += b_row)
         for (int i = 0; i < rows; i++)
             for (int j = 0; j < vectors; j++)
                 ADD_PRODUCT(sums[i][j], all(a.start[i * a.down]), AT(b + j * LANES));
     for (int i = 0; i < rows; i++)
-        for (int j = 0; j < vectors; j++) AT(c + i * c_row + j * LANES) = sums[i][j];
+        for (int j = 0; j < vectors; j++)
+            AT(c + i * c_row + j * LANES) = result == RECTIFIED ? larger(all(0), sums[i][j]) : sums[i][j];
 }
 
 INLINE void strip(int rows, int vectors, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
-                  ptrdiff_t c_row, bool add) {
+                  ptrdiff_t c_row, Result result) {
     bool has_room = LANES == 16 || vectors == 1; /* AVX-512 has 32 registers. */
     for (; has_room && rows >= 8; rows -= 8, a.start += 8 * a.down, c += 8 * c_row)
-        tile(8, vectors, terms, a, b, b_row, c, c_row, add);
+        tile(8, vectors, terms, a, b, b_row, c, c_row, result);
     /* Twelve sums, with the operands, fill AVX2's sixteen registers. Eight rows split better as 4 + 4. */
     for (; vectors == 2 && rows >= 6 && rows != 8; rows -= 6, a.start += 6 * a.down, c += 6 * c_row)
-        tile(6, vectors, terms, a, b, b_row, c, c_row, add);
+        tile(6, vectors, terms, a, b, b_row, c, c_row, result);
     for (; rows >= 4; rows -= 4, a.start += 4 * a.down, c += 4 * c_row)
-        tile(4, vectors, terms, a, b, b_row, c, c_row, add);
-    if (rows == 3) tile(3, vectors, terms, a, b, b_row, c, c_row, add);
-    if (rows == 2) tile(2, vectors, terms, a, b, b_row, c, c_row, add);
-    if (rows == 1) tile(1, vectors, terms, a, b, b_row, c, c_row, add);
+        tile(4, vectors, terms, a, b, b_row, c, c_row, result);
+    if (rows == 3) tile(3, vectors, terms, a, b, b_row, c, c_row, result);
+    if (rows == 2) tile(2, vectors, terms, a, b, b_row, c, c_row, result);
+    if (rows == 1) tile(1, vectors, terms, a, b, b_row, c, c_row, result);
 }
 
-/* c [rows, columns] = a [rows, terms] b [terms, columns], or += with `add`. LANES divides `columns`. */
+/* c [rows, columns] = a [rows, terms] b [terms, columns]. LANES divides `columns`. */
 static void product(int rows, int columns, int terms, Strided a, const float *b, ptrdiff_t b_row, float *c,
-                    ptrdiff_t c_row, bool add) {
+                    ptrdiff_t c_row, Result result) {
     for (int left = columns / LANES, vectors; left; left -= vectors) {
         vectors = left == 4 ? 2 : left < 3 ? left : 3; /* A strip of one vector cannot keep the core busy. */
-        if (vectors == 3) strip(rows, 3, terms, a, b, b_row, c, c_row, add);
-        if (vectors == 2) strip(rows, 2, terms, a, b, b_row, c, c_row, add);
-        if (vectors == 1) strip(rows, 1, terms, a, b, b_row, c, c_row, add);
+        if (vectors == 3) strip(rows, 3, terms, a, b, b_row, c, c_row, result);
+        if (vectors == 2) strip(rows, 2, terms, a, b, b_row, c, c_row, result);
+        if (vectors == 1) strip(rows, 1, terms, a, b, b_row, c, c_row, result);
         b += vectors * LANES, c += vectors * LANES;
     }
 }
@@ -135,4 +139,28 @@ static void transpose(int rows, int columns, const float *from, ptrdiff_t from_r
                            SHUFFLE(right_01, right_23, 0, 1, 4, 5), SHUFFLE(right_01, right_23, 2, 3, 6, 7)};
             for (int k = 0; k < 4; k++) *(Quad *)(to + (j + k) * to_row + i) = out[k];
         }
+}
+
+#if LANES == 16
+typedef Vector Side;
+#define DEAL(a, b, k) SHUFFLE(a, b, FOUR(k), FOUR(k + 2), FOUR(k + 4), FOUR(k + 6))
+#else /* AVX2 is slow at dealing whole vectors. */
+typedef Quad Side;
+#define DEAL(a, b, k) SHUFFLE(a, b, FOUR(k))
+#endif
+enum { SIDE = sizeof(Side) / sizeof(float) };
+#define FOUR(k) k, k + SIDE, k + 1, k + 1 + SIDE
+
+/* Transpose a matrix of so many `rows`, whose floats lie one after another in `count` sides.
+ * Each round interleaves its first and its second half.
+ */
+INLINE void turn(int count, int rows, Side *sides) {
+    for (int round = 1; round < rows; round *= 2) {
+        Side dealt[SIDE];
+        for (int k = 0; k < count / 2; k++) {
+            dealt[2 * k] = DEAL(sides[k], sides[k + count / 2], 0);
+            dealt[2 * k + 1] = DEAL(sides[k], sides[k + count / 2], SIDE / 2);
+        }
+        for (int k = 0; k < count; k++) sides[k] = dealt[k];
+    }
 }

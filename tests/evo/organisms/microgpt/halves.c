@@ -9,6 +9,7 @@
 
 #define _mm512_sqrt_ps(x) JOINED(_mm256_sqrt_ps(HALF(x, 0)), _mm256_sqrt_ps(HALF(x, 1)))
 #define _mm512_max_ps(a, b) JOINED(_mm256_max_ps(HALF(a, 0), HALF(b, 0)), _mm256_max_ps(HALF(a, 1), HALF(b, 1)))
+#define _mm512_broadcast_f32x4(x) JOINED(_mm256_set_m128(x, x), _mm256_set_m128(x, x))
 #define FUSED(a, b, c, index) _mm256_fmadd_ps(HALF(a, index), HALF(b, index), HALF(c, index))
 #define _mm512_fmadd_ps(a, b, c) JOINED(FUSED(a, b, c, 0), FUSED(a, b, c, 1))
 

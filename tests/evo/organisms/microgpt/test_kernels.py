@@ -19,9 +19,9 @@ from evo.rules import LATEST, RULES
 from tests import support
 from tests.evo.organisms.microgpt import emulated, plain
 
-# Vocabulary, width, layers, heads: the paper's, then heads of 3, 1 and 80 features.
+# Vocabulary, width, layers, heads: the paper's, then heads of 3, 1 and 80 features, and three pairs.
 PAPER = (27, 32, 2, 4)
-SHAPES = [PAPER, (30, 48, 3, 16), (32, 16, 1, 16), (29, 80, 1, 1)]
+SHAPES = [PAPER, (30, 48, 3, 16), (32, 16, 1, 16), (29, 80, 1, 1), (31, 48, 2, 6)]
 
 
 @pytest.fixture(scope="module")
