@@ -5,9 +5,9 @@
 #ifdef __x86_64__
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,fma,bmi"))), apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512dq,avx512vl,fma")
+#pragma GCC target("avx512f,avx512dq,avx512vl,fma,bmi")
 #endif
 
 #define LANES 16

@@ -152,19 +152,26 @@ INLINE void open_columns(const Pass *pass) {
     mix_for_attention(pass, 0);
 }
 
+/* To the residual, from its norm. `weights` are the layer's. */
+static void add_mlp(const Pass *pass, const Layer *layer, float *const *weights) {
+    int width = pass->model.width;
+    linear(pass, weights[MLP_IN], width, 4 * width, layer->before_mlp.output, layer->hidden, RECTIFIED);
+    linear(pass, weights[MLP_OUT], 4 * width, width, layer->hidden, pass->residual, ADDED);
+}
+
+typedef void AddMlp(const Pass *, const Layer *, float *const *);
+
 /* Leave the prediction after each opened column in `pass`. Only `attend` must know their sequences. */
-INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *)) {
+INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *), AddMlp add_mlp) {
     float *const *weights = pass->model.weights + FIRST_LAYER, *x = pass->residual;
     int width = pass->model.width, vocabulary = pass->model.vocabulary;
     for (int index = 0; index < pass->model.layers; index++, weights += PER_LAYER) {
         const Layer *layer = pass->layers + index;
-        float *hidden = layer->hidden;
         if (index) mix_for_attention(pass, index);
         attend(pass, layer);
         linear(pass, weights[ATTENTION_OUT], width, width, layer->attended, x, ADDED);
         normalise(pass, x, layer->before_mlp);
-        linear(pass, weights[MLP_IN], width, 4 * width, layer->before_mlp.output, hidden, RECTIFIED);
-        linear(pass, weights[MLP_OUT], 4 * width, width, hidden, x, ADDED);
+        add_mlp(pass, layer, weights);
     }
 
     linear(pass, *weights, width, vocabulary, x, pass->logits, PLAIN);
@@ -180,7 +187,7 @@ static void forward(Pass *pass, const int8_t *tokens, int places) {
     clear(pass);
     embed(pass, tokens, 0, places);
     open_columns(pass);
-    predict(pass, attend);
+    predict(pass, attend, add_mlp);
 }
 
 /* From the logits, as an unlikely token's probability underflows. */

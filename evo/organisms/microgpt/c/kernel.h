@@ -7,11 +7,14 @@
 #include "vectors.h"
 
 #include "forward.h"
+#include "rows.h"
 
 #include "adam.h"
 #include "backward.h"
 #include "bundles.h"
 #include "openings.h"
+#include "sparse.h"
+
 #include "scoring.h"
 
 /* All the memory of one call. Nothing outlives it, so no result can depend on an earlier individual. */
@@ -133,7 +136,7 @@ bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int l
     int8_t *shared = calloc(count + 1, 1);
     Scoring scoring = {
         .pass = space.pass, .woven = space.woven, .length = length, .tokens = tokens, .shared = shared,
-        .losses = out,
+        .losses = out, .add_mlp = has_finite_mlps(model) ? add_sparse_mlp : add_mlp,
     };
     begin_openings(&scoring.openings, model, count);
     bool has_memory = shared && scoring.openings.table;

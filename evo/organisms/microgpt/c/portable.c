@@ -11,7 +11,7 @@ int most_lanes(void) {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return LANES;
     bool has_all = __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return __builtin_cpu_supports("avx512f") && has_all ? 16 : 8;
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("bmi") && has_all ? 16 : 8;
 #else
     return LANES;
 #endif

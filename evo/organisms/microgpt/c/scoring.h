@@ -11,6 +11,7 @@ typedef struct {
     int count;
     float *woven; /* The queries and the attended of a bundle, then the keys and values of each in each layer. */
     Openings openings;
+    AddMlp *add_mlp;
     int length;
     const int8_t *tokens; /* [row, length] */
     const int8_t *shared; /* [row + 1]: how many first places the row before has too. The last is 0. */
@@ -54,7 +55,7 @@ static void attend_in_pieces(const Pass *pass, const Layer *layer) {
 static void score_pieces(Scoring *scoring) {
     int length = scoring->length;
     exchange_all(false, &scoring->openings, &scoring->pass);
-    predict(&scoring->pass, attend_in_pieces);
+    predict(&scoring->pass, attend_in_pieces, scoring->add_mlp);
     for (Piece *piece = scoring->pieces; piece < scoring->pieces + scoring->count; piece++)
         for (int t = piece->place, column = piece->column; t < piece->place + piece->count; t++, column++)
             for (int row = piece->row; row == piece->row || scoring->shared[row] > t; row++) {

@@ -115,6 +115,44 @@ def test_a_sequences_native_losses_have_the_same_bits_among_any_others(kernel, s
     assert kernel.losses(model, sequences).tobytes() == alone.tobytes()
 
 
+def idling_model(shape, shift):
+    """All places share a large feature, which `shift` turns against the MLPs' units.
+
+    About a third are active at 0.12, a sixth at 0.3 and none at 100. In a wide model, the second layer's first
+    64 are all active at some places and all idle at others.
+    """
+    model = new_model(shape).requires_grad_(False)
+    model.positions[:, 0] += 0.15 * shape[1] ** 0.5
+    for layer in range(model.layers):
+        getattr(model, f"mlp_in_{layer}")[0] -= shift
+        getattr(model, f"mlp_out_{layer}")[:, 0] = getattr(model, f"attention_out_{layer}")[:, 0] = 0
+    if shape[1] > 32 and model.layers > 1:
+        model.mlp_in_1[:, :64] = model.mlp_in_1[:, :1] * (torch.arange(shape[1]) > 0)[:, None]
+    return model
+
+
+@pytest.mark.parametrize(
+    "make_kernel", ["native", "avx2", "portable", pytest.param("arm", marks=pytest.mark.slow)], indirect=True
+)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shift", [0.12, 0.3, 100])
+def test_leaving_out_idle_units_changes_no_bit(kernel, shape, shift):
+    model, sequences = idling_model(shape, shift), sequences_of(range(1, CONTEXT + 1, 3))
+    found = kernel.losses(model, sequences)
+    for sequence, losses in zip(sequences, found, strict=True):
+        expected = plain.losses(plain.exact(model), sequence)
+        np.testing.assert_allclose(losses[: len(expected)], expected, rtol=1e-5, atol=2e-5)
+    kernel._losses = "lone_losses"
+    assert found.tobytes() == kernel.losses(model, sequences).tobytes()
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_diverged_weight_of_an_idle_unit_counts(kernel, poison):
+    model = idling_model(PAPER, 100)
+    model.mlp_out_1[-1, -1] = poison
+    assert np.isnan(kernel.losses(model, sequences_of([CONTEXT]))).all()
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_attention_whose_odds_overflow_or_underflow(kernel, sign):
     """Keys are their queries or the opposite, so that the first place's only score is huge."""
