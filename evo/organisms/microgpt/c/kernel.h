@@ -66,7 +66,8 @@ static void lay_out(Workspace *space, const Model *model, bool training) {
         if (training || index == 0) /* Without a backward pass the layers can share, and stay in the cache. */
             layer = (Layer){
                 .before_attention = take_norm(space, width), .before_mlp = take_norm(space, width),
-                .mixed = take_rows(space, 3 * width), .attention = take_rows(space, model->heads * CONTEXT),
+                .mixed = take_rows(space, 3 * width + 1), /* `weave` may read past the last row's end. */
+                .attention = take_rows(space, model->heads * CONTEXT),
                 .attended = take_rows(space, width), .hidden = take_rows(space, 4 * width),
             };
         if (space->start) pass->layers[index] = layer;
@@ -136,7 +137,7 @@ bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int l
     int8_t *shared = calloc(count + 1, 1);
     Scoring scoring = {
         .pass = space.pass, .woven = space.woven, .length = length, .tokens = tokens, .shared = shared,
-        .losses = out, .add_mlp = has_finite_mlps(model) ? add_sparse_mlp : add_mlp,
+        .losses = out, .add_mlp = may_leave_out_units(model) ? add_sparse_mlp : add_mlp,
     };
     begin_openings(&scoring.openings, model, count);
     bool has_memory = shared && scoring.openings.table;

@@ -9,7 +9,7 @@ typedef struct {
     Pass pass; /* First, so that `attend_in_pieces` finds the rest. */
     Piece pieces[CONTEXT];
     int count;
-    float *woven; /* The queries and the attended of a bundle, then the keys and values of each in each layer. */
+    float *woven; /* A `Bundle`'s queries and results, then the keys and values of every bundle in every layer. */
     Openings openings;
     AddMlp *add_mlp;
     int length;

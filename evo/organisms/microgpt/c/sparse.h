@@ -6,7 +6,7 @@
 
 enum { WORD = 64, TOGETHER = 4 }; /* The units of a mask, and the places whose sums take turns. */
 
-/* A bit for each lane that is not 0. */
+/* A bit for each lane that is not 0, as NaN is not. */
 INLINE uint64_t nonzero(Vector x) {
 #if LANES == 16
     return _mm512_cmp_ps_mask(x, all(0), _CMP_NEQ_UQ);
@@ -18,16 +18,19 @@ INLINE uint64_t nonzero(Vector x) {
 #endif
 }
 
-static bool has_finite_mlps(const Model *model) {
-    Mask is_odd = {0};
+/* Only the second matrix matters: the first is always used whole. */
+static bool may_leave_out_units(const Model *model) {
+    Mask diverged = {0};
     for (int index = 0; index < model->layers; index++) {
         const float *matrix = model->weights[FIRST_LAYER + index * PER_LAYER + MLP_OUT];
-        for (int i = 0; i < 4 * model->width * model->width; i += LANES) is_odd |= AT(matrix + i) * 0.f != 0.f;
+        for (int i = 0; i < 4 * model->width * model->width; i += LANES) diverged |= AT(matrix + i) * 0.f != 0.f;
     }
-    return !nonzero((Vector)is_odd);
+    return !nonzero((Vector)diverged);
 }
 
-/* x [TOGETHER, width] += hidden [TOGETHER, 4 width] matrix, in its first `vectors`. `active` has hidden's bits. */
+/* x [TOGETHER, width] += hidden [TOGETHER, 4 width] matrix, for the first 1 or 2 `vectors` of each row of x.
+ * `active` has a bit for each of hidden's numbers that is not 0.
+ */
 INLINE void add_active(int vectors, int width, const uint64_t *active, const float *hidden, const float *matrix,
                        float *x) {
     Vector sums[TOGETHER][2];
@@ -53,7 +56,8 @@ INLINE void add_active(int vectors, int width, const uint64_t *active, const flo
 
 static void add_sparse_mlp(const Pass *pass, const Layer *layer, float *const *weights) {
     int width = pass->model.width, units = 4 * width, words = units / WORD, span = pass->span, count = 0;
-    float *hidden = layer->hidden, *x = layer->attended, *rows[CONTEXT]; /* Both by place. */
+    /* These two are [place, feature] here. What was attended is no longer needed, so its room takes the residual. */
+    float *hidden = layer->hidden, *x = layer->attended, *rows[CONTEXT];
     uint64_t active[span * words];
     product(span, units, width, by_place(layer->before_mlp.output), weights[MLP_IN], units, hidden, units, RECTIFIED);
     for (int word = 0; word < span * words; word++) {
@@ -63,7 +67,7 @@ static void add_sparse_mlp(const Pass *pass, const Layer *layer, float *const *w
     }
     for (int t = 0; t < span; t++) rows[t] = x + t * width;
     exchange(true, pass, rows, 0, width, pass->residual);
-    if (count > span * units / 4)
+    if (count > span * units / 4) /* With so many active, the whole product is as quick. */
         product(span, width, units, (Strided){hidden, units, 1}, weights[MLP_OUT], width, x, width, ADDED);
     else
         for (int t = 0; t < span; t += TOGETHER) {

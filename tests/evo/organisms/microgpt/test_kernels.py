@@ -118,8 +118,8 @@ def test_a_sequences_native_losses_have_the_same_bits_among_any_others(kernel, s
 def idling_model(shape, shift):
     """All places share a large feature, which `shift` turns against the MLPs' units.
 
-    About a third are active at 0.12, a sixth at 0.3 and none at 100. In a wide model, the second layer's first
-    64 are all active at some places and all idle at others.
+    About a third are active at 0.12, a sixth at 0.3 and none at 100. In a wide model, the second layer's
+    first 64 are all active at some places and all idle at others.
     """
     model = new_model(shape).requires_grad_(False)
     model.positions[:, 0] += 0.15 * shape[1] ** 0.5
@@ -148,9 +148,11 @@ def test_leaving_out_idle_units_changes_no_bit(kernel, shape, shift):
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_diverged_weight_of_an_idle_unit_counts(kernel, poison):
-    model = idling_model(PAPER, 100)
-    model.mlp_out_1[-1, -1] = poison
-    assert np.isnan(kernel.losses(model, sequences_of([CONTEXT]))).all()
+    names = ["mlp_out_0", "mlp_out_1", *(["mlp_in_0"] if np.isnan(poison) else [])]
+    for name, corner in itertools.product(names, (0, -1)):
+        model = idling_model(PAPER, 100)
+        getattr(model, name)[corner, corner] = poison
+        assert np.isnan(kernel.losses(model, sequences_of([CONTEXT]))).all(), (name, corner)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
