@@ -66,7 +66,7 @@ static void lay_out(Workspace *space, const Model *model, bool training) {
         if (training || index == 0) /* Without a backward pass the layers can share, and stay in the cache. */
             layer = (Layer){
                 .before_attention = take_norm(space, width), .before_mlp = take_norm(space, width),
-                .mixed = take_rows(space, 3 * width + 1), /* `weave` may read past the last row's end. */
+                .mixed = take_rows(space, 3 * width + !training), /* `weave` may read past the end. */
                 .attention = take_rows(space, model->heads * CONTEXT),
                 .attended = take_rows(space, width), .hidden = take_rows(space, 4 * width),
             };
