@@ -81,15 +81,22 @@ def strategy(bench: Bench) -> Iterator[str]:
         "selection": {"scheme": "tournament", "tournament_size": 4},
         "resources.device": "cpu",
     }
-    evo.evolve(run := evo.create({}, bench.folder / "strategy", organism=Perceptron, overrides=settings))
-    ours, genealogy = per_generation(commit_times(run)) / _STRATEGY_SIZE, evo.open_genealogy(run)
-    theirs, their_loss = _evotorch(run, generations)
-    size = next((run / "weights").glob("*/*.safetensors")).stat().st_size
+
+    def new_run() -> Path:
+        return evo.create({}, bench.new_folder(), organism=Perceptron, overrides=settings)
+
+    def here() -> tuple[float, float, float, int]:
+        evo.evolve(run := new_run())
+        seconds, genealogy = per_generation(commit_times(run)) / _STRATEGY_SIZE, evo.open_genealogy(run)
+        size = next((run / "weights").glob("*/*.safetensors")).stat().st_size
+        return seconds, genealogy.best()["risk"], seconds * genealogy.status()["time_shares"]["storage"], size
+
+    found = medians({"here": here, "EvoTorch": lambda: _evotorch(new_run(), generations)}, bench.scaled(3))
+    (ours, our_loss, storing, size), (theirs, their_loss) = found.values()
     yield row("Evolution strategy, an individual: EvoTorch", duration(theirs))
     yield row("… here", duration(ours))
-    stored = duration(ours * genealogy.status()["time_shares"]["storage"])
-    yield row(f"… of which storing its {size / 1000:.0f} kB and loading its parent's", stored)
-    yield row("… the best loss: EvoTorch, here", f"{their_loss:.2f}, {genealogy.best()['risk']:.2f}")
+    yield row(f"… of which storing its {size / 1000:.0f} kB and loading its parent's", duration(storing))
+    yield row("… the best loss: EvoTorch, here", f"{their_loss:.2f}, {our_loss:.2f}")
     yield ratio("EvoTorch ÷ here", theirs / ours)
 
 
