@@ -12,7 +12,7 @@ typedef struct {
 /* Of y = x matrix: write d_matrix and d_x. */
 static void linear_back(const Pass *pass, const Gradient *d, const float *matrix, float *d_matrix, int inputs,
                         int outputs, const float *x, float *d_x, const float *d_y) {
-    int places = pass->places, whole = outputs / LANES * LANES, row = (outputs + 3) / 4 * 4;
+    int places = pass->places, whole = outputs / LANES * LANES, row = in_whole_sides(outputs);
     transpose(outputs, places, d_y, CONTEXT, d->turned, row);
     product(inputs, whole, places, by_feature(x), d->turned, row, d_matrix, outputs, PLAIN);
     if (whole < outputs) { /* The vocabulary's ragged end: a last vector that overlaps the one before. */

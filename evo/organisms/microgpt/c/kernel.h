@@ -53,7 +53,7 @@ static Norm take_norm(Workspace *space, int width) {
 static void lay_out(Workspace *space, const Model *model, bool training) {
     Pass *pass = &space->pass;
     Gradient *gradient = &space->gradient;
-    int width = model->width, vocabulary = (model->vocabulary + 3) / 4 * 4;
+    int width = model->width, vocabulary = in_whole_sides(model->vocabulary);
     space->used = space->parameters = 0;
     pass->model = *model;
     pass->embedded = take_norm(space, width);

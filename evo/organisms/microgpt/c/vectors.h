@@ -126,21 +126,6 @@ static void product(int rows, int columns, int terms, Strided a, const float *b,
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(sizeof(a))))){__VA_ARGS__})
 #endif
 
-/* to [columns, rows] from `from` [rows, columns]. Both need room for their sides rounded up to 4. */
-static void transpose(int rows, int columns, const float *from, ptrdiff_t from_row, float *to,
-                      ptrdiff_t to_row) {
-    for (int j = 0; j < columns; j += 4)
-        for (int i = 0; i < rows; i += 4) {
-            Quad in[4];
-            for (int k = 0; k < 4; k++) in[k] = *(const Quad *)(from + (i + k) * from_row + j);
-            Quad left_01 = SHUFFLE(in[0], in[1], 0, 4, 1, 5), right_01 = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
-            Quad left_23 = SHUFFLE(in[2], in[3], 0, 4, 1, 5), right_23 = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
-            Quad out[4] = {SHUFFLE(left_01, left_23, 0, 1, 4, 5), SHUFFLE(left_01, left_23, 2, 3, 6, 7),
-                           SHUFFLE(right_01, right_23, 0, 1, 4, 5), SHUFFLE(right_01, right_23, 2, 3, 6, 7)};
-            for (int k = 0; k < 4; k++) *(Quad *)(to + (j + k) * to_row + i) = out[k];
-        }
-}
-
 #if LANES == 16
 typedef Vector Side;
 #define DEAL(a, b, k) SHUFFLE(a, b, FOUR(k), FOUR(k + 2), FOUR(k + 4), FOUR(k + 6))
@@ -163,4 +148,18 @@ INLINE void turn(int count, int rows, Side *sides) {
         }
         for (int k = 0; k < count; k++) sides[k] = dealt[k];
     }
+}
+
+INLINE int in_whole_sides(int count) { return (count + SIDE - 1) / SIDE * SIDE; }
+
+/* to [columns, rows] from `from` [rows, columns]. Both need room for their lengths in whole sides. */
+static void transpose(int rows, int columns, const float *from, ptrdiff_t from_row, float *to,
+                      ptrdiff_t to_row) {
+    for (int j = 0; j < columns; j += SIDE)
+        for (int i = 0; i < rows; i += SIDE) {
+            Side square[SIDE];
+            for (int k = 0; k < SIDE; k++) square[k] = *(const Side *)(from + (i + k) * from_row + j);
+            turn(SIDE, SIDE, square);
+            for (int k = 0; k < SIDE; k++) *(Side *)(to + (j + k) * to_row + i) = square[k];
+        }
 }
