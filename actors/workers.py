@@ -1,9 +1,7 @@
 """The worker seam on Ray."""
 
 import time
-from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,9 @@ from actors.ecology_actor import EcologyActor
 from actors.placement import beside_caller
 from actors.pool import WorkerPool
 from actors.watch import PULSE_SECONDS, Lost, Monitor, Reference
+from actors.writes import Writes
 from ecology import InputError
-from evo.engine.births import Batch, Developed, Event, Failed, Gone, Stored
+from evo.engine.births import Batch, Birth, Developed, Event, Failed, Gone
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
@@ -26,10 +25,11 @@ class RayWorkers:
     def __init__(self, writer: Writer, pool: WorkerPool, heartbeat: Callable[[], None]) -> None:
         self._writer, self._pool, self._heartbeat = writer, pool, heartbeat
         self._resources = writer.run.config.resources
-        self._tickets: dict[Monitor, list[int]] = {}
-        """Of the births that each is doing."""
-        self._writes: dict[Monitor, deque[Future[list[Stored]]]] = defaultdict(deque)
-        """One for each of its calls `behind`."""
+        self._births: dict[Monitor, Sequence[Birth]] = {}
+        """Those that each is doing."""
+        self._writes = Writes()
+        self._folder = writer.run.path if isinstance(writer.run.path, Path) else None
+        self._node = ray.get_runtime_context().get_node_id()
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
         self._looked, self._awake = time.monotonic(), 0.0
         pool.poll()
@@ -48,25 +48,30 @@ class RayWorkers:
 
     def start(self, worker: Any, batch: Batch, lenders: Mapping[int, Any]) -> None:
         worker.ask("develop", batch, {ticket: lender.actor for ticket, lender in lenders.items()})
-        self._tickets[worker] = [birth.ticket for birth in batch.births]
+        self._births[worker] = batch.births
 
     def share_a_disk(self, worker: Any, other: Any) -> bool:
         ready = self._pool.ready
-        return isinstance(self._writer.run.path, Path) and ready[worker].node == ready[other].node
+        return self._folder is not None and ready[worker].node == ready[other].node
 
     def poll(self) -> Sequence[Event]:
         self._heartbeat()
         lost, events = self._pool.poll(), list[Event]()
-        for call, worker in self._answered(0 if lost else PULSE_SECONDS).items():
+        for call, worker in self._answered(0 if lost else self._writes.patience).items():
+            if worker in lost:
+                continue
             try:
-                if worker not in lost:
-                    events += self._developed(worker) if call is worker.call else self._stored(worker)
+                if call is worker.call:
+                    events.append(self._developed(worker))
+                else:
+                    self._writes.take_answer(worker)
             except Lost as reason:
                 lost[worker] = str(reason)
                 self._pool.kill(worker, str(reason))
         for worker, reason_text in lost.items():
             self._forget(worker)
             events.append(Gone(worker, reason_text))
+        self._writes.look()
         return events
 
     def replace(self, worker: Any, reason: str) -> None:
@@ -103,26 +108,16 @@ class RayWorkers:
         ended = set(done)
         return {call: worker for call, worker in calls.items() if call in ended}
 
-    def _developed(self, worker: Monitor) -> list[Event]:
+    def _developed(self, worker: Monitor) -> Event:
         try:
             outcomes = worker.answer()
         except (RunFailed, InputError) as error:
-            return [Failed(worker, error)]
-        worker.ask_behind("stored", self._tickets.pop(worker))
-        self._writes[worker].append(Future())
-        return [Developed(worker, outcomes, self._writes[worker][-1])]
-
-    def _stored(self, worker: Monitor) -> list[Event]:
-        """Whoever waits for these checkpoints learns of it through their future."""
-        writes = self._writes[worker].popleft()
-        try:
-            stored = worker.answer_behind()
-        except RunFailed as error:
-            writes.set_exception(error)
-        else:
-            writes.set_result(stored)
-        return []
+            return Failed(worker, error)
+        folder = self._folder if self._pool.ready[worker].node == self._node else None
+        return Developed(
+            worker, outcomes, self._writes.of(worker, self._births.pop(worker), outcomes, folder)
+        )
 
     def _forget(self, worker: Monitor) -> None:
-        self._tickets.pop(worker, None)
-        self._writes.pop(worker, None)
+        self._births.pop(worker, None)
+        self._writes.forget(worker)

@@ -107,6 +107,14 @@ class Description:
 
 
 @dataclass(frozen=True)
+class Stored:
+    """A checkpoint that is written. A birth that leaves none has no hash."""
+
+    sha256: str | None = None
+    nan_weights: bool = False
+
+
+@dataclass(frozen=True)
 class Outcome:
     """All that selection needs. It is known before the checkpoint is written."""
 
@@ -120,16 +128,8 @@ class Outcome:
     warnings: Sequence[str] = ()
     description: Description | None = None
     answers: Sequence[Mapping[str, str | None]] = ()
-    sha256: str | None = None
-    """Of a small checkpoint. A larger one is hashed as it is written."""
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A checkpoint that is written. A birth that leaves none has no hash."""
-
-    sha256: str | None = None
-    nan_weights: bool = False
+    stored: Stored | None = None
+    """What a small checkpoint will be stored as. A larger one is hashed as it is written."""
 
 
 @dataclass(frozen=True)

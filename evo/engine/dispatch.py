@@ -183,7 +183,8 @@ class Dispatcher:
             nearby = None
             if made.worker != worker and made.worker in ready:
                 lenders[made.ticket] = made.worker
-                nearby = made.outcome.sha256 if self._workers.share_a_disk(worker, made.worker) else None
+                if made.outcome.stored and self._workers.share_a_disk(worker, made.worker):
+                    nearby = made.outcome.stored.sha256
             sha256 = made.stored.sha256 if made.writes.done() else None
             return Parent(source.generation, source.slot, sha256, made.ticket, source.traits, nearby)
 

@@ -51,7 +51,7 @@ class Saver:
         """The write of a small checkpoint begins with the next `send`."""
         if is_small(checkpoint):
             self._group.files[self._name(birth, checkpoint)] = checkpoint.encoded()
-            self._group.stored[birth.ticket] = Stored(checkpoint.sha256, checkpoint.has_nan())
+            self._group.stored[birth.ticket] = as_stored(checkpoint)
             return self._group.write
         threads = self._threads if checkpoint.nbytes < LARGE_BYTES else self._large_threads
         return threads.submit(self._write, birth, checkpoint)
@@ -63,12 +63,16 @@ class Saver:
 
     def _write(self, birth: Birth, checkpoint: Checkpoint) -> dict[int, Stored]:
         self._writer.store.create(self._name(birth, checkpoint), checkpoint.write)
-        return {birth.ticket: Stored(checkpoint.sha256, checkpoint.has_nan())}
+        return {birth.ticket: as_stored(checkpoint)}
 
     def _name(self, birth: Birth, checkpoint: Checkpoint) -> str:
         if birth.role == "base":
             return self._writer.run.record.base
         return weights_name(birth.generation, birth.slot, checkpoint.sha256)
+
+
+def as_stored(checkpoint: Checkpoint) -> Stored:
+    return Stored(checkpoint.sha256, checkpoint.has_nan)
 
 
 def is_small(checkpoint: Checkpoint) -> bool:

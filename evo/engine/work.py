@@ -11,7 +11,7 @@ from evo.engine.births import Birth, Description, Measurement, Outcome, Parent
 from evo.engine.building import Builder, Model
 from evo.engine.checkpoints import Borrow, Checkpoints
 from evo.engine.merging import Method
-from evo.engine.saving import is_small
+from evo.engine.saving import as_stored, is_small
 from evo.organisms.interface import Life, Organism
 from evo.randomness import stream
 from evo.storage.record import GenerationSettings
@@ -79,5 +79,5 @@ class Work:
             warnings=self.warnings,
             description=self.description,
             answers=self.answers,
-            sha256=self.checkpoint.sha256 if self.checkpoint and is_small(self.checkpoint) else None,
+            stored=as_stored(self.checkpoint) if self.checkpoint and is_small(self.checkpoint) else None,
         )

@@ -166,6 +166,7 @@ class Checkpoint:
     def load_into(self, model: torch.nn.Module, rules: Rules = RULES[LATEST]) -> None:
         model_state.load(model, self.weights, extra_state=rules.inherits_extra_state)
 
+    @cached_property
     def has_nan(self) -> bool:
         # A sum is quicker than a test of each element, but infinities of both signs also make it NaN.
         floats = (tensor for tensor in self.weights.values() if tensor.dtype in _FLOATS)
