@@ -12,10 +12,24 @@ from evo import compiled
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], torch.Tensor]
 _TRIED = 20_000
+_AT_ONCE = 2**18
+"""For a model of fewer numbers, one draw for all its tensors saves more than it costs in memory."""
 
 
 class _Ziggurat(ctypes.Structure):
     _fields_ = (("normal", c_void_p), ("widths", c_float * 256), ("limits", c_uint32 * 256))
+
+
+@torch.no_grad()
+def add(tensors: list[torch.Tensor], sigma: float, rng: np.random.Generator) -> None:
+    """In place, with the stream's numbers in the tensors' order."""
+    sizes = [tensor.numel() for tensor in tensors]
+    if 0 < sum(sizes) < _AT_ONCE and all(sizes) and all(map(_is_usual, tensors)):
+        drawn = torch._utils._unflatten_dense_tensors(normal(rng, (sum(sizes),)), tensors)
+        torch._foreach_add_(tensors, drawn, alpha=sigma)
+        return
+    for tensor in tensors:
+        tensor.add_(normal(rng, tensor.shape).to(tensor), alpha=sigma)
 
 
 def normal(rng: np.random.Generator, shape: tuple[int, ...]) -> torch.Tensor:
@@ -45,3 +59,7 @@ def in_c() -> Draw | None:
 
 def _in_numpy(rng: np.random.Generator, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(rng.standard_normal(shape, np.float32))
+
+
+def _is_usual(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.nn.Parameter and tensor.is_cpu and tensor.dtype is torch.float32

@@ -193,12 +193,7 @@ def train(stack: Sequence[Work]) -> None:
 def add_noise(work: Work) -> None:
     """It is drawn on the CPU, so that it is the same on every device. Frozen parameters get none."""
     sigma, rng = work.organism.config.mutation.weight_sigma, work.stream("noise")
-    with torch.no_grad():
-        for parameter in work.life.model.parameters():
-            if parameter.requires_grad and not is_lazy(parameter):
-                drawn = noise.normal(rng, parameter.shape)
-                is_alike = parameter.is_cpu and parameter.dtype is torch.float32
-                parameter.add_(drawn if is_alike else drawn.to(parameter), alpha=sigma)
+    noise.add([p for p in work.life.model.parameters() if p.requires_grad and not is_lazy(p)], sigma, rng)
 
 
 def evaluate(work: Work) -> None:

@@ -76,3 +76,26 @@ def test_a_run_is_the_same_without_a_compiler(in_c, tmp_path, monkeypatch):
     monkeypatch.setattr(compiled, "library", lambda name: None)
     monkeypatch.setattr(noise, "in_c", noise.in_c.__wrapped__)
     assert support.genealogy(own.evolved(tmp_path / "without", **settings)) == expected
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [None, torch.zeros(0, 3), torch.ones(5).bfloat16(), torch.ones(5).double(), torch.ones(2**18)],
+    ids=["none", "empty", "bfloat16", "float64", "large"],
+)
+def test_a_model_gets_the_bits_of_one_draw_for_each_tensor(odd):
+    generator = torch.Generator().manual_seed(0)
+    values = [torch.randn(shape, generator=generator) for shape in [(), (7,), (33, 65), (1,), (2, 3, 5, 7)]]
+    values += [values[2].T, values[4].to(memory_format=torch.channels_last), *([] if odd is None else [odd])]
+    parameters = [torch.nn.Parameter(tensor.clone()) for tensor in values]
+    noise.add(parameters, 0.3, ours := np.random.default_rng(0))
+    theirs = np.random.default_rng(0)
+    for parameter, before in zip(parameters, values, strict=True):
+        drawn = torch.from_numpy(theirs.standard_normal(before.shape, np.float32))
+        assert torch.equal(parameter, before.clone().add_(drawn.to(before), alpha=0.3))
+    assert ours.bit_generator.state == theirs.bit_generator.state
+
+
+def test_a_model_with_nothing_to_train_gets_none():
+    noise.add([], 0.3, rng := np.random.default_rng(0))
+    assert rng.random() == np.random.default_rng(0).random()
