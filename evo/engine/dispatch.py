@@ -127,7 +127,8 @@ class Dispatcher:
             return Queue((job, 1, None) for job in jobs)
         # Siblings stay together, so that a parent is fetched by few workers.
         jobs = sorted(jobs, key=lambda job: job.birth.parent_id or 0)
-        all_at_once = len(jobs) <= len(ready)
+        # Where all go out at once, an order by length would only give one worker all the long ones.
+        all_at_once = len(jobs) <= len(ready) * self.organism.stack_size
         lengths = [1.0] * len(jobs) if all_at_once else self._lengths.relative([job.birth for job in jobs])
         parents = (self._made(job.birth.parent_id) if job.birth.parent else None for job in jobs)
         holders = [parent.worker if parent and parent.worker in ready else None for parent in parents]
