@@ -1,6 +1,7 @@
 """Between a module and the named tensors that a checkpoint holds of it."""
 
 from collections.abc import Mapping
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -97,11 +98,17 @@ def check_storable(name: str, tensor: torch.Tensor) -> None:
 
 
 def described(tensor: torch.Tensor | None) -> str:
-    return "absent" if tensor is None else f"{dtype_name(tensor)}{list(tensor.shape)}"
+    return "absent" if tensor is None else _described(tensor.dtype, tensor.shape)
 
 
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@lru_cache(1024)
+def _described(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{dtype_name(dtype)}{list(shape)}"
 
 
 def _misfit(name: str, saved: torch.Tensor | None, built: torch.Tensor | None) -> ValueError:
