@@ -47,7 +47,8 @@ class _Tensor:
             tensor = torch.nn.Parameter(tensor, self.requires_grad)
         elif self.requires_grad:
             tensor.requires_grad_()
-        vars(tensor).update(self.attributes)
+        if self.attributes:
+            vars(tensor).update(self.attributes)
         return tensor
 
 

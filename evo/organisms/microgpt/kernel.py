@@ -17,6 +17,8 @@ Sequences = NDArray[np.int8]
 """[sequence, place], padded at the end."""
 Draw = Callable[[Life, int], Sequences]
 """A life's next n training sequences."""
+Batches = Iterator[tuple[Sequences, NDArray[np.float64]]]
+"""Sequences, and the rate for each."""
 MOMENTS = adamw.MOMENTS
 """With "step", the keys of a life's optimiser state. Each holds all the weights' moments in one row."""
 _BATCH_STEPS = 1024
@@ -36,7 +38,7 @@ class Kernel(Protocol):
         """The probabilities [sequence, place - 1, token] behind `losses`; undefined on padding."""
 
 
-def batches(life: Life, draw: Draw) -> Iterator[tuple[Sequences, NDArray[np.float64]]]:
+def batches(life: Life, draw: Draw) -> Batches:
     """A life's sequences and rates, some steps at a time, so that memory does not grow with the steps."""
     for first in range(0, len(life.learning_rates), _BATCH_STEPS):
         rates = life.learning_rates[first : first + _BATCH_STEPS]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +56,8 @@ class MicroGPT(nn.Module):
     @property
     def weights(self) -> list[Tensor]:
         """As matrices."""
-        own = ((getattr(self, name), shape) for name, shape in self.shapes.items())
+        held: dict[str, Any] = self._parameters  # A module's attributes are slow to find.
+        own = ((held[n] if n in held else getattr(self, n), shape) for n, shape in self.shapes.items())
         return [weight if weight.ndim == 2 else weight.view(shape) for weight, shape in own]
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_double, c_int, c_int32, c_void_p
 from functools import lru_cache, partial
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from evo.config import Optimizer
 from evo.organisms.adamw import decay_of
 from evo.organisms.interface import Life
 from evo.organisms.microgpt.cores import Chain, Cores
-from evo.organisms.microgpt.kernel import MOMENTS, Draw, Sequences, batches
+from evo.organisms.microgpt.kernel import MOMENTS, Batches, Draw, Sequences, batches
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
 from evo.rules import LATEST, RULES, Rules
 
@@ -60,7 +61,9 @@ class NativeKernel:
         self._losses = "losses" if rules.pins_rounding else "lone_losses"
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
-        self._cores.run([self._training(life, adam, draw) for life in lives])
+        # All get ready before any trains, as Python is slower once C has had the caches.
+        ready = [(life, _Bound(life.model), _begun(batches(life, draw))) for life in lives]
+        self._cores.run([self._training(*one, adam) for one in ready])
 
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         rows, places = _sorted(sequences.astype(np.int8).tobytes(), sequences.shape[-1])
@@ -74,14 +77,14 @@ class NativeKernel:
         self._fill("predictions", bound, sequences, predictions)
         return predictions
 
-    def _training(self, life: Life, adam: Optimizer, draw: Draw) -> Chain:
-        model, state = _Bound(life.model), life.optimizer_state
+    def _training(self, life: Life, model: "_Bound", drawn: Batches, adam: Optimizer) -> Chain:
+        state = life.optimizer_state
         first, second = (state[name] if state else torch.zeros(model.size) for name in MOMENTS)
         _check_floats([first, second], [(model.size,)] * 2)
         settings = (*adam.betas, adam.eps, decay_of(adam, life.traits), adam.clip_norm or 0)
         optimizer = _Adam(*settings, float(state.get("step", 0)), first.data_ptr(), second.data_ptr())
         optimizer.held = first, second
-        for sequences, rates in batches(life, draw):
+        for sequences, rates in drawn:
             yield from self._calls(
                 "train", model, sequences, np.ascontiguousarray(rates), ctypes.byref(optimizer)
             )
@@ -133,6 +136,10 @@ def _sorted(tokens: bytes, length: int) -> tuple[Sequences, NDArray[np.intp]]:
     """
     order = np.frombuffer(tokens, f"V{length}").argsort()
     return np.frombuffer(tokens, np.int8).reshape(-1, length)[order], order.argsort()
+
+
+def _begun(drawn: Batches) -> Batches:
+    return chain(list(islice(drawn, 1)), drawn)
 
 
 def _blocks(count: int, size: int) -> Iterator[slice]:
