@@ -24,8 +24,6 @@ from evo.storage.model_state import Tensors
 from evo.storage.run import StoredRun, shared_name, weights_of
 
 _OPTIMIZER = "optimizer/"
-_MAPPED_BYTES = 2**19
-"""A smaller file is quicker to read than to map."""
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64)
 
 
@@ -88,9 +86,9 @@ class Checkpoint:
         """
         shown = shown or path
         try:
-            with path.open("rb", 0) as raw:  # safetensors calls every file that it cannot open missing.
-                is_mapped = raw.seek(0, os.SEEK_END) >= _MAPPED_BYTES
-            with safe_open(path, "pt", backend="mmap" if is_mapped else "pread") as file:
+            path.open("rb").close()  # safetensors calls every file that it cannot open missing.
+            # Its backend "pread" is quicker for small files, but fails on float4 and on a default device.
+            with safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 recorded = file.metadata() or {}
             by_case = tensors.pop(scores.TENSOR).numpy() if scores.DIGEST in recorded else None
@@ -100,7 +98,7 @@ class Checkpoint:
                 frozenset(json.loads(recorded.get("frozen", "[]"))),
                 Shared(**json.loads(recorded["shared"])) if "shared" in recorded else None,
                 by_case,
-                is_mapped,
+                is_mapped=True,
             )
             sound = recorded == checkpoint._metadata() and sha256 in (None, checkpoint.sha256)
         except FileNotFoundError as error:

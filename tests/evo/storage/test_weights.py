@@ -1,22 +1,26 @@
-"""Small checkpoints are read and large ones mapped, with the same results."""
+"""A checkpoint's file, written and read."""
 
 import pytest
 import torch
 
 from evo.storage.weights import Checkpoint, DamagedCheckpoint, bits_of
 
-TYPES = "float32 float64 float16 bfloat16 float8_e4m3fn complex64 int64 int32 int16 int8 uint8 bool"
+TYPES = (
+    "float32 float64 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64 bool "
+    "int64 int32 int16 int8 uint64 uint32 uint16 uint8"
+)
 
 
-@pytest.fixture(params=[1, 2**20], ids=["small", "large"])
-def written(request, tmp_path):
+@pytest.fixture
+def written(tmp_path):
     values = torch.rand(30, generator=torch.Generator().manual_seed(0)) * 3
     weights = {
         f"{name} {shape}": values[: torch.Size(shape).numel()].view(shape).to(getattr(torch, name), copy=True)
         for name in TYPES.split()
         for shape in [(), (1,), (0, 3), (2, 3, 5)]
     }
-    checkpoint = Checkpoint(weights | {"ballast": torch.ones(request.param)}, {"step": torch.tensor(3.0)})
+    weights["packed"] = torch.arange(16, dtype=torch.uint8).view(2, 8).view(torch.float4_e2m1fn_x2)
+    checkpoint = Checkpoint(weights, {"step": torch.tensor(3.0)})
     checkpoint.write(path := tmp_path / "weights")
     return checkpoint, path
 
@@ -26,11 +30,11 @@ def contents(checkpoint):
     return {name: (tensor.dtype, tensor.shape, bits_of(tensor)) for name, tensor in tensors.items()}
 
 
-def test_every_type_and_shape_comes_back_and_outlives_its_file(written):
+@pytest.mark.parametrize("default", ["cpu", "meta"])
+def test_every_type_and_shape_comes_back_and_outlives_its_file(written, default):
     checkpoint, path = written
-    read = Checkpoint.read(path, checkpoint.sha256)
-    assert read.is_mapped == (checkpoint.nbytes > 2**20)
-    own = read.unmapped()
+    with torch.device(default):
+        own = Checkpoint.read(path, checkpoint.sha256).unmapped()
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert contents(own) == contents(checkpoint)
