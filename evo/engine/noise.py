@@ -62,4 +62,5 @@ def _in_numpy(rng: np.random.Generator, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _is_usual(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.nn.Parameter and tensor.is_cpu and tensor.dtype is torch.float32
+    is_plain = type(tensor) is torch.nn.Parameter and not tensor.is_neg()
+    return is_plain and tensor.is_cpu and tensor.dtype is torch.float32

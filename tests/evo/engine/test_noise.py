@@ -1,6 +1,7 @@
 import ctypes
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from evo import compiled
 from evo.engine import noise
+from evo.storage.weights import bits_of
 from tests import own, support
 
 
@@ -83,7 +85,8 @@ def test_a_run_is_the_same_without_a_compiler(in_c, tmp_path, monkeypatch):
     [None, torch.zeros(0, 3), torch.ones(5).bfloat16(), torch.ones(5).double(), torch.ones(2**18)],
     ids=["none", "empty", "bfloat16", "float64", "large"],
 )
-def test_a_model_gets_the_bits_of_one_draw_for_each_tensor(odd):
+def test_a_model_gets_the_bits_of_one_draw_for_each_tensor(odd, monkeypatch):
+    monkeypatch.setattr(noise, "normal", Mock(wraps=noise.normal))
     generator = torch.Generator().manual_seed(0)
     values = [torch.randn(shape, generator=generator) for shape in [(), (7,), (33, 65), (1,), (2, 3, 5, 7)]]
     values += [values[2].T, values[4].to(memory_format=torch.channels_last), *([] if odd is None else [odd])]
@@ -92,10 +95,17 @@ def test_a_model_gets_the_bits_of_one_draw_for_each_tensor(odd):
     theirs = np.random.default_rng(0)
     for parameter, before in zip(parameters, values, strict=True):
         drawn = torch.from_numpy(theirs.standard_normal(before.shape, np.float32))
-        assert torch.equal(parameter, before.clone().add_(drawn.to(before), alpha=0.3))
+        assert bits_of(parameter) == bits_of(before.clone().add_(drawn.to(before), alpha=0.3))
+    assert noise.normal.call_count == (1 if odd is None else len(values))
     assert ours.bit_generator.state == theirs.bit_generator.state
 
 
 def test_a_model_with_nothing_to_train_gets_none():
     noise.add([], 0.3, rng := np.random.default_rng(0))
     assert rng.random() == np.random.default_rng(0).random()
+
+
+def test_a_parameter_that_is_a_negated_view_gets_its_noise():
+    parameter = torch.nn.Parameter(torch.full((3,), 2j).conj().imag)
+    noise.add([parameter], 1, np.random.default_rng(0))
+    assert parameter.tolist() == (np.random.default_rng(0).standard_normal(3, np.float32) - 2).tolist()
