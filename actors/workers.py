@@ -14,7 +14,7 @@ from actors.pool import WorkerPool
 from actors.watch import PULSE_SECONDS, Lost, Monitor, Reference
 from actors.writes import Writes
 from ecology import InputError
-from evo.engine.births import Batch, Birth, Developed, Event, Failed, Gone
+from evo.engine.births import Batch, Developed, Event, Failed, Gone
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
@@ -25,8 +25,6 @@ class RayWorkers:
     def __init__(self, writer: Writer, pool: WorkerPool, heartbeat: Callable[[], None]) -> None:
         self._writer, self._pool, self._heartbeat = writer, pool, heartbeat
         self._resources = writer.run.config.resources
-        self._births: dict[Monitor, Sequence[Birth]] = {}
-        """Those that each is doing."""
         self._writes = Writes()
         self._folder = writer.run.path if isinstance(writer.run.path, Path) else None
         self._node = ray.get_runtime_context().get_node_id()
@@ -48,7 +46,7 @@ class RayWorkers:
 
     def start(self, worker: Any, batch: Batch, lenders: Mapping[int, Any]) -> None:
         worker.ask("develop", batch, {ticket: lender.actor for ticket, lender in lenders.items()})
-        self._births[worker] = batch.births
+        self._writes.expect(worker, batch.births)
 
     def share_a_disk(self, worker: Any, other: Any) -> bool:
         ready = self._pool.ready
@@ -69,14 +67,14 @@ class RayWorkers:
                 lost[worker] = str(reason)
                 self._pool.kill(worker, str(reason))
         for worker, reason_text in lost.items():
-            self._forget(worker)
+            self._writes.forget(worker)
             events.append(Gone(worker, reason_text))
         self._writes.look()
         return events
 
     def replace(self, worker: Any, reason: str) -> None:
         self._pool.kill(worker, reason)
-        self._forget(worker)
+        self._writes.forget(worker)
 
     def excesses(self, partitions: Sequence[str]) -> list[float]:
         for _ in range(self._resources.retries + 1):
@@ -114,10 +112,4 @@ class RayWorkers:
         except (RunFailed, InputError) as error:
             return Failed(worker, error)
         folder = self._folder if self._pool.ready[worker].node == self._node else None
-        return Developed(
-            worker, outcomes, self._writes.of(worker, self._births.pop(worker), outcomes, folder)
-        )
-
-    def _forget(self, worker: Monitor) -> None:
-        self._births.pop(worker, None)
-        self._writes.forget(worker)
+        return Developed(worker, outcomes, self._writes.of(worker, outcomes, folder))

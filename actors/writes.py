@@ -6,7 +6,7 @@ There a look at the folder will do, as a file gets its name only once it is sync
 
 import os
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -38,19 +38,29 @@ class Writes:
         self._sought: dict[Written, _Sought] = {}
         self._asked: dict[Monitor, deque[Written]] = defaultdict(deque)
         """One for each of its calls `behind`."""
+        self._births: dict[Monitor, Sequence[Birth]] = {}
+        """Those that each is doing."""
+        self._attempts: dict[int, Counter[int]] = {}
+        """By generation and slot. An earlier attempt's file may have the same name, and other scores."""
 
     @property
     def patience(self) -> float:
         """The seconds that may pass until the next `look`."""
         return _BETWEEN_LOOKS if self._sought else PULSE_SECONDS
 
-    def of(
-        self, worker: Monitor, births: Sequence[Birth], outcomes: Sequence[Outcome], folder: Path | None
-    ) -> Written:
+    def expect(self, worker: Monitor, births: Sequence[Birth]) -> None:
+        """As it is handed these."""
+        self._births[worker], generation = births, births[0].generation
+        if births[0].is_individual:
+            self._attempts = {key: own for key, own in self._attempts.items() if key >= generation - 1}
+            self._attempts.setdefault(generation, Counter()).update(birth.slot for birth in births)
+
+    def of(self, worker: Monitor, outcomes: Sequence[Outcome], folder: Path | None) -> Written:
         """`folder` is the run's, if this process sees the worker's files at once."""
+        births = self._births.pop(worker)
         written, tickets = Written(), [birth.ticket for birth in births]
         stored = [outcome.stored for outcome in outcomes if outcome.stored]
-        if folder and len(stored) == len(births) and births[0].is_individual:
+        if folder and len(stored) == len(births) and all(map(self._is_only_attempt, births)):
             files = [
                 f"{folder}/{weights_name(birth.generation, birth.slot, str(one.sha256))}"
                 for birth, one in zip(births, stored, strict=True)
@@ -84,7 +94,11 @@ class Writes:
     def forget(self, worker: Monitor) -> None:
         """What is not known to be stored by now never will be."""
         self._asked.pop(worker, None)
+        self._births.pop(worker, None)
         self._sought = {key: sought for key, sought in self._sought.items() if sought.worker is not worker}
+
+    def _is_only_attempt(self, birth: Birth) -> bool:
+        return birth.is_individual and self._attempts.get(birth.generation, Counter())[birth.slot] == 1
 
     def _ask(self, worker: Monitor, tickets: list[int], written: Written) -> None:
         worker.ask_behind("stored", tickets)

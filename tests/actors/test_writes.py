@@ -38,6 +38,11 @@ def clock(monkeypatch):
     return now
 
 
+def done(writes, maker, births, outcomes, folder):
+    writes.expect(maker, births)
+    return writes.of(maker, outcomes, folder)
+
+
 def write(folder, *slots):
     for slot in slots:
         path = folder / weights_name(2, slot, STORED[slot].sha256)
@@ -48,7 +53,7 @@ def write(folder, *slots):
 @pytest.mark.parametrize("last", range(3))
 def test_a_batch_is_stored_once_all_its_files_are_there(tmp_path, clock, last):
     writes, maker = Writes(), Maker()
-    written = writes.of(maker, BIRTHS, OUTCOMES, tmp_path)
+    written = done(writes, maker, BIRTHS, OUTCOMES, tmp_path)
     write(tmp_path, *{0, 1, 2} - {last})
     writes.look()
     assert not written.done()
@@ -60,8 +65,8 @@ def test_a_batch_is_stored_once_all_its_files_are_there(tmp_path, clock, last):
 
 def test_the_maker_is_asked_once_about_files_that_do_not_come(tmp_path, clock):
     writes, maker = Writes(), Maker(STORED, RunFailed("the disk is full"))
-    first = writes.of(maker, BIRTHS, OUTCOMES, tmp_path)
-    second = writes.of(maker, BIRTHS[:1], OUTCOMES[:1], None)
+    first = done(writes, maker, BIRTHS, OUTCOMES, tmp_path)
+    second = done(writes, maker, BIRTHS[:1], OUTCOMES[:1], None)
     clock[0] += 1
     writes.look()
     writes.look()
@@ -78,18 +83,32 @@ def test_the_maker_is_asked_once_about_files_that_do_not_come(tmp_path, clock):
     ids=["one is large or has failed", "the base model"],
 )
 def test_the_maker_is_asked_at_once_where_a_name_is_not_known(tmp_path, births, outcomes):
-    Writes().of(maker := Maker(), births, outcomes, tmp_path)
+    done(Writes(), maker := Maker(), births, outcomes, tmp_path)
     assert maker.asked == [("stored", [birth.ticket for birth in births])]
 
 
 def test_a_lost_workers_files_do_not_count_when_they_come(tmp_path, clock):
     writes, lost, other = Writes(), Maker(), Maker()
-    theirs, ours = (writes.of(maker, BIRTHS, OUTCOMES, tmp_path) for maker in (lost, other))
+    theirs = done(writes, lost, BIRTHS[:2], OUTCOMES[:2], tmp_path)
+    ours = done(writes, other, BIRTHS[2:], OUTCOMES[2:], tmp_path)
     writes.forget(lost)
     write(tmp_path, 0, 1, 2)
     clock[0] += 1
     writes.look()
     assert (theirs.done(), ours.done(), lost.asked) == (False, True, [])
+
+
+def test_a_file_does_not_count_that_another_attempt_may_have_written(tmp_path, clock):
+    writes, slow, double, later = Writes(), Maker(), Maker(), Maker()
+    writes.expect(slow, BIRTHS)
+    writes.expect(double, BIRTHS[1:2])
+    write(tmp_path, 0, 1, 2)
+    first = writes.of(slow, OUTCOMES, tmp_path)
+    writes.expect(slow, [Birth("child", {}, 23, 3, 0)])
+    again = done(writes, later, BIRTHS[:1], OUTCOMES[:1], tmp_path)
+    writes.look()
+    assert not (first.done() or again.done())
+    assert (slow.asked, later.asked) == ([("stored", [7, 8, 9])], [("stored", [7])])
 
 
 ABOVE = """
@@ -102,7 +121,7 @@ RUN = Path(__file__).parents[2]
 
 def noted(checkpoints, tickets, stored=Checkpoints.stored):
     with open(RUN / "asked", "a") as file:
-        print(*tickets, file=file)
+        print(*(made[0] for ticket, made in checkpoints._writes.items() if ticket in tickets), file=file)
     return stored(checkpoints, tickets)
 
 def troubled(writer, files, write=FolderWriter.create_all):
@@ -134,7 +153,8 @@ def test_quick_slow_lost_and_failed_writes_on_the_selection_actors_node(tmp_path
         with pytest.raises(RunFailed, match="the disk is full"):
             actors.evolve(run, workers=2, generations=40)
     assert (tmp_path / "there" / "died").exists()
-    assert 6 <= len(asked) < 6 * 30
+    assert asked.count("3") == 6
+    assert len(set(asked)) < 30, "however busy the disk, some generation should be seen there in time"
     assert support.genealogy(run) == support.genealogy(
         own.evolved(tmp_path / "here", above=ABOVE, **settings)
     )

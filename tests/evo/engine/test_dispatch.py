@@ -57,6 +57,11 @@ def test_births_that_go_one_by_one_go_longest_first():
     assert (sorted(lengths[:3]), lengths[3:]) == ([8, 9, 9], [2, 1, 1])
 
 
+def test_so_do_stacks_where_a_worker_takes_several():
+    (_, births, _), *_ = second_generation(2)
+    assert min(birth.traits["length"] for birth in births) >= 8
+
+
 @pytest.mark.parametrize("stack_size", [3, 20])
 def test_births_that_all_go_at_once_stay_with_their_parents(stack_size):
     handed = [
