@@ -5,19 +5,17 @@
  * `heads` counts those of a bundle: 1, 2 or 4, and a constant once these functions are inlined.
  */
 
-enum { WOVEN = 4 * (CONTEXT + SIDE) }; /* A row [place, head], with room for a write past its end. */
-
 typedef struct {
     int row;          /* Its sequence. */
     int column;       /* Where it starts in the pass. */
     int place, count; /* Where it starts in the sequence, and its length. */
 } Piece;
 
-/* Each is [feature of a head, WOVEN]. */
 typedef struct {
-    float *queries;       /* Of one piece. */
-    float *keys, *values; /* Of the latest sequence, by place. */
-    float *attended;      /* Of the pass, by column. */
+    float *queries;             /* [feature of a head, WOVEN], of one piece. */
+    float *attended;            /* The same for the pass, by column. */
+    const float *keys, *values; /* [place, feature of a head, head], of the latest sequence. */
+    ptrdiff_t next;             /* From one place's keys or values to the next's. */
 } Bundle;
 
 /* One place's floats, for each of a vector's places. */
@@ -35,26 +33,14 @@ INLINE Vector spread(int heads, const float *place) {
 #endif
 }
 
-/* Copy at least `count` places between `columns` [head, size, CONTEXT] and `woven`. */
-INLINE void weave(bool into_woven, int heads, int size, int count, float *columns, float *woven) {
-    for (int t = 0; t < count; t += SIDE)
-        for (int i = 0; i < size; i++) {
-#define OF_HEAD(k) (*(Side *)(columns + (k * size + i) * CONTEXT + t))
-#define OF_WOVEN(k) (*(Side *)(woven + i * WOVEN + heads * t + k * SIDE))
-            Side sides[4];
-            for (int k = 0; k < heads; k++) sides[k] = into_woven ? OF_HEAD(k) : OF_WOVEN(k);
-            if (heads > 1) turn(heads, into_woven ? heads : SIDE, sides);
-            for (int k = 0; k < heads; k++) *(into_woven ? &OF_WOVEN(k) : &OF_HEAD(k)) = sides[k];
-        }
-}
-
 /* The scores for `rows` keys from `first`, and their largest. A lane sees those up to its own place. */
-INLINE Vector compare(int heads, int size, int rows, int first, const float *keys, const float *query,
-                      Vector places, float *out) {
+INLINE Vector compare(int heads, int size, int rows, int first, Bundle bundle, const float *query, Vector places,
+                      float *out) {
     Vector sums[8] = {0}, last_seen = places - (float)first;
+    const float *keys = bundle.keys + first * bundle.next;
     for (int i = 0; i < size; i++)
         for (int j = 0; j < rows; j++)
-            ADD_PRODUCT(sums[j], spread(heads, keys + i * WOVEN + (first + j) * heads), AT(query + i * WOVEN));
+            ADD_PRODUCT(sums[j], spread(heads, keys + j * bundle.next + i * heads), AT(query + i * WOVEN));
     for (int j = 0; j < rows; j++)
         AT(out + (first + j) * LANES) = sums[j] = choose(last_seen < (float)j, all(-INFINITY), sums[j]);
     for (int half = rows / 2; half; half /= 2)
@@ -63,13 +49,12 @@ INLINE Vector compare(int heads, int size, int rows, int first, const float *key
 }
 
 /* `rows` features from `first` of the values, weighted by `odds` times `share`. */
-INLINE void mix(int heads, int keys, int rows, int first, const float *values, const float *odds, Vector share,
-                float *out) {
+INLINE void mix(int heads, int keys, int rows, int first, Bundle bundle, const float *odds, Vector share, float *out) {
     Vector sums[8] = {0};
     for (int j = 0; j < keys; j++) {
         Vector weight = AT(odds + j * LANES) * share;
         for (int i = 0; i < rows; i++)
-            ADD_PRODUCT(sums[i], spread(heads, values + (first + i) * WOVEN + j * heads), weight);
+            ADD_PRODUCT(sums[i], spread(heads, bundle.values + j * bundle.next + (first + i) * heads), weight);
     }
     for (int i = 0; i < rows; i++) AT(out + (first + i) * WOVEN) = sums[i];
 }
@@ -90,8 +75,8 @@ INLINE void attend_to_piece(int heads, int size, Bundle bundle, Piece piece) {
         int j = 0;
         keys[v] = piece.place + (v + 1 < vectors ? (v + 1) * each : piece.count);
         for (; j + 4 < keys[v]; j += 8)
-            top = larger(compare(heads, size, 8, j, bundle.keys, query, places, scores[v]), top);
-        if (j < keys[v]) top = larger(compare(heads, size, 4, j, bundle.keys, query, places, scores[v]), top);
+            top = larger(compare(heads, size, 8, j, bundle, query, places, scores[v]), top);
+        if (j < keys[v]) top = larger(compare(heads, size, 4, j, bundle, query, places, scores[v]), top);
         tops[v] = top;
     }
     for (int v = 0; v < vectors; v++) {
@@ -103,8 +88,8 @@ INLINE void attend_to_piece(int heads, int size, Bundle bundle, Piece piece) {
     for (int v = 0; v < vectors; v++) {
         float *out = bundle.attended + piece.column * heads + v * LANES;
         int i = 0;
-        for (; i + 8 <= size; i += 8) mix(heads, keys[v], 8, i, bundle.values, scores[v], shares[v], out);
-        for (; i + 4 <= size; i += 4) mix(heads, keys[v], 4, i, bundle.values, scores[v], shares[v], out);
-        for (; i < size; i++) mix(heads, keys[v], 1, i, bundle.values, scores[v], shares[v], out);
+        for (; i + 8 <= size; i += 8) mix(heads, keys[v], 8, i, bundle, scores[v], shares[v], out);
+        for (; i + 4 <= size; i += 4) mix(heads, keys[v], 4, i, bundle, scores[v], shares[v], out);
+        for (; i < size; i++) mix(heads, keys[v], 1, i, bundle, scores[v], shares[v], out);
     }
 }

@@ -145,8 +145,10 @@ INLINE void mix_for_attention(const Pass *pass, int index) {
     linear(pass, matrix, width, 3 * width, layer->before_attention.output, layer->mixed, PLAIN);
 }
 
+typedef void MixForAttention(const Pass *, int);
+
 /* After `embed`: all up to the first attention, for which a column needs no other. */
-INLINE void open_columns(const Pass *pass) {
+INLINE void open_columns(const Pass *pass, MixForAttention mix_for_attention) {
     normalise(pass, pass->residual, pass->embedded);
     memcpy(pass->residual, pass->embedded.output, sizeof(float) * pass->model.width * CONTEXT);
     mix_for_attention(pass, 0);
@@ -162,7 +164,8 @@ static void add_mlp(const Pass *pass, const Layer *layer, float *const *weights)
 typedef void AddMlp(const Pass *, const Layer *, float *const *);
 
 /* Leave the prediction after each opened column in `pass`. Only `attend` must know their sequences. */
-INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *), AddMlp add_mlp) {
+INLINE void predict(Pass *pass, MixForAttention mix_for_attention, void attend(const Pass *, const Layer *),
+                    AddMlp add_mlp) {
     float *const *weights = pass->model.weights + FIRST_LAYER, *x = pass->residual;
     int width = pass->model.width, vocabulary = pass->model.vocabulary;
     for (int index = 0; index < pass->model.layers; index++, weights += PER_LAYER) {
@@ -186,8 +189,8 @@ INLINE void predict(Pass *pass, void attend(const Pass *, const Layer *), AddMlp
 static void forward(Pass *pass, const int8_t *tokens, int places) {
     clear(pass);
     embed(pass, tokens, 0, places);
-    open_columns(pass);
-    predict(pass, attend, add_mlp);
+    open_columns(pass, mix_for_attention);
+    predict(pass, mix_for_attention, attend, add_mlp);
 }
 
 /* From the logits, as an unlikely token's probability underflows. */

@@ -8,6 +8,7 @@
 
 #include "forward.h"
 #include "rows.h"
+#include "weaving.h"
 
 #include "adam.h"
 #include "backward.h"
@@ -23,10 +24,12 @@ typedef struct {
     size_t used;
     unsigned float_mode;
     Pass pass;
-    float *woven;
+    Woven woven;
     Gradient gradient;
     size_t parameters;
 } Workspace;
+
+typedef enum { READING, SCORING, TRAINING } Purpose;
 
 static int matrices(const Model *model) { return FIRST_LAYER + PER_LAYER * model->layers + 1; }
 
@@ -50,11 +53,9 @@ static Norm take_norm(Workspace *space, int width) {
     return (Norm){take_rows(space, width), take_rows(space, 1)};
 }
 
-static void lay_out(Workspace *space, const Model *model, bool training) {
+static void lay_out_pass(Workspace *space, const Model *model, Purpose purpose) {
     Pass *pass = &space->pass;
-    Gradient *gradient = &space->gradient;
     int width = model->width, vocabulary = in_whole_sides(model->vocabulary);
-    space->used = space->parameters = 0;
     pass->model = *model;
     pass->embedded = take_norm(space, width);
     pass->residual = take_rows(space, width);
@@ -63,19 +64,35 @@ static void lay_out(Workspace *space, const Model *model, bool training) {
     pass->layers = take(space, sizeof(Layer) * model->layers);
     Layer layer = {0};
     for (int index = 0; index < model->layers; index++) {
-        if (training || index == 0) /* Without a backward pass the layers can share, and stay in the cache. */
+        if (purpose == TRAINING || index == 0) /* Without a backward pass the layers share, and stay in the cache. */
             layer = (Layer){
                 .before_attention = take_norm(space, width), .before_mlp = take_norm(space, width),
-                .mixed = take_rows(space, 3 * width + !training), /* `weave` may read past the end. */
-                .attention = take_rows(space, model->heads * CONTEXT),
+                .mixed = take_rows(space, 3 * width),
+                .attention = purpose == SCORING ? NULL : take_rows(space, model->heads * CONTEXT),
                 .attended = take_rows(space, width), .hidden = take_rows(space, 4 * width),
             };
         if (space->start) pass->layers[index] = layer;
     }
-    if (!training) {
-        space->woven = take(space, sizeof(float) * woven_size(model));
-        return;
+}
+
+/* It also weaves the weights, and gives them to the pass. */
+static void lay_out_woven(Workspace *space, const Model *model) {
+    Woven *woven = &space->woven;
+    size_t width = model->width;
+    woven->queries = take(space, sizeof(float) * width / model->heads * WOVEN);
+    woven->attended = take(space, sizeof(float) * width / bundled_heads(model) * WOVEN);
+    woven->kept = take_rows(space, 2 * width * model->layers);
+    float **weights = take(space, sizeof(float *) * matrices(model));
+    if (space->start) space->pass.model.weights = memcpy(weights, model->weights, sizeof(float *) * matrices(model));
+    for (int layer = 0, index = FIRST_LAYER + ATTENTION_IN; layer < model->layers; layer++, index += PER_LAYER) {
+        float *matrix = take(space, sizeof(float) * matrix_size(model, index));
+        if (space->start) weave_matrix(model, model->weights[index], weights[index] = matrix);
     }
+}
+
+static void lay_out_gradient(Workspace *space, const Model *model) {
+    Gradient *gradient = &space->gradient;
+    int width = model->width, vocabulary = in_whole_sides(model->vocabulary);
     gradient->residual = take_rows(space, width);
     gradient->narrow = take_rows(space, width);
     gradient->wide = take_rows(space, 4 * width);
@@ -90,13 +107,20 @@ static void lay_out(Workspace *space, const Model *model, bool training) {
     }
 }
 
-static bool begin(Workspace *space, const Model *model, bool training) {
+static void lay_out(Workspace *space, const Model *model, Purpose purpose) {
+    space->used = space->parameters = 0;
+    lay_out_pass(space, model, purpose);
+    if (purpose == SCORING) lay_out_woven(space, model);
+    if (purpose == TRAINING) lay_out_gradient(space, model);
+}
+
+static bool begin(Workspace *space, const Model *model, Purpose purpose) {
     *space = (Workspace){0};
-    lay_out(space, model, training);
+    lay_out(space, model, purpose);
     void *memory;
     if (posix_memalign(&memory, 64, space->used)) return false;
     space->start = memset(memory, 0, space->used);
-    lay_out(space, model, training);
+    lay_out(space, model, purpose);
 #ifdef __x86_64__
     /* The moments of an idle weight decay into denormals, which x86 computes slowly: treat those as 0. */
     space->float_mode = _mm_getcsr();
@@ -133,7 +157,7 @@ static int common(const int8_t *tokens, int length) {
  */
 bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int length, double *out) {
     Workspace space;
-    if (!begin(&space, model, false)) return false;
+    if (!begin(&space, model, SCORING)) return false;
     int8_t *shared = calloc(count + 1, 1);
     Scoring scoring = {
         .pass = space.pass, .woven = space.woven, .length = length, .tokens = tokens, .shared = shared,
@@ -159,7 +183,7 @@ bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int l
 /* The same one sequence at a time, for runs of version 0.1: a compiler may fuse the two differently. */
 bool EXPORTED(lone_losses)(const Model *model, const int8_t *tokens, int count, int length, double *out) {
     Workspace space;
-    if (!begin(&space, model, false)) return false;
+    if (!begin(&space, model, READING)) return false;
     for (; count--; tokens += length, out += length - 1) {
         forward(&space.pass, tokens, targets(tokens, length));
         for (int t = 0; t < space.pass.places; t++) out[t] = loss(&space.pass, t, tokens[t + 1]);
@@ -170,7 +194,7 @@ bool EXPORTED(lone_losses)(const Model *model, const int8_t *tokens, int count, 
 /* Write into out [count, length - 1, vocabulary] the predictions at the places that `losses` scores. */
 bool EXPORTED(predictions)(const Model *model, const int8_t *tokens, int count, int length, float *out) {
     Workspace space;
-    if (!begin(&space, model, false)) return false;
+    if (!begin(&space, model, READING)) return false;
     int vocabulary = model->vocabulary;
     for (; count--; tokens += length, out += (length - 1) * vocabulary) {
         forward(&space.pass, tokens, targets(tokens, length));
@@ -185,7 +209,7 @@ bool EXPORTED(predictions)(const Model *model, const int8_t *tokens, int count, 
 bool EXPORTED(train)(const Model *model, const int8_t *tokens, int count, int length, const double *rates,
                      Adam *adam) {
     Workspace space;
-    if (!begin(&space, model, true)) return false;
+    if (!begin(&space, model, TRAINING)) return false;
     float *gradient = space.gradient.weights[0];
     for (; count--; tokens += length, rates++) {
         forward(&space.pass, tokens, targets(tokens, length));

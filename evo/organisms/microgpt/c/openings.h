@@ -1,17 +1,15 @@
 /* What `open_columns` gives depends on a token and its place alone, so scoring computes each such pair once. */
 
 typedef struct {
-    float *table; /* [row, 4 width]: the residual, the query, the key and the value. */
+    float *table; /* [row, 4 width]: the residual, and the woven query, key and value. */
     int rows;     /* In use. The first is zeros, for spare lanes. */
     int16_t row_of[INT8_MAX + 1][CONTEXT]; /* By token and place. */
     float *of_column[CONTEXT];             /* The rows of the pass that is being filled. */
 } Openings;
 
-INLINE void exchange_all(bool into_rows, Openings *openings, const Pass *pass) {
-    int width = pass->model.width;
+INLINE void exchange_residuals(bool into_rows, Openings *openings, const Pass *pass) {
     for (int t = pass->places; t < pass->span; t++) openings->of_column[t] = openings->table;
-    exchange(into_rows, pass, openings->of_column, 0, width, pass->residual);
-    exchange(into_rows, pass, openings->of_column, width, 3 * width, pass->layers->mixed);
+    exchange(into_rows, pass, openings->of_column, pass->residual);
 }
 
 /* For so many sequences. The caller frees the table, which is NULL if memory ran out. */
@@ -28,9 +26,12 @@ INLINE void point_at(Openings *openings, const Pass *pass, const int8_t *tokens,
 
 /* Compute the queued pairs. */
 static void keep_openings(Openings *openings, Pass *pass) {
-    open_columns(pass);
-    exchange_all(true, openings, pass);
-    memset(openings->table, 0, sizeof(float) * 4 * pass->model.width); /* Spare lanes may write there. */
+    int width = pass->model.width;
+    open_columns(pass, mix_by_place);
+    for (int t = 0; t < pass->places; t++)
+        memcpy(openings->of_column[t] + width, pass->layers->mixed + t * 3 * width, sizeof(float) * 3 * width);
+    exchange_residuals(true, openings, pass);
+    memset(openings->table, 0, sizeof(float) * width); /* Spare lanes may write there. */
     clear(pass);
 }
 

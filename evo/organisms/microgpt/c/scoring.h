@@ -9,7 +9,7 @@ typedef struct {
     Pass pass; /* First, so that `attend_in_pieces` finds the rest. */
     Piece pieces[CONTEXT];
     int count;
-    float *woven; /* A `Bundle`'s queries and results, then the keys and values of every bundle in every layer. */
+    Woven woven;
     Openings openings;
     AddMlp *add_mlp;
     int length;
@@ -18,30 +18,35 @@ typedef struct {
     double *losses;       /* [row, length - 1] */
 } Scoring;
 
-static int bundled_heads(const Model *model) { return model->heads % 2 ? 1 : model->heads % 4 ? 2 : 4; }
-
-/* The floats of a `Scoring`'s `woven`. */
-static size_t woven_size(const Model *model) {
-    size_t bundles = model->layers * model->heads / bundled_heads(model);
-    return (2 + 2 * bundles) * (model->width / model->heads) * WOVEN;
+/* A column's woven query, key and value. The first layer's stay in the table. */
+INLINE const float *mixed_of(const Scoring *scoring, const Layer *layer, int column) {
+    int width = scoring->pass.model.width;
+    if (layer == scoring->pass.layers) return scoring->openings.of_column[column] + width;
+    return layer->mixed + column * 3 * width;
 }
 
 INLINE void attend_in_bundles(int heads, const Scoring *scoring, const Layer *layer) {
     const Pass *pass = &scoring->pass;
-    int width = pass->model.width, size = width / pass->model.heads, part = size * WOVEN;
-    float *kept = scoring->woven + (2 + 2 * (layer - pass->layers) * pass->model.heads / heads) * part;
-    for (int first = 0; first < width; first += heads * size, kept += 2 * part) {
-        Bundle bundle = {scoring->woven, kept, kept + part, scoring->woven + part};
-        for (const Piece *piece = scoring->pieces; piece < scoring->pieces + scoring->count; piece++) {
-            float *query = layer->mixed + first * CONTEXT + piece->column;
-            float *key = query + width * CONTEXT, *value = key + width * CONTEXT;
-            weave(true, heads, size, piece->count, query, bundle.queries);
-            weave(true, heads, size, piece->count, key, bundle.keys + piece->place * heads);
-            weave(true, heads, size, piece->count, value, bundle.values + piece->place * heads);
-            attend_to_piece(heads, size, bundle, *piece);
+    Woven woven = scoring->woven;
+    int width = pass->model.width, size = width / pass->model.heads, row = 2 * width;
+    float *kept = woven.kept + (layer - pass->layers) * CONTEXT * row;
+    for (const Piece *next = scoring->pieces; next < scoring->pieces + scoring->count; next++) {
+        Piece piece = *next;
+        const float *mixed[CONTEXT];
+        for (int t = 0; t < piece.count; t++) {
+            mixed[t] = mixed_of(scoring, layer, piece.column + t);
+            memcpy(kept + (piece.place + t) * row, mixed[t] + width, sizeof(float) * row);
         }
-        weave(false, heads, size, pass->span, layer->attended + first * CONTEXT, bundle.attended);
+        for (int first = 0; first < width; first += heads * size) {
+            float *attended = woven.attended + first / heads * WOVEN;
+            Bundle bundle = {woven.queries, attended, kept + first, kept + width + first, row};
+            for (int t = 0; t < piece.count; t++)
+                weave_query(heads, size, mixed[t] + first, bundle.queries + t * heads);
+            attend_to_piece(heads, size, bundle, piece);
+        }
     }
+    for (int first = 0; first < width; first += heads * size)
+        unweave(heads, size, pass->span, woven.attended + first / heads * WOVEN, layer->attended + first * CONTEXT);
 }
 
 static void attend_in_pieces(const Pass *pass, const Layer *layer) {
@@ -54,8 +59,8 @@ static void attend_in_pieces(const Pass *pass, const Layer *layer) {
 /* Write the losses of the pieces so far, also for the following rows that share their places. */
 static void score_pieces(Scoring *scoring) {
     int length = scoring->length;
-    exchange_all(false, &scoring->openings, &scoring->pass);
-    predict(&scoring->pass, attend_in_pieces, scoring->add_mlp);
+    exchange_residuals(false, &scoring->openings, &scoring->pass);
+    predict(&scoring->pass, mix_by_place, attend_in_pieces, scoring->add_mlp);
     for (Piece *piece = scoring->pieces; piece < scoring->pieces + scoring->count; piece++)
         for (int t = piece->place, column = piece->column; t < piece->place + piece->count; t++, column++)
             for (int row = piece->row; row == piece->row || scoring->shared[row] > t; row++) {

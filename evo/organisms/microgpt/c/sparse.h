@@ -66,7 +66,7 @@ static void add_sparse_mlp(const Pass *pass, const Layer *layer, float *const *w
         count += __builtin_popcountll(active[word] = bits);
     }
     for (int t = 0; t < span; t++) rows[t] = x + t * width;
-    exchange(true, pass, rows, 0, width, pass->residual);
+    exchange(true, pass, rows, pass->residual);
     if (count > span * units / 4) /* With so many active, the whole product is as quick. */
         product(span, width, units, (Strided){hidden, units, 1}, weights[MLP_OUT], width, x, width, ADDED);
     else
@@ -77,5 +77,5 @@ static void add_sparse_mlp(const Pass *pass, const Layer *layer, float *const *w
                 add_active(2, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
             if (i < width) add_active(1, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
         }
-    exchange(false, pass, rows, 0, width, pass->residual);
+    exchange(false, pass, rows, pass->residual);
 }
