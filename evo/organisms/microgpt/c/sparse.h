@@ -1,10 +1,10 @@
 /* The MLP for scoring. In a trained model the ReLU lets only about a tenth of the units through.
  *
- * Here a vector holds neighbouring features of one place, so each place can leave out its own idle units. The other
- * terms are summed as in `add_mlp`. That changes no loss, unless a weight is not finite.
+ * Here a vector holds neighbouring features of one place, so a few places can leave out the units that are idle at all
+ * of them. The other terms are summed as in `add_mlp`. That changes no loss, unless a weight is not finite.
  */
 
-enum { WORD = 64, TOGETHER = 4 }; /* The units of a mask, and the places whose sums take turns. */
+enum { WORD = 64, TOGETHER = 4 }; /* The units of a mask, and the places that share it. */
 
 /* A bit for each lane that is not 0, as NaN is not. */
 INLINE uint64_t nonzero(Vector x) {
@@ -28,54 +28,51 @@ static bool may_leave_out_units(const Model *model) {
     return !nonzero((Vector)diverged);
 }
 
-/* x [TOGETHER, width] += hidden [TOGETHER, 4 width] matrix, for the first 1 or 2 `vectors` of each row of x.
- * `active` has a bit for each of hidden's numbers that is not 0.
- */
-INLINE void add_active(int vectors, int width, const uint64_t *active, const float *hidden, const float *matrix,
+/* A bit for each of a word's units that is active at any of a few places. `hidden` is [TOGETHER, units]. */
+INLINE uint64_t active_units(const float *hidden, int units) {
+    uint64_t bits = 0;
+    for (int i = 0; i < WORD; i += LANES) {
+        Vector sum = AT(hidden + i); /* None is negative. */
+        for (int t = 1; t < TOGETHER; t++) sum += AT(hidden + t * units + i);
+        bits |= nonzero(sum) << i;
+    }
+    return bits;
+}
+
+/* x [TOGETHER, width] += hidden [TOGETHER, 4 width] matrix, for the first 1 or 2 `vectors` of each row of x. */
+INLINE void add_active(int vectors, size_t width, const uint64_t *active, const float *hidden, const float *matrix,
                        float *x) {
     Vector sums[TOGETHER][2];
     for (int t = 0; t < TOGETHER; t++)
         for (int j = 0; j < vectors; j++) sums[t][j] = AT(x + t * width + j * LANES);
-    for (int words = 4 * width / WORD, word = 0; word < words; word++, hidden += WORD, matrix += WORD * width) {
-        uint64_t left[TOGETHER], idle[TOGETHER], any = 0;
-        for (int t = 0; t < TOGETHER; t++) any |= left[t] = active[t * words + word], idle[t] = ~left[t];
-        while (any) {
-            any = 0;
-            for (int t = 0; t < TOGETHER; t++) {
-                /* A place that has run out adds an idle unit's 0, which is quicker than a branch. */
-                size_t unit = __builtin_ctzll(left[t] ? left[t] : idle[t]);
+    for (size_t word = 0; word < 4 * width / WORD; word++, hidden += WORD, matrix += WORD * width)
+        for (uint64_t left = active[word]; left; left &= left - 1) {
+            size_t unit = __builtin_ctzll(left);
+            for (int t = 0; t < TOGETHER; t++)
                 for (int j = 0; j < vectors; j++)
                     ADD_PRODUCT(sums[t][j], all(hidden[t * 4 * width + unit]), AT(matrix + unit * width + j * LANES));
-                any |= left[t] &= left[t] - 1;
-            }
         }
-    }
     for (int t = 0; t < TOGETHER; t++)
         for (int j = 0; j < vectors; j++) AT(x + t * width + j * LANES) = sums[t][j];
 }
 
 static void add_sparse_mlp(const Pass *pass, const Layer *layer, float *const *weights) {
-    int width = pass->model.width, units = 4 * width, words = units / WORD, span = pass->span, count = 0;
+    int width = pass->model.width, units = 4 * width, words = units / WORD, span = pass->span;
     /* These two are [place, feature] here. What was attended is no longer needed, so its room takes the residual. */
     float *hidden = layer->hidden, *x = layer->attended, *rows[CONTEXT];
-    uint64_t active[span * words];
+    uint64_t active[span / TOGETHER][words];
     product(span, units, width, by_place(layer->before_mlp.output), weights[MLP_IN], units, hidden, units, RECTIFIED);
-    for (int word = 0; word < span * words; word++) {
-        uint64_t bits = 0;
-        for (int i = 0; i < WORD; i += LANES) bits |= nonzero(AT(hidden + word * WORD + i)) << i;
-        count += __builtin_popcountll(active[word] = bits);
-    }
+    for (int t = 0; t < span; t += TOGETHER)
+        for (int word = 0; word < words; word++)
+            active[t / TOGETHER][word] = active_units(hidden + t * units + word * WORD, units);
     for (int t = 0; t < span; t++) rows[t] = x + t * width;
     exchange(true, pass, rows, pass->residual);
-    if (count > span * units / 4) /* With so many active, the whole product is as quick. */
-        product(span, width, units, (Strided){hidden, units, 1}, weights[MLP_OUT], width, x, width, ADDED);
-    else
-        for (int t = 0; t < span; t += TOGETHER) {
-            const uint64_t *own = active + t * words;
-            int i = 0;
-            for (; i + 2 * LANES <= width; i += 2 * LANES)
-                add_active(2, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
-            if (i < width) add_active(1, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
-        }
+    for (int t = 0; t < span; t += TOGETHER) {
+        const uint64_t *own = active[t / TOGETHER];
+        int i = 0;
+        for (; i + 2 * LANES <= width; i += 2 * LANES)
+            add_active(2, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
+        if (i < width) add_active(1, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
+    }
     exchange(false, pass, rows, pass->residual);
 }
