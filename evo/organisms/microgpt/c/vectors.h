@@ -7,6 +7,7 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 /* The vector that starts at a float, to read or to assign. */
@@ -51,18 +52,19 @@ INLINE Vector root(Vector x) {
 #endif
 }
 
-/* e^x for each x <= 0, as 2^n e^r with |r| <= ln(2)/2, where the Taylor series to r^7 is as exact as a float.
+/* e^x for each x <= 0, as 2^(n + 1) e^r/2 with |r| <= ln(2)/2, where the Taylor series to r^7 is as exact as a float.
  * Each step waits for the last, so up to 4 vectors take their steps in turn.
  */
 INLINE void exponentiate(int count, Vector *x) {
-    static const float factors[] = {1.f / 120, 1.f / 24, 1.f / 6, .5f, 1, 1};
-    const float rounder = 0x1.8p23f; /* Adding it rounds to an integer, which lands in the low bits. */
+    static const float factors[] = {.5f / 120, .5f / 24, .5f / 6, .25f, .5f, .5f};
+    /* Adding it rounds to n, and leaves the exponent of 2^(n + 1) in the low bits. It is even, so ties go to even. */
+    const float rounder = 0x1.8p23f + 128;
     Vector r[4], series[4], power[4];
     for (int i = 0; i < count; i++) {
         Vector shifted = x[i] * 1.44269504f + rounder, n = shifted - rounder;
         r[i] = x[i] - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts; the first product is exact. */
-        series[i] = r[i] * (1.f / 5040) + 1.f / 720;
-        power[i] = (Vector)((((Mask)shifted + 127) & 255) << 23);
+        series[i] = r[i] * (.5f / 5040) + .5f / 720;
+        power[i] = (Vector)((Bits)shifted << 23);
     }
     for (int step = 0; step < 6; step++)
         for (int i = 0; i < count; i++) series[i] = series[i] * r[i] + factors[step];
