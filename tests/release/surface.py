@@ -41,6 +41,7 @@ CELLS = "--partition north|south,west"
 PREPARATION = [
     f"study quickstart --out study --seeds 2 --control --workers 0 {SHORT}",
     "study own/code/classifier.toml --out sweep --seeds 2 --sweep lr=0.01,0.1 --workers 0",
+    "run own/code/classifier.toml --out fresh --workers 0",
     f"run canonicaliser --out canonicaliser --workers 0 {SMALL}",
 ]
 QUESTIONS = [
@@ -57,7 +58,7 @@ QUESTIONS = [
     "runs --redis $REDIS",
     "runs .",
     "evaluate own",
-    "replay own",
+    "replay fresh",  # The fixtures' individuals replay only on the kind of processor that made them.
     "export own best",
     "prune run",
     *(f"{question} bred" for question in ("status", "stats", "lineage best", "lineage front")),
