@@ -17,7 +17,7 @@ static void linear_products(const Pass *pass, const Gradient *d, int index, int 
 
 bool floor_train(const Model *model, const int8_t *tokens, int count, int length, const double *rates, Adam *adam) {
     Workspace space;
-    if (!begin(&space, model, true)) return false;
+    if (!begin(&space, model, TRAINING)) return false;
     Pass *pass = &space.pass;
     Gradient *d = &space.gradient;
     int width = model->width, size = width / model->heads, last = matrices(model) - 1;
