@@ -29,6 +29,7 @@ class _Attention(ctypes.Structure):
         ("exp2", c_void_p),
         ("widest", c_float),
         ("is_causal", c_bool),
+        ("scales_queries", c_bool),
     )
 
 
@@ -68,15 +69,21 @@ def _proven(layouts: tuple[Layout, ...], is_causal: bool, conditions: native.Con
     sequences, heads, places, size = shape = layouts[0][0]
     if exp2 is None or not (LEAST_ROWS <= places <= MOST_TERMS and LEAST_ROWS <= size <= _MOST_FEATURES):
         return None
-    generator = torch.Generator().manual_seed(0)
-    for first, second in scales_of_rounds(sequences * heads):
-        query, key = (drawn(layout, torch.float32, generator) for layout in layouts[:2])
-        # The odds are near 1, so the values take both scales. 2**36 keeps the smallest from being 0.
-        parts = query, key, drawn(layouts[2], torch.float32, generator, first * second * 2**36)
-        theirs = _in_torch(*parts, is_causal, None)
-        steps = tuple(step for tensor in (*parts, theirs) for step in tensor.stride()[:3])
-        form = _Attention(tuple(shape), steps, ctypes.cast(exp2, c_void_p), WIDEST, is_causal)
-        ours = _in_c(form, factor_of(size, None), *parts)
-        if theirs.stride(3) != 1 or ours is None or not has_same_bits(ours, theirs):
-            return None
-    return form
+
+    def tried(scales_queries: bool) -> _Attention | None:
+        generator = torch.Generator().manual_seed(0)
+        for first, second in scales_of_rounds(sequences * heads):
+            query, key = (drawn(layout, torch.float32, generator) for layout in layouts[:2])
+            # The odds are near 1, so the values take both scales. 2**36 keeps the smallest from being 0.
+            parts = query, key, drawn(layouts[2], torch.float32, generator, first * second * 2**36)
+            theirs = _in_torch(*parts, is_causal, None)
+            steps = tuple(step for tensor in (*parts, theirs) for step in tensor.stride()[:3])
+            form = _Attention(
+                tuple(shape), steps, ctypes.cast(exp2, c_void_p), WIDEST, is_causal, scales_queries
+            )
+            ours = _in_c(form, factor_of(size, None), *parts)
+            if theirs.stride(3) != 1 or ours is None or not has_same_bits(ours, theirs):
+                return None
+        return form
+
+    return tried(scales_queries=True) or tried(scales_queries=False)

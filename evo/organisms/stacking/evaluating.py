@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from evo.organisms.stacking import products
+from evo.organisms.stacking import native, products
 from evo.organisms.stacking.attention import attention
 from evo.organisms.stacking.kernels import Replacing, is_by_row
 
@@ -93,5 +93,6 @@ def _attention(
 
 
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {functional.scaled_dot_product_attention: _attention}
-if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+if _HAS_AVX512 and torch.backends.mkldnn.is_available() and not native.is_intel():
     _REPLACEMENTS[functional.linear] = _linear

@@ -1,12 +1,12 @@
 """The C library for stacks. It is used only where a trial shows that it gives the very bits of torch.
 
-So nothing of a run depends on whether a worker has it. It is for AMD's processors, where torch's BLAS, MKL,
-leaves AVX-512 unused.
+So nothing of a run depends on whether a worker has it.
 """
 
 import ctypes
 from ctypes import c_bool, c_float, c_void_p
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def library() -> ctypes.CDLL | None:
     found.can_run.restype = c_bool
     if not found.can_run():
         return None
-    found.is_amd.restype = found.is_flushing.restype = found.attend.restype = c_bool
+    found.is_flushing.restype = found.attend.restype = c_bool
     found.multiply.argtypes = (c_void_p,) * 5
     found.attend.argtypes = (c_void_p, c_float, *(c_void_p,) * 4)
     return found
@@ -38,9 +38,15 @@ def loaded() -> ctypes.CDLL:
 
 
 @cache
+def is_intel() -> bool:
+    """torch's BLAS, MKL, uses AVX-512 on those alone. This decides bits, so it must not need C."""
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "GenuineIntel" in description.read_text()
+
+
+@cache
 def is_quicker() -> bool:
-    found = library()
-    return bool(found and found.is_amd() and torch.backends.mkl.is_available())
+    return bool(library() and torch.backends.mkl.is_available())
 
 
 def conditions() -> Conditions | None:

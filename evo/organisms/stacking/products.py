@@ -36,6 +36,8 @@ def bmm_into(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
         (conditions := native.conditions()) and all(map(is_plain, (left, right, out))) and out.is_contiguous()
     ):
         return in_torch
+    if native.is_intel() and right.stride(2) == 1:  # There MKL is slow only with a transposed right factor.
+        return in_torch
     if not (form := _proven_bmm(layout_to_try(left), layout_to_try(right), conditions)):
         return in_torch
 

@@ -6,7 +6,6 @@ import math
 import mmap
 import shutil
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +22,7 @@ from tests import own, support
 from tests.evo.organisms.test_evaluating import READER, STACKED, attention
 
 SIZES = [1, 2, 7, 15, 16, 17, 31, 32, 33, 50]
-IS_QUICKER = native.is_quicker
+IS_QUICKER, IS_INTEL = native.is_quicker, native.is_intel
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +34,7 @@ def in_c(monkeypatch):
         pytest.skip("it needs a compiler and a processor with AVX-512")
     forms, multiply = [], products._multiply
     monkeypatch.setattr(native, "is_quicker", lambda: True)
+    monkeypatch.setattr(native, "is_intel", lambda: False)
     monkeypatch.setattr(
         products, "_multiply", lambda form, *more: forms.append(form) or multiply(form, *more)
     )
@@ -178,7 +178,7 @@ def test_sums_of_negative_zeros_have_torchs_signs(count, terms):
         assert same(products.linear(usual, left, right[0].T, None), usual(left, right[0].T, None))
 
 
-def sums_in_order(monkeypatch, change=lambda product, left, right: product):
+def sums_in_order(monkeypatch, change=lambda product, left, right: product, scales_first=True):
     def bmm(left, right, out=None):
         product = change(literal(0, 1, left, right, is_fused=True), left, right)
         return product if out is None else out.copy_(product)
@@ -186,7 +186,8 @@ def sums_in_order(monkeypatch, change=lambda product, left, right: product):
     monkeypatch.setattr(torch, "bmm", bmm)
 
     def baddbmm(start, left, right, alpha=1, out=None):
-        product = change(literal(start, alpha, left, right, is_fused=True), left, right)
+        first, last = (alpha, 1) if scales_first else (1, alpha)
+        product = change(start + last * literal(0, first, left, right, is_fused=True), left, right)
         return product if out is None else out.copy_(product)
 
     monkeypatch.setattr(torch, "baddbmm", baddbmm)
@@ -197,8 +198,11 @@ def sums_in_order(monkeypatch, change=lambda product, left, right: product):
 @pytest.mark.parametrize(
     ("places", "size"), [(8, 8), (16, 15), (17, 9), (30, 8), (33, 16), (49, 11), (64, 8)]
 )
-def test_attention_runs_in_c_and_touches_nothing_past_its_heads(monkeypatch, in_c, places, size, is_causal):
-    sums_in_order(monkeypatch)
+@pytest.mark.parametrize("scales_first", [True, False], ids=["as-on-amd", "as-on-intel"])
+def test_attention_runs_in_c_and_touches_nothing_past_its_heads(
+    monkeypatch, places, size, is_causal, scales_first
+):
+    sums_in_order(monkeypatch, scales_first=scales_first)
     parts = [at_the_edge(21, places, size).view(7, 3, places, size) for _ in range(3)]
     expected = heads._in_torch(*parts, is_causal, 0.4)
     heads.attention(*parts, is_causal, None)
@@ -276,10 +280,22 @@ def test_other_tensors_are_left_to_torch(monkeypatch, in_c, odd):
     assert call.func is torch.bmm and not in_c
 
 
-def test_it_is_for_one_thread_of_an_amd_processor():
-    assert native.conditions()
-    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    assert IS_QUICKER() == (is_amd and torch.backends.mkl.is_available())
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_on_intels_processors_only_a_transposed_factor_goes_to_c(monkeypatch, in_c, is_transposed):
+    sums_in_order(monkeypatch)
+    monkeypatch.setattr(native, "is_intel", lambda: True)
+    left, right, out = torch.randn(2, 8, 4), at_the_edge(2, 4, 9, is_transposed), torch.empty(2, 8, 9)
+    products.bmm_into(left, right, out)()
+    assert bool(in_c) == is_transposed and same(out, torch.bmm(left, right))
+
+
+def test_linear_layers_stay_with_mkl_on_intels_processors():
+    assert IS_INTEL() == ("Intel" in torch.cpu.get_capabilities()["cpu_name"])
+    assert (functional.linear in evaluating._REPLACEMENTS) != IS_INTEL()
+
+
+def test_it_is_for_one_thread():
+    assert native.conditions() and IS_QUICKER() == torch.backends.mkl.is_available()
     with on_threads(2):
         assert not native.conditions()
 

@@ -18,6 +18,7 @@ typedef struct {
     __m512 (*exp2)(__m512);
     float widest;
     bool is_causal;
+    bool scales_queries; /* As MKL does on AMD's processors. On Intel's it scales the scores. */
 } Attention;
 
 typedef struct {
@@ -32,15 +33,16 @@ INLINE bool attend_from(int vectors, int start, const Attention *all, Head head,
     int places = all->places, size = all->size, columns = vectors * LANES;
     for (int j = 0; j < columns; j += LANES)
         pack(head.query + (start + j) * all->query.place, (Steps){0, 1, all->query.place}, size,
-             places - start - j, factor, queries + j);
+             places - start - j, all->scales_queries ? factor : 1, queries + j);
     Form scoring = {1, places, size, PANEL, {0, all->key.place, 1}, .is_fused = true};
     tiles(vectors, scoring, (Part){head.key, queries, NULL, odds, columns});
 
+    float late_factor = all->scales_queries ? 1 : factor;
     for (int key = 0; key < places; key++)
         for (int j = 0; j < columns; j += LANES) {
-            __m512 *own = (__m512 *)(odds + key * PANEL + j);
+            __m512 *own = (__m512 *)(odds + key * PANEL + j), scores = rounded(*own * late_factor);
             __mmask16 earlier = all->is_causal && key > start + j ? first(key - start - j) : 0;
-            *own = all->exp2(_mm512_mask_add_ps(*own, earlier, *own, _mm512_set1_ps(-INFINITY)));
+            *own = all->exp2(_mm512_mask_add_ps(scores, earlier, scores, _mm512_set1_ps(-INFINITY)));
         }
     Form hearing = {1, size, places, PANEL, {0, 1, all->value.place}, .is_fused = true};
     tiles(vectors, hearing, (Part){head.value, odds, NULL, heard, columns});

@@ -11,7 +11,6 @@ bool can_run(void) { return false; }
 #include <immintrin.h>
 
 bool can_run(void) { return __builtin_cpu_supports("avx512f"); }
-bool is_amd(void) { return __builtin_cpu_is("amd"); }
 
 /* As after torch.set_flush_denormal. MKL's zeros then have other signs. */
 bool is_flushing(void) { return _mm_getcsr() & 0x8040; }
