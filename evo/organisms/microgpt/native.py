@@ -22,6 +22,8 @@ from evo.rules import LATEST, RULES, Rules
 
 # Parameters times sequences in one call. A heartbeat follows each, so about every tenth of a second.
 _WORK = 2**25
+# A call of `losses` first copies a quarter of the model, which takes as long as half a sequence.
+_LEAST_SCORED = 16
 # The least that is worth waking another core for.
 _SHARE = 2**19
 _VARIANTS = {4: "portable", 8: "avx2", 16: "avx512"}
@@ -113,7 +115,8 @@ class NativeKernel:
             if not function(ctypes.byref(model.structure), *given, *more):
                 raise MemoryError("microgpt's native kernel could not allocate its workspace")
 
-        return (partial(call, block) for block in _blocks(len(tokens), _WORK // model.size))
+        count = max(_WORK // model.size, _LEAST_SCORED if name == "losses" else 1)
+        return (partial(call, block) for block in _blocks(len(tokens), count))
 
 
 class _Bound:

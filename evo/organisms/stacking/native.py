@@ -39,7 +39,7 @@ def loaded() -> ctypes.CDLL:
 
 @cache
 def is_intel() -> bool:
-    """torch's BLAS, MKL, uses AVX-512 on those alone. This decides bits, so it must not need C."""
+    """torch's BLAS, MKL, uses AVX-512 only on Intel's. This decides bits, so it must not need C."""
     description = Path("/proc/cpuinfo")
     return description.exists() and "GenuineIntel" in description.read_text()
 

@@ -1,6 +1,7 @@
 """The quicker kernels of an evaluation give what torch's do, and stand aside where they would not."""
 
 import math
+import runpy
 from functools import partial
 
 import pytest
@@ -98,6 +99,20 @@ def test_a_linear_layer_has_the_literal_values(taken, has_bias, layout):
     expected = x.double() @ weight.double().T + has_bias * bias
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=0)
     assert taken and found.is_contiguous()
+
+
+def test_the_processors_maker_is_known_without_the_c_library(monkeypatch):
+    monkeypatch.setattr(native, "library", lambda: None)
+    assert native.is_intel.__wrapped__() == ("Intel" in torch.cpu.get_capabilities()["cpu_name"])
+
+
+@pytest.mark.parametrize("is_intel", [False, True])
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_linear_layers_are_replaced_only_where_mkl_leaves_avx512_unused(monkeypatch, is_intel, capability):
+    monkeypatch.setattr(native, "is_intel", lambda: is_intel)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    replaced = runpy.run_path(evaluating.__file__)["_REPLACEMENTS"]
+    assert (functional.linear in replaced) == (capability == "AVX512" and not is_intel)
 
 
 def outcome(call):

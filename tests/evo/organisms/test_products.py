@@ -22,7 +22,7 @@ from tests import own, support
 from tests.evo.organisms.test_evaluating import READER, STACKED, attention
 
 SIZES = [1, 2, 7, 15, 16, 17, 31, 32, 33, 50]
-IS_QUICKER, IS_INTEL = native.is_quicker, native.is_intel
+IS_QUICKER = native.is_quicker
 
 
 @pytest.fixture(autouse=True)
@@ -289,18 +289,16 @@ def test_on_intels_processors_only_a_transposed_factor_goes_to_c(monkeypatch, in
     assert bool(in_c) == is_transposed and same(out, torch.bmm(left, right))
 
 
-def test_linear_layers_stay_with_mkl_on_intels_processors():
-    assert IS_INTEL() == ("Intel" in torch.cpu.get_capabilities()["cpu_name"])
-    assert (functional.linear in evaluating._REPLACEMENTS) != IS_INTEL()
-
-
 def test_it_is_for_one_thread():
     assert native.conditions() and IS_QUICKER() == torch.backends.mkl.is_available()
     with on_threads(2):
         assert not native.conditions()
 
 
-def test_a_stacked_run_is_the_same_without_it(tmp_path, monkeypatch, in_c):
+@pytest.mark.parametrize("is_intel", [False, True])
+def test_a_stacked_run_is_the_same_without_it(tmp_path, monkeypatch, in_c, is_intel):
+    monkeypatch.setattr(native, "is_intel", lambda: is_intel)
+
     def genealogy(name):
         in_c.clear()
         return support.genealogy(own.evolved(tmp_path / name, READER, STACKED, **{"development.steps": 6}))

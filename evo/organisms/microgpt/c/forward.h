@@ -24,8 +24,8 @@ typedef struct {
 /* What the backward pass needs of a layer. */
 typedef struct {
     Norm before_attention, before_mlp;
-    float *mixed;     /* [3 width, CONTEXT]: queries, keys and values */
-    float *attention; /* [head, key's place, CONTEXT] */
+    float *mixed;     /* [3 width, CONTEXT]: queries, keys and values. Scoring has them by place. */
+    float *attention; /* [head, key's place, CONTEXT]. Scoring has none. */
     float *attended;  /* [width, CONTEXT] */
     float *hidden;    /* [4 width, CONTEXT], after the ReLU */
 } Layer;

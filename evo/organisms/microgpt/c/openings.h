@@ -2,7 +2,7 @@
 
 typedef struct {
     float *table; /* [row, 4 width]: the residual, and the woven query, key and value. */
-    int rows;     /* In use. The first is zeros, for spare lanes. */
+    int rows;     /* In use. The first is for spare lanes, and has only a residual, of zeros. */
     int16_t row_of[INT8_MAX + 1][CONTEXT]; /* By token and place. */
     float *of_column[CONTEXT];             /* The rows of the pass that is being filled. */
 } Openings;

@@ -57,22 +57,27 @@ INLINE void add_active(int vectors, size_t width, const uint64_t *active, const 
 }
 
 static void add_sparse_mlp(const Pass *pass, const Layer *layer, float *const *weights) {
-    int width = pass->model.width, units = 4 * width, words = units / WORD, span = pass->span;
+    int width = pass->model.width, units = 4 * width, words = units / WORD, span = pass->span, count = 0;
     /* These two are [place, feature] here. What was attended is no longer needed, so its room takes the residual. */
     float *hidden = layer->hidden, *x = layer->attended, *rows[CONTEXT];
     uint64_t active[span / TOGETHER][words];
     product(span, units, width, by_place(layer->before_mlp.output), weights[MLP_IN], units, hidden, units, RECTIFIED);
     for (int t = 0; t < span; t += TOGETHER)
-        for (int word = 0; word < words; word++)
+        for (int word = 0; word < words; word++) {
             active[t / TOGETHER][word] = active_units(hidden + t * units + word * WORD, units);
+            count += __builtin_popcountll(active[t / TOGETHER][word]);
+        }
     for (int t = 0; t < span; t++) rows[t] = x + t * width;
     exchange(true, pass, rows, pass->residual);
-    for (int t = 0; t < span; t += TOGETHER) {
-        const uint64_t *own = active[t / TOGETHER];
-        int i = 0;
-        for (; i + 2 * LANES <= width; i += 2 * LANES)
-            add_active(2, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
-        if (i < width) add_active(1, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
-    }
+    if (count * TOGETHER > span * units * 2 / 3) /* With so many left in, the whole product is as quick. */
+        product(span, width, units, (Strided){hidden, units, 1}, weights[MLP_OUT], width, x, width, ADDED);
+    else
+        for (int t = 0; t < span; t += TOGETHER) {
+            const uint64_t *own = active[t / TOGETHER];
+            int i = 0;
+            for (; i + 2 * LANES <= width; i += 2 * LANES)
+                add_active(2, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
+            if (i < width) add_active(1, width, own, hidden + t * units, weights[MLP_OUT] + i, rows[t] + i);
+        }
     exchange(false, pass, rows, pass->residual);
 }

@@ -52,8 +52,8 @@ INLINE Vector root(Vector x) {
 #endif
 }
 
-/* e^x for each x <= 0, as 2^(n + 1) e^r/2 with |r| <= ln(2)/2, where the Taylor series to r^7 is as exact as a float.
- * Each step waits for the last, so up to 4 vectors take their steps in turn.
+/* e^x for each x <= 0, as 2^(n + 1) times half of e^r, with |r| <= ln(2)/2. There the Taylor series to r^7 is as exact
+ * as a float. Each step waits for the last, so up to 4 vectors take their steps in turn.
  */
 INLINE void exponentiate(int count, Vector *x) {
     static const float factors[] = {.5f / 120, .5f / 24, .5f / 6, .25f, .5f, .5f};

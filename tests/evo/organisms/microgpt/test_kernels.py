@@ -112,6 +112,7 @@ def test_a_sequences_native_losses_have_the_same_bits_among_any_others(kernel, s
     alone = np.concatenate([kernel.losses(model, sequence[None]) for sequence in sequences])
     assert kernel.losses(model, sequences).tobytes() == alone.tobytes()
     monkeypatch.setattr(native, "_WORK", 7 * sum(weight.numel() for weight in model.weights))
+    monkeypatch.setattr(native, "_LEAST_SCORED", 1)
     assert kernel.losses(model, sequences).tobytes() == alone.tobytes()
 
 
