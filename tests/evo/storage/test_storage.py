@@ -55,11 +55,11 @@ def test_a_second_writer_is_refused_naming_the_first(evolved):
 
 def test_a_lease_that_is_no_longer_renewed_lapses_and_its_holder_can_change_nothing(evolved, monkeypatch):
     run = StoredRun(evolved())
-    monkeypatch.setattr(lease, "LAPSE_SECONDS", 2)
     with monkeypatch.context() as frozen:
         frozen.setattr(lease.Lease, "_renew", lambda self: None)
         old = lease.Lease(run)
     assert lease.lease_status(run).state == "running"
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 2)  # Only now, as a busy disk may take longer to begin one.
     evo.evolve(run.path, generations=7)
 
     def contents():
