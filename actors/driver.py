@@ -15,9 +15,9 @@ from actors.watch import Lost, Monitor
 from ecology import InputError
 from evo.errors import RunFailed
 from evo.locations import Located, located
-from evo.runs.observing import Observers, OnGeneration
+from evo.runs.observers import Observers, OnGeneration
 from evo.storage import individuals
-from evo.storage.keeper import State
+from evo.storage.backends.keeper import State
 
 if TYPE_CHECKING:
     from evo.runs.driver import Start

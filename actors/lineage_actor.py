@@ -35,6 +35,7 @@ class WorkerSpec:
 class LineageActor(Monitored):
     _lent: tuple[int, Reference] | None = None
 
+    @ray.method(concurrency_group="births")  # CUDA graphs belong to the thread that loads them.
     def open(self, path: Location, epoch: int) -> WorkerSpec:
         if gpus := tuple(map(str, ray.get_gpu_ids())):  # Ray does this too, unless it has been told not to.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -43,8 +44,8 @@ class LineageActor(Monitored):
         with blaming_the_mount():
             writer = self._join_epoch(path, epoch)
         # The selection actor imports this module too, and should not have to load torch.
-        from evo.engine.devices import choose_device
-        from evo.engine.worker import Worker
+        from evo.worker.device import choose_device
+        from evo.worker.worker import Worker
 
         with blaming_the_mount():
             device = choose_device(writer.run.config.resources, gpu_granted=bool(gpus))
@@ -57,7 +58,7 @@ class LineageActor(Monitored):
     @ray.method(concurrency_group="births")
     def develop(self, batch: Batch, lenders: Mapping[int, Any]) -> list[Outcome]:
         """`lenders` are the actors that may hold the parents, by ticket."""
-        from actors.lending import borrower
+        from actors.loans import borrower
 
         self._lent = None
         with blaming_the_mount():
@@ -72,7 +73,7 @@ class LineageActor(Monitored):
     @ray.method(concurrency_group="lending")
     def lend(self, ticket: int) -> object:
         """For `lending.borrower`. Siblings get one object, which Ray passes on between their nodes."""
-        from actors.lending import offer
+        from actors.loans import offer
 
         if (lent := self._lent) is None or lent[0] != ticket:
             lent = self._lent = ticket, offer(self._worker.checkpoints.lend(ticket))
@@ -80,6 +81,6 @@ class LineageActor(Monitored):
 
     @ray.method(concurrency_group="lending")
     def lend_small(self, tickets: Sequence[int]) -> dict[int, object]:
-        from actors.lending import offer_small
+        from actors.loans import offer_small
 
         return offer_small({ticket: self._worker.checkpoints.lend(ticket) for ticket in tickets})

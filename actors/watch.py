@@ -1,5 +1,6 @@
 """Telling a working actor from a dead, frozen or stuck one. Ray itself notices only the first."""
 
+import gc
 import posix
 import threading
 import time
@@ -19,8 +20,7 @@ from ecology import InputError
 from evo.config import Resources
 from evo.errors import RunFailed, WorkerFault, is_mount_fault
 from evo.locations import Location
-from evo.runs.collector import collect_seldom
-from evo.storage.lease import await_lapse
+from evo.storage.backends.lease import await_lapse
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
 from evo.storage.writer import Writer
@@ -57,7 +57,7 @@ class Monitored:
 
     def _join_epoch(self, path: Location, epoch: int) -> Writer:
         """Work for this epoch, and no longer: Ray can leave an actor running long after its driver."""
-        collect_seldom()
+        gc.set_threshold(20_000)  # Searching for cycles costs a second while torch loads.
         restore_home()
         store = open_store(path)
         store.wait_out_outages(Resources().wait_seconds)  # Until the run's own setting has been read.

@@ -1,8 +1,9 @@
 """The worker seam on Ray."""
 
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from concurrent.futures import Future
 from typing import Any
 
 import pyarrow as pa
@@ -12,9 +13,8 @@ from actors.ecology_actor import EcologyActor
 from actors.placement import beside_caller
 from actors.pool import WorkerPool
 from actors.watch import PULSE_SECONDS, Lost, Monitor, Reference
-from actors.writes import Writes
 from ecology import InputError
-from evo.engine.births import Batch, Developed, Event, Failed, Gone
+from evo.engine.births import Batch, Developed, Event, Failed, Gone, Stored
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
 
@@ -25,9 +25,10 @@ class RayWorkers:
     def __init__(self, writer: Writer, pool: WorkerPool, heartbeat: Callable[[], None]) -> None:
         self._writer, self._pool, self._heartbeat = writer, pool, heartbeat
         self._resources = writer.run.config.resources
-        self._writes = Writes()
-        self._folder = writer.run.path if isinstance(writer.run.path, Path) else None
-        self._node = ray.get_runtime_context().get_node_id()
+        self._tickets: dict[Monitor, list[int]] = {}
+        """Those of the births that each worker is doing."""
+        self._writes: dict[Monitor, deque[Future[list[Stored]]]] = defaultdict(deque)
+        """One for each of a worker's calls `behind`, which ask whether a batch is stored."""
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
         self._looked, self._awake = time.monotonic(), 0.0
         pool.poll()
@@ -46,35 +47,30 @@ class RayWorkers:
 
     def start(self, worker: Any, batch: Batch, lenders: Mapping[int, Any]) -> None:
         worker.ask("develop", batch, {ticket: lender.actor for ticket, lender in lenders.items()})
-        self._writes.expect(worker, batch.births)
-
-    def share_a_disk(self, worker: Any, other: Any) -> bool:
-        ready = self._pool.ready
-        return self._folder is not None and ready[worker].node == ready[other].node
+        self._tickets[worker] = [birth.ticket for birth in batch.births]
 
     def poll(self) -> Sequence[Event]:
         self._heartbeat()
         lost, events = self._pool.poll(), list[Event]()
-        for call, worker in self._answered(0 if lost else self._writes.patience).items():
+        for call, worker in self._answered(0 if lost else PULSE_SECONDS).items():
             if worker in lost:
                 continue
             try:
                 if call is worker.call:
                     events.append(self._developed(worker))
                 else:
-                    self._writes.take_answer(worker)
+                    self._take_stored(worker)
             except Lost as reason:
                 lost[worker] = str(reason)
                 self._pool.kill(worker, str(reason))
         for worker, reason_text in lost.items():
-            self._writes.forget(worker)
+            self._forget(worker)
             events.append(Gone(worker, reason_text))
-        self._writes.look()
         return events
 
     def replace(self, worker: Any, reason: str) -> None:
         self._pool.kill(worker, reason)
-        self._writes.forget(worker)
+        self._forget(worker)
 
     def excesses(self, partitions: Sequence[str]) -> list[float]:
         for _ in range(self._resources.retries + 1):
@@ -111,5 +107,19 @@ class RayWorkers:
             outcomes = worker.answer()
         except (RunFailed, InputError) as error:
             return Failed(worker, error)
-        folder = self._folder if self._pool.ready[worker].node == self._node else None
-        return Developed(worker, outcomes, self._writes.of(worker, outcomes, folder))
+        worker.ask_behind("stored", self._tickets[worker])
+        self._writes[worker].append(Future())
+        return Developed(worker, outcomes, self._writes[worker][-1])
+
+    def _take_stored(self, worker: Monitor) -> None:
+        """Take the answer to the worker's first call `behind`. Raises Lost."""
+        write = self._writes[worker].popleft()
+        try:
+            write.set_result(worker.answer_behind())
+        except RunFailed as error:
+            write.set_exception(error)
+
+    def _forget(self, worker: Monitor) -> None:
+        """What is not known to be stored by now never will be."""
+        self._writes.pop(worker, None)
+        self._tickets.pop(worker, None)

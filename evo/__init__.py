@@ -13,19 +13,19 @@ if TYPE_CHECKING:
     from evo.corpora.empirical import corpus_ecology
     from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
     from evo.organisms.interface import Distilling, Life, Organism
-    from evo.organisms.stacking.organism import Stacked
-    from evo.runs.amending import amend
-    from evo.runs.creation import create
+    from evo.organisms.stacked import Stacked
+    from evo.runs.amend import amend
+    from evo.runs.create import create
     from evo.runs.driver import evolve
-    from evo.runs.evaluating import evaluate
-    from evo.runs.forking import fork
-    from evo.runs.models import load_model
-    from evo.runs.pruning import prune
-    from evo.runs.replaying import replay
+    from evo.runs.evaluate import evaluate
+    from evo.runs.export import load_model
+    from evo.runs.fork import fork
+    from evo.runs.prune import prune
+    from evo.runs.replay import replay
     from evo.settings import Settings
     from evo.studies.comparison import compare
     from evo.studies.design import create_study
-    from evo.studies.probing import create_specialists, probe
+    from evo.studies.probes import create_specialists, probe
 
 _HOMES = {
     "Distilling": "organisms.interface",
@@ -33,22 +33,22 @@ _HOMES = {
     "Life": "organisms.interface",
     "Organism": "organisms.interface",
     "Settings": "settings",
-    "Stacked": "organisms.stacking.organism",
-    "amend": "runs.amending",
-    "evaluate": "runs.evaluating",
+    "Stacked": "organisms.stacked",
+    "amend": "runs.amend",
+    "evaluate": "runs.evaluate",
     "compare": "studies.comparison",
     "corpus_ecology": "corpora.empirical",
-    "create": "runs.creation",
-    "create_specialists": "studies.probing",
+    "create": "runs.create",
+    "create_specialists": "studies.probes",
     "create_study": "studies.design",
     "evolve": "runs.driver",
-    "fork": "runs.forking",
+    "fork": "runs.fork",
     "list_runs": "genealogy.queries",
-    "load_model": "runs.models",
+    "load_model": "runs.export",
     "open_genealogy": "genealogy.queries",
-    "probe": "studies.probing",
-    "prune": "runs.pruning",
-    "replay": "runs.replaying",
+    "probe": "studies.probes",
+    "prune": "runs.prune",
+    "replay": "runs.replay",
 }
 
 __all__ = [

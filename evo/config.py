@@ -16,7 +16,6 @@ from evo.population.plan import Breeding
 from evo.population.reproduction import Reproduction
 from evo.population.selection import Selection
 from evo.population.traits import Trait, Traits, Value, fit_changed, flattened_traits
-from evo.rules import Rules
 from evo.settings import Settings, flattened, validated, with_keys
 
 MAX_POPULATION = 100_000
@@ -125,6 +124,7 @@ class Resources(Settings):
     threads: int = Field(1, ge=1, le=1024)
     gpus_per_worker: float = Field(1.0, ge=0, le=1)
     deterministic: bool = True
+    compile: bool | Literal["auto"] = "auto"
     checkpoint_mb: float | None = Field(None, ge=0)
     retries: int = Field(5, ge=0)
     silent_seconds: float = Field(30.0, gt=0)
@@ -221,6 +221,16 @@ class Config(Settings):
         from_others = self.reproduction.parents > 1 or self.development.sampled_share > 0
         return self.population.inherit == "weights" or from_others
 
+    @property
+    def starts_as_built(self) -> bool:
+        """Whether the founders start from what `build` gives, and not from a stored model."""
+        return not self.founders.checkpoints and self.population.inherit != "base"
+
+    @property
+    def most_steps(self) -> int:
+        """The training steps of a founder or of a child, whichever takes more."""
+        return max(self.development.steps, self.training_in(self.founders).steps)
+
     def tables(self) -> dict[str, Any]:
         """To be changed and validated again. A default that follows from other keys is left out."""
         tables, chosen = self.model_dump(mode="json"), self.selection
@@ -246,7 +256,7 @@ class Config(Settings):
     def records_errors(self) -> bool:
         return any(own.development.on_error == "record" for own in self.in_all_eras)
 
-    def breeding(self, rules: Rules, selection: Selection | None = None) -> Breeding:
+    def breeding(self, selection: Selection | None = None) -> Breeding:
         """`selection` is the config's own with its defaults filled in."""
         population, chosen = self.population, selection or self.selection
         migration = population.migration if population.islands > 1 else Migration()
@@ -255,7 +265,6 @@ class Config(Settings):
             population.size,
             self.traits,
             chosen,
-            rules,
             self.reproduction,
             population.islands,
             migration,

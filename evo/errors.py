@@ -37,6 +37,14 @@ class OrganismFailed(RunFailed):
         """The error and its line, in words that do not depend on where the run lies."""
 
 
+class DeviceSpoilt(OrganismFailed):
+    """A device-side assert. It is the error of one of `slots`, and leaves the worker unable to go on."""
+
+    def __init__(self, message: str, cause: str = "", slots: tuple[int, ...] = ()) -> None:
+        super().__init__(message, cause)
+        self.slots = slots
+
+
 class WorkerFault(RunFailed):
     """This process's device or mount has failed, so another worker may well succeed."""
 

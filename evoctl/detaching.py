@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from ecology import InputError
-from evo.runs.view import RunView
+from evo.runs.status import RunView
 
 _START_SECONDS = 90
 HANDOVER = "EVO_REDIS_HANDOVER"

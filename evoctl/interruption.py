@@ -12,8 +12,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
     """Within the block a signal raises KeyboardInterrupt, once; the exit status is then 128 + its number."""
-    from evo.runs.output import forgiving_output
-    from evo.runs.stopping import exit_if_stuck
+    from evo.runs.observers import forgiving_output
+    from evo.runs.stop import exit_if_stuck
 
     received: list[int] = []
 

@@ -26,8 +26,8 @@ from evoctl.output import say
 from evoctl.report import has_report, write_report
 
 if TYPE_CHECKING:
-    from evo.runs.view import RunView
-    from evo.studies.running import RunResult
+    from evo.runs.status import RunView
+    from evo.studies.runner import RunResult
 
 
 def _workers(given: str) -> int | tuple[int, int]:
@@ -96,7 +96,7 @@ class Launch:
 
     def resume(self, path: Location, generations: int | None = None) -> None:
         """Evolve one run with a progress display and a closing summary, or hand it to a detached driver."""
-        from evo.runs.view import RunView
+        from evo.runs.status import RunView
         from evoctl.detaching import HANDOVER
         from evoctl.summary import closing_summary
 
@@ -118,8 +118,8 @@ class Launch:
         self, runs: Sequence[Location], report: "Callable[[RunResult], None]" = lambda result: None
     ) -> None:
         """Evolve the unfinished runs on at most one Ray. Raises RunFailed at the end if any is left."""
-        from evo.runs.view import RunView
-        from evo.studies.running import evolve_all, unfinished
+        from evo.runs.status import RunView
+        from evo.studies.runner import evolve_all, unfinished
         from evoctl.study_progress import StudyDisplay
 
         paths = unfinished(runs)

@@ -11,7 +11,6 @@ from typer.core import TyperGroup
 
 from ecology import InputError
 from evo.errors import RunFailed
-from evo.runs.collector import collect_seldom
 from evoctl.commands import (
     canonicaliser,
     check,
@@ -105,7 +104,7 @@ class _WithoutPandas:
 
 
 def main() -> None:
-    collect_seldom()
+    gc.set_threshold(20_000)  # Searching for cycles costs a second while torch loads.
     atexit.register(gc.freeze)  # Or Python searches the libraries' objects once more as it ends.
     if sys.argv[1:2] in (["status"], ["lineage"], ["stats"], ["runs"]):
         sys.meta_path.insert(0, _WithoutPandas())

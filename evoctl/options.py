@@ -74,7 +74,7 @@ Source = Annotated[
 
 def opened(run: str, redis: str | None) -> "Genealogy":
     from evo.genealogy.queries import open_genealogy
-    from evo.runs.view import is_run
+    from evo.runs.status import is_run
 
     return open_genealogy(run, redis or (None if is_run(run) else os.environ.get("EVO_REDIS_URL")))
 

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from ecology import InputError
 from evo.errors import RunFailed
-from evo.runs.view import RunView
-from evo.studies.running import RunResult
+from evo.runs.status import RunView
+from evo.studies.runner import RunResult
 
 _BAR_SECONDS, _LINE_SECONDS = 1.0, 30.0
 

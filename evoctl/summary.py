@@ -5,7 +5,7 @@ import shlex
 from evo.genealogy.averages import average, finite_risks
 from evo.genealogy.queries import open_genealogy
 from evo.locations import Location
-from evo.runs.view import RunView, described_times
+from evo.runs.status import RunView, described_times
 from evoctl.output import shown
 from evoctl.report.findings import verdicts
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ecology import InputError
 from ecology.text import NotText
 from evo.corpora.files import all_files, read_text
-from evo.corpora.splitting import PIECE, pieces, split
+from evo.corpora.splits import PIECE, pieces, split
 
 ALPHABET = string.ascii_lowercase + "() "
 OPEN, CLOSE, SPACE, BOUNDARY, BALANCED, UNBALANCED = range(26, 32)

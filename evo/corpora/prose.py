@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ecology import InputError
 from evo.corpora import markup
 from evo.corpora.files import read_text, world_files
-from evo.corpora.splitting import PIECE, Indices, pieces, split
+from evo.corpora.splits import PIECE, Indices, pieces, split
 from evo.errors import warn
 from evo.randomness import stream
 

@@ -15,59 +15,61 @@ class Parent:
     generation: int
     slot: int
     sha256: str | None = field(compare=False)
-    """None until its checkpoint is stored."""
+    """It is None until the checkpoint is stored."""
     ticket: int | None = field(default=None, compare=False)
-    """Under which a worker may hold its checkpoint."""
+    """The id of the attempt that made this parent: its key in a worker's cache."""
     traits: Mapping[str, Value] = field(default_factory=dict, compare=False)
-    """Its own, where its model is to be built."""
-    nearby_sha256: str | None = field(default=None, compare=False)
-    """Of a small checkpoint that a worker on the same disk has written, or is writing."""
+    """Its own traits, for building its model as a teacher."""
 
 
 @dataclass(frozen=True)
 class Birth:
     """It names all its inputs, so any worker can do it, and do it again, with the same result.
 
-    Four roles make no individual: `inspection` looks at a new model for what would go wrong, `base` trains
-    the shared base model, `calibration` the model that sets tau, and `winning` gives the best's answers.
+    Five roles make no individual. `inspection` looks at a new model for what would go wrong, and `trial`
+    decides whether to compile. `base` trains the shared base model, `calibration` trains the model that sets
+    tau, and `winning` gives the best individual's answers.
     """
 
-    role: Literal["inspection", "base", "calibration", "winning", "founder", "child", "survivor", "elite"]
+    role: Literal[
+        "inspection", "trial", "base", "calibration", "winning", "founder", "child", "survivor", "elite"
+    ]
     traits: Mapping[str, Value]
     id: int = -1
     generation: int = 0
     slot: int = 0
     parent: Parent | None = None
-    """Set where the individual starts from its parent's weights."""
+    """It is set if the individual starts from its parent's weights."""
     parent_id: int | None = None
-    """Its line of descent, whatever it starts from."""
+    """The parent in the genealogy, whatever weights the individual starts from."""
     ticket: int = field(default=0, compare=False)
-    """Tells this attempt from every other, as two may come out differently on a GPU."""
+    """The id of this attempt. Two attempts at one birth may come out differently on a GPU."""
     donors: Mapping[int, Parent] = field(default_factory=dict)
-    """By id, in the order in which they give."""
+    """The donors by id, in the order in which they are merged."""
     speakers: Mapping[int, Parent] = field(default_factory=dict)
-    """By id: the one whose text it trains on, if any."""
+    """The individual whose text it trains on, by id, if there is one."""
     before: int = 0
-    """Of one that makes no individual: the generation whose settings it has."""
-    is_measured: bool = False
-    """Of an elite that takes its parent's metrics, as its evaluation would be the same again."""
+    """For a birth that makes no individual: the generation whose settings it has."""
+    keeps_metrics: bool = False
+    """Whether it is an elite that takes its parent's metrics, as its evaluation would be the same again."""
+    is_compiled: bool = False
 
     @property
     def sources(self) -> dict[int, Parent]:
-        """All whose weights it needs, by id."""
+        """All the individuals whose weights it needs, by id."""
         own = {} if self.parent is None or self.parent_id is None else {self.parent_id: self.parent}
         return {**own, **self.speakers, **self.donors}
 
     def located(self, where: Callable[[int, Parent], Parent], ticket: int = 0) -> "Birth":
-        """With a ticket, and each of its sources as a function of that one's id gives it."""
-        found = {key: where(key, source) for key, source in self.sources.items()}
-        parent = self.parent if self.parent_id is None else found.get(self.parent_id)
-        donors, speakers = ({key: found[key] for key in group} for group in (self.donors, self.speakers))
+        """Return the birth with a ticket, and with each source replaced by `where(id, source)`."""
+        sources = {key: where(key, source) for key, source in self.sources.items()}
+        parent = self.parent if self.parent_id is None else sources.get(self.parent_id)
+        donors, speakers = ({key: sources[key] for key in group} for group in (self.donors, self.speakers))
         return replace(self, parent=parent, donors=donors, speakers=speakers, ticket=ticket)
 
     @property
     def is_individual(self) -> bool:
-        return self.role not in ("inspection", "base", "calibration", "winning")
+        return self.role not in ("inspection", "trial", "base", "calibration", "winning")
 
     def __str__(self) -> str:
         if not self.is_individual:
@@ -81,7 +83,9 @@ class Batch:
 
     births: Sequence[Birth]
     upcoming: Parent | None = None
-    """Which the worker's next birth will probably start from."""
+    """The parent that the worker's next birth will probably start from."""
+    one_at_a_time: bool = False
+    """Whether each birth is to train alone, to find which one has spoilt a device."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ class Measurement:
     distances: Sequence[float] = ()
     """Behavioural distances between worlds: the upper triangle, row by row."""
     scores: np.ndarray | None = field(default=None, compare=False)
-    """By case, with `selection.sharing`."""
+    """The score of each case, with `selection.sharing`."""
 
 
 @dataclass(frozen=True)
@@ -98,10 +102,11 @@ class Description:
     """What an inspection learns of the organism."""
 
     stack_size: int = 1
+    """The most births that train together."""
     stack_rows: int = 0
-    """Above 0: each run of so many slots is a stack, which costs as much however few of it are there."""
+    """If above 0, each run of this many slots is a stack, which costs the same however few are in it."""
     own_bytes: int = 0
-    """Of each individual's checkpoint."""
+    """The size of each individual's checkpoint."""
     shared_bytes: int = 0
     has_answers: bool = False
 
@@ -124,12 +129,12 @@ class Outcome:
     evaluate_seconds: float = 0
     storage_seconds: float = 0
     error: str | None = None
-    """Set, with no weights and no metrics, where the organism's error is recorded."""
+    """The organism's error, if it is recorded. There are then no weights and no metrics."""
     warnings: Sequence[str] = ()
     description: Description | None = None
     answers: Sequence[Mapping[str, str | None]] = ()
-    stored: Stored | None = None
-    """What a small checkpoint will be stored as. A larger one is hashed as it is written."""
+    not_compiled: str | None = None
+    """Of a trial: why the run is not to be compiled, as a clause that follows "as"."""
 
 
 @dataclass(frozen=True)
@@ -164,22 +169,19 @@ class Workers(Protocol):
     """The worker seam. It only carries messages: `dispatch` decides who does what, and what a loss means."""
 
     def now(self) -> float:
-        """Seconds on a clock that stands still while all of the run's processes do, as on a laptop asleep."""
+        """Return the seconds on a clock that stands still while all of the run's processes do, as in a laptop's sleep."""
 
     def ready(self) -> Sequence[Hashable]:
-        """All that can take births, or are doing some."""
+        """Return the workers that can take births, or are doing some."""
 
     def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
         """Give an idle worker a batch. `lenders` may hold its parents, by ticket."""
 
-    def share_a_disk(self, worker: Hashable, other: Hashable) -> bool:
-        """Whether each sees the other's files at once. Another node of a network file system may not."""
-
     def poll(self) -> Sequence[Event]:
-        """What has happened since the last call. It waits a moment if nothing has."""
+        """Return what has happened since the last call. Wait a moment if nothing has."""
 
     def replace(self, worker: Hashable, reason: str) -> None:
         """End a worker. No event says so."""
 
     def excesses(self, partitions: Sequence[str]) -> list[float]:
-        """The exact excess of each partition on the run's ecology."""
+        """Return the exact excess of each partition on the run's ecology."""

@@ -8,10 +8,20 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from evo.config import Config
-from evo.engine.births import Batch, Birth, Description, Developed, Failed, Outcome, Parent, Stored, Workers
-from evo.engine.lengths import Lengths
-from evo.engine.queue import Queue
-from evo.errors import ParentUnavailable, RunFailed
+from evo.engine.births import (
+    Batch,
+    Birth,
+    Description,
+    Developed,
+    Failed,
+    Measurement,
+    Outcome,
+    Parent,
+    Stored,
+    Workers,
+)
+from evo.engine.queue import Durations, Queue
+from evo.errors import DeviceSpoilt, ParentUnavailable, RunFailed
 from evo.storage.times import WorkerSeconds
 
 # A batch that takes this many times as long a birth as the slowest finished one, of this generation or the
@@ -26,7 +36,7 @@ class CheckpointLost(Exception):
 
 
 @dataclass(frozen=True)
-class Made:
+class Attempt:
     """A finished attempt at a birth."""
 
     outcome: Outcome
@@ -44,8 +54,10 @@ class Made:
 @dataclass(eq=False)
 class _Job:
     birth: Birth
-    made: Made | None = None
+    made: Attempt | None = None
     is_dropped: bool = False
+    is_suspect: bool = False
+    """Whether it was in a group that spoilt a device."""
 
     @property
     def is_open(self) -> bool:
@@ -69,8 +81,9 @@ class Dispatcher:
     def __init__(self, workers: Workers, config: Config) -> None:
         self._workers, self._resources, self._clock = workers, config.resources, workers.now
         self.organism = Description()
+        self.records_errors = False
         self._spent = dict.fromkeys(WorkerSeconds.model_fields, 0.0)
-        self._lengths = Lengths(config.traits)
+        self._durations = Durations(config.traits)
         self._jobs: dict[int, _Job] = {}
         """By id, from the generation before the one asked for."""
         self._wanted: set[_Job] = set()
@@ -85,7 +98,7 @@ class Dispatcher:
         self._recent_pace = _BATCH_SECONDS
         self._unwritten: list[Future[list[Stored]]] = []
 
-    def develop(self, births: Sequence[Birth], meanwhile: Callable[[], None] = lambda: None) -> list[Made]:
+    def develop(self, births: Sequence[Birth], meanwhile: Callable[[], None] = lambda: None) -> list[Attempt]:
         """Births of one generation, whose checkpoints may still be being written. Raises CheckpointLost."""
         jobs = self._jobs_for(births)
         running = {job for batch in self._busy.values() for job in batch.jobs}
@@ -98,7 +111,7 @@ class Dispatcher:
             meanwhile()
         return [job.made for job in jobs if job.made]
 
-    def await_stored(self, made: Iterable[Made]) -> None:
+    def await_stored(self, made: Iterable[Attempt]) -> None:
         """Raises CheckpointLost."""
         for one in made:
             while not one.writes.done():
@@ -129,12 +142,12 @@ class Dispatcher:
         jobs = sorted(jobs, key=lambda job: job.birth.parent_id or 0)
         # Where all go out at once, an order by length would only give one worker all the long ones.
         all_at_once = len(jobs) <= len(ready) * self.organism.stack_size
-        lengths = [1.0] * len(jobs) if all_at_once else self._lengths.relative([job.birth for job in jobs])
+        lengths = [1.0] * len(jobs) if all_at_once else self._durations.relative([job.birth for job in jobs])
         parents = (self._made(job.birth.parent_id) if job.birth.parent else None for job in jobs)
         holders = [parent.worker if parent and parent.worker in ready else None for parent in parents]
         return Queue(zip(jobs, lengths, holders, strict=True))
 
-    def _made(self, individual: int | None) -> Made | None:
+    def _made(self, individual: int | None) -> Attempt | None:
         """None too for one that was committed before this start."""
         job = None if individual is None else self._jobs.get(individual)
         return job.made if job else None
@@ -181,19 +194,16 @@ class Dispatcher:
             """The source, with where it is to be had by now."""
             if not (made := self._made(individual)):
                 return source
-            nearby = None
             if made.worker != worker and made.worker in ready:
                 lenders[made.ticket] = made.worker
-                if made.outcome.stored and self._workers.share_a_disk(worker, made.worker):
-                    nearby = made.outcome.stored.sha256
             sha256 = made.stored.sha256 if made.writes.done() else None
-            return Parent(source.generation, source.slot, sha256, made.ticket, source.traits, nearby)
+            return Parent(source.generation, source.slot, sha256, made.ticket, source.traits)
 
         births = [job.birth.located(where, next(self._tickets)) for job in jobs]
         upcoming = following.birth.located(where).parent if (following := self._queue.peek(worker)) else None
         is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
         self._busy[worker] = _Running(jobs, [birth.ticket for birth in births], self._clock(), is_doubled)
-        self._workers.start(worker, Batch(births, upcoming), lenders)
+        self._workers.start(worker, Batch(births, upcoming, any(job.is_suspect for job in jobs)), lenders)
 
     def _doubled(self) -> list[_Running]:
         return [batch for batch in self._busy.values() if batch.is_doubled]
@@ -235,9 +245,9 @@ class Dispatcher:
         batch, now = self._busy.pop(event.worker), self._clock()
         for index, (job, outcome) in enumerate(zip(batch.jobs, event.outcomes, strict=True)):
             if job.is_open:
-                job.made = Made(outcome, event.worker, batch.tickets[index], event.stored, index)
+                job.made = Attempt(outcome, event.worker, batch.tickets[index], event.stored, index)
                 self._wanted.discard(job)
-                self._lengths.observe(job.birth, outcome.train_seconds + outcome.evaluate_seconds)
+                self._durations.observe(job.birth, outcome.train_seconds + outcome.evaluate_seconds)
         self._unwritten.append(event.stored)
         if (birth := batch.jobs[0].birth).is_individual:
             self._paces[birth.generation] = max(self._paces.get(birth.generation, 0), batch.pace(now))
@@ -253,13 +263,36 @@ class Dispatcher:
                 self._spent[name] += seconds
 
     def _fail(self, event: Failed) -> Exception | None:
+        if isinstance(event.error, DeviceSpoilt):
+            return self._replace_spoilt(event.worker, event.error)
         jobs = [job for job in self._busy.pop(event.worker).jobs if job in self._wanted]
         if isinstance(event.error, ParentUnavailable):
             self._returned += jobs
             return None
         return event.error if jobs else None
 
-    def _lose(self, worker: Hashable, reason: str) -> Exception | None:
+    def _replace_spoilt(self, worker: Hashable, error: DeviceSpoilt) -> Exception | None:
+        """A device-side assert is one individual's error, and ends its worker. The other births are redone."""
+        suspects = [
+            job for job in self._busy[worker].jobs if job.birth.slot in error.slots and job in self._wanted
+        ]
+        for job in suspects:
+            job.is_suspect = True
+        if len(error.slots) == 1 and suspects:
+            (job,) = suspects
+            outcome, no_writes = Outcome(Measurement({}), error=error.cause), Future[list[Stored]]()
+            no_writes.set_result([Stored()])
+            job.made = Attempt(outcome, None, next(self._tickets), no_writes, 0)
+            self._wanted.discard(job)
+        self._workers.replace(worker, reason := "a device-side assert has spoilt its process")
+        lost = self._lose(worker, reason, counts=False)
+        may_go_on = all(
+            job.birth.role == "trial" or (job.birth.is_individual and self.records_errors) for job in suspects
+        )
+        return lost if may_go_on else RunFailed(str(error))
+
+    def _lose(self, worker: Hashable, reason: str, *, counts: bool = True) -> Exception | None:
+        """With `counts`, the loss is one of the `resources.retries` of each birth that it costs."""
         batch = self._busy.pop(worker, None)
         undone = [job for job in batch.jobs if job in self._wanted] if batch else []
         self._queue.put_first(undone)
@@ -273,7 +306,7 @@ class Dispatcher:
             assert job.made is not None
             if job.made.writes in self._unwritten:
                 self._unwritten.remove(job.made.writes)
-        lost = [job.birth for job in (*unstored, *undone)]
+        lost = [job.birth for job in (*unstored, *undone)] if counts else []
         self._losses.update(birth.id for birth in lost)
         if exhausted := [birth for birth in lost if self._losses[birth.id] > self._resources.retries]:
             others = f" and {len(exhausted) - 1} more" if len(exhausted) > 1 else ""

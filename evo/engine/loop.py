@@ -13,16 +13,16 @@ import numpy as np
 
 from evo.engine import disk
 from evo.engine.births import Birth, Description, Outcome, Parent, Workers
-from evo.engine.committing import Committer
+from evo.engine.commits import Committer
 from evo.engine.dispatch import CheckpointLost, Dispatcher
-from evo.engine.planning import births_after
+from evo.engine.plan import births_after
 from evo.engine.rows import Rows, fitness_under
 from evo.engine.state import LoopState
 from evo.engine.symptoms import Symptoms
 from evo.errors import RunFailed
 from evo.population.traits import founder_traits, traits_in
 from evo.storage import individuals, retention
-from evo.storage.lease import LAST_SECONDS
+from evo.storage.backends.lease import LAST_SECONDS
 from evo.storage.record import GenerationSettings
 from evo.storage.run import ANSWERS, CALIBRATION, WEIGHTS
 from evo.storage.writer import Writer
@@ -34,6 +34,8 @@ def recover(writer: Writer) -> LoopState:
     if run.config.records_errors:
         individuals.add_error_column(writer)
     state = LoopState.read(run)
+    if run.record.format_1_until > state.generation:
+        writer.amend(format_1_until=state.generation)
     retention.prune(writer, retention.stored_generations(run), state.generation, state.best)
     if state.last is not None:
         fitness = fitness_under(run, run.config, state.last)
@@ -70,6 +72,7 @@ class Loop:
             if (settings := self._settings_after(self._state)) not in inspected:
                 described = self._inspect(settings)
                 inspected.append(settings)
+            self._settle_compiling(settings)
             on_progress()
             self._train_shared_models(settings)
             try:
@@ -88,6 +91,7 @@ class Loop:
 
     def _evolve(self, settings: GenerationSettings, deadline: float) -> bool:
         """Makes the generations that these settings govern. Returns whether there is time for more."""
+        self._dispatcher.records_errors = settings.config.development.on_error == "record"
         rows = Rows(self._run, settings.config, self._workers)
         symptoms = Symptoms(rows.selection, settings.config.generations)
         trained, has_time = copy.copy(self._state), True  # It is at most one generation ahead of the commits.
@@ -136,6 +140,26 @@ class Loop:
         disk.announce(self._writer, outcome.description, self._state.generation)
         return outcome.description
 
+    def _settle_compiling(self, settings: GenerationSettings) -> None:
+        """Compiled code rounds differently, so the choice is made once and stored with the run."""
+        config = settings.config
+        if self._run.record.compiled is not None:
+            return
+        if config.resources.compile is False:
+            self._writer.amend(compiled=False)
+            return
+        outcome = self._alone(Birth("trial", founder_traits(config.traits, config.seed, slot=0)))
+        reason = outcome.error or outcome.not_compiled
+        self._writer.amend(compiled=reason is None)
+        if reason is None:
+            self._writer.notice(
+                "The run is compiled. To make it again to the bit, set resources.compile = true."
+            )
+        elif config.resources.compile == "auto":
+            self._writer.notice(f"The run is not compiled, as {reason}.")
+        else:
+            self._writer.warn(f"resources.compile is true, but the run is not compiled, as {reason}")
+
     def _store_answers(self) -> None:
         """A worker makes them, as the report runs no model. The run is whole without them."""
         best = self._state.best
@@ -155,7 +179,9 @@ class Loop:
         traits = founder_traits(config.traits, config.seed, slot=0)
         if config.population.inherit == "base" and not self._run.store.exists(settings.base):
             self._writer.notice("Training the base model.")
-            self._alone(Birth("base", traits | config.base.traits))
+            self._alone(
+                Birth("base", traits | config.base.traits, is_compiled=bool(self._run.record.compiled))
+            )
             self._writer.store.flush(WEIGHTS)
         if config.ecology.measure and self._run.tau() is None:
             tau = self._alone(Birth("calibration", traits)).measurement.metrics["tau"]

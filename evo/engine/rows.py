@@ -13,7 +13,7 @@ from ecology import InputError
 from evo.config import Config
 from evo.engine import behaviour
 from evo.engine.births import Birth, Measurement, Outcome, Workers
-from evo.engine.planning import SCORES, candidates
+from evo.engine.plan import SCORES, candidates
 from evo.errors import RunFailed, way_to_mend
 from evo.population import eras, islands, plan, selection
 from evo.population.selection import Selection
@@ -42,7 +42,7 @@ def fitness_under(run: StoredRun, config: Config, generation: pa.Table) -> NDArr
 
 
 def _fitness(run: StoredRun, following: Config, generation: pa.Table) -> NDArray[np.float64]:
-    breeding = following.breeding(run.record.settings.rules, resolved_selection(run, following))
+    breeding = following.breeding(resolved_selection(run, following))
     last = candidates(run, following, generation)
     try:
         return plan.fitness(breeding, last)
@@ -52,7 +52,7 @@ def _fitness(run: StoredRun, following: Config, generation: pa.Table) -> NDArray
 
 def _taken_over(births: Sequence[Birth], last: pa.Table | None) -> dict[int, Row]:
     """By slot: what the elites that are not evaluated have of their parents' rows."""
-    parents = {birth.slot: birth.parent.slot for birth in births if birth.is_measured and birth.parent}
+    parents = {birth.slot: birth.parent.slot for birth in births if birth.keeps_metrics and birth.parent}
     if last is None or not parents:
         return {}
     kept = [
@@ -89,7 +89,7 @@ class Rows:
                 f"every individual of generation {births[0].generation} failed, so none can be a parent; "
                 f"{births[0]}: {outcomes[0].error}{way_to_mend(self._run.code)}"
             )
-        sound = [slot for slot in sound if not births[slot].is_measured]
+        sound = [slot for slot in sound if not births[slot].keeps_metrics]
         measured = self._scored([outcomes[slot].measurement for slot in sound])
         if before := [outcome.before_mutation for outcome in outcomes if outcome.before_mutation]:
             for row, earlier in zip(measured, self._scored(before), strict=True):

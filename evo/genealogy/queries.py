@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ecology import InputError
-from evo.genealogy import donations, exports, filtering, statistics, verdicts
+from evo.genealogy import donations, exports, filters, statistics, verdicts
 from evo.genealogy.pedigree import Ids, Pedigree
 from evo.locations import Located
 from evo.storage.individuals import Row, front_rows
@@ -91,7 +91,7 @@ class Genealogy:
         """Those who meet each condition, such as "alpha>0.5", in order of a column: by default best first."""
         if not len(table := self.table()):
             return table
-        return filtering.chosen(table, [where] if isinstance(where, str) else where, sort, descending, limit)
+        return filters.chosen(table, [where] if isinstance(where, str) else where, sort, descending, limit)
 
     def ancestors(self, individual: Individual, *, donors: bool = False) -> list[Row]:
         """From the individual itself back to its founder. With `donors`, those too, and all behind them."""

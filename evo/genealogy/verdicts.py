@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evo.genealogy import dropping, statistics
-from evo.genealogy.dropping import Test
+from evo.genealogy import gene_drops, statistics
+from evo.genealogy.gene_drops import Test
 from evo.population.selection import Goal
 from evo.storage.record import Record
 
@@ -37,8 +37,8 @@ def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
     turns = {0, *(one.generation for one in record.past if 0 < one.generation < last)}
     with_eras = turns | {start - 1 for start in record.era_starts(last)}
     firsts = sorted(with_eras if len(with_eras - turns) <= _MOST_ERAS else turns)
-    tests = dropping.tests(table, record, firsts)
-    selects = np.abs(table["fitness"].to_numpy() - 1) > dropping.ROUNDING
+    tests = gene_drops.tests(table, record, firsts)
+    selects = np.abs(table["fitness"].to_numpy() - 1) > gene_drops.ROUNDING
     log_rows = statistics.of_logarithms(table, record)
 
     def judged(first: int, end: int, by_trait: dict[str, Test | None]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ So a kept object always runs the run's code, whatever else the process has impor
 """
 
 import io
-import pickle
 import pkgutil
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +14,12 @@ import cloudpickle
 
 from evo.organisms import fingerprint
 from evo.organisms.interface import Organism
+from evo.storage import migrate
 
 FILE = "attributes.pickle"
 _SELF = "self"
+_RESTORED: dict[int, tuple[str, ...]] = {}
+"""The names that each instance has been given, by its id, as a user's class need not be hashable."""
 
 
 def encoded(organism: Organism, attributes: Mapping[str, object]) -> bytes:
@@ -38,11 +41,17 @@ def restore(organism: Organism) -> None:
         return
     defined = fingerprint.definitions(type(organism)) | {_SELF: organism}
 
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(migrate.Unpickler):
         def persistent_load(self, name: Any) -> object:
             return defined[name] if name in defined else pkgutil.resolve_name(name)
 
     with (organism.folder / FILE).open("rb") as file:
         attributes = Unpickler(file).load()
     vars(organism).update(attributes)
-    organism._evo_prepared = tuple(attributes)
+    _RESTORED[id(organism)] = tuple(attributes)
+    weakref.finalize(organism, _RESTORED.pop, id(organism))
+
+
+def prepared_names(organism: Organism) -> tuple[str, ...]:
+    """Return the attributes of this instance that come from `prepare`."""
+    return _RESTORED.get(id(organism), ())

@@ -1,12 +1,8 @@
-"""The little that the generation loop knows about a model and its task."""
+"""The base classes for a user's model and its task."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
-from numbers import Real
+from functools import cached_property, partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,45 +12,14 @@ from numpy.typing import NDArray
 from ecology import Ecology, InputError
 from evo import settings
 from evo.config import Config
-from evo.organisms import optimizers
-from evo.organisms.adamw import PlainAdamW, decay_of, is_dense
-from evo.population.traits import Traits, TraitValues
-from evo.rules import LATEST, RULES, Rules
+from evo.population.traits import Traits
 from evo.storage.arrays import read_arrays
+from evo.trainers import optimizers
+from evo.trainers.trainer import Life
+
+__all__ = ["Arrays", "Distilling", "Life", "Organism", "overrides"]
 
 Arrays = Mapping[str, NDArray[Any]]
-
-
-@dataclass
-class Life:
-    """One individual's training, as `Organism.train` gets it."""
-
-    model: Any
-    traits: Traits
-    rng: np.random.Generator
-    learning_rates: NDArray[np.float64]
-    """One per step."""
-    optimizer_state: dict[str, torch.Tensor]
-    """The parent's under `optimizer.inherit`, else empty. Training leaves the child's here."""
-    warnings: list[str] = field(default_factory=list)
-    """Training may add to these. The run's user sees each distinct one once."""
-    teachers: Sequence[Any] = ()
-    """With `reproduction.method = "distil"`: the donors' models, frozen and in eval mode."""
-    speaker: Any = None
-    """With `development.sampled_share`: the model whose text this life trains on, frozen and in eval mode."""
-    generation: int = 0
-    slot: int = 0
-
-
-@dataclass(frozen=True)
-class Saved:
-    """A model that a user already has."""
-
-    name: str
-    """As the config gives it."""
-    tensors: Mapping[str, Any]
-    folder: Path
-    """Where a description of it may lie."""
 
 
 class Organism:
@@ -74,19 +39,6 @@ class Organism:
 
     stack_size: int = 1
     """The most lives that one call of `train` gets. Above 1, training may use no global generator."""
-
-    # Prefixed, as all plain names are the subclass's to choose. A stored run sets its own.
-    _evo_rules: Rules = RULES[LATEST]
-    _evo_cores: int = 1
-    """For work whose bits do not depend on it: how many its worker may use, if above `resources.threads`."""
-    _evo_prepared: tuple[str, ...] = ()
-    """The attributes that come from `prepare`."""
-    _evo_learns_from_samples: ClassVar[bool] = False
-    """Whether it follows `development.sampled_share` and `evaluation.samples`."""
-    _evo_function_keys: ClassVar[tuple[str, ...]] = ()
-    """The keys of `[task]` that may name a `module:function`, which is then stored with the run."""
-    _evo_functions: Mapping[str, Callable[..., Any]] = MappingProxyType({})
-    """Those functions, by their keys."""
 
     def __init__(self, config: Config, folder: Path, device: torch.device) -> None:
         self.config = config
@@ -138,11 +90,7 @@ class Organism:
         `train` scales the groups' rates so that the fastest has the run's, and their weight decay likewise.
         """
         adam = self.config.optimizer
-        decay = decay_of(adam, traits)
-        fused = all(
-            not p.is_complex() and (is_dense(p) or not self._evo_rules.trains_slices)
-            for p in model.parameters()
-        )
+        decay, fused = optimizers.weight_decay(traits, adam), optimizers.can_fuse(model)
         return torch.optim.AdamW(
             model.parameters(), betas=adam.betas, eps=adam.eps, weight_decay=decay, fused=fused
         )
@@ -150,13 +98,15 @@ class Organism:
     def train(self, lives: Sequence[Life]) -> None:
         """Train each model in place. All the lives of a call have the same number of steps."""
         for life in lives:
-            optimizer = self._evo_optimizer(life)
-            optimizer.restore(life.optimizer_state)
-            for rate in life.learning_rates:
-                optimizer.step(float(rate), partial(_backward, self, life))
-                self.heartbeat()
-            life.warnings += optimizer.warnings()
-            life.optimizer_state = optimizer.state() if self.config.optimizer.inherit else {}
+            loss = partial(self.loss, life.model, life.traits, life.rng)
+            if life.teachers and isinstance(self, Distilling):
+                loss = partial(self.distillation_loss, life.model, life.teachers, life.traits, life.rng)
+            optimizer = (
+                optimizers.UserOptimizer(self.optimizer, life.model, life.traits, self.config)
+                if overrides(self, Organism.optimizer)
+                else optimizers.DefaultAdamW(life.model, life.traits, self.config)
+            )
+            optimizers.train(life, loss, optimizer, self.config, self.heartbeat)
 
     @property
     def worlds(self) -> Sequence[str]:
@@ -187,69 +137,6 @@ class Organism:
         """For `evoctl export`: write the model in a format of its own and return True, or return False."""
         return False
 
-    @property
-    def _evo_has_own_optimizer(self) -> bool:
-        return getattr(self.optimizer, "__func__", None) is not Organism.optimizer
-
-    def _evo_optimizer(self, life: Life) -> optimizers.Managed:
-        is_plain = self._evo_rules.follows_own_optimizer and not self._evo_has_own_optimizer
-        if is_plain and PlainAdamW.suits(life.model):
-            return PlainAdamW(life.model, self.config.optimizer, life.traits)
-        return self._evo_managed(life)
-
-    def _evo_managed(self, life: Life) -> optimizers.UniformOptimizer:
-        return optimizers.managed(self.optimizer, life.model, life.traits, self.config, self._evo_rules)
-
-    @property
-    def _evo_stack_rows(self) -> int:
-        """Above 0: each run of so many slots is a stack, and `train` gets lives of one stack alone."""
-        return 0
-
-    @property
-    def _evo_evaluates_stacks(self) -> bool:
-        return False
-
-    def _evo_evaluate_stack(self, models: Mapping[int, Any]) -> list[Mapping[str, Any]]:
-        """What `evaluate` would return for each model. They are by slot, and of one stack."""
-        raise NotImplementedError
-
-    @property
-    def _evo_is_shaped(self) -> bool:
-        """Whether `build` gets an individual's traits."""
-        return self._evo_rules.traits_shape_models and _takes_traits(type(self).build)
-
-    def _evo_built(self, traits: Traits) -> torch.nn.Module:
-        build: Callable[..., torch.nn.Module] = self.build
-        return (
-            build(traits=TraitValues(traits) if type(traits) is dict else traits)
-            if self._evo_is_shaped
-            else build()
-        )
-
-    def _evo_check(self) -> None:
-        """`check`, with what a base class of ours has to check whatever its subclass does."""
-        if not (isinstance(self.stack_size, Real) and not self.stack_size < 1):
-            raise InputError(f"stack_size must be a number of 1 or more, not {self.stack_size!r}")
-        if self._evo_stack_rows and self._evo_is_shaped:
-            raise InputError("build(traits) may give models that cannot be stacked: set stack_size = 1")
-        self.check()
-
-    def _evo_adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
-        """Each of `founders.checkpoints`, as a state dict of what `build` makes."""
-        return (saved.tensors for saved in models)
-
-    def _evo_merged(self, model: Any) -> torch.nn.Module:
-        """For `evoctl export --merged`: the base model with this adapter's update in its weights."""
-        raise InputError("--merged is for a run with task.adapter")
-
-    @classmethod
-    def _evo_has_answers(cls, config: Config) -> bool:
-        return False
-
-    def _evo_answers(self, model: Any) -> list[dict[str, str | None]]:
-        """For the report: a few rows of `prompt`, `expected`, the `base` model's answer and its `answer`."""
-        return []
-
 
 class Distilling(Organism):
     """An organism that can take `reproduction.method = "distil"`."""
@@ -263,31 +150,6 @@ class Distilling(Organism):
         )
 
 
-@lru_cache(64)
-def _takes_traits(build: Callable[..., object]) -> bool:
-    return "traits" in inspect.signature(build).parameters
-
-
-def _backward(organism: Organism, life: Life) -> None:
-    if life.teachers and isinstance(organism, Distilling):
-        organism.distillation_loss(life.model, life.teachers, life.traits, life.rng).backward()
-    else:
-        organism.loss(life.model, life.traits, life.rng).backward()
-    if clip_norm := organism.config.optimizer.clip_norm:
-        torch.nn.utils.clip_grad_norm_(life.model.parameters(), clip_norm)
-
-
-def parts_kept_in_eval_mode(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Of a model as `build` returns it. One that is in eval mode as a whole has none."""
-    if not any(module.training for module in model.modules()):
-        return {}
-    return {name: module for name, module in model.named_modules() if not module.training}
-
-
-def in_train_mode(model: torch.nn.Module, rules: Rules) -> torch.nn.Module:
-    """A model that comes from `build`, ready to train."""
-    kept = parts_kept_in_eval_mode(model) if rules.keeps_eval_mode else {}
-    model.train()
-    for module in kept.values():
-        module.training = False
-    return model
+def overrides(organism: Organism, member: Callable[..., object]) -> bool:
+    """Return whether the organism has another method in place of this one of a base class."""
+    return getattr(getattr(organism, member.__name__), "__func__", None) is not member

@@ -1,11 +1,14 @@
 """Finding an organism's class, by its name or in a run's copy of its code, and making an instance of it."""
 
 import importlib
+import inspect
+import io
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
+from numbers import Real
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,10 +20,12 @@ from ecology import InputError
 from evo.config import Config
 from evo.organisms import attributes
 from evo.organisms.blame import blaming
+from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism
 from evo.organisms.sources import imported_sources, package_files, root_of, top
-from evo.rules import Rules
+from evo.population.traits import Traits, TraitValues
 from evo.settings import Settings
+from evo.storage import migrate
 from evo.storage.code import PICKLED_CLASS
 from evo.storage.drafts import write_files
 from evo.storage.record import GenerationSettings
@@ -125,29 +130,49 @@ def open_organism(
     code = run.store.local(settings.code)
     kind = stored(settings.config.organism, code)
     with _explaining(settings.config.organism, code):
-        return instance(kind, settings.config, run.data, device, settings.rules)
+        return instance(kind, settings.config, run.data, device)
 
 
 def task_functions(kind: type[Organism], config: Config) -> dict[str, str]:
     """The user's own that `[task]` names, by their keys."""
-    return {key: name for key in kind._evo_function_keys if ":" in (name := str(config.task.get(key)))}
+    keys = kind.function_keys if issubclass(kind, BuiltIn) else ()
+    return {key: name for key in keys if ":" in (name := str(config.task.get(key)))}
 
 
 def give_functions(organism: Organism, folders: Sequence[Path]) -> Organism:
     """For one that is to evaluate. It comes before any birth, as an import may draw random numbers."""
     names = task_functions(type(organism), organism.config)
-    organism._evo_functions = {key: function(name, folders)[0] for key, name in names.items()}
+    if isinstance(organism, BuiltIn):
+        organism.functions = {key: function(name, folders)[0] for key, name in names.items()}
     return organism
 
 
-def instance(
-    kind: type[Organism], config: Config, data: Path, device: torch.device, rules: Rules
-) -> Organism:
+def instance(kind: type[Organism], config: Config, data: Path, device: torch.device) -> Organism:
     """With the attributes that its `prepare` set, if it has filled the folder `data`."""
     organism = kind(config, data, device)
-    organism._evo_rules = rules
     attributes.restore(organism)
     return organism
+
+
+def is_shaped(organism: Organism) -> bool:
+    """Return whether `build` gets an individual's traits."""
+    if isinstance(organism, BuiltIn):
+        return organism.is_shaped
+    return "traits" in inspect.signature(organism.build).parameters
+
+
+def build_model(organism: Organism, traits: Traits) -> torch.nn.Module:
+    build: Callable[..., torch.nn.Module] = organism.build
+    if not is_shaped(organism):
+        return build()
+    return build(traits=traits if isinstance(traits, TraitValues) else TraitValues(traits))
+
+
+def check(organism: Organism) -> None:
+    """Run the organism's own check, and ours. Raises InputError."""
+    if not (isinstance(organism.stack_size, Real) and organism.stack_size >= 1):
+        raise InputError(f"stack_size must be a number of 1 or more, not {organism.stack_size!r}")
+    organism.check()
 
 
 def _unpickled(pickled: bytes) -> object:
@@ -156,7 +181,7 @@ def _unpickled(pickled: bytes) -> object:
     hidden = dict(originals)
     originals.clear()
     try:
-        return cloudpickle.loads(pickled)
+        return migrate.Unpickler(io.BytesIO(pickled)).load()
     finally:
         originals.update(hidden)
 

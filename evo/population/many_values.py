@@ -1,15 +1,16 @@
-"""A trait's rules for whole arrays of values at once. They have the distributions of `Trait`'s, not its bits.
+"""Mutation for whole arrays of values at once. They have the distributions of `Trait`'s, not its bits.
 
 A choice is a number here: its place in a list that the caller gives.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from evo.population.selection import Floats
 from evo.population.traits import Trait, Value
-from evo.rules import Rules
+
+Step = Callable[[Trait, Floats, np.random.Generator], Floats]
 
 
 def admitted(trait: Trait, values: Floats, listed: Sequence[Value], rng: np.random.Generator) -> Floats:
@@ -19,28 +20,29 @@ def admitted(trait: Trait, values: Floats, listed: Sequence[Value], rng: np.rand
     return values if allowed.all() else np.where(allowed, values, _drawn(trait, values.shape, listed, rng))
 
 
+def stepped(trait: Trait, values: Floats, rng: np.random.Generator) -> Floats:
+    """Return numbers after a mutation's step or factor."""
+    if trait.factors:
+        return _multiplied(trait, values, rng.choice(trait.factors, values.shape))
+    steps = trait.step_sd * rng.standard_normal(values.shape)
+    return _clipped(trait, values * np.exp(steps) if trait.kind == "log" else values + steps)
+
+
 def mutated(
-    trait: Trait, values: Floats, listed: Sequence[Value], rng: np.random.Generator, rules: Rules
+    trait: Trait, values: Floats, listed: Sequence[Value], rng: np.random.Generator, step: Step = stepped
 ) -> Floats:
-    if trait.choices:
-        moved = values
-    elif trait.factors:
-        moved = _multiplied(trait, values, rng.choice(trait.factors, values.shape), rules)
-    else:
-        steps = trait.step_sd(rules) * rng.standard_normal(values.shape)
-        moved = _clipped(trait, values * np.exp(steps) if trait.kind == "log" else values + steps)
+    moved = values if trait.choices else step(trait, values, rng)
     if not trait.resample_chance:
         return moved
     anew = rng.random(values.shape) < trait.resample_chance
     return np.where(anew, _drawn(trait, values.shape, listed, rng), moved)
 
 
-def _multiplied(trait: Trait, values: Floats, factors: Floats, rules: Rules) -> Floats:
+def _multiplied(trait: Trait, values: Floats, factors: Floats) -> Floats:
     steps = values * factors - values
     if trait.kind == "integer":
         steps = np.where(np.abs(steps) < 1, np.sign(steps), steps)
-        if rules.small_integers_mutate:
-            steps = np.where(values == 0, np.sign(factors - 1), steps)
+        steps = np.where(values == 0, np.sign(factors - 1), steps)
     return _clipped(trait, values + steps)
 
 

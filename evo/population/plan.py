@@ -16,7 +16,6 @@ from evo.population.reproduction import Reproduction
 from evo.population.selection import Floats, Role, Selection
 from evo.population.traits import Trait, Value, founder_traits, inherited_traits, mutated_traits
 from evo.randomness import stream
-from evo.rules import Rules
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,6 @@ class Breeding:
     size: int
     traits: Mapping[str, Trait]
     selection: Selection
-    rules: Rules
     reproduction: Reproduction = field(default_factory=Reproduction)
     islands: int = 1
     migration: Migration = field(default_factory=Migration)
@@ -79,7 +77,7 @@ def plan_generation(breeding: Breeding, generation: int, last: Candidates | None
     ):
         traits = inherited_traits(breeding.traits, last.traits[parent], seed, generation, slot)
         if role == "child":
-            traits = mutated_traits(breeding.traits, traits, seed, generation, slot, breeding.rules)
+            traits = mutated_traits(breeding.traits, traits, seed, generation, slot)
         plan.append(Planned(role, parent, traits, donors))
     return plan
 

@@ -11,7 +11,6 @@ from pydantic import Field, JsonValue, PositiveFloat, ValidationInfo, field_vali
 
 from ecology import InputError
 from evo.randomness import stream
-from evo.rules import LATEST, RULES, Rules
 from evo.settings import Settings, validated
 
 Cell = bool | int | float | str
@@ -154,28 +153,29 @@ class Trait(Settings):
         default = 0.1 if self.kind == "choice" else 0
         return default if self.resample is None else self.resample
 
-    def mutated(self, value: Any, rng: np.random.Generator, rules: Rules = RULES[LATEST]) -> Any:
+    def mutated(self, value: Any, rng: np.random.Generator) -> Any:
         if rng.random() < self.resample_chance:
             return self._drawn(rng)
         if self.choices:
             return value
         if self.factors:
-            return self._multiplied(float(value), self.factors[rng.integers(len(self.factors))], rules)
-        step = rng.normal() * self.step_sd(rules)
+            return self._multiplied(float(value), self.factors[rng.integers(len(self.factors))])
+        step = rng.normal() * self.step_sd
         if step == 0:  # A trip through the logarithm would change the last bit.
             return self._clipped(float(value))
         return self._unscaled(self._scaled(float(value)) + step)
 
-    def step_sd(self, rules: Rules) -> float:
+    @property
+    def step_sd(self) -> float:
         if self.sigma is not None:
             return self.sigma
         low, high = map(self._scaled, self.bounds)
-        least = _LEAST_INTEGER_SIGMA if self.kind == "integer" and rules.small_integers_mutate else 0
+        least = _LEAST_INTEGER_SIGMA if self.kind == "integer" else 0
         return max((high - low) / 10, least)
 
-    def _multiplied(self, value: float, factor: float, rules: Rules) -> Value:
+    def _multiplied(self, value: float, factor: float) -> Value:
         step = value * factor - value
-        if self.kind == "integer" and value == 0 and factor != 1 and rules.small_integers_mutate:
+        if self.kind == "integer" and value == 0 and factor != 1:
             return self._clipped(1 if factor > 1 else -1)
         if self.kind == "integer" and 0 < abs(step) < 1:  # Rounding would hold 2 * 1.2 and 2 * 0.8 at 2.
             return self._clipped(value + math.copysign(1, step))
@@ -225,10 +225,9 @@ def mutated_traits(
     seed: int,
     generation: int,
     slot: int,
-    rules: Rules = RULES[LATEST],
 ) -> dict[str, Value]:
     return {
-        name: trait.mutated(parent[name], stream(seed, f"trait {name}", generation, slot), rules)
+        name: trait.mutated(parent[name], stream(seed, f"trait {name}", generation, slot))
         for name, trait in traits.items()
     }
 

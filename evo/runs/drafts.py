@@ -6,7 +6,8 @@ from typing import Self
 
 from ecology import InputError
 from evo.locations import Location
-from evo.storage import individuals, lease
+from evo.storage import individuals
+from evo.storage.backends import lease
 from evo.storage.drafts import discard
 from evo.storage.run import StoredRun
 

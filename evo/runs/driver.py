@@ -9,30 +9,29 @@ from pathlib import Path
 
 import torch
 
-from evo.engine.devices import choose_device
-from evo.engine.local import LocalWorkers
 from evo.engine.loop import Loop, recover
 from evo.engine.state import LoopState
-from evo.engine.worker import Worker
 from evo.errors import RunFailed, StopRequested
 from evo.locations import Located, Location, located
 from evo.organisms import loading
+from evo.organisms.built_in import has_answers
 from evo.organisms.interface import Organism
 from evo.runs.advice import config_warnings
-from evo.runs.amending import set_total, with_total
-from evo.runs.collector import collecting_seldom
-from evo.runs.observing import Observers, OnGeneration, Watch
-from evo.runs.output import forgiving_output
-from evo.runs.stopping import Stopper
+from evo.runs.amend import set_total, with_total
+from evo.runs.observers import Observers, OnGeneration, Watch, forgiving_output
+from evo.runs.status import RunView
+from evo.runs.stop import Stopper
 from evo.runs.tracking.process import check_installed, tracking
-from evo.runs.verification import check_resumable, lost_rows
-from evo.runs.view import RunView
+from evo.runs.verify import check_resumable, lost_rows
 from evo.storage import code
-from evo.storage.keeper import State
-from evo.storage.lease import Lease
+from evo.storage.backends.keeper import State
+from evo.storage.backends.lease import Lease
 from evo.storage.redis.private_server import private_server
 from evo.storage.run import StoredRun
 from evo.storage.scratch import sweep
+from evo.worker.device import choose_device
+from evo.worker.local import LocalWorkers
+from evo.worker.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ def drive(
 
 def _lacks_answers(run: StoredRun, kind: type[Organism], reached: LoopState) -> bool:
     """The winner's are made after the last commit, so a kill can come between."""
-    if not (reached.best and kind._evo_has_answers(run.config)):
+    if not (reached.best and has_answers(kind, run.config)):
         return False
     return bool((RunView(run.path).answers() or {}).get("id") != reached.best["id"])
 
@@ -193,7 +192,7 @@ def in_process(start: Start) -> bool:
     device = choose_device(lease.run.config.resources)
     note_device(lease, device.type)
     worker = Worker(lease.writer, device, lease.raise_if_stop_requested, cores=torch.get_num_threads())
-    with closing(worker.checkpoints), Stopper(lease) as stopper, collecting_seldom():
+    with closing(worker.checkpoints), Stopper(lease) as stopper:
         return Loop(lease.writer, LocalWorkers(lease.run, worker, stopper.birth)).run(
             start.deadline, start.catch_up
         )

@@ -8,7 +8,7 @@ from ecology import InputError
 from evo.config import Config
 from evo.organisms import loading
 from evo.organisms.interface import Organism
-from evo.organisms.packing import Packed
+from evo.organisms.package import Packed
 from evo.organisms.sources import travelling_sources
 
 NOTHING = Packed({}, None, None)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from evo.config import Config
 from evo.corpora.files import digest
-from evo.corpora.mixing import CorpusSettings
+from evo.corpora.mixtures import CorpusSettings
 from evo.organisms import fingerprint, loading
 from evo.organisms.huggingface.settings import HuggingFaceSettings
-from evo.organisms.packing import Packed
+from evo.organisms.package import Packed
 from evo.settings import Settings
 from evo.storage import code
 from evo.storage.record import Stretch

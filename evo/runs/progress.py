@@ -18,7 +18,7 @@ from ecology import InputError
 from evo.config import Config
 from evo.errors import RunFailed
 from evo.genealogy.averages import average, finite_risks
-from evo.runs.view import RunView
+from evo.runs.status import RunView
 from evo.storage.run import WARNING
 
 _TRAITS_SHOWN = 6

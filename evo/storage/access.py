@@ -7,8 +7,8 @@ from pathlib import Path
 from ecology import InputError
 from evo.errors import RunFailed
 from evo.locations import located
-from evo.storage.folder_writer import epoch_folder
-from evo.storage.keeper import WRITERS
+from evo.storage.backends.folder_writer import epoch_folder
+from evo.storage.backends.keeper import WRITERS
 from evo.storage.stores import open_store
 
 

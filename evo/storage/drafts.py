@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ecology import InputError
 from evo.locations import Address, Location
-from evo.storage.folder_writer import sync
-from evo.storage.keeper import WRITERS
-from evo.storage.lease import Lease
+from evo.storage.backends.folder_writer import sync
+from evo.storage.backends.keeper import WRITERS
+from evo.storage.backends.lease import Lease
 from evo.storage.record import Record
 from evo.storage.run import DATA, RECORD, TABLE, WEIGHTS, StoredRun
 from evo.storage.scratch import DRAFT, scratch_folder

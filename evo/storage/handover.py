@@ -7,7 +7,7 @@ secret under that pad, until the driver takes it. Neither says anything alone.
 import secrets
 
 from ecology import InputError
-from evo.storage.keeper import WRITERS
+from evo.storage.backends.keeper import WRITERS
 from evo.storage.run import StoredRun
 
 

@@ -27,17 +27,15 @@ def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def load(model: torch.nn.Module, saved: Tensors, *, extra_state: bool = True) -> None:
-    """Through the model's `load_state_dict`, with copies. Raises ValueError unless all fits exactly.
-
-    Without `extra_state`, tensors are copied straight into the state dict, past `set_extra_state` and hooks.
-    """
+def load(model: torch.nn.Module, saved: Tensors) -> None:
+    """Copy saved tensors in through the model's `load_state_dict`. Raises ValueError unless all fit exactly."""
     state = model.state_dict()  # Its metadata tells modules' hooks that these are today's names.
-    firsts, unused = first_names(state), set(saved)
-    for name, first in firsts.items():
+    unused = set(saved)
+    for name, first in first_names(state).items():
         built = state[name]
-        if extra_state and name.endswith(EXTRA_STATE) and nested.holds(saved, name):
-            state[name] = nested.unpacked(name, saved)
+        if name.endswith(EXTRA_STATE) and nested.holds(saved, name):
+            # It comes on the CPU, wherever the checkpoint lies.
+            state[name] = nested.unpacked(name, saved, lambda tensor: tensor.to("cpu", copy=True))
             unused -= {key for key in unused if f"{key}/".startswith(f"{name}/")}
         elif isinstance(built, torch.Tensor) and (first in saved or not is_lazy(built)):
             tensor = saved.get(first)
@@ -47,28 +45,13 @@ def load(model: torch.nn.Module, saved: Tensors, *, extra_state: bool = True) ->
                 raise _misfit(first, tensor, built)
             unused.discard(first)
             if not is_lazy(built) and _is_expanded(built):
-                built = _given_own_memory(model, name)
-            if not extra_state and not is_lazy(built):
-                built.copy_(tensor)
-            state[name] = tensor.clone() if name.endswith(EXTRA_STATE) else tensor
+                _give_own_memory(model, name)
+            state[name] = tensor.to("cpu", copy=True) if name.endswith(EXTRA_STATE) else tensor
         else:
             unused -= {key for key in unused if key.startswith(f"{name}/")}
     if unused:
         raise _misfit(min(unused), saved[min(unused)], None)
-    if extra_state or any(map(is_lazy, (*model.parameters(), *model.buffers()))):
-        model.load_state_dict(state, strict=False)
-
-
-def copied(saved: Tensors, state: Tensors) -> bool:
-    """Copies `saved` into the tensors of the same names, if all fits exactly."""
-    if saved.keys() != state.keys() or any(
-        own.shape != saved[name].shape or own.dtype != saved[name].dtype or _is_expanded(own)
-        for name, own in state.items()
-    ):
-        return False
-    with torch.no_grad():
-        torch._foreach_copy_(list(state.values()), [saved[name] for name in state])
-    return True
+    model.load_state_dict(state, strict=False)
 
 
 def first_names(state: Mapping[str, Any]) -> dict[str, str]:
@@ -125,8 +108,7 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
     )
 
 
-def _given_own_memory(model: torch.nn.Module, name: str) -> torch.Tensor:
+def _give_own_memory(model: torch.nn.Module, name: str) -> None:
     """torch refuses to copy into a tensor whose elements share memory."""
     tensor: torch.Tensor = model.state_dict(keep_vars=True)[name]
     tensor.data = tensor.data.contiguous()
-    return tensor.data

@@ -5,7 +5,7 @@ tensors in it.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -42,17 +42,19 @@ def holds(tensors: Mapping[str, torch.Tensor], name: str) -> bool:
     return name in tensors or name + OUTLINE in tensors
 
 
-def unpacked(name: str, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """The value that was packed under a name, with copies of its tensors."""
+def unpacked(
+    name: str, tensors: Mapping[str, torch.Tensor], copy: Callable[[torch.Tensor], torch.Tensor]
+) -> Any:
+    """Return the value that was packed under a name, with the `copy` of each tensor."""
     if name in tensors:
-        return tensors[name].clone()
+        return copy(tensors[name])
 
     def filled(part: Any) -> Any:
         if not isinstance(part, dict):
             return part
         ((kind, inner),) = part.items()
         if kind == "tensor":
-            return tensors[f"{name}/{inner}"].clone()
+            return copy(tensors[f"{name}/{inner}"])
         if kind == "dict":
             return {filled(key): filled(item) for key, item in inner}
         return (list if kind == "list" else tuple)(map(filled, inner))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from evo.storage.folder import FolderStore
-from evo.storage.folder_writer import epoch_folder
+from evo.storage.backends.folder import FolderStore
+from evo.storage.backends.folder_writer import epoch_folder
 from evo.storage.run import SHARED, StoredRun
 from evo.storage.scratch import scratch_folder
 from evo.storage.store import Store

@@ -12,10 +12,9 @@ from pydantic import Field, model_validator
 
 from evo.config import Config, changed_keys
 from evo.population.eras import EVALUATION
-from evo.rules import LATEST, RULES, Rules
 from evo.settings import Settings
-
-FORMAT = 2
+from evo.storage import migrate
+from evo.storage.migrate import FORMAT
 
 
 def library_versions() -> dict[str, str]:
@@ -32,7 +31,6 @@ class GenerationSettings:
     """All that governs how a generation's parents are drawn and its individuals made."""
 
     config: Config
-    rules: Rules
     code: str
     """The name of the organism's source in the store, and `base` that of the base model."""
     base: str
@@ -44,8 +42,10 @@ class Stretch(Settings):
     config: Config
     code: str = "code"
     code_sha256: str | None = None
-    """Of a class that is stored as a pickle. A run of format 1 has none."""
+    """The digest of a class that is stored as a pickle, if it is known."""
     base: str = "weights/base.safetensors"
+    compiled: bool | None = None
+    """How `resources.compile` was settled. It is None until these settings first train."""
 
     def stretch_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Stretch.model_fields}
@@ -81,7 +81,8 @@ class Record(Stretch):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex[:16])
     created: float = Field(default_factory=time.time)
     versions: dict[str, str] = Field(default_factory=library_versions)
-    rules: int = Field(LATEST, ge=1, le=LATEST)
+    format_1_until: int = -1
+    """The last generation that was made under format 1. See migrate.py."""
     device: str | None = None
     """The kind that it last trained on: "cpu" or "cuda"."""
     corpus_sha256: str | None = None
@@ -99,11 +100,8 @@ class Record(Stretch):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_format_1(cls, fields: Any) -> Any:
-        """All else that format 2 added has a default that means what format 1 did."""
-        if isinstance(fields, dict) and fields.get("format") == 1:
-            return fields | {"format": FORMAT, "rules": 1}
-        return fields
+    def _migrated(cls, fields: Any) -> Any:
+        return migrate.record(fields) if isinstance(fields, dict) else fields
 
     @property
     def past(self) -> list[Change]:
@@ -113,13 +111,14 @@ class Record(Stretch):
     @property
     def settings(self) -> GenerationSettings:
         """Those of the generations still to come, before any era changes them."""
-        return GenerationSettings(self.config, RULES[self.rules], self.code, self.base)
+        return GenerationSettings(self.config, self.code, self.base)
 
     def settings_at(self, generation: int) -> GenerationSettings:
         stretch = self._stretch_at(generation)
-        return GenerationSettings(
-            stretch.config.at(generation), RULES[self.rules], stretch.code, stretch.base
-        )
+        return GenerationSettings(stretch.config.at(generation), stretch.code, stretch.base)
+
+    def is_compiled_at(self, generation: int) -> bool:
+        return bool(self._stretch_at(generation).compiled)
 
     def era_starts(self, last: int) -> list[int]:
         """The generations, from 1 up to `last`, at which an era began."""
@@ -172,7 +171,7 @@ class Record(Stretch):
         ]
 
     def changed_libraries(self) -> dict[str, tuple[str, str]]:
-        """Each one's version at the start and now. Our own does not count, as a run keeps its rules."""
+        """Each one's version at the start and now. Our own does not count."""
         now = library_versions()
         both = {name: (then, now.get(name, then)) for name, then in self.versions.items()}
         return {name: pair for name, pair in both.items() if name != "evo-ecology" and pair[0] != pair[1]}

@@ -13,8 +13,9 @@ import ecology
 from ecology import InputError
 from evo.config import Config
 from evo.locations import Located, Location, located
-from evo.storage.keeper import WRITERS
-from evo.storage.record import FORMAT, Record
+from evo.storage.backends.keeper import WRITERS
+from evo.storage.migrate import FORMAT
+from evo.storage.record import Record
 from evo.storage.store import Store
 from evo.storage.stores import open_store
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from evo.storage import individuals, lease, times
+from evo.storage import individuals, times
+from evo.storage.backends import lease
 from evo.storage.run import StoredRun
 
 

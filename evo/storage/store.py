@@ -10,7 +10,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from evo.storage.keeper import Keeper
+from evo.storage.backends.keeper import Keeper
 
 Contents = bytes | Callable[[Path], None]
 """Bytes, or a function that writes them to the local file that it is given."""

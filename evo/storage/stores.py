@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from ecology import InputError
 from evo.errors import missing_extra
 from evo.locations import Address, Location
-from evo.storage.folder import FolderStore
+from evo.storage.backends.folder import FolderStore
 from evo.storage.store import Store
 
 if TYPE_CHECKING:
-    from evo.storage.bucket.store import BucketStore
+    from evo.storage.backends.bucket.store import BucketStore
 
 
 def open_store(location: Location) -> Store:
@@ -21,8 +21,8 @@ def open_store(location: Location) -> Store:
 def open_bucket(address: Address) -> "BucketStore":
     if not (find_spec("obstore") and find_spec("boto3")):
         raise InputError(missing_extra(str(address), "buckets"))
-    from evo.storage.bucket.objects import Patient
-    from evo.storage.bucket.provider import ProviderObjects
-    from evo.storage.bucket.store import BucketStore
+    from evo.storage.backends.bucket.objects import Patient
+    from evo.storage.backends.bucket.provider import ProviderObjects
+    from evo.storage.backends.bucket.store import BucketStore
 
     return BucketStore(Patient(ProviderObjects(address), str(address)))

@@ -7,9 +7,10 @@ import cmath
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,6 @@ import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize, serialize_file
 
 from evo.errors import MOUNT_FAULTS, RunFailed, WorkerFault, error_number
-from evo.rules import LATEST, RULES, Rules
 from evo.storage import model_state, scores
 from evo.storage.model_state import Tensors
 from evo.storage.run import StoredRun, shared_name, weights_of
@@ -47,10 +47,15 @@ class Shared:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Contiguous tensors on the CPU. Nobody changes them: a child gets copies."""
+    """The state that a child inherits. Nobody changes its tensors: a child gets copies.
+
+    It may lie on any device. To be hashed or written, its tensors must be contiguous and on the host.
+    """
 
     weights: Tensors
+    """The model's tensors, which merging and noise touch."""
     optimizer: Tensors = field(default_factory=dict)
+    """The rest, which is only handed on."""
     frozen: frozenset[str] = frozenset()
     """Those of `weights` that enter the hash by their own digests, as shared ones do.
 
@@ -58,25 +63,12 @@ class Checkpoint:
     """
     shared: Shared | None = None
     scores: np.ndarray | None = None
-    is_mapped: bool = field(default=False, compare=False)
-    """Whether its memory is a file's, or another process's."""
 
     @classmethod
-    def of(
-        cls,
-        model: torch.nn.Module,
-        optimizer: Tensors,
-        frozen: Collection[str] = (),
-        shared: Shared | None = None,
-        *,
-        copy: bool = False,
-        scores: np.ndarray | None = None,
-    ) -> Self:
-        """Without `copy` it shares memory with a model on the CPU, which must not be trained afterwards."""
-        elsewhere = shared.digests if shared else {}
-        weights = {n: plain(t, copy) for n, t in model_state.tensors_of(model).items() if n not in elsewhere}
-        moments = {name: plain(tensor, copy) for name, tensor in optimizer.items()}
-        return cls(weights, moments, frozenset(weights.keys() & frozen), shared, scores)
+    def of(cls, model: torch.nn.Module, frozen: Collection[str] = ()) -> Self:
+        """Return a model's weights on the host. They share memory with a model on the CPU."""
+        weights = {name: plain(tensor) for name, tensor in model_state.tensors_of(model).items()}
+        return cls(weights, frozen=frozenset(weights.keys() & frozen))
 
     @classmethod
     def read(cls, path: Path, sha256: str | None = None, shown: object = None) -> Self:
@@ -98,7 +90,6 @@ class Checkpoint:
                 frozenset(json.loads(recorded.get("frozen", "[]"))),
                 Shared(**json.loads(recorded["shared"])) if "shared" in recorded else None,
                 by_case,
-                is_mapped=True,
             )
             sound = recorded == checkpoint._metadata() and sha256 in (None, checkpoint.sha256)
         except FileNotFoundError as error:
@@ -128,26 +119,20 @@ class Checkpoint:
         taken = {name: common[name] for name in own.shared.digests}
         return cls({**own.weights, **taken}, own.optimizer, own.frozen | taken.keys())
 
-    def unmapped(self) -> Self:
-        """In memory of its own, so that it may outlive what it came from."""
-        if not self.is_mapped:
-            return self
-        weights, optimizer = (
-            {n: t.clone() for n, t in own.items()} for own in (self.weights, self.optimizer)
-        )
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """Return the checkpoint with a function applied to each tensor, as to copy it."""
         return replace(
             self,
-            weights=weights,
-            optimizer=optimizer,
+            weights={name: change(tensor) for name, tensor in self.weights.items()},
+            optimizer={name: change(tensor) for name, tensor in self.optimizer.items()},
             scores=None if self.scores is None else self.scores.copy(),
-            is_mapped=False,
         )
 
     def split(self) -> tuple["Checkpoint", "Checkpoint | None"]:
-        """Of a whole model: itself without its frozen tensors, and the shared file that holds them."""
+        """Return a whole model without its frozen tensors, and the shared file that holds those."""
         if not self.frozen:
             return self, None
-        common = Checkpoint({name: self.weights[name] for name in self.frozen}, frozen=self.frozen)
+        common = Checkpoint({name: plain(self.weights[name]) for name in self.frozen}, frozen=self.frozen)
         rest = {name: tensor for name, tensor in self.weights.items() if name not in self.frozen}
         return Checkpoint(rest, self.optimizer, shared=Shared(common.sha256, common.digests)), common
 
@@ -164,8 +149,14 @@ class Checkpoint:
         except SafetensorError as error:
             raise RunFailed(f"cannot write a checkpoint: {error}") from error
 
-    def load_into(self, model: torch.nn.Module, rules: Rules = RULES[LATEST]) -> None:
-        model_state.load(model, self.weights, extra_state=rules.inherits_extra_state)
+    def load_into(self, model: torch.nn.Module) -> None:
+        model_state.load(model, self.weights)
+
+    @property
+    def accelerator(self) -> torch.device | None:
+        """The device that some of its tensors lie on, unless all are on the host."""
+        tensors = chain(self.weights.values(), self.optimizer.values())
+        return next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
 
     @cached_property
     def has_nan(self) -> bool:
@@ -203,10 +194,10 @@ class Checkpoint:
         return fields
 
 
-def plain(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
-    """On the CPU, with its elements in order. Without `copy`, the same memory where that holds already."""
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor on the CPU with its elements in order: the same memory where that holds already."""
     # torch calls one element contiguous whatever its stride, and then cannot view it as bytes.
-    if copy or (tensor.numel() < 2 and tensor.stride() not in ((), (1,))):
+    if tensor.numel() < 2 and tensor.stride() not in ((), (1,)):
         return tensor.detach().resolve_conj().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_conj()):
         return tensor

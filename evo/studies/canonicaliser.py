@@ -9,7 +9,6 @@ import torch
 
 from ecology import InputError
 from evo.config import Config
-from evo.engine.devices import reproducible
 from evo.engine.state import LoopState
 from evo.locations import Location
 from evo.organisms.canonicaliser import corpus, necessity, probes
@@ -17,11 +16,11 @@ from evo.organisms.canonicaliser.grammar import Rows
 from evo.organisms.canonicaliser.model import Autoencoder
 from evo.organisms.canonicaliser.organism import Canonicaliser
 from evo.organisms.canonicaliser.stimuli import Stimuli
-from evo.organisms.seeding import seed_globals
 from evo.randomness import stream
-from evo.runs.models import restore
+from evo.runs.export import restore
 from evo.storage.individuals import Row
 from evo.storage.run import StoredRun
+from evo.trainers.process import reproducible, seed_globals
 
 _CPU = torch.device("cpu")
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evo.config import Config
-from evo.genealogy import dropping, statistics
+from evo.genealogy import gene_drops, statistics
 from evo.locations import Located
 from evo.storage import individuals
 from evo.storage.run import StoredRun
@@ -67,7 +67,7 @@ class _Curves:
 
     def __init__(self, run: StoredRun) -> None:
         table = individuals.joined(individuals.blocks(run))
-        tests = dropping.tests(table, run.record, [0]).whole
+        tests = gene_drops.tests(table, run.record, [0]).whole
         self.p_values = {name: test.p_value if test else None for name, test in tests.items()}
         table = _with_shares(table, run.config)
         generations = table["generation"].to_numpy()
@@ -82,7 +82,9 @@ class _Curves:
         steps = statistics.by_quantity(statistics.per_generation(table, run.record))
         # Where everybody is equally fit, the term is rounding error.
         fitness = table["fitness"].to_numpy()
-        selects = np.append(False, np.bincount(generations, np.abs(fitness - 1) > dropping.ROUNDING)[:-1] > 0)
+        selects = np.append(
+            False, np.bincount(generations, np.abs(fitness - 1) > gene_drops.ROUNDING)[:-1] > 0
+        )
         self.price = {
             name: np.where(selects, statistics.floats(rows, "price"), 0) for name, rows in steps.items()
         }

@@ -109,12 +109,9 @@ def conditions(paths: Iterable[Located]) -> list[Condition]:
 
 
 def _settings(run: StoredRun) -> dict[str, object]:
-    record, config = run.record, run.config
+    record = run.record
     settings = _effective(run, record) | {_TEXT: (record.corpus_sha256 or "")[:8]}
     settings[_INPUTS] = (record.inputs_sha256 or "")[:8]
-    # The built-in organisms train alike under all rules.
-    if settings[_CODE] or any(trait.kind == "integer" for trait in config.traits.values()):
-        settings["rules"] = record.rules
     present, counts = dict(settings), Counter[str]()
     for former in record.past:
         earlier = {k: v for k, v in _effective(run, former).items() if v != present.get(k)}
@@ -155,7 +152,6 @@ def _label(condition: Condition, everyone: list[Condition]) -> str:
         # A digest goes without saying where the organism's name, or the task, is another.
         named = {
             _CODE: ("organism", "task.reward", "reproduction.method"),
-            "rules": ("organism",),
             _INPUTS: ("organism", "task.", "founders.checkpoints"),
         }
         said = [k for k in condition.settings if k.startswith(named.get(key, ()))]

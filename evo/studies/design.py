@@ -15,8 +15,8 @@ from evo.errors import warn
 from evo.locations import Located, Location, located
 from evo.organisms.interface import Organism
 from evo.population.selection import Selection
-from evo.runs.amending import amend
-from evo.runs.creation import check_same
+from evo.runs.amend import amend
+from evo.runs.create import check_same
 from evo.runs.definition import Definition, Source, load_definition
 from evo.settings import flattened
 from evo.storage.drafts import check_vacant, is_unfinished
@@ -156,8 +156,8 @@ def _held_equal(
         if name != swept and not any(f"{key}.".startswith(f"traits.{name}.") for key in varied)
     }
     drawn = {name: trait for name, trait in others.items() if trait.initial != trait.middle()}
-    if drawn and any(run.record.rules == 1 for run in siblings):
-        warn(f"this sweep began under older rules, which draw {', '.join(drawn)} anew for each value")
+    if drawn and any(drawn.items() <= run.config.traits.items() for run in siblings):
+        warn(f"this sweep's first runs drew {', '.join(drawn)} anew for each value, so its new ones do too")
         return {}
     held: Overrides = {}
     for name, trait in drawn.items():

@@ -1,4 +1,4 @@
-"""Adding runs to a study so that they are replicates of those that it has: the same code, data and rules."""
+"""Adding runs to a study so that they are replicates of those that it has: the same code and data."""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from evo.errors import warn
 from evo.locations import Location
 from evo.organisms import fingerprint, loading
 from evo.runs import functions, identity
-from evo.runs.creation import make_run, prepared_anew
+from evo.runs.create import make_run, prepared_anew
 from evo.runs.definition import Definition
 from evo.storage import code
 from evo.storage.arrays import ARRAYS, read_arrays
@@ -64,8 +64,8 @@ class Replicates:
             raise InputError(
                 f"the code has changed since {old.path} was made ({', '.join(edited)}): {_ELSEWHERE}"
             )
-        fields: dict[str, object] = {"rules": old.record.rules}
-        if old.record.code_sha256 is None:  # A run of format 1 has none, and its replicates must match it.
+        fields: dict[str, object] = {}
+        if old.record.code_sha256 is None:  # The replicates of a run without one must match it.
             fields["code_sha256"] = None
         twin = next((run for run in same_organism if _source(run.config) == _source(definition.config)), None)
         if twin and name not in loading.BUILT_IN:

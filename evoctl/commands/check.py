@@ -12,10 +12,10 @@ from evoctl.output import JsonFlag, print_json, shown
 
 def check(config: ConfigArgument, overrides: Overrides = None, as_json: JsonFlag = False) -> None:
     """Try a config's organism on one tiny generation, and say what is wrong."""
-    from evo.runs import preflight
+    from evo.checks import check
 
     with redirect_stdout(sys.stderr):  # What the organism prints is not the answer.
-        findings = preflight.check(config, parsed_overrides(overrides))
+        findings = check.check(config, parsed_overrides(overrides))
     if as_json:
         print_json({"ok": not findings.problem, **asdict(findings)})
     else:

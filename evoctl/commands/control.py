@@ -38,14 +38,14 @@ def status(
 
 def log(run: RunArgument) -> None:
     """Print a run's notices and warnings, and the traceback of each error."""
-    from evo.runs.view import RunView
+    from evo.runs.status import RunView
 
     typer.echo(RunView(run).log(), nl=False)
 
 
 def stop(run: RunArgument, as_json: JsonFlag = False) -> None:
     """Stop a live run, wherever its driver is. `resume` goes on from its last committed generation."""
-    from evo.runs.view import RunView
+    from evo.runs.status import RunView
 
     _print_status(RunView(run).stop(), as_json)
 
@@ -59,11 +59,11 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check a run's table, its checkpoints' hashes and its copy in Redis. Exits 1 if anything is wrong."""
-    from evo.runs import verification
+    from evo.runs import verify
 
     if rebuild_redis and not redis:
         raise InputError("--rebuild-redis needs --redis URL")
-    found = verification.verify(run, redis, rebuild_redis)
+    found = verify.verify(run, redis, rebuild_redis)
     if as_json:
         print_json({"ok": not found.problems, "problems": found.problems, "advice": found.advice})
     else:
@@ -81,7 +81,7 @@ def _print_status(status: dict[str, Any], as_json: bool) -> None:
 
 
 def _described(status: dict[str, Any]) -> str:
-    from evo.runs.view import described_change, described_times
+    from evo.runs.status import described_change, described_times
 
     reached = status["generation"]
     when = "after" if status["state"] == "failed" else "at"

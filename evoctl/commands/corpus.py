@@ -26,7 +26,7 @@ def fetch(
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TaskID
 
-    from evo.corpora import fetching
+    from evo.corpora import downloads
 
     bars = Progress("{task.description}", BarColumn(), DownloadColumn(), console=Console(stderr=True))
     tasks: dict[str, TaskID] = {}
@@ -41,11 +41,11 @@ def fetch(
         bars.update(tasks[book], completed=received, total=total)
 
     try:
-        folder = fetching.fetch(name, out, mirror or fetching.GUTENBERG, show)
+        folder = downloads.fetch(name, out, mirror or downloads.GUTENBERG, show)
     finally:
         if bars.live.is_started:
             bars.stop()
-    corpus = fetching.CORPORA[name]
+    corpus = downloads.CORPORA[name]
     say(f"{corpus.title}, in {', '.join(corpus.books)}. {corpus.lacks}".rstrip())
     say(f"Next: evoctl run languages --set {shlex.quote(f'task.corpus={folder}')} --out runs/{name}")
     typer.echo(folder)

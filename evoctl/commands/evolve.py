@@ -64,7 +64,7 @@ def fork(
 
 
 def _amend(run: Location, settings: dict[str, Any], update_code: bool) -> None:
-    from evo.runs.view import RunView, described_change
+    from evo.runs.status import RunView, described_change
 
     genealogy = evo.open_genealogy(run)
     before = len(genealogy.record.changes_made())

@@ -42,7 +42,7 @@ def list_individuals(
     as_json: JsonFlag = False,
 ) -> None:
     """The best individuals, or those who meet conditions, in any order."""
-    from evo.genealogy.filtering import column_of, named_in
+    from evo.genealogy.filters import column_of, named_in
 
     table = opened(run, redis).individuals(where or (), sort=sort, descending=descending)
     named = [*(named_in(table, one) for one in where or ()), column_of(table, sort)] if len(table) else []
@@ -145,7 +145,7 @@ def export(
     redis: Source = None,
 ) -> None:
     """Write the ancestry of the last generation and of the best individual, for another tool."""
-    from evo.runs.view import check_outside_runs
+    from evo.runs.status import check_outside_runs
 
     if out:
         check_outside_runs(out)

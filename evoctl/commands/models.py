@@ -60,10 +60,10 @@ def export(
 
     found = open_genealogy(run).individual(individual)["id"]
     out = out or Path(f"{run.resolve().name}-{found}")
-    from evo.runs import models
+    from evo.runs import export
 
     with redirect_stdout(sys.stderr):
-        models.export(run, found, out, replay=replay, data=data, merged=merged)
+        export.export(run, found, out, replay=replay, data=data, merged=merged)
     if as_json:
         print_json({"id": found, "out": str(out)})
     else:
@@ -81,10 +81,10 @@ def sample(
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text with an individual's model."""
-    from evo.runs import models
+    from evo.runs import export
 
     with redirect_stdout(sys.stderr):
-        text = models.sample(run, individual, prompt, tokens, temperature, seed, replay=replay)
+        text = export.sample(run, individual, prompt, tokens, temperature, seed, replay=replay)
     if as_json:
         print_json({"text": text})
     else:
@@ -93,7 +93,7 @@ def sample(
 
 def replay_individual(run: RunArgument, individual: Individual = "best", as_json: JsonFlag = False) -> None:
     """Make an individual again from its nearest stored ancestor. Exits 1 if its weights differ."""
-    from evo.runs.replaying import likely_cause
+    from evo.runs.replay import likely_cause
 
     with redirect_stdout(sys.stderr):
         found = evo.replay(run, individual)

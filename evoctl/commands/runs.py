@@ -26,7 +26,7 @@ def runs(
     as_json: JsonFlag = False,
 ) -> None:
     """List the runs in a folder or on a Redis server, with how far each is and its best individual."""
-    from evo.runs.listing import runs_in_folder, runs_in_redis
+    from evo.runs.status import runs_in_folder, runs_in_redis
 
     if folder and (source := context.get_parameter_source("redis")) and source.name == "ENVIRONMENT":
         redis = None
@@ -61,9 +61,9 @@ def prune(
     as_json: JsonFlag = False,
 ) -> None:
     """Free disk: say which old weights can go, and with --yes remove them. The best's always stay."""
-    from evo.runs import pruning
+    from evo.runs import prune
 
-    found = pruning.prune(run, keep_last=keep_last, keep_every=keep_every, remove=yes)
+    found = prune.prune(run, keep_last=keep_last, keep_every=keep_every, remove=yes)
     if as_json:
         return print_json(found)
     if not found["checkpoints"]:

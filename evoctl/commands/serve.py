@@ -34,7 +34,7 @@ def serve(
 ) -> None:
     """Answer questions on runs and ecologies over HTTP, with a page that follows a live run."""
     from evo.genealogy.queries import list_runs
-    from evo.runs.view import is_run
+    from evo.runs.status import is_run
     from evoctl.server import app
     from evoctl.server.run_routes import run_router
     from evoctl.server.runs import Runs
@@ -58,7 +58,7 @@ def serve(
 
 def _ecologies(files: list[Path], genealogies: "dict[str, Genealogy]") -> dict[str, ecology.Ecology]:
     """A run's own goes by the run's name, or by its id where that name is taken."""
-    from evo.runs.view import RunView, is_run
+    from evo.runs.status import RunView, is_run
 
     found = {}
     for file in files:

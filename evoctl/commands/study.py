@@ -54,7 +54,7 @@ def study(
 ) -> None:
     """Evolve several seeds and settings, and compare them. The same command resumes."""
     from evo.runs.drafts import DraftRuns
-    from evo.runs.output import forgiving_output
+    from evo.runs.observers import forgiving_output
     from evo.studies.design import create_study
 
     varied = [_listed("--grid", assignment) for assignment in grid or ()]
@@ -117,7 +117,7 @@ def probe(
     as_json: JsonFlag = False,
 ) -> None:
     """Evaluate a run's models on worlds that they never trained on, and measure how far they disagree."""
-    from evo.studies.probing import create_specialists, probed_models
+    from evo.studies.probes import create_specialists, probed_models
 
     with stopping_on_signals():
         if specialists:

@@ -16,6 +16,6 @@ def write_report(run: Located, out: Location | None = None, trait: str | None = 
 
 
 def has_report(run: Location) -> bool:
-    from evo.runs.view import read_file
+    from evo.runs.status import read_file
 
     return read_file(run / "report" / PAGE) is not None

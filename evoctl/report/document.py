@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from ecology import InputError
 from evo.genealogy.queries import open_genealogy
 from evo.locations import Location
-from evo.runs.view import RunView, described_change, described_times, read_file, remove_file, write_file
+from evo.runs.status import RunView, described_change, described_times, read_file, remove_file, write_file
 from evo.settings import flattened
 from evoctl.output import shown
 from evoctl.report import PAGE, breeding, captions, selection, standing, style, trees, trends, worlds

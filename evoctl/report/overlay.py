@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from evo.locations import Location
-from evo.runs.view import write_file
+from evo.runs.status import write_file
 from evo.studies.intervals import Estimate
 from evoctl.output import Summary, quantity_name, quantity_title
 from evoctl.report import style

@@ -9,7 +9,7 @@ import numpy as np
 
 from ecology import InputError
 from evo.genealogy.queries import Genealogy
-from evo.runs.view import described_change
+from evo.runs.status import described_change
 from evoctl.report import breeding
 from evoctl.report.data import ReportData
 from evoctl.report.findings import findings

@@ -22,10 +22,10 @@ import evo
 from actors.private_ray import environment_with
 from benchmarking.organisms import Language, Sleeper
 from benchmarking.work import CORES, Bench, duration, in_turns, ratio, row
-from evo.engine.checkpoints import DEFAULT_BYTES
 from evo.organisms.loading import open_organism
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_bucket
+from evo.worker.cache import DEFAULT_BYTES
 
 STEPS = 3
 

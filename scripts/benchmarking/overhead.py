@@ -1,12 +1,9 @@
 """The engine's own cost: against the release, against EvoTorch, and from a command to its first result."""
 
-import json
-import os
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,8 +14,6 @@ import evo
 from benchmarking.modules import Perceptron
 from benchmarking.work import (
     CORES,
-    ROOT,
-    SETTINGS,
     Bench,
     commit_times,
     duration,
@@ -29,41 +24,8 @@ from benchmarking.work import (
 )
 from evo.organisms.loading import open_organism
 from evo.storage.run import StoredRun
-from tests.release import checkout
 
-_TRIVIAL = {
-    "population.size": 300,
-    "development.steps": 0,
-    "mutation.weight_sigma": 0.01,
-    "traits.idle": {"low": 0.0, "high": 1.0},
-    "resources.device": "cpu",
-}
 _STRATEGY_SIZE, _SIGMA = 100, 0.01
-
-
-def release(bench: Bench) -> Iterator[str]:
-    if not checkout.is_known():
-        yield row(f"Against {checkout.RELEASE}", "git lacks that commit")
-        return
-    sides = {checkout.RELEASE: checkout.unpacked(bench.folder / "release"), "today": ROOT}
-
-    def seconds(code: Path, preset: str, overrides: str, cores: int) -> float:
-        script = Path(__file__).with_name("apart.py")
-        return float(
-            _output([sys.executable, "-P", script, preset, bench.new_folder(), overrides], code, cores)
-        )
-
-    cases = (
-        ("Trivial individual at K = 300", "", _TRIVIAL, 300, CORES, 2),
-        ("Generation, in process", "quickstart", SETTINGS, 1, CORES, 1.5),
-        ("… with OMP_NUM_THREADS=1", "quickstart", SETTINGS, 1, 1, None),
-    )
-    for name, preset, settings, parts, cores, target in cases:
-        overrides = json.dumps(settings | {"generations": 2 + bench.scaled(10)})
-        jobs = {side: partial(seconds, code, preset, overrides, cores) for side, code in sides.items()}
-        then, now = (taken / parts for taken in medians(jobs, bench.scaled(3)).values())
-        yield row(f"{name}: {', '.join(sides)}", f"{duration(then)}, {duration(now)}")
-        yield ratio(f"{checkout.RELEASE} ÷ today", then / now, at_least=target)
 
 
 def strategy(bench: Bench) -> Iterator[str]:
@@ -155,9 +117,8 @@ def startup(bench: Bench) -> Iterator[str]:
         yield row(name, duration(float(np.median(taken))))
 
 
-def _output(command: list[str | Path], code: Path = ROOT, cores: int = 1) -> str:
-    environment = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": str(cores)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+def _output(command: list[str | Path]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
     return done.stdout

@@ -1,4 +1,4 @@
-"""The second baseline: an ordinary module under Ray Tune's synchronous population-based training.
+"""The baseline: an ordinary module under Ray Tune's synchronous population-based training.
 
 With `reuse_actors` alone, Tune still ends its actors at each generation's barrier, and the next ones spend
 seconds on importing torch. `_Founders`, `_Scheduler` and the wait in `setup` keep the same actors throughout.
@@ -10,6 +10,8 @@ import os
 import sys
 import time
 from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,60 +23,115 @@ from ray.tune.search import BasicVariantGenerator
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from benchmarking.work import CORES, SIZE, WARM_UP, per_generation
+from evo.organisms.loading import open_organism
+from evo.storage.run import StoredRun
 
-# Tune at its fastest: no log files and no snapshots of the experiment, with as many actors as cores.
+# Tune at its fastest: no log files and no snapshots of the experiment.
 _SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "3600",
-    "TUNE_MAX_PENDING_TRIALS_PG": str(CORES),
     "TUNE_WARN_THRESHOLD_S": "3600",
 }
 
 
-class Subject(Protocol):
-    def build(self) -> torch.nn.Module: ...
+@dataclass(frozen=True)
+class Layout:
+    size: int = SIZE
+    actors: int = CORES
+    shares_a_gpu: bool = False
+    warm_up: int = WARM_UP
 
-    def develop(self, model: Any, alpha: float, rng: np.random.Generator) -> float:
-        """One individual's work in a generation. Returns its risk."""
+
+class Subject(Protocol):
+    def build(self) -> tuple[torch.nn.Module, torch.optim.Optimizer | None]:
+        """Return a model, and its optimiser if a checkpoint is to hold that too."""
+
+    def develop(self, state: Any, alpha: float, rng: np.random.Generator) -> float:
+        """Do one individual's work in a generation, and return its risk."""
+
+
+@dataclass
+class OrganismSubject:
+    """A run's organism in a plain loop, with torch's defaults and without its stacks."""
+
+    run: Path
+    device: str = "cpu"
+
+    @cached_property
+    def organism(self) -> Any:
+        return open_organism(StoredRun(self.run), torch.device(self.device))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"run": self.run, "device": self.device}
+
+    def build(self) -> tuple[torch.nn.Module, torch.optim.Optimizer | None]:
+        model = self.organism.build().to(self.device)
+        return model, self.organism.optimizer(model, {}) if self.organism.config.optimizer.inherit else None
+
+    def train(self, state: Any, rng: np.random.Generator) -> None:
+        model, optimizer = state[0].train(), state[1] or self.organism.optimizer(state[0], {})
+        for _ in range(self.organism.config.development.steps):
+            self.organism.loss(model, {}, rng).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def develop(self, state: Any, alpha: float, rng: np.random.Generator) -> float:
+        self.train(state, rng)
+        model, sigma = state[0].eval(), self.organism.config.mutation.weight_sigma
+        with torch.no_grad():
+            for weight in model.parameters() if sigma else ():
+                weight.add_(torch.randn_like(weight), alpha=sigma)
+            return float(self.organism.evaluate(model, {})["loss"])
 
 
 class Individual(tune.Trainable):
-    def setup(self, config: dict[str, Any], subject: Subject, roll: Path) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], subject: Subject, roll: Path, actors: int) -> None:  # type: ignore[override]
         logging.disable(logging.WARNING)
         # Tune cancels an actor that is still starting as soon as another is free.
         (roll / str(os.getpid())).touch()
         deadline = time.monotonic() + 120
-        while len(list(roll.iterdir())) < CORES and time.monotonic() < deadline:
+        while len(list(roll.iterdir())) < actors and time.monotonic() < deadline:
             time.sleep(0.005)
-        self.subject, self.model, self.rng = subject, subject.build(), np.random.default_rng()
+        self.subject, self.state, self.rng = subject, subject.build(), np.random.default_rng()
 
     def step(self) -> dict[str, float]:
         started = time.time()
-        risk = self.subject.develop(self.model, self.config["alpha"], self.rng)
+        risk = self.subject.develop(self.state, self.config["alpha"], self.rng)
         return {"risk": risk, "started": started, "ended": time.time(), "pid": os.getpid()}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        np.save(Path(checkpoint_dir, "weights.npy"), parameters_to_vector(self.model.parameters()).detach())
+        """A model alone is saved as one array, which is quicker than `torch.save` for a small one."""
+        model, optimizer = self.state
+        if optimizer:
+            torch.save((model.state_dict(), optimizer.state_dict()), Path(checkpoint_dir, "state.pt"))
+        else:
+            np.save(
+                Path(checkpoint_dir, "weights.npy"), parameters_to_vector(model.parameters()).detach().cpu()
+            )
 
     def load_checkpoint(self, checkpoint: Any) -> None:
-        vector_to_parameters(
-            torch.from_numpy(np.load(Path(checkpoint, "weights.npy"))), self.model.parameters()
-        )
+        model, optimizer = self.state
+        if optimizer:
+            weights, moments = torch.load(Path(checkpoint, "state.pt"))
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(moments)
+        else:
+            weights = torch.from_numpy(np.load(Path(checkpoint, "weights.npy")))
+            vector_to_parameters(weights.to(next(model.parameters()).device), model.parameters())
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """The actor goes on with another trial: a founder, unless a checkpoint is loaded next."""
-        self.model = self.subject.build()
+        """The actor goes on with another trial, and keeps its model. That spares Tune a build."""
         return True
 
 
 class _Founders(BasicVariantGenerator):
     """It never runs out, as Tune keeps no idle actor once a search has finished."""
 
-    _given = 0
+    left = 0
 
     def next_trial(self) -> Any:
-        self._given += 1
-        return super().next_trial() if self._given <= SIZE else None
+        self.left -= 1
+        return super().next_trial() if self.left >= 0 else None
 
 
 class _Scheduler(PopulationBasedTraining):
@@ -89,7 +146,8 @@ class _Scheduler(PopulationBasedTraining):
 
 
 class _Results(tune.Stopper):
-    def __init__(self, generations: int) -> None:
+    def __init__(self, generations: int, size: int) -> None:
+        self._size = size
         self.generations: list[list[dict[str, Any]]] = [[] for _ in range(generations + 1)]
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
@@ -98,25 +156,31 @@ class _Results(tune.Stopper):
         return False
 
     def stop_all(self) -> bool:
-        return len(self.generations[-1]) >= SIZE
+        return len(self.generations[-1]) >= self._size
 
 
-def timed(subject: Subject, generations: int, folder: Path) -> tuple[float, float]:
-    """The seconds of a generation, and those that each core spends on the models. Ray must be running."""
-    results = _evolve(subject, generations, folder)
-    counted = [result for each in results[WARM_UP + 1 :] for result in each]
-    if (actors := len({result["pid"] for result in counted})) != CORES:
+def timed(subject: Subject, generations: int, folder: Path, layout: Layout = Layout()) -> tuple[float, float]:
+    """Return the seconds of a generation, and those that each actor spends on the models. Ray must be running."""
+    results = _evolve(subject, generations, folder, layout)
+    counted = [result for each in results[layout.warm_up + 1 :] for result in each]
+    if (actors := len({result["pid"] for result in counted})) != layout.actors:
         print(f"Tune went through {actors} actors, whose starts count against it.", file=sys.stderr)
-    computing = np.mean([result["ended"] - result["started"] for result in counted]) * SIZE / CORES
-    return per_generation([max(result["ended"] for result in each) for each in results]), float(computing)
+    computing = (
+        np.mean([result["ended"] - result["started"] for result in counted]) * layout.size / layout.actors
+    )
+    return per_generation(
+        [max(result["ended"] for result in each) for each in results], layout.warm_up
+    ), float(computing)
 
 
-def _evolve(subject: Subject, generations: int, folder: Path) -> list[list[dict[str, Any]]]:
+def _evolve(subject: Subject, generations: int, folder: Path, layout: Layout) -> list[list[dict[str, Any]]]:
     """The results of each generation."""
-    os.environ.update(_SETTINGS)
+    os.environ.update(_SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(layout.actors))
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
-    results, roll = _Results(generations), folder / "actors"
+    results, roll = _Results(generations, layout.size), folder / "actors"
     roll.mkdir(parents=True)
+    founders, share = _Founders(), {"cpu": 1, "gpu": layout.shares_a_gpu / layout.actors}
+    founders.left = layout.size
     scheduler = _Scheduler(
         time_attr="training_iteration",
         perturbation_interval=1,
@@ -126,14 +190,16 @@ def _evolve(subject: Subject, generations: int, folder: Path) -> list[list[dict[
         synch=True,
     )
     tuner = tune.Tuner(
-        tune.with_resources(tune.with_parameters(Individual, subject=subject, roll=roll), {"cpu": 1}),
+        tune.with_resources(
+            tune.with_parameters(Individual, subject=subject, roll=roll, actors=layout.actors), share
+        ),
         param_space={"alpha": tune.uniform(0, 0.3)},
         tune_config=tune.TuneConfig(
             metric="risk",
             mode="min",
             scheduler=scheduler,
-            search_alg=_Founders(),
-            num_samples=SIZE,
+            search_alg=founders,
+            num_samples=layout.size,
             reuse_actors=True,
         ),
         run_config=tune.RunConfig(
@@ -148,6 +214,6 @@ def _evolve(subject: Subject, generations: int, folder: Path) -> list[list[dict[
         grid = tuner.fit()
     if grid.errors:
         raise grid.errors[0]
-    if (sizes := {len(generation) for generation in results.generations}) != {SIZE}:
-        raise RuntimeError(f"Tune's generations had {sizes} results, not {SIZE} each")
+    if (sizes := {len(generation) for generation in results.generations}) != {layout.size}:
+        raise RuntimeError(f"Tune's generations had {sizes} results, not {layout.size} each")
     return results.generations

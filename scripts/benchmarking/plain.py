@@ -1,7 +1,5 @@
-"""The first baseline: microgpt as one would write it in PyTorch, one model at a time, with fused Adam."""
+"""For Ray Tune: microgpt as one would write it in PyTorch, one model at a time, with fused Adam."""
 
-import copy
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarking.work import EVALUATED, INIT_SD, NOISE, RATE, SIZE, STEPS
+from benchmarking.work import EVALUATED, INIT_SD, NOISE, RATE, STEPS
 from evo.organisms.microgpt.kernel import Sequences
 from evo.organisms.microgpt.model import CONTEXT, PADDING
 from evo.organisms.microgpt.tasks import Task
@@ -81,24 +79,8 @@ class Subject:
 
     task: Task
 
-    def build(self) -> Plain:
-        return Plain(self.task.vocabulary)
+    def build(self) -> tuple[Plain, None]:
+        return Plain(self.task.vocabulary), None
 
-    def develop(self, model: Plain, alpha: float, rng: np.random.Generator) -> float:
-        return model.develop(self.task, alpha, rng)
-
-
-def evolve(task: Task, generations: int) -> list[float]:
-    """When each generation ended. It saves nothing, which is to its advantage."""
-    rng, ends = np.random.default_rng(0), []
-    models, alphas = [Plain(task.vocabulary) for _ in range(SIZE)], rng.uniform(0, 0.3, SIZE)
-    for _ in range(generations + 1):
-        risks = np.array(
-            [model.develop(task, alpha, rng) for model, alpha in zip(models, alphas, strict=True)]
-        )
-        fitness = np.exp(-30 * (risks - risks.min()))
-        parents = rng.choice(SIZE, SIZE, p=fitness / fitness.sum())
-        models = [copy.deepcopy(models[parent]) for parent in parents]
-        alphas = rng.normal(alphas[parents], 0.12).clip(0, 1)
-        ends.append(time.time())
-    return ends
+    def develop(self, state: tuple[Plain, None], alpha: float, rng: np.random.Generator) -> float:
+        return state[0].develop(self.task, alpha, rng)

@@ -1,16 +1,14 @@
 """A user's own module: under Ray Tune, and as an organism with and without stacks."""
 
+import subprocess
+import sys
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
 
 import actors
 import evo
+from actors.private_ray import environment_with
 from benchmarking import pbt
 from benchmarking.work import (
     CORES,
@@ -27,40 +25,14 @@ from benchmarking.work import (
     ratio,
     row,
 )
-from evo.organisms.loading import open_organism
-from evo.storage.run import StoredRun
 
+_TARGETS = {"unstacked": 1, "stacked and compiled": 4}
 # The second number of steps is the default of `development.steps`.
 CASES = (
     ("Perceptron", "MLP", STEPS),
     ("Transformer", "Transformer", STEPS),
     ("Transformer", "Transformer", 100),
 )
-
-
-@dataclass
-class _Subject:
-    """A run's organism, without its stacks, in a plain loop with fused AdamW."""
-
-    run: Path
-
-    @cached_property
-    def _organism(self) -> Any:
-        return open_organism(StoredRun(self.run), torch.device("cpu"))
-
-    def build(self) -> torch.nn.Module:
-        return self._organism.build()
-
-    def develop(self, model: torch.nn.Module, alpha: float, rng: np.random.Generator) -> float:
-        optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
-        for _ in range(self._organism.config.development.steps):
-            self._organism.loss(model, {"alpha": alpha}, rng).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        with torch.no_grad():
-            for weight in model.parameters():
-                weight.add_(torch.randn_like(weight), alpha=NOISE)
-            return float(self._organism.evaluate(model, {})["loss"])
 
 
 def stacking(bench: Bench) -> Iterator[str]:
@@ -78,21 +50,22 @@ def _compared(bench: Bench, organism: str, name: str, steps: int) -> Iterator[st
         "traits": {"alpha": {"low": 0.0, "high": 1.0}},
         "mutation": {"weight_sigma": NOISE},
         "selection": {"scheme": "rank"},
-        "resources": {"device": "cpu"},
+        "resources": {"device": "cpu", "compile": False},
     }
 
-    def new_run(own: dict[str, int]) -> Path:
-        return evo.create(config, bench.new_folder(), overrides=own)
+    def new_run(settings: dict[str, object]) -> Path:
+        return evo.create(config, bench.new_folder(), overrides=settings)
 
-    def ours(own: dict[str, int]) -> float:
-        actors.evolve(run := new_run(own), workers=CORES)
+    def ours(settings: dict[str, object]) -> float:
+        actors.evolve(run := new_run(settings), workers=CORES)
         return per_generation(commit_times(run))
 
-    unstacked = {"task.stack": 1, "generations": timed}
+    unstacked, stacked = {"task.stack": 1, "generations": timed}, {"generations": 2 * timed}
     jobs = {
-        "tuned": lambda: pbt.timed(_Subject(new_run(unstacked)), timed, bench.new_folder()),
+        "tuned": lambda: pbt.timed(pbt.OrganismSubject(new_run(unstacked)), timed, bench.new_folder()),
         "unstacked": lambda: ours(unstacked),
-        "stacked": lambda: ours({"generations": 2 * timed}),
+        "stacked": lambda: ours(stacked),
+        "stacked and compiled": lambda: ours(stacked | {"resources.compile": not bench.smoke}),
     }
     taken = medians(jobs, bench.scaled(3))
     tuned, computing = taken.pop("tuned")
@@ -100,4 +73,20 @@ def _compared(bench: Bench, organism: str, name: str, steps: int) -> Iterator[st
     yield row("… of which each core spends on the models", duration(computing))
     for way, seconds in taken.items():
         yield row(f"… {way}, on {CORES} Ray workers", duration(seconds))
-        yield ratio(f"Ray Tune ÷ {way}", tuned / seconds, at_least=3 if way == "stacked" else 1)
+        yield ratio(f"Ray Tune ÷ {way}", tuned / seconds, at_least=_TARGETS.get(way))
+
+    def to_first_commit(is_compiled: bool) -> float:
+        started = time.time()
+        with environment_with({"TORCHINDUCTOR_CACHE_DIR": str(bench.new_folder())}):
+            run = new_run({"generations": 0, "resources.compile": is_compiled})
+            subprocess.run(
+                [sys.executable, "-m", "evoctl", "resume", run, "--workers=0"],
+                capture_output=True,
+                check=True,
+            )
+        return commit_times(run)[0] - started
+
+    yield row(
+        "… compiling, with an empty cache",
+        duration(to_first_commit(not bench.smoke) - to_first_commit(False)),
+    )

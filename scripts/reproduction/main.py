@@ -10,7 +10,7 @@ import typer
 from matplotlib.figure import Figure
 
 import evo
-from evo.studies.running import RunResult
+from evo.studies.runner import RunResult
 from evoctl.interruption import stopping_on_signals
 from evoctl.launch import Launch
 from evoctl.output import say

@@ -16,7 +16,8 @@ from ray.cluster_utils import Cluster
 import actors
 import evo
 from actors.private_ray import environment_with, private_environment
-from evo.storage import individuals, lease
+from evo.storage import individuals
+from evo.storage.backends import lease
 from evo.storage.run import StoredRun
 from tests import support
 

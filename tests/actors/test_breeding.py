@@ -7,8 +7,8 @@ import actors
 import evo
 from tests import own, support
 from tests.actors import rig
-from tests.evo.organisms import stacking
 from tests.evo.runs.combinations import MEMBERS, METHOD
+from tests.evo.trainers import stacking
 
 pytestmark = pytest.mark.slow
 ISLANDS = {"population.islands": 2, "population.migration.every": 2}

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import evo
-from evo.storage import lease
+from evo.storage.backends import lease
 from evo.storage.run import StoredRun
 from tests import support
 from tests.actors import rig

@@ -4,7 +4,7 @@ import pytest
 
 import actors
 import evo
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from tests import language, support
 
 pytestmark = pytest.mark.slow

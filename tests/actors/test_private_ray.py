@@ -101,7 +101,7 @@ def test_an_error_in_the_organism_names_the_individual_and_leaves_nothing(subjec
 
 def test_ray_reports_no_death_after_a_finished_run_though_it_is_slow_to_end_the_actors(tmp_path):
     """The organism makes its worker see the run's end at once."""
-    run = own.create(tmp_path, above="evo.storage.folder.FolderStore.poll_seconds = 0.01\n")
+    run = own.create(tmp_path, above="evo.storage.backends.folder.FolderStore.poll_seconds = 0.01\n")
     command = [sys.executable, "-c", SLOW_TO_KILL, run]
     done = subprocess.run(command, env=support.environment(), capture_output=True, text=True, timeout=300)
     assert "finished" in done.stdout and "died" not in done.stdout + done.stderr

@@ -7,7 +7,7 @@ import pytest
 
 import actors
 import evo
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from tests import own, support
 from tests.actors import rig
 

@@ -10,8 +10,8 @@ import torch
 
 import evo
 from evo.runs.progress import Display
-from evo.runs.verification import verify
-from evo.storage.lease import Lease
+from evo.runs.verify import verify
+from evo.storage.backends.lease import Lease
 from evo.storage.run import StoredRun
 from evoctl.output import format_estimate
 from evoctl.summary import closing_summary
@@ -193,7 +193,7 @@ def test_an_export_says_if_its_model_cannot_be_built_without_data(tmp_path):
         def evaluate(self, model, traits):
             return {"loss": 0}
 
-    from evo.runs.models import export
+    from evo.runs.export import export
 
     evo.evolve(
         run := evo.create({"generations": 0, "development": {"steps": 0}}, tmp_path / "run", organism=Sized)

@@ -124,7 +124,7 @@ def test_a_model_loads_and_samples_from_its_run_and_from_an_export(evoctl, corpu
     run, out = evo.create(config, tmp_path / "run"), tmp_path / "model"
     evo.evolve(run)
     best, model = evo.open_genealogy(run).best(), evo.load_model(run)
-    assert Checkpoint.of(model, {}).sha256 == best["weights_sha256"] and not model.training
+    assert Checkpoint.of(model).sha256 == best["weights_sha256"] and not model.training
     text = evoctl("sample", run, "best", "--prompt", "kan", "--tokens", 40)
     assert text.startswith("kan") and text != evoctl(
         "sample", run, "--prompt", "kan", "--tokens", 40, "--seed", 1
@@ -137,6 +137,6 @@ def test_a_model_loads_and_samples_from_its_run_and_from_an_export(evoctl, corpu
     assert "already holds" in evoctl("export", run, "best", "--out", out, status=2)
     shutil.rmtree(run)
     torch.testing.assert_close(load_file(out / "model.safetensors"), model.state_dict(), rtol=0, atol=0)
-    assert Checkpoint.of(evo.load_model(out), {}).sha256 == best["weights_sha256"]
+    assert Checkpoint.of(evo.load_model(out)).sha256 == best["weights_sha256"]
     assert evoctl("sample", out, "--prompt", "kan", "--tokens", 40) == text
     assert "alone" in evoctl("sample", out, pruned, status=2)

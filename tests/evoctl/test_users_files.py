@@ -9,7 +9,7 @@ import pytest
 import ecology
 import evo
 from ecology.tables import read_csv
-from evo.corpora import code, prose, splitting
+from evo.corpora import code, prose, splits
 from evo.runs.definition import load_definition
 from evoctl.options import parsed_overrides
 from tests import support
@@ -111,7 +111,7 @@ def test_a_corpus_is_the_same_in_pieces_of_any_size(corpus, monkeypatch):
 
     whole = prepared()
     for size in (1, 7):
-        for module in (code, prose, splitting):
+        for module in (code, prose, splits):
             monkeypatch.setattr(module, "PIECE", size)
         assert prose.letters(text) == " ".join(["e t e beijing x"] * 20)
     assert prepared() == whole

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import evo
-from evo.storage.folder_writer import FolderWriter
+from evo.storage.backends.folder_writer import FolderWriter
 
 
 class Tiny(evo.Organism):

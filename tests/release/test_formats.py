@@ -8,7 +8,7 @@ import pytest
 
 import ecology
 import evo
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from evo.storage.record import FORMAT
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
@@ -57,7 +57,7 @@ def test_a_users_run_opens_verifies_and_resumes(name, tmp_path):
     assert (genealogy.status()["state"], genealogy.status()["generation"]) == ("finished", 2)
     assert [origin.name for origin in genealogy.record.origins] == (["own"] if name == "fork" else [])
     assert verify(run).problems == []
-    assert Checkpoint.of(evo.load_model(run), {}).sha256 == genealogy.best()["weights_sha256"]
+    assert Checkpoint.of(evo.load_model(run)).sha256 == genealogy.best()["weights_sha256"]
 
     assert evo.evolve(run, generations=4) == "finished"
     rows = support.genealogy(run)
@@ -67,8 +67,8 @@ def test_a_users_run_opens_verifies_and_resumes(name, tmp_path):
 
 
 def test_stored_weights_give_their_recorded_loss(run):
-    from evo.engine.measuring import measure
-    from evo.runs.models import restore
+    from evo.runs.export import restore
+    from evo.worker.evaluation import measure
 
     best = evo.open_genealogy(run).best()
     loss = measure(*restore(StoredRun(run), best), {}).metrics["loss"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from evo.organisms.microgpt.model import MicroGPT
-from evo.organisms.microgpt.stack import TorchKernel
+from evo.organisms.microgpt.torch_kernel import TorchKernel
 from tests import support
 
 SCRIPTS = support.ROOT / "scripts"
@@ -27,9 +27,9 @@ def test_the_baseline_is_the_same_model(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_part_of_the_benchmark_prints_its_table():
-    command = [sys.executable, SCRIPTS / "benchmark", "kernels", "--smoke"]
-    environment = support.environment({"TEST_NEEDS_PANDAS": "1"})  # For Ray Tune.
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+def test_the_gpu_parts_of_the_benchmark_run_on_a_cpu():
+    command = [sys.executable, SCRIPTS / "benchmark", "gpu", "--smoke"]
+    done = subprocess.run(command, env=support.environment(), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("| Measurement | Result | Target |\n|---|---|---|\n| Training step, plain")
+    assert done.stdout.startswith("| Measurement | Result | Target |\n|---|---|---|\n| ResNet-18, Ray Tune")
+    assert done.stdout.count("Ray Tune ÷ here") == 4

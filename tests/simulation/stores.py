@@ -3,9 +3,9 @@
 import hashlib
 from contextlib import suppress
 
-from evo.storage.bucket.objects import Conflict, Patient, Unanswered
-from evo.storage.bucket.store import BucketStore
-from evo.storage.folder import FolderStore
+from evo.storage.backends.bucket.objects import Conflict, Patient, Unanswered
+from evo.storage.backends.bucket.store import BucketStore
+from evo.storage.backends.folder import FolderStore
 
 
 class Intercepted:

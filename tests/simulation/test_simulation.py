@@ -2,10 +2,10 @@
 
 import pytest
 
-from evo.engine import committing, dispatch
+from evo.engine import commits, dispatch
 from evo.storage import retention
-from evo.storage.bucket.fence import Fence
-from evo.storage.bucket.store import BucketWriter
+from evo.storage.backends.bucket.fence import Fence
+from evo.storage.backends.bucket.store import BucketWriter
 from tests.simulation.trial import STORES, Violation, simulate
 
 
@@ -22,14 +22,14 @@ def test_a_seed_fixes_all_that_happens(tmp_path, kind):
 
 
 def prune_before_the_commit(monkeypatch):
-    commit = committing.Committer._commit
+    commit = commits.Committer._commit
 
     def reordered(self, *given):
         last = self._state.generation
         retention.prune(self._writer, [last], last + 1, self._state.best)
         commit(self, *given)
 
-    monkeypatch.setattr(committing.Committer, "_commit", reordered)
+    monkeypatch.setattr(commits.Committer, "_commit", reordered)
 
 
 def keep_the_children_of_a_lost_parent(monkeypatch):

@@ -8,9 +8,9 @@ import evo
 from evo.engine.loop import Loop
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
-from evo.runs import verification
+from evo.runs import verify
 from evo.storage import individuals, retention
-from evo.storage.bucket import store as bucket_store
+from evo.storage.backends.bucket import store as bucket_store
 from evo.storage.run import StoredRun, weights_of
 from evo.storage.weights import Checkpoint
 from evo.storage.writer import Writer
@@ -32,7 +32,6 @@ def simulate(kind, faults, folder, first_seed=0):
     # The simulator has its own power cuts, and short files make the first commit of each a common one.
     with (
         patch("os.fsync", lambda descriptor: None),
-        patch("evo.storage.small_files.library", lambda: None),
         patch.object(individuals, "BLOCK", 3),
         patch.object(bucket_store, "ThreadPoolExecutor", lambda *_: AtOnce()),
     ):
@@ -131,7 +130,7 @@ class Trial:
         if files != self.files:
             self.files, rows = files, [row for block in individuals.blocks(run) for row in block.to_pylist()]
             assert rows[: len(self.rows)] == self.rows, "committed rows have changed"
-            assert not (problems := list(verification._table_problems(run))), problems
+            assert not (problems := list(verify._table_problems(run))), problems
             self.rows, state = rows, LoopState.read(run)
             owed = {state.best["id"]} if rows else set()
             for generation in range(state.generation + 1):

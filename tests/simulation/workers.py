@@ -5,8 +5,8 @@ from concurrent.futures import Executor, Future
 import torch
 
 from evo.engine.births import Developed, Failed, Gone
-from evo.engine.worker import Worker
 from evo.errors import RunFailed
+from evo.worker.worker import Worker
 
 
 class Deferred(Executor):
@@ -54,9 +54,6 @@ class Workers:
         assert worker.batch is None and worker in self._workers
         worker.batch = batch, lenders
         worker.is_crawling = self._count > 1 and self._world.befalls("worker crawls", 0.5)
-
-    def share_a_disk(self, worker, other):
-        return self._world.rng.random() < 0.5
 
     def poll(self):
         world, rng = self._world, self._world.rng

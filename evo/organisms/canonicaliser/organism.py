@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ecology import InputError
-from evo.corpora.splitting import evaluated
+from evo.corpora.splits import evaluated
+from evo.organisms.built_in import BuiltIn
 from evo.organisms.canonicaliser.corpus import GrammarName, grammar_named
 from evo.organisms.canonicaliser.grammar import CAPS, END, PADDING, Grammar, Mask, Rows, Target, Tokens
 from evo.organisms.canonicaliser.model import Autoencoder
-from evo.organisms.interface import Arrays, Life, Organism
+from evo.organisms.interface import Arrays, Life
 from evo.population.traits import Traits
 from evo.settings import Settings
 
@@ -44,7 +45,7 @@ class CanonicaliserSettings(Settings):
         return self
 
 
-class Canonicaliser(Organism):
+class Canonicaliser(BuiltIn):
     Settings = CanonicaliserSettings
     settings: CanonicaliserSettings
     training_settings = frozenset({"batch_size"})

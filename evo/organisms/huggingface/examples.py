@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from ecology import InputError
 from evo.corpora.examples import Example, held_out_questions, read_examples
-from evo.corpora.mixing import with_world_scores
+from evo.corpora.mixtures import with_world_scores
 from evo.errors import warn
 from evo.organisms.huggingface import library
 from evo.organisms.huggingface.task import IGNORED, Batch, Task, Tokens, mean_loss
-from evo.organisms.huggingface.tokenising import tokenised
+from evo.organisms.huggingface.tokens import tokenised
 from evo.organisms.interface import Arrays
 
 _HELD_OUT = "held_out.json"
@@ -201,7 +201,7 @@ class Examples(Task):
         return total / count
 
     def _rewards(self, model: Any, entries: NDArray[np.intp]) -> NDArray[np.float64]:
-        rewards, function = [], self.organism._evo_functions.get("reward")
+        rewards, function = [], self.organism.functions.get("reward")
         for entry, answer in zip(entries, self.answers(model, entries), strict=True):
             _, completion, fields = self._held_out[str(entry)]
             if self.settings.reward == "exact_match":

@@ -15,13 +15,14 @@ from evo.config import Config
 from evo.corpora.empirical import corpus_ecology
 from evo.errors import warn
 from evo.organisms import distillation
+from evo.organisms.built_in import BuiltIn, Saved
 from evo.organisms.huggingface import library
 from evo.organisms.huggingface.examples import Examples
 from evo.organisms.huggingface.prose import Prose
 from evo.organisms.huggingface.settings import MAX_BATCH, HuggingFaceSettings
 from evo.organisms.huggingface.task import IGNORED, Batch, Task, mean_loss, model_folder
-from evo.organisms.huggingface.tokenising import tokenised
-from evo.organisms.interface import Arrays, Distilling, Saved
+from evo.organisms.huggingface.tokens import tokenised
+from evo.organisms.interface import Arrays, Distilling
 from evo.population.traits import Traits
 from evo.randomness import stream
 
@@ -29,11 +30,11 @@ if TYPE_CHECKING:  # PEFT is imported only for a run that has an adapter.
     from evo.organisms.huggingface.adapters import Base
 
 
-class HuggingFaceOrganism(Distilling):
+class HuggingFaceOrganism(BuiltIn, Distilling):
     Settings = HuggingFaceSettings
     settings: HuggingFaceSettings
     training_settings = frozenset({"train_weights", "batch_size", "precision"})
-    _evo_function_keys = ("reward",)
+    function_keys = ("reward",)
 
     def prepare(self, rng: np.random.Generator) -> Arrays:
         settings = self.settings
@@ -161,9 +162,9 @@ class HuggingFaceOrganism(Distilling):
             model.write(folder)
         return True
 
-    def _evo_adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
+    def adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
         if adapter := self.settings.adapter:
-            from evo.organisms.huggingface.adopting import adopted
+            from evo.organisms.huggingface.founders import adopted
 
             mating = self.config.reproduction
             merges = mating.parents > 1 and mating.method != "distil"
@@ -174,18 +175,18 @@ class HuggingFaceOrganism(Distilling):
                 raise InputError(f"{saved.name} is an adapter, so the run needs task.adapter")
             yield saved.tensors
 
-    def _evo_merged(self, model: Any) -> torch.nn.Module:
+    def merged(self, model: Any) -> torch.nn.Module | None:
         """In float32, as bfloat16 would round a small update away."""
         if not self.settings.adapter:
-            return super()._evo_merged(model)
+            return None
         merged: torch.nn.Module = self._read_base("float32").holding(model).merge_and_unload()
         return merged
 
     @classmethod
-    def _evo_has_answers(cls, config: Config) -> bool:
+    def has_answers(cls, config: Config) -> bool:
         return bool(config.task.get("data"))
 
-    def _evo_answers(self, model: Any) -> list[dict[str, str | None]]:
+    def answers(self, model: Any) -> list[dict[str, str | None]]:
         task = self._task
         assert isinstance(task, Examples)
         models = (self.build().to(self.device).eval(), model)

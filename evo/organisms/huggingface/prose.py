@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecology import InputError
-from evo.corpora.mixing import with_world_scores
+from evo.corpora.mixtures import with_world_scores
 from evo.corpora.prose import world_texts
-from evo.corpora.splitting import split
+from evo.corpora.splits import split
 from evo.organisms.huggingface import library
 from evo.organisms.huggingface.task import Batch, Task, Tokens, mean_loss
 from evo.organisms.interface import Arrays

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from evo.corpora.mixing import CorpusSettings
+from evo.corpora.mixtures import CorpusSettings
 from evo.settings import Settings, names_a_function
 
 MAX_BATCH = 65_536

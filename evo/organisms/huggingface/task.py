@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 
-from evo.corpora.splitting import Indices, evaluated
+from evo.corpora.splits import Indices, evaluated
+from evo.organisms.built_in import BuiltIn
 from evo.organisms.huggingface import library
 from evo.organisms.huggingface.settings import HuggingFaceSettings
-from evo.organisms.interface import Arrays, Organism
+from evo.organisms.interface import Arrays
 
 Tokens = NDArray[np.int32]
 Batch = tuple[torch.Tensor, torch.Tensor]
@@ -29,7 +30,7 @@ def model_folder(data: Path) -> Path:
 class Task:
     """Its data has `worlds`, and for the world of each index the arrays `training_N` and `held_out_N`."""
 
-    def __init__(self, organism: Organism) -> None:
+    def __init__(self, organism: BuiltIn) -> None:
         self.organism, self.config = organism, organism.config
         self.settings: HuggingFaceSettings = organism.settings
 

@@ -1,4 +1,4 @@
-"""What computes microgpt. There are two kernels, which agree up to rounding: native.py and stack.py."""
+"""What computes microgpt. There are two kernels, which agree up to rounding: native.py and torch_kernel.py."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evo.config import Optimizer
-from evo.organisms import adamw
-from evo.organisms.interface import Life
 from evo.organisms.microgpt.model import MicroGPT
+from evo.trainers.optimizers import MOMENTS
+from evo.trainers.trainer import Life
 
 Sequences = NDArray[np.int8]
 """[sequence, place], padded at the end."""
@@ -19,14 +19,15 @@ Draw = Callable[[Life, int], Sequences]
 """A life's next n training sequences."""
 Batches = Iterator[tuple[Sequences, NDArray[np.float64]]]
 """Sequences, and the rate for each."""
-MOMENTS = adamw.MOMENTS
-"""With "step", the keys of a life's optimiser state. Each holds all the weights' moments in one row."""
 _BATCH_STEPS = 1024
 
 
 class Kernel(Protocol):
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
-        """AdamW on one sequence a step. An individual's result does not depend on the other lives."""
+        """Take AdamW's steps, on one sequence each. An individual's result does not depend on the other lives.
+
+        A life's optimiser state has "step", and for each of `MOMENTS` those of all weights in one row.
+        """
 
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         """The loss [sequence, place - 1] of each token after the first; 0 on padding.
@@ -51,7 +52,7 @@ def by_parameter(state: dict[str, Tensor], model: MicroGPT) -> dict[str, Tensor]
     for moment in MOMENTS if state else ():
         parts = state[moment].split([parameter.numel() for parameter in parameters.values()])
         for (name, parameter), part in zip(parameters.items(), parts, strict=True):
-            found[f"{adamw.state_key(name)}/{moment}"] = part.view_as(parameter)
+            found[f"AdamW/{name}/{moment}"] = part.view_as(parameter)
     return found | {key: value for key, value in state.items() if key not in MOMENTS}
 
 
@@ -60,8 +61,7 @@ def in_rows(state: dict[str, Tensor], model: MicroGPT) -> dict[str, Tensor]:
     found = {key: value for key, value in state.items() if "/" not in key}
     for moment in MOMENTS if state else ():
         parts = (
-            state.get(f"{adamw.state_key(name)}/{moment}", torch.zeros(p.shape))
-            for name, p in model.named_parameters()
+            state.get(f"AdamW/{name}/{moment}", torch.zeros(p.shape)) for name, p in model.named_parameters()
         )
         found[moment] = torch.cat([part.flatten() for part in parts])
     return found

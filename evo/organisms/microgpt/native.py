@@ -4,21 +4,20 @@ import ctypes
 import math
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_double, c_int, c_int32, c_void_p
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from importlib.util import find_spec
 from itertools import chain, islice
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from evo import compiled
 from evo.config import Optimizer
-from evo.organisms.adamw import decay_of
 from evo.organisms.interface import Life
 from evo.organisms.microgpt.cores import Chain, Cores
-from evo.organisms.microgpt.kernel import MOMENTS, Batches, Draw, Sequences, batches
+from evo.organisms.microgpt.kernel import Batches, Draw, Sequences, batches
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
-from evo.rules import LATEST, RULES, Rules
+from evo.trainers.optimizers import MOMENTS, weight_decay
 
 # Parameters times sequences in one call. A heartbeat follows each, so about every tenth of a second.
 _WORK = 2**25
@@ -43,9 +42,11 @@ class _Adam(ctypes.Structure):
     )
 
 
+@cache
 def library() -> ctypes.CDLL | None:
     """None where the package was installed without a C compiler."""
-    return compiled.library("evo.organisms.microgpt._native")
+    built = find_spec("evo.organisms.microgpt._native")
+    return None if built is None else ctypes.CDLL(built.origin)
 
 
 class NativeKernel:
@@ -54,13 +55,10 @@ class NativeKernel:
         loaded: ctypes.CDLL,
         heartbeat: Callable[[], None],
         most_lanes: int = 16,
-        rules: Rules = RULES[LATEST],
         cores: int = 1,
     ) -> None:
         self._library, self._cores = loaded, Cores(cores, heartbeat)
-        lanes = min(loaded.most_lanes(), most_lanes)
-        self._variant = _VARIANTS[lanes] if rules.pins_rounding or lanes == 4 else "avx2_unpinned"
-        self._losses = "losses" if rules.pins_rounding else "lone_losses"
+        self._variant = _VARIANTS[min(loaded.most_lanes(), most_lanes)]
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
         # All get ready before any trains, as Python is slower once C has had the caches.
@@ -70,7 +68,7 @@ class NativeKernel:
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         rows, places = _sorted(sequences.astype(np.int8).tobytes(), sequences.shape[-1])
         losses = np.zeros((len(rows), rows.shape[1] - 1))
-        self._fill(self._losses, _Bound(model), rows, losses)
+        self._fill("losses", _Bound(model), rows, losses)
         return losses.take(places, 0).reshape(*sequences.shape[:-1], -1)
 
     def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
@@ -83,7 +81,7 @@ class NativeKernel:
         state = life.optimizer_state
         first, second = (state[name] if state else torch.zeros(model.size) for name in MOMENTS)
         _check_floats([first, second], [(model.size,)] * 2)
-        settings = (*adam.betas, adam.eps, decay_of(adam, life.traits), adam.clip_norm or 0)
+        settings = (*adam.betas, adam.eps, weight_decay(life.traits, adam), adam.clip_norm or 0)
         optimizer = _Adam(*settings, float(state.get("step", 0)), first.data_ptr(), second.data_ptr())
         optimizer.held = first, second
         for sequences, rates in drawn:

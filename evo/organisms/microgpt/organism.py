@@ -1,7 +1,6 @@
 """microgpt as an organism."""
 
 import socket
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, Self
@@ -14,16 +13,19 @@ from pydantic import Field, model_validator
 from ecology import Ecology, InputError
 from evo.corpora import prose
 from evo.corpora.empirical import held_out_ecology
-from evo.corpora.mixing import CorpusSettings, with_world_scores
+from evo.corpora.mixtures import CorpusSettings, with_world_scores
 from evo.errors import RunFailed
-from evo.organisms.interface import Arrays, Distilling, Life
-from evo.organisms.microgpt import native, routing, samples
-from evo.organisms.microgpt.kernel import Kernel, Sequences, by_parameter, in_rows
+from evo.organisms.built_in import BuiltIn
+from evo.organisms.interface import Arrays, Distilling
+from evo.organisms.microgpt import native, routes, samples
+from evo.organisms.microgpt.kernel import Kernel, Sequences
 from evo.organisms.microgpt.model import CONTEXT, MicroGPT
-from evo.organisms.microgpt.stack import TorchKernel
 from evo.organisms.microgpt.tasks import BalanceChecking, CodeValidation, Prose, Task
+from evo.organisms.microgpt.torch_kernel import TorchKernel
+from evo.organisms.microgpt.trainer import MicroGPTTrainer
 from evo.population.traits import Traits
 from evo.settings import validated
+from evo.trainers.models import Models
 
 _TASKS: dict[str, type[Prose] | type[CodeValidation]] = {
     "prose": Prose,
@@ -52,6 +54,7 @@ class MicroGPTSettings(CorpusSettings):
     # None, so that a stored run without these keys has an equal config.
     experts: int | None = Field(None, ge=1, le=64)
     active_experts: int | None = Field(None, ge=1)
+    fixed_shape: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -71,12 +74,13 @@ class MicroGPTSettings(CorpusSettings):
         return self
 
 
-class MicroGPTOrganism(Distilling):
+class MicroGPTOrganism(BuiltIn, Distilling):
     Settings = MicroGPTSettings
     settings: MicroGPTSettings
     training_settings = frozenset({"train_weights", "init_sd", "kernel"})
     stack_size = 20
-    _evo_learns_from_samples = True
+    learns_from_samples = True
+    _cores = 1
 
     def prepare(self, rng: np.random.Generator) -> Arrays:
         if self.settings.kind == "prose":
@@ -86,7 +90,7 @@ class MicroGPTOrganism(Distilling):
     def check(self) -> None:
         self.settings.check(self.config, self.worlds)
         self.config.check_trait_range("alpha", 0, 1)
-        if self._evo_is_shaped:
+        if self.is_shaped:
             self._check_shapes()
         if (
             self.settings.kernel == "native"
@@ -103,10 +107,10 @@ class MicroGPTOrganism(Distilling):
         if self.settings.kernel == "torch" or self.device.type != "cpu":
             # A GPU's libraries choose their kernels by shape, so there every stack has the same size.
             rows = 1 if self.device.type == "cpu" else self.stack_size
-            return TorchKernel(self.device, heartbeat, rows, rules=self._evo_rules)
+            return TorchKernel(self.device, heartbeat, rows)
         if library := native.library():
-            cores = max(self._evo_cores, self.config.resources.threads)
-            return native.NativeKernel(library, heartbeat, rules=self._evo_rules, cores=cores)
+            cores = max(self._cores, self.config.resources.threads)
+            return native.NativeKernel(library, heartbeat, cores=cores)
         raise RunFailed(_NO_NATIVE.format(host=socket.gethostname()))
 
     @cached_property
@@ -119,8 +123,12 @@ class MicroGPTOrganism(Distilling):
         return _TASKS[self.settings.kind]
 
     @property
-    def _evo_is_shaped(self) -> bool:
-        return super()._evo_is_shaped and not self.config.traits.keys().isdisjoint(_SHAPING)
+    def is_shaped(self) -> bool:
+        return not (self.settings.fixed_shape or self.config.traits.keys().isdisjoint(_SHAPING))
+
+    def trainer(self, models: Models, cores: int) -> MicroGPTTrainer:
+        self._cores = cores
+        return MicroGPTTrainer(self, models, self.stack_size)
 
     def _check_shapes(self) -> None:
         if self.settings.experts:
@@ -147,41 +155,17 @@ class MicroGPTOrganism(Distilling):
             settings.init_sd,
             experts=settings.experts or 0,
             active=settings.active_experts or bool(settings.experts),
-            by_head=self._evo_is_shaped,
+            by_head=self.is_shaped,
         )
-
-    def train(self, lives: Sequence[Life]) -> None:
-        stacks = defaultdict(list)
-        for life in lives:
-            if self._evo_is_shaped:
-                life.optimizer_state = in_rows(life.optimizer_state, life.model)
-            if life.teachers:  # Under either kernel, alone and in torch.
-                kernel = TorchKernel(
-                    self.device, self.heartbeat, imitation=self.config.reproduction.imitation
-                )
-                kernel.train([life], self.config.optimizer, self._draw)
-            else:
-                stacks[tuple(life.model.shapes.values())].append(life)
-        for stack in stacks.values():
-            self.kernel.train(stack, self.config.optimizer, self._draw)
-        for life in lives if self._evo_is_shaped else ():
-            life.optimizer_state = by_parameter(life.optimizer_state, life.model)
-
-    def _draw(self, life: Life, count: int) -> Sequences:
-        sequences = self.task.draw(life.traits, life.rng, count)
-        if life.speaker is not None:
-            heard = life.rng.random(count) < self.config.development.sampled_share
-            sequences[heard] = samples.sampled(self.kernel, life.speaker, int(heard.sum()), life.rng)
-        return sequences
 
     def evaluate(self, model: MicroGPT, traits: Traits) -> Mapping[str, Any]:
         chosen = self.config.evaluation
         metrics = self.task.evaluate(partial(self.kernel.losses, model), chosen.sequences, chosen.resample)
-        if self._evo_is_shaped:
+        if self.is_shaped:
             metrics["parameters"] = sum(weight.numel() for weight in model.weights)
         if self.settings.experts and self.worlds:
             first = {world: sequences[: chosen.sequences] for world, sequences in self._held_out.items()}
-            metrics |= routing.route_metrics(model, first)
+            metrics |= routes.route_metrics(model, first)
         if chosen.samples:
             rng = np.random.default_rng(np.random.randint(2**31))
             metrics |= samples.against_the_real(
@@ -194,9 +178,9 @@ class MicroGPTOrganism(Distilling):
         settings = self.settings
         losses = self.task.evaluate(lambda sequences: np.zeros(sequences[..., 1:].shape), limit=1)
         names = list(with_world_scores(losses, self.config, self.worlds))
-        names += ["parameters"] if self._evo_is_shaped else []
+        names += ["parameters"] if self.is_shaped else []
         if settings.experts and self.worlds:
-            names += routing.route_names(self.worlds, settings.layers, settings.experts)
+            names += routes.route_names(self.worlds, settings.layers, settings.experts)
         return names + (["sample_js", "sample_entropy"] if self.config.evaluation.samples else [])
 
     @property

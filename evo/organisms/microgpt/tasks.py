@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evo.corpora import code, prose
-from evo.corpora.mixing import CorpusSettings
-from evo.corpora.splitting import evaluated
+from evo.corpora.mixtures import CorpusSettings
+from evo.corpora.splits import evaluated
 from evo.organisms.interface import Arrays
 from evo.organisms.microgpt.kernel import Sequences
 from evo.organisms.microgpt.model import CONTEXT, PADDING

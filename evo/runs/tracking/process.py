@@ -17,7 +17,7 @@ from typing import get_args
 from ecology import InputError
 from evo.errors import missing_extra
 from evo.runs.tracking import TrackerName
-from evo.storage.lease import Lease
+from evo.storage.backends.lease import Lease
 
 TRACKERS = get_args(TrackerName)
 LAST_SECONDS = 60.0

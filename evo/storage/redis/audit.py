@@ -6,7 +6,8 @@ import numpy as np
 import redis
 
 from ecology import InputError
-from evo.storage import individuals, lease
+from evo.storage import individuals
+from evo.storage.backends import lease
 from evo.storage.redis.connection import connect, without_password
 from evo.storage.redis.copy import Keys, RedisCopy, encoded_rows
 from evo.storage.run import StoredRun

@@ -22,7 +22,7 @@ import redis
 from ecology import InputError
 from evo.errors import Fenced
 from evo.storage import individuals
-from evo.storage.lease import lapse_seconds
+from evo.storage.backends.lease import lapse_seconds
 from evo.storage.redis.connection import server_fact
 from evo.storage.run import StoredRun
 from evo.storage.status import status

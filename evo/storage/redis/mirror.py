@@ -12,7 +12,7 @@ import redis
 
 from ecology import InputError
 from evo.errors import RunFailed, StoreUnreachable
-from evo.storage.lease import Lease
+from evo.storage.backends.lease import Lease
 from evo.storage.redis.connection import connect, without_password
 from evo.storage.redis.copy import RedisCopy, TooSmall
 

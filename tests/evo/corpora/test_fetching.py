@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from ecology import InputError
-from evo.corpora.fetching import fetch
+from evo.corpora.downloads import fetch
 from evo.corpora.prose import world_texts
 from tests import support
 

@@ -6,7 +6,7 @@ import pytest
 
 from evo.corpora import prose
 from evo.corpora.empirical import corpus_ecology
-from evo.corpora.splitting import split
+from evo.corpora.splits import split
 
 
 def spelt(row):

@@ -11,11 +11,11 @@ import torch
 
 import evo
 from evo.config import Config
-from evo.engine.worker import Worker
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from evo.storage import retention
 from evo.storage.run import StoredRun, weights_of
 from evo.storage.weights import Checkpoint
+from evo.worker.worker import Worker
 from tests import support
 
 STILL = {"development.steps": 0, "mutation.weight_sigma": 0}

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,25 +11,23 @@ import torch
 
 import evo
 from evo.config import Config
-from evo.engine import steps
 from evo.engine.births import Batch, Birth, Parent
-from evo.engine.local import LocalWorkers
 from evo.engine.loop import Loop
-from evo.engine.steps import steps_of
-from evo.engine.worker import Worker
 from evo.population.plan import Breeding, Candidates, plan_generation
-from evo.rules import LATEST, RULES
-from evo.storage import individuals, lease
-from evo.storage.record import Record
+from evo.storage import individuals
+from evo.storage.backends import lease
 from evo.storage.run import StoredRun, weights_of
 from evo.storage.writer import Writer
-from tests import own, support
+from evo.worker.local import LocalWorkers
+from evo.worker.steps import STEPS, steps_of
+from evo.worker.worker import Worker
+from tests import support
 
 
 def test_the_plan_of_a_generation_follows_from_the_last_table_and_the_seed(evolved):
     run = evolved(**{"selection.scheme": "truncation", "selection.elites": 1})
     config, rows = StoredRun(run).config, support.genealogy(run)
-    breeding, last = Breeding(config.seed, 6, config.traits, config.selection, RULES[LATEST]), None
+    breeding, last = Breeding(config.seed, 6, config.traits, config.selection), None
     for generation in range(6):
         born = rows[6 * generation : 6 * generation + 6]
         plan = plan_generation(breeding, generation, last)
@@ -43,19 +40,18 @@ def test_the_plan_of_a_generation_follows_from_the_last_table_and_the_seed(evolv
 
 
 @pytest.mark.parametrize(
-    ("role", "inherits", "after"),
+    ("role", "names"),
     [
-        ("founder", "", "evaluate keep_as_before_mutation"),
-        ("child", "inherit_from_parent", "evaluate keep_as_before_mutation add_noise evaluate"),
-        ("survivor", "inherit_from_parent", "evaluate keep_as_before_mutation"),
+        ("founder", "build train evaluate_before_mutation"),
+        ("child", "inherit_from_parent train evaluate_before_mutation add_noise evaluate"),
+        ("survivor", "inherit_from_parent train evaluate_before_mutation"),
+        ("elite", "inherit_from_parent evaluate_before_mutation"),
     ],
 )
-def test_a_births_role_and_settings_choose_its_steps(role, inherits, after):
+def test_a_births_role_and_settings_choose_its_steps(role, names):
     config = Config.model_validate(support.tiny(**{"evaluation.before_mutation": True}))
-    birth = Birth(role, {}, parent=Parent(0, 0, "") if inherits else None)
-    steps = steps_of(birth, Record(config=config).settings)
-    assert [step.__name__ for step in steps.before_training] == f"build {inherits} move_to_device".split()
-    assert [step.__name__ for step in steps.after_training] == [*after.split(), "take_checkpoint"]
+    taken = steps_of(Birth(role, {}, parent=None if role == "founder" else Parent(0, 0, "")), config)
+    assert [step.__name__ for step in STEPS if step in taken] == [*names.split(), "take_checkpoint"]
 
 
 def test_a_worker_does_a_birth_under_the_settings_of_its_generation(evolved, tmp_path):
@@ -152,26 +148,3 @@ def test_the_loop_and_the_worker_touch_a_run_through_its_store_alone(evolved, tm
     weights = {path.relative_to(in_folder).as_posix() for path in in_folder.rglob("*.safetensors")}
     assert {name for name in store.files if name.startswith("weights/")} == weights
     assert set(run.path.rglob("*")) == before
-
-
-@pytest.mark.parametrize("can_tell", ["by a common layer", "by a hook", None])
-def test_lives_take_their_steps_in_turns_only_where_they_cannot_tell(tmp_path, monkeypatch, can_tell):
-    members = f"""
-    stack_size, common = 3, nn.Linear(4, 4)
-
-    def build(self):
-        model = Plain.build(self)
-        if {can_tell == "by a hook"}:
-            model.register_state_dict_post_hook(lambda *_: None)
-        return model.insert(0, self.common) if {can_tell == "by a common layer"} else model
-    """
-    taken = []
-    for name in ("add_noise", "take_checkpoint"):
-        monkeypatch.setattr(steps, name, partial(noted, taken, getattr(steps, name)))
-    own.evolved(tmp_path, members, generations=1, **{"population.size": 3, "mutation.weight_sigma": 0.1})
-    assert taken[3:] == ([0, 0, 1, 1, 2, 2] if can_tell else [0, 1, 2, 0, 1, 2])
-
-
-def noted(slots, step, work):
-    slots.append(work.birth.slot)
-    step(work)

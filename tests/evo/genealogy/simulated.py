@@ -14,7 +14,7 @@ def evolved(seed, traits, chosen, effect=lambda values: 0, size=16, generations=
     fields = {"seed": seed, "population": {"size": size}, "traits": traits, "selection": chosen}
     record = Record(config=Config.model_validate(fields), versions={})
     config, rng = record.config, np.random.default_rng(seed)
-    breeding = Breeding(seed, size, config.traits, config.selection, record.settings.rules)
+    breeding = Breeding(seed, size, config.traits, config.selection)
     rows, last, skill = [], None, np.zeros(size)
     for generation in range(generations + 1):
         plan = plan_generation(breeding, generation, last)

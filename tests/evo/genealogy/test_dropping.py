@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import evo
-from evo.genealogy import dropping, statistics, verdicts
+from evo.genealogy import gene_drops, statistics, verdicts
 from evo.population import many_values
 from evo.population.traits import Trait
-from evo.rules import RULES
 from evoctl.report.findings import findings
 from evoctl.summary import closing_summary
 from tests import support
@@ -33,15 +32,14 @@ def summary(table, record):
     return verdicts.summary(table, record, statistics.per_generation(table, record))
 
 
-@pytest.mark.parametrize("rules", RULES.values())
 @pytest.mark.parametrize("name", TRAITS | MORE)
-def test_arrays_mutate_as_single_values_do(name, rules):
+def test_arrays_mutate_as_single_values_do(name):
     trait, rng, count = Trait.model_validate((TRAITS | MORE)[name]), np.random.default_rng(0), 3000
     listed = list(trait.choices or ())
     number = listed.index if listed else float
     for start in listed or (*map(trait.type, trait.bounds), trait.middle()):
-        literal = np.sort([number(trait.mutated(start, rng, rules)) for _ in range(count)])
-        quick = np.sort(many_values.mutated(trait, np.full(count, float(number(start))), listed, rng, rules))
+        literal = np.sort([number(trait.mutated(start, rng)) for _ in range(count)])
+        quick = np.sort(many_values.mutated(trait, np.full(count, float(number(start))), listed, rng))
         at = np.concatenate([literal, quick]) * (1 + 1e-9)
         # Kolmogorov and Smirnov's bound for a chance of 1 in 100,000.
         gap = np.abs(literal.searchsorted(at, "right") - quick.searchsorted(at, "right")).max() / count
@@ -53,10 +51,12 @@ def test_arrays_mutate_as_single_values_do(name, rules):
     "chosen", [{"strength": 0.3}, {"strength": 3.0, "elites": 1}, {"scheme": "truncation", "fraction": 0.5}]
 )
 def test_idle_traits_pass_at_the_tests_level_however_strong_selection_is(monkeypatch, chosen):
-    monkeypatch.setattr(dropping, "_FEW_VALUES", 0)
+    monkeypatch.setattr(gene_drops, "_FEW_VALUES", 0)
     runs = (simulated.evolved(seed, TRAITS, chosen, size=8, generations=10) for seed in range(200))
     passed = [
-        t is not None and t.p_value <= 0.05 for run in runs for t in dropping.tests(*run, [0]).whole.values()
+        t is not None and t.p_value <= 0.05
+        for run in runs
+        for t in gene_drops.tests(*run, [0]).whole.values()
     ]
     assert 0.03 <= np.mean(passed) <= 0.07
 
@@ -80,7 +80,7 @@ def test_a_trait_that_matters_is_found(name, effect, words):
 
 
 def test_the_words_allow_for_the_number_of_traits_and_for_a_small_run():
-    test = dropping.Test(0.03, 0.001, 1, None)
+    test = gene_drops.Test(0.03, 0.001, 1, None)
     said = [
         verdicts._Stretch(count, 99, False, True, True).trait_verdict("x", test, True, "") for count in (1, 5)
     ]
@@ -90,7 +90,7 @@ def test_the_words_allow_for_the_number_of_traits_and_for_a_small_run():
 
 
 def test_a_long_run_is_tested_on_its_first_generations(tmp_path, monkeypatch):
-    monkeypatch.setattr(dropping, "MOST_VALUES", 100)
+    monkeypatch.setattr(gene_drops, "MOST_VALUES", 100)
     found = evo.open_genealogy(made_up.run(tmp_path / "run", [10] * 30)).summary()
     assert found["tested_generations"] == 10 and "take the first 10 generations" in findings(found)[-3]
 

@@ -8,12 +8,11 @@ import pytest
 
 from evo.config import Config
 from evo.population import islands, pareto, plan
-from evo.rules import LATEST, RULES
 from evo.runs.definition import overridden
 
 
 def breeding(size, **settings):
-    return Config(**overridden({"population": {"size": size}}, settings)).breeding(RULES[LATEST])
+    return Config(**overridden({"population": {"size": size}}, settings)).breeding()
 
 
 def candidates(risks, **others):

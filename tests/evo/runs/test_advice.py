@@ -5,8 +5,8 @@ import torch
 
 import evo
 from evo import presets
+from evo.checks import check
 from evo.config import Config
-from evo.runs import preflight
 from evo.runs.advice import config_warnings
 from evo.runs.definition import load_definition, overridden
 from tests import own, support
@@ -74,8 +74,8 @@ def test_a_run_and_check_say_the_same(tmp_path, members, overrides, words, monke
     said = own.warnings(tmp_path, members, **overrides)
     assert [words in message for message in said] == ([True] if words else [])
     assert all(message in (tmp_path / "run" / "events.log").read_text() for message in said)
-    monkeypatch.setattr(preflight, "_repeat_elsewhere", lambda *_: None)
-    notes = preflight.check(str(tmp_path / "project" / "mine.toml"), overrides).notes
+    monkeypatch.setattr(check, "_repeat_elsewhere", lambda *_: None)
+    notes = check.check(str(tmp_path / "project" / "mine.toml"), overrides).notes
     assert [note for note in notes if note != "training changed no weight"] == said
 
 
@@ -133,8 +133,8 @@ def test_check_notes_a_trait_whose_value_changes_nothing(tmp_path, monkeypatch):
     """
     traits = {name: {"low": 0.1, "high": 1.0} for name in ("dropout", "scale", "unread", "lr")}
     traits["batch"] = {"kind": "choice", "choices": [8, 64], "initial": 8, "resample": 0}
-    monkeypatch.setattr(preflight, "_repeat_elsewhere", lambda *_: None)
-    findings = preflight.check(str(own.write(tmp_path, members)), {"traits": traits, "development.lr": 0.001})
+    monkeypatch.setattr(check, "_repeat_elsewhere", lambda *_: None)
+    findings = check.check(str(own.write(tmp_path, members)), {"traits": traits, "development.lr": 0.001})
     assert findings.problem is None
     assert findings.notes == [
         "with batch = 64, the organism fails: AssertionError: too large "
@@ -150,5 +150,5 @@ def test_check_passes_a_config_whose_first_founders_errors_are_recorded(tmp_path
     )
     settings = {"development.on_error": "record", "population.size": 3}
     settings["traits.n"] = {"kind": "choice", "choices": [0, 1], "grid": [0, 0, 1], "resample": 0}
-    monkeypatch.setattr(preflight, "_repeat_elsewhere", lambda *_: None)
-    assert preflight.check(str(own.write(tmp_path, members)), settings).problem is None
+    monkeypatch.setattr(check, "_repeat_elsewhere", lambda *_: None)
+    assert check.check(str(own.write(tmp_path, members)), settings).problem is None

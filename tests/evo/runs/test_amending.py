@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import evo
-from evo.runs.verification import verify
-from evo.storage import individuals, lease
+from evo.runs.verify import verify
+from evo.storage import individuals
+from evo.storage.backends import lease
 from evo.storage.run import StoredRun
 from evoctl.report import write_report
 from tests import own, support
@@ -221,7 +222,6 @@ def test_a_released_run_takes_its_code_from_the_working_folder(tmp_path, monkeyp
     )
     evo.amend(run, update_code=True)
     assert evo.evolve(run, generations=3) == "finished"
-    assert StoredRun(run).record.rules == 1
     assert verify(run).problems == []
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import evo
-from evo.runs.preflight import check
-from evo.runs.verification import verify
+from evo.checks.check import check
+from evo.runs.verify import verify
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
 from tests import own, support

@@ -10,8 +10,8 @@ import pytest
 import evo
 from evo.runs.drafts import DraftRuns
 from evo.runs.driver import note_device
-from evo.runs.verification import verify
-from evo.storage import lease
+from evo.runs.verify import verify
+from evo.storage.backends import lease
 from evo.storage.run import StoredRun
 from evo.storage.status import status
 from tests import support

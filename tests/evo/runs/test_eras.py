@@ -7,7 +7,7 @@ import pytest
 import evo
 from evo.config import Config
 from evo.population import eras
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from evo.settings import validated
 from evo.studies.conditions import conditions
 from evoctl.report.findings import findings

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import evo
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from evo.storage.redis.copy import Keys
 from evo.storage.run import StoredRun, weights_of
 from tests import support

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from evo.runs import preflight
+from evo.checks import check
 from tests import support
 
 EXAMPLES = support.ROOT / "examples"
@@ -66,14 +66,14 @@ FAULTS = {
 
 @pytest.mark.parametrize(("methods", "message"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_named(tmp_path, methods, message):
-    assert message in preflight.check(*faulty(tmp_path, methods)).problem
+    assert message in check.check(*faulty(tmp_path, methods)).problem
 
 
 @pytest.mark.slow
 def test_data_that_differs_between_processes_is_found_and_an_unread_trait_noted(tmp_path):
     methods = "def prepare(self, rng): return Sound.prepare(self, np.random.default_rng(abs(hash('seed'))))"
     config, overrides = faulty(tmp_path, methods)
-    findings = preflight.check(config, overrides | {"traits.learning_rate": {"low": 0, "high": 1}})
+    findings = check.check(config, overrides | {"traits.learning_rate": {"low": 0, "high": 1}})
     assert "prepare() gives other data in another process" in findings.problem
     assert findings.notes == ["the trait learning_rate was never read, so it may only drift"]
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import evo
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from evo.storage.weights import Checkpoint
 from tests import own, support
 
@@ -72,7 +72,7 @@ def test_a_pruned_individual_is_exported_and_evaluated(pruned, tmp_path):
     assert scores == [{"id": row["id"], "metric_loss": row["metric_loss"]}]
     support.in_process("export", pruned, row["id"], "--replay", "--out", tmp_path / "export")
     for model in (evo.load_model(tmp_path / "export"), evo.load_model(pruned, row["id"], replay=True)):
-        assert Checkpoint.of(model, {}).sha256 == row["weights_sha256"]
+        assert Checkpoint.of(model).sha256 == row["weights_sha256"]
 
 
 @pytest.mark.parametrize("preset", ["ecology-fitness", "balance-checking", "code-validation"])

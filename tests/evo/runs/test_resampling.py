@@ -4,7 +4,7 @@ import pytest
 
 import evo
 from evo.genealogy import scalars
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from tests import own, support
 from tests.evo.genealogy import naive
 from tests.evo.organisms.canonicaliser.small import small_run

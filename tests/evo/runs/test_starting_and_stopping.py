@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import evo
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from tests import own, support
 
 STILL = {"founders.steps": 0, "generations": 0}

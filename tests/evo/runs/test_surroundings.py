@@ -12,12 +12,13 @@ import safetensors
 
 import evo
 from actors.watch import blaming_the_mount
-from evo.engine import saving
 from evo.errors import WorkerFault
-from evo.storage import handover, small_files, weights
+from evo.storage import handover, weights
+from evo.storage.backends import folder_writer
 from evo.storage.redis.connection import without_password
 from evo.storage.run import StoredRun
 from evo.storage.scratch import scratch_folder
+from evo.worker import saver
 from tests import own, support
 from tests.actors import rig
 
@@ -79,7 +80,7 @@ def test_what_a_killed_command_left_is_removed_by_the_next(tmp_path, monkeypatch
         assert live.exists()
 
 
-@pytest.mark.parametrize("call", ["open", "safe_open", "serialize_file", "_write_together"])
+@pytest.mark.parametrize("call", ["open", "safe_open", "serialize_file", "sync"])
 def test_a_stale_mount_is_the_workers_fault(evolved, monkeypatch, call):
     run, real_open = evolved(generations=0), Path.open
 
@@ -90,9 +91,9 @@ def test_a_stale_mount_is_the_workers_fault(evolved, monkeypatch, call):
             raise OSError(errno.ESTALE, "Stale file handle")
         return real_open(path, *more, **options)
 
-    monkeypatch.setattr({"open": Path, "_write_together": small_files}.get(call, weights), call, stale)
+    monkeypatch.setattr({"open": Path, "sync": folder_writer}.get(call, weights), call, stale)
     if call == "serialize_file":
-        monkeypatch.setattr(saving, "_SMALL_BYTES", 0)
+        monkeypatch.setattr(saver, "_SMALL_BYTES", 0)
     with pytest.raises(WorkerFault, match="Stale file handle"):
         evo.evolve(run, generations=1)
 

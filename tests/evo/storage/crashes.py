@@ -11,8 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import evo
-from evo.runs.verification import verify
-from evo.storage import folder_writer, small_files
+from evo.runs.verify import verify
+from evo.storage.backends import folder_writer
 from tests import support
 
 CHANGES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir", "shutil.rmtree"}
@@ -46,7 +46,6 @@ def trial(folder, redis, config, expected, step):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         # The hook sees only the calls that Python makes.
-        small_files.library = lambda: None
         folder_writer.LocalFileSystem = lambda: SimpleNamespace(delete_dir=shutil.rmtree)
         sys.addaudithook(hook)
         evo.evolve(run, redis=redis)

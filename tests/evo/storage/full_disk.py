@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import evo
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from tests import support
 
 PAGE = os.sysconf("SC_PAGE_SIZE")

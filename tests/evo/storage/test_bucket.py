@@ -13,9 +13,10 @@ import pytest
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 import evo
-from evo.runs.verification import verify
-from evo.storage import individuals, lease
-from evo.storage.bucket.provider import ProviderObjects
+from evo.runs.verify import verify
+from evo.storage import individuals
+from evo.storage.backends import lease
+from evo.storage.backends.bucket.provider import ProviderObjects
 from evo.storage.redis.copy import RedisCopy
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store

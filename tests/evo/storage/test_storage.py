@@ -14,7 +14,8 @@ import pytest
 
 import evo
 from evo.errors import Fenced
-from evo.storage import individuals, lease
+from evo.storage import individuals
+from evo.storage.backends import lease
 from evo.storage.redis.copy import RedisCopy
 from evo.storage.run import StoredRun, generation_weights, weights_name, weights_of
 from tests import support

@@ -1,21 +1,18 @@
 """What every store promises, and every command on every store."""
 
-import errno
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 import torch
 
 import evo
-from evo.errors import Fenced, RunFailed
-from evo.runs.verification import verify
-from evo.storage import individuals, lease, small_files
-from evo.storage.bucket.objects import Patient, Unanswered
-from evo.storage.keeper import Ending
+from evo.errors import Fenced
+from evo.runs.verify import verify
+from evo.storage import individuals
+from evo.storage.backends import lease
+from evo.storage.backends.bucket.objects import Patient, Unanswered
+from evo.storage.backends.keeper import Ending
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
 from evo.storage.weights import Checkpoint
@@ -69,31 +66,6 @@ def test_small_files_are_created_together(store):
     store.writer(1).create_all(files)
     assert {name: read(store, name) for name in files} == files
     assert not [name for name in store.sizes("writers") if "scratch" in name]
-
-
-@pytest.mark.parametrize("fails", [False, True])
-def test_a_folder_closes_its_own_files_and_none_opened_between_them(tmp_path, monkeypatch, fails):
-    store, ours, others, write = open_store(tmp_path), [], [], os.write
-    assert store.keeper().begin(1)
-
-    def writing(descriptor, contents):
-        ours.append(descriptor)
-        if len(ours) % 3 == 1:
-            others.append(os.open(os.devnull, os.O_RDONLY))
-        if fails and len(ours) == 9:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return write(descriptor, contents)
-
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(RunFailed, match="is full") if fails else nullcontext(),
-    ):
-        patch.setattr(small_files, "library", lambda: None)  # Its calls cannot be watched from here.
-        patch.setattr(os, "write", writing)
-        store.writer(1).create_all({f"new/{number}": b"." for number in range(10)})
-    assert [Path(f"/dev/fd/{descriptor}").exists() for descriptor in ours] == [False] * (10 - fails)
-    for descriptor in others:
-        os.close(descriptor)  # It raises for one that is closed.
 
 
 def test_a_listing_of_many_pages_and_an_object_of_many_parts(store):

@@ -95,7 +95,7 @@ def test_the_untrained_copy_is_the_founder_before_training_and_certifies_nothing
             assert study.certification(organism, model, pairs[:50]) == {"certified": 0, "lens": 0}
     unborn = {"task.pairs": 10, "task.test_pairs": 2, "founders.steps": 0, "generations": 0}
     evo.evolve(run := evo.create("canonicaliser-single", tmp_path / "run", overrides=unborn))
-    assert support.genealogy(run)[0]["weights_sha256"] == Checkpoint.of(model, {}).sha256
+    assert support.genealogy(run)[0]["weights_sha256"] == Checkpoint.of(model).sha256
 
 
 @pytest.mark.slow

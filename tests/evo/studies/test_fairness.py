@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import evo
-from evo.storage.run import StoredRun
 from tests import own, support
 
 SAYS = 'def evaluate(self, model, traits): return {{"loss": {}}}'.format
@@ -73,12 +72,12 @@ def test_two_organisms_of_one_name_are_two_rows(tmp_path):
         evo.create_study(config, tmp_path / "c1", seeds=4, organism=own.local(3))
 
 
-def test_new_seeds_of_a_released_study_take_its_rules(tmp_path):
+def test_new_seeds_of_a_released_study_are_its_replicates(tmp_path):
     shutil.copytree(support.ROOT / "tests" / "fixtures" / "format-1" / "own", tmp_path / "seed-0")
     runs = evolved(
         evo.create_study(support.ROOT / "tests" / "release" / "classifier.toml", tmp_path, seeds=2)
     )
-    assert [StoredRun(run).record.rules for run in runs] == [1, 1]
+    assert len(runs) == 2
     assert [c["seeds"] for c in evo.compare(tmp_path)] == [[0, 1]]
 
 

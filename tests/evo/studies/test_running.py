@@ -13,7 +13,7 @@ import torch
 
 import evo
 from evo.storage.run import StoredRun
-from evo.studies.running import evolve_all
+from evo.studies.runner import evolve_all
 from evoctl.commands.study import _listed
 from evoctl.launch import Launch
 from tests import support

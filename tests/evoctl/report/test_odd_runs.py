@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import evo
-from evo.runs import models
+from evo.runs import export
 from evoctl.output import shown
 from evoctl.report import style, trees, write_report
 from evoctl.report.data import ReportData
@@ -172,4 +172,4 @@ def test_the_winners_answers_stand_beside_the_base_models_as_text(page, tmp_path
     assert len(answered) == 2 and not page.locator("i").count()
     for prompt, (expected, base, answer) in answered.items():
         assert expected == " kani" and base != answer
-        assert prompt + answer == models.sample(run, "best", prompt, 4, 0, 0)
+        assert prompt + answer == export.sample(run, "best", prompt, 4, 0, 0)

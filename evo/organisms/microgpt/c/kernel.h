@@ -180,17 +180,6 @@ bool EXPORTED(losses)(const Model *model, const int8_t *tokens, int count, int l
     return end(&space) && has_memory;
 }
 
-/* The same one sequence at a time, for runs of version 0.1: a compiler may fuse the two differently. */
-bool EXPORTED(lone_losses)(const Model *model, const int8_t *tokens, int count, int length, double *out) {
-    Workspace space;
-    if (!begin(&space, model, READING)) return false;
-    for (; count--; tokens += length, out += length - 1) {
-        forward(&space.pass, tokens, targets(tokens, length));
-        for (int t = 0; t < space.pass.places; t++) out[t] = loss(&space.pass, t, tokens[t + 1]);
-    }
-    return end(&space);
-}
-
 /* Write into out [count, length - 1, vocabulary] the predictions at the places that `losses` scores. */
 bool EXPORTED(predictions)(const Model *model, const int8_t *tokens, int count, int length, float *out) {
     Workspace space;

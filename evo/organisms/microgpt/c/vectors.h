@@ -33,7 +33,7 @@ INLINE Vector larger(Vector a, Vector b) {
 }
 
 /* sum += a b, rounded once. GCC 14 would round a loop's only sum twice at 8 lanes, and once at 16. */
-#if LANES == 4 || defined(COMPILER_FUSES)
+#if LANES == 4
 #define ADD_PRODUCT(sum, a, b) ((sum) += (a) * (b))
 #elif LANES == 8
 #define ADD_PRODUCT(sum, a, b) ((sum) = _mm256_fmadd_ps(a, b, sum))

@@ -10,9 +10,9 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import evo
-from evo.organisms.huggingface.tokenising import tokenised
+from evo.organisms.huggingface.tokens import tokenised
 from evo.organisms.loading import open_organism
-from evo.runs.verification import verify
+from evo.runs.verify import verify
 from evo.storage.run import StoredRun
 from tests import language, support
 from tests.language import chat

@@ -14,7 +14,7 @@ import ecology
 import evo
 from evo.corpora.empirical import corpus_ecology
 from evo.organisms.loading import open_organism
-from evo.runs import models
+from evo.runs import export
 from evo.storage.run import StoredRun
 from tests import support
 from tests.support import END, SHAPE
@@ -62,7 +62,7 @@ def opened(run):
 
 def last(run):
     row = support.genealogy(run)[-1]
-    return row, *models.restore(StoredRun(run), row)
+    return row, *export.restore(StoredRun(run), row)
 
 
 def test_loss_falls_and_a_run_resumes_without_its_model_or_corpus(tmp_path, create, finished, corpus, gpt2):

@@ -39,7 +39,7 @@ def in_halves(folder):
 
 class ArmKernel(native.NativeKernel):
     def __init__(self, program):
-        self._program, self._losses, self._cores = program, "losses", Cores(1, lambda: None)
+        self._program, self._cores = program, Cores(1, lambda: None)
 
     def _calls(self, *arguments):
         yield lambda: self._call(*arguments)

@@ -23,8 +23,6 @@ int main(int arguments, char **argument) {
     int8_t *tokens = next(count * length);
     if (!strcmp(argument[1], "losses"))
         portable_losses(&model, tokens, count, length, next(sizeof(double) * places));
-    else if (!strcmp(argument[1], "lone_losses"))
-        portable_lone_losses(&model, tokens, count, length, next(sizeof(double) * places));
     else if (!strcmp(argument[1], "predictions"))
         portable_predictions(&model, tokens, count, length, next(sizeof(float) * places * model.vocabulary));
     else {

@@ -1,6 +1,5 @@
 """microgpt with a shape that evolves, as a mixture of experts, and on the population's own text."""
 
-import json
 from collections import Counter
 
 import numpy as np
@@ -11,11 +10,10 @@ from torch.nn import functional
 import evo
 from evo.corpora.prose import BOUNDARY
 from evo.organisms.loading import open_organism
-from evo.organisms.microgpt import routing, samples
-from evo.organisms.microgpt.gradients import gradients_of
-from evo.organisms.microgpt.model import MicroGPT
+from evo.organisms.microgpt import samples
+from evo.organisms.microgpt.model import MicroGPT, token_losses
 from evo.organisms.microgpt.organism import MicroGPTOrganism
-from evo.organisms.microgpt.stack import TorchKernel
+from evo.organisms.microgpt.torch_kernel import TorchKernel
 from evo.storage.run import StoredRun
 from tests import support
 from tests.evo.organisms.microgpt import plain
@@ -86,20 +84,6 @@ def test_a_result_does_not_depend_on_the_stack(evolved, monkeypatch, settings):
     assert repr(support.genealogy(evolved("alone", **settings))) == repr(support.genealogy(together))
 
 
-def test_under_the_first_rules_those_traits_shape_nothing(tmp_path, corpus):
-    config = {
-        "generations": 0,
-        "population": {"size": 3},
-        "task": {"corpus": corpus},
-        "development": {"steps": 0},
-    }
-    run = evo.create(config, tmp_path / "run", overrides=SHAPES)
-    (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"rules": 1}))
-    evo.evolve(run)
-    assert "metric_parameters" not in support.genealogy(run)[0]
-    assert {evo.load_model(run, key).attention_in_1.shape for key in range(3)} == {(32, 96)}
-
-
 def test_one_expert_is_the_dense_model(evolved):
     dense, mixed = (
         support.genealogy(evolved(str(n), **{"task.experts": n, "task.kernel": "torch"})) for n in (None, 1)
@@ -167,9 +151,7 @@ def test_experts_and_their_routing_match_a_literal_version(active):
         if share
     )
     expected = {"route_{}_{}_{}".format(*key): share for key, share in shares.items()}
-    assert routing.route_metrics(model, worlds) == pytest.approx(
-        expected | {"route_information": information}
-    )
+    assert routes.route_metrics(model, worlds) == pytest.approx(expected | {"route_information": information})
 
 
 def test_samples_follow_the_models_odds_under_either_kernel(evolved):
@@ -246,8 +228,9 @@ def test_the_gradients_of_experts_match_the_literal_version(experts, active):
     models = [MicroGPT(27, 16, 2, 4, 0.3, experts=experts, active=active).double() for _ in range(2)]
     sequences = torch.randint(27, (2, 20))
     sequences[1, 7:] = -1
-    stacked = [torch.stack(own).detach() for own in zip(*(model.weights for model in models), strict=True)]
-    found = gradients_of(stacked, 4, sequences, active)
+    stacked = [torch.stack(own) for own in zip(*(model.weights for model in models), strict=True)]
+    means = token_losses(stacked, 4, sequences[:, None], active).sum((1, 2)) / (sequences[:, 1:] >= 0).sum(1)
+    found = torch.autograd.grad(means.sum(), stacked)
     for row, (model, sequence) in enumerate(zip(models, sequences, strict=True)):
         tokens = sequence[sequence >= 0]
         loss = functional.cross_entropy(literal(model, tokens[:-1], experts)[0], tokens[1:])

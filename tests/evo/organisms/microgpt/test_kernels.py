@@ -10,12 +10,11 @@ import pytest
 import torch
 
 from evo.config import Optimizer
-from evo.engine.devices import reproducible
 from evo.organisms.interface import Life
 from evo.organisms.microgpt import native
 from evo.organisms.microgpt.model import CONTEXT, PADDING, MicroGPT
-from evo.organisms.microgpt.stack import TorchKernel
-from evo.rules import LATEST, RULES
+from evo.organisms.microgpt.torch_kernel import TorchKernel
+from evo.trainers.process import reproducible
 from tests import support
 from tests.evo.organisms.microgpt import emulated, plain
 
@@ -29,19 +28,15 @@ def arm_program(tmp_path_factory):
     return emulated.compiled(tmp_path_factory.mktemp("arm"))
 
 
-@pytest.fixture(
-    params=["torch", "native", "avx2", "portable"]
-    + [pytest.param(name, marks=pytest.mark.slow) for name in ("torch of 0.1", "native of 0.1", "arm")]
-)
+@pytest.fixture(params=["torch", "native", "avx2", "portable", pytest.param("arm", marks=pytest.mark.slow)])
 def make_kernel(request):
-    rules = RULES[1 if request.param.endswith("0.1") else LATEST]
-    if request.param.startswith("torch"):
-        return lambda heartbeat: TorchKernel(torch.device("cpu"), heartbeat, rules=rules)
+    if request.param == "torch":
+        return lambda heartbeat: TorchKernel(torch.device("cpu"), heartbeat)
     if request.param == "arm":
         return lambda heartbeat: emulated.ArmKernel(request.getfixturevalue("arm_program"))
     support.need(native.library(), "the native kernel was not built")
     lanes = {"avx2": 8, "portable": 4}.get(request.param, 16)
-    return lambda heartbeat: native.NativeKernel(native.library(), heartbeat, lanes, rules)
+    return lambda heartbeat: native.NativeKernel(native.library(), heartbeat, lanes)
 
 
 @pytest.fixture
@@ -143,8 +138,8 @@ def test_leaving_out_idle_units_changes_no_bit(kernel, shape, shift):
     for sequence, losses in zip(sequences, found, strict=True):
         expected = plain.losses(plain.exact(model), sequence)
         np.testing.assert_allclose(losses[: len(expected)], expected, rtol=1e-5, atol=2e-5)
-    kernel._losses = "lone_losses"
-    assert found.tobytes() == kernel.losses(model, sequences).tobytes()
+    alone = np.concatenate([kernel.losses(model, sequence[None]) for sequence in sequences])
+    assert found.tobytes() == alone.tobytes()
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -310,13 +305,12 @@ def all_bits(kernel, shape, adam):
     return [bits(life), *(answer.tobytes() for answer in answers)]
 
 
-@pytest.mark.parametrize("version", RULES)
-def test_the_bits_do_not_depend_on_the_cores(version, monkeypatch):
+def test_the_bits_do_not_depend_on_the_cores(monkeypatch):
     support.need(native.library(), "the native kernel was not built")
     monkeypatch.setattr(native, "_WORK", 9 * 27_328)
     sequences, found = related_sequences(101), []
     for cores in (1, 2, 3, 200):
-        kernel = native.NativeKernel(native.library(), lambda: None, rules=RULES[version], cores=cores)
+        kernel = native.NativeKernel(native.library(), lambda: None, cores=cores)
         lives = [new_life([0.01] * (5 + 4 * seed), seed) for seed in range(5)]
         kernel.train(lives, Optimizer(inherit=True), draw)
         answers = kernel.losses(lives[0].model, sequences), kernel.predictions(lives[0].model, sequences)
@@ -327,17 +321,17 @@ def test_the_bits_do_not_depend_on_the_cores(version, monkeypatch):
 
 @pytest.mark.slow
 def test_the_bits_do_not_depend_on_which_sums_gcc_likes_to_fuse(tmp_path):
-    """The parameter is the default of GCC 14. Only a run of 0.1 follows it, as it did in that version."""
+    """The parameter is the default of GCC 14."""
     support.need(native.library() and native.library().most_lanes() > 4, "it needs the kernel for AVX2")
     sources, libraries = sorted(Path(native.__file__).with_name("c").glob("*.c")), []
     for most in (0, 256):
         options = [*emulated.flags(), f"--param=avoid-fma-max-bits={most}", "-shared", "-fPIC"]
         subprocess.run(["gcc", *options, *sources, "-lm", "-o", tmp_path / f"{most}.so"], check=True)
         libraries.append(ctypes.CDLL(tmp_path / f"{most}.so"))
-    for shape, lanes, version in itertools.product(SHAPES, (8, 16), RULES):
-        kernels = (native.NativeKernel(built, lambda: None, lanes, RULES[version]) for built in libraries)
+    for shape, lanes in itertools.product(SHAPES, (8, 16)):
+        kernels = (native.NativeKernel(built, lambda: None, lanes) for built in libraries)
         fused, unfused = (all_bits(kernel, shape, Optimizer(clip_norm=0.3)) for kernel in kernels)
-        assert (fused == unfused) == (version > 1)
+        assert fused == unfused
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -11,8 +11,8 @@ from evo.errors import RunFailed
 from evo.organisms.loading import open_organism
 from evo.organisms.microgpt import native
 from evo.organisms.microgpt.cores import Cores
-from evo.organisms.threads import on_threads
 from evo.storage.run import StoredRun
+from evo.trainers.process import on_threads
 from tests import support
 from tests.evo.corpora.sources import program
 from tests.evo.organisms.microgpt import plain

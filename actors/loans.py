@@ -1,0 +1,97 @@
+"""A checkpoint on its way from one lineage actor to another.
+
+Its tensors travel as NumPy arrays, which Ray maps from shared memory. It would pickle torch's.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
+
+from evo.storage.model_state import Tensors
+from evo.storage.weights import Checkpoint, raw_bytes
+from evo.worker.cache import Borrow, Loan
+from evo.worker.device import on_host
+
+_SMALL_BYTES = 2**20
+"""A smaller checkpoint goes within the answer itself."""
+_MOST_AT_ONCE = 64
+
+Arrays = dict[str, tuple[np.ndarray, torch.dtype, tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    without_tensors: Checkpoint
+    weights: Arrays
+    optimizer: Arrays
+
+
+def offer(loan: Loan) -> object:
+    if not isinstance(loan, Checkpoint):
+        return loan
+    loan = on_host(loan)
+    parcel = _Parcel(replace(loan, weights={}, optimizer={}), _arrays(loan.weights), _arrays(loan.optimizer))
+    try:
+        return parcel if loan.nbytes < _SMALL_BYTES else ray.put(parcel)
+    except (ObjectStoreFullError, OutOfDiskError):  # The borrower reads the store.
+        return None
+
+
+def offer_small(loans: Mapping[int, Loan]) -> dict[int, object]:
+    return {
+        t: offer(loan)
+        for t, loan in loans.items()
+        if isinstance(loan, Checkpoint) and loan.nbytes < _SMALL_BYTES
+    }
+
+
+def borrower(lenders: Mapping[int, Any]) -> Borrow:
+    """For a batch. Small checkpoints come in one answer from each lender, which saves calls."""
+    answers: dict[Any, dict[int, object]] = {}
+
+    def borrow(ticket: int) -> Loan:
+        """None if there is no lender, or it is lost. A frozen one is lost once its monitor has ended it."""
+        if (lender := lenders.get(ticket)) is None:
+            return None
+        try:
+            if (
+                len(tickets := [key for key, own in lenders.items() if own == lender]) > 1
+                and lender not in answers
+            ):
+                answers[lender] = ray.get(lender.lend_small.remote(tickets[:_MOST_AT_ONCE]))
+            offered = answers.get(lender, {}).get(ticket) or ray.get(lender.lend.remote(ticket))
+            return _unpacked(ray.get(offered) if isinstance(offered, ray.ObjectRef) else offered)
+        except RayError:
+            return None
+
+    return borrow
+
+
+def _unpacked(parcel: object) -> Loan:
+    if not isinstance(parcel, _Parcel):
+        return parcel if isinstance(parcel, str) else None
+    return replace(
+        parcel.without_tensors,
+        weights=_tensors(parcel.weights),
+        optimizer=_tensors(parcel.optimizer),
+    )
+
+
+def _arrays(tensors: Tensors) -> Arrays:
+    return {name: (raw_bytes(t).numpy(), t.dtype, tuple(t.shape)) for name, t in tensors.items()}
+
+
+def _tensors(arrays: Arrays) -> Tensors:
+    with warnings.catch_warnings(action="ignore"):  # They are read-only, as every checkpoint is.
+        return {
+            name: torch.from_numpy(raw).view(dtype).view(shape)
+            if raw.size
+            else torch.empty(shape, dtype=dtype)
+            for name, (raw, dtype, shape) in arrays.items()
+        }

@@ -1,0 +1,66 @@
+"""What the organisms that ship with the product may do beyond a user's.
+
+These hooks have a base class of their own, as all plain names of `Organism` are its subclasses' to choose.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import torch
+
+from evo.config import Config
+from evo.organisms.interface import Organism
+from evo.trainers.models import Models
+from evo.trainers.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A model that a user already has."""
+
+    name: str
+    """Its name, as the config gives it."""
+    tensors: Mapping[str, Any]
+    folder: Path
+    """Where a description of it may lie."""
+
+
+class BuiltIn(Organism):
+    learns_from_samples: ClassVar[bool] = False
+    """Whether it follows `development.sampled_share` and `evaluation.samples`."""
+    function_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of `[task]` that may name a `module:function`, which is then stored with the run."""
+    functions: Mapping[str, Callable[..., Any]] = MappingProxyType({})
+    """Those functions, by their keys."""
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether `build` gets an individual's traits."""
+        return False
+
+    def trainer(self, models: Models, cores: int) -> Trainer | None:
+        """Return a trainer of its own, if it has one. It may use `cores` where their number changes no bit."""
+        return None
+
+    def adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
+        """Turn each of `founders.checkpoints` into a state dict of what `build` makes."""
+        return (saved.tensors for saved in models)
+
+    def merged(self, model: Any) -> torch.nn.Module | None:
+        """For `evoctl export --merged`: return the base model with this adapter's update in its weights."""
+        return None
+
+    @classmethod
+    def has_answers(cls, config: Config) -> bool:
+        return False
+
+    def answers(self, model: Any) -> list[dict[str, str | None]]:
+        """For the report: return a few rows of `prompt`, `expected`, the `base` model's answer and `answer`."""
+        return []
+
+
+def has_answers(kind: type[Organism], config: Config) -> bool:
+    return issubclass(kind, BuiltIn) and kind.has_answers(config)

@@ -1,0 +1,52 @@
+"""The base class for a model that trains in stacks."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evo.organisms.interface import Organism
+from evo.population.traits import Traits
+from evo.trainers.stack.batches import moved
+from evo.trainers.stack.trainer import averaged
+
+
+class Stacked(Organism):
+    """Subclass this with `build`, `draw_batch`, `batch_loss`, and `evaluation_batches` or `evaluate`.
+
+    Neighbouring slots then train as one model. A batch is an array or a tensor, or several in tuples, lists
+    and dicts. It reaches `batch_loss` as tensors on the worker's device.
+    """
+
+    stack_size: int = 10
+    """The most individuals in a stack. With 1, each trains alone and without `torch.func`."""
+    stack_evaluation: bool | None = None
+    """Whether a stack is evaluated as one too. By default it is on a GPU: on a CPU, only tiny batches gain."""
+
+    def draw_batch(self, traits: Traits, rng: np.random.Generator) -> Any:
+        """Return one step's batch, with the same shapes every time. A trait that the loss needs goes into it."""
+        raise NotImplementedError(f"{type(self).__name__} must define draw_batch(self, traits, rng)")
+
+    def batch_loss(self, model: Any, batch: Any) -> Tensor:
+        """Return a batch's loss. It runs under `torch.func.vmap`, so it cannot branch on a tensor's values."""
+        raise NotImplementedError(f"{type(self).__name__} must define batch_loss(self, model, batch)")
+
+    def evaluation_batches(self) -> Iterable[Any]:
+        """Return the batches on which all individuals are evaluated. Their shapes may differ."""
+        raise NotImplementedError(f"{type(self).__name__} must define evaluation_batches(self) or evaluate")
+
+    def batch_metrics(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
+        """Return one number, or one for each example, by name. A metric is the mean over all batches."""
+        return {"loss": self.batch_loss(model, batch)}
+
+    def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> Tensor:
+        return self.batch_loss(model, moved(self.draw_batch(traits, rng), self.device))
+
+    def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
+        parts = []
+        for batch in self.evaluation_batches():
+            metrics = self.batch_metrics(model, moved(batch, self.device))
+            parts.append({name: torch.as_tensor(values)[None] for name, values in metrics.items()})
+        return {name: values[0] for name, values in averaged(parts, self.config.selection.sharing).items()}

@@ -1,0 +1,118 @@
+"""Making individuals again from their nearest stored ancestors. The run is only read."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from evo.engine.births import Batch, Birth, Parent
+from evo.engine.plan import recorded_births
+from evo.errors import RunFailed
+from evo.genealogy.queries import Individual, open_genealogy
+from evo.locations import Located, Location
+from evo.storage import individuals, retention
+from evo.storage.individuals import Row
+from evo.storage.overlay import scratch_writer
+from evo.storage.record import library_versions
+from evo.storage.run import StoredRun, generation_weights, weights_name
+from evo.worker.device import choose_device
+from evo.worker.worker import Worker
+
+
+@dataclass(frozen=True)
+class Replayed:
+    run: StoredRun
+    """The run, as if it had kept these individuals' weights."""
+    hashes: dict[int, str | None]
+    """By id. None where the organism's error was recorded."""
+    births: int
+
+
+def replay(run: Located, individual: Individual = "best") -> dict[str, Any]:
+    """Make an individual again, whether or not its weights were kept.
+
+    Returns its `id`, the `weights_sha256` that came out, whether that is `equal` to the recorded one, and the
+    number of `births` that it took.
+    """
+    row = open_genealogy(run).individual(individual)
+    with _replaying(StoredRun(run), [row]) as replayed:
+        sha256 = replayed.hashes[row["id"]]
+    equal = sha256 == row["weights_sha256"]
+    return {"id": row["id"], "weights_sha256": sha256, "equal": equal, "births": replayed.births}
+
+
+@contextmanager
+def with_weights(run: StoredRun, rows: Sequence[Row], *, replay: bool) -> Iterator[StoredRun]:
+    """The run; with `replay`, as if it had kept these rows of one generation. Each must come out equal."""
+    missing = [row for row in rows if not retention.has_weights(run, row)]
+    if not (replay and missing):
+        yield run
+        return
+    with _replaying(run, missing) as replayed:
+        for row in missing:
+            if replayed.hashes[row["id"]] != row["weights_sha256"]:
+                raise RunFailed(
+                    f"individual {row['id']} came out with other weights: {likely_cause(run.path)}"
+                )
+        yield replayed.run
+
+
+def offer(run: StoredRun, rows: Sequence[Row]) -> str:
+    """The end of a message about these rows of one generation, whose weights were not kept."""
+    missing = [row for row in rows if not retention.has_weights(run, row)]
+    count = sum(map(len, _needed_births(run, missing)))
+    return f"--replay makes them again in {count} {'birth' if count == 1 else 'births'}"
+
+
+def likely_cause(run: Location) -> str:
+    """Why a replay may differ from the run."""
+    for name, (then, now) in StoredRun(run).record.changed_libraries().items():
+        return f"the run began with {name} {then}, and this is {now}"
+    if StoredRun(run).record.versions.get("evo-ecology") != library_versions().get("evo-ecology"):
+        return "the run began under another version of evo-ecology, whose last bits can differ"
+    if not StoredRun(run).config.resources.deterministic:
+        return "the run has resources.deterministic = false"
+    return "bits are equal only on the same kind of processor, and for an organism that passes `evoctl check`"
+
+
+@contextmanager
+def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
+    generations = _needed_births(run, rows)
+    hashes: dict[int, str | None] = {}
+    with scratch_writer(run) as writer:
+        worker = Worker(writer, choose_device(run.config.resources), lambda: None)
+        with closing(worker.checkpoints):
+            for index, births in enumerate(generations):
+                worker.develop(Batch([b.located(partial(_as_replayed, hashes), b.id) for b in births]))
+                stored = worker.checkpoints.stored([birth.id for birth in births]).result()
+                hashes |= {birth.id: one.sha256 for birth, one in zip(births, stored, strict=True)}
+                if index:  # A long line must not fill the disk.
+                    writer.store.delete(generation_weights(births[0].generation - 1))
+        yield Replayed(writer.run, hashes, len(hashes))
+
+
+def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
+    """Those of these rows of one generation, and of their ancestors back to stored ones. Oldest first."""
+    generation, slots, needed = rows[0]["generation"], {row["slot"] for row in rows}, []
+    while slots:
+        last = individuals.read_generation(run, generation - 1) if generation else None
+        planned = recorded_births(run, individuals.read_generation(run, generation), last)
+        needed.append([planned[slot] for slot in sorted(slots)])
+        parents = {source for birth in needed[-1] for source in birth.sources.values()}
+        slots = {
+            p.slot
+            for p in parents
+            if not run.store.exists(weights_name(p.generation, p.slot, p.sha256 or ""))
+        }
+        generation -= 1
+    return needed[::-1]
+
+
+def _as_replayed(hashes: dict[int, str | None], individual: int, source: Parent) -> Parent:
+    """One that came out differently is still the one to go on from, so that the end can be compared."""
+    if individual not in hashes:
+        return source
+    if (sha256 := hashes[individual]) is None:
+        raise RunFailed(f"individual {individual} fails when it is made again, as it did not in the run")
+    return replace(source, sha256=sha256, ticket=individual)

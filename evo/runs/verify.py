@@ -1,0 +1,224 @@
+"""Checking a run: the table's invariants, the checkpoints' hashes, and Redis against Parquet."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ecology import InputError
+from evo.config import Population
+from evo.engine.state import LoopState
+from evo.errors import RunFailed
+from evo.locations import Located
+from evo.population import islands
+from evo.storage import individuals, retention
+from evo.storage.arrays import read_arrays
+from evo.storage.backends.lease import lease_status
+from evo.storage.individuals import Row
+from evo.storage.run import StoredRun, shared_name, starting_weights, weights_of
+from evo.storage.weights import Checkpoint, DamagedCheckpoint
+
+
+@dataclass(frozen=True)
+class Verification:
+    problems: list[str]
+    advice: str | None
+    """How to go on, if a checkpoint is damaged."""
+
+
+def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = False) -> Verification:
+    """The problems of a run, which may be live, and of its copy in Redis if a URL is given."""
+    run = StoredRun(path)
+    try:
+        if problems := [*_table_problems(run), *filter(None, [lost_rows(run)])]:
+            return Verification(problems, None)
+        _read_inputs(run)
+    except individuals.DamagedTable as error:
+        return Verification([_without_way_on(error)], _advice(run))
+    except InputError as error:
+        return Verification([str(error)], None)
+    state = LoopState.read(run)
+    damage = _checkpoint_problems(run, state)
+    problems = [problem for found in damage.values() for problem in found]
+    if redis_url:
+        from evo.storage.redis.audit import audit
+
+        problems += audit(run, redis_url, rebuild_redis)
+    if damage.get(state.generation):
+        return Verification(problems, _advice(run))
+    if any(found and generation >= 0 for generation, found in damage.items()):
+        command = f"evoctl prune {shlex.quote(str(run.path))}"
+        return Verification(problems, f"The run can go on. If it need not keep old weights, see: {command}")
+    return Verification(problems, None)
+
+
+def lost_rows(run: StoredRun) -> str | None:
+    """What shows that the table is damaged or its end is missing, as after a partial copy but no crash."""
+    # In this order, a live run's table is at least as new as the rest.
+    newest, finished = (
+        max(retention.stored_generations(run), default=0),
+        lease_status(run).state == "finished",
+    )
+    try:
+        state = LoopState.read(run)
+    except individuals.DamagedTable as error:
+        return f"{_without_way_on(error)}: restore that. {_advice(run)}"
+    following = state.generation + 1
+    cut_short = finished and not state.complete
+    if newest > following + 1 or cut_short:  # Training runs one generation ahead of the storing.
+        file = run.path / individuals.block_name(following)
+        return f"the run reached generation {following}, but {file} lacks it: restore that. {_advice(run)}"
+    return None
+
+
+def _read_inputs(run: StoredRun) -> None:
+    """Each reader raises InputError for a damaged file."""
+    read_arrays(run.data)
+    if run.config.ecology.measure:
+        run.ecology()
+        run.tau()
+
+
+def check_resumable(run: StoredRun) -> None:
+    """Raise RunFailed, with the way to go on, if the next generation's parents cannot be read."""
+    _read_inputs(run)
+    config, last = run.config, individuals.last_generation(run)
+    needed = config.passes_on_weights or config.selection.elites
+    if last is not None and needed and (damage := generation_damage(run, last)):
+        raise RunFailed(f"{damage[0]}. {_advice(run)}")
+
+
+def generation_damage(run: StoredRun, generation: int) -> list[str]:
+    return _Files(run).damage(retention.weighted_rows(run, generation))
+
+
+class _Files:
+    """Checks checkpoints. A shared file is read, and named if it is damaged, only once."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self._run = run
+        self._seen: set[str] = set()
+
+    def check(self, name: str, sha256: str | None = None) -> None:
+        shared = Checkpoint.stored(self._run, name, sha256).shared
+        if shared and shared.sha256 not in self._seen:
+            self._seen.add(shared.sha256)
+            Checkpoint.stored(self._run, shared_name(shared.sha256), shared.sha256)
+
+    def damage(self, rows: list[Row]) -> list[str]:
+        problems = []
+        for row in rows:
+            try:
+                self.check(weights_of(row), row["weights_sha256"])
+            except DamagedCheckpoint as error:
+                problems.append(f"individual {row['id']} (generation {row['generation']}): {error}")
+        return problems
+
+
+def _without_way_on(error: individuals.DamagedTable) -> str:
+    return str(error).rpartition(". `evoctl verify")[0]
+
+
+def _advice(run: StoredRun) -> str:
+    old, new = shlex.quote(str(run.path)), shlex.quote(f"{run.path}-recovered")
+    for generation in reversed(retention.whole_generations(run)):
+        if not generation_damage(run, generation):
+            command = f"evoctl fork {old} --at {generation} --out {new}"
+            return f"Go on from the newest sound checkpoint with: {command}"
+    last = individuals.last_sound_generation(run)
+    if last is not None and not _Files(run).damage(
+        [row for row in retention.weighted_rows(run, last) if retention.has_weights(run, row)]
+    ):
+        return (
+            f"Make the last sound generation again with: evoctl fork {old} --at {last} --replay --out {new}"
+        )
+    return "No generation has sound weights for all its individuals, so nothing can be forked from it."
+
+
+def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str]]:
+    """By generation; those of the base model and the starting weights are under -1."""
+    # What a fork's original had pruned is not owed.
+    first_owed = run.record.origins[-1].generation if run.record.origins else 0
+
+    def expected(generation: int, past: LoopState) -> list[Row]:
+        owed = retention.owed_ids(run, generation, past.generation)
+        if past.best and generation >= first_owed:
+            owed.add(past.best["id"])
+        rows = retention.weighted_rows(run, generation)
+        return [row for row in rows if row["id"] in owed or retention.has_weights(run, row)]
+
+    files = _Files(run)
+    damage: dict[int, list[str]] = {}
+    stored = set(retention.stored_generations(run))
+    for generation in range(state.generation + 1):
+        is_best = state.best is not None and generation == state.best["generation"]
+        is_kept = retention.keeps(run.config.checkpoint, generation, state.generation)
+        if (generation in stored or is_best or is_kept) and files.damage(expected(generation, state)):
+            # A live run may have pruned them since.
+            damage[generation] = _Files(run).damage(expected(generation, LoopState.read(run)))
+    if run.store.exists(run.record.base):
+        try:
+            files.check(run.record.base)
+        except DamagedCheckpoint as error:
+            damage[-1] = [f"the base model: {error} (delete it, and `resume` trains it again)"]
+    for slot in range(len(run.config.founders.checkpoints)):
+        try:
+            files.check(starting_weights(run.config, slot))
+        except DamagedCheckpoint as error:
+            damage.setdefault(-1, []).append(f"the copy of {run.config.founders.checkpoints[slot]}: {error}")
+    return damage
+
+
+def _table_problems(run: StoredRun) -> Iterator[str]:
+    schema, previous, generation = None, None, 0
+    for name in individuals.block_names(run):
+        block = individuals.read_block(run, name)
+        # A crash while a run begins to record errors leaves only some files with that column.
+        columns = [field for field in block.schema if field != individuals.ERROR]
+        schema = schema or columns
+        if columns != schema:
+            yield f"{run.path / name} has other columns than the first file"
+            return
+        for table in individuals.generations(block):
+            expected = individuals.block_name(generation)
+            if table["generation"][0].as_py() != generation or name != expected:
+                yield f"generation {generation} is missing from {run.path / expected}"
+                return
+            population = run.record.settings_at(generation).config.population
+            yield from (
+                f"generation {generation}: {p}" for p in _generation_problems(table, previous, population)
+            )
+            previous, generation = table, generation + 1
+
+
+def _generation_problems(table: pa.Table, previous: pa.Table | None, population: Population) -> Iterator[str]:
+    first_id = 0 if previous is None else previous["id"][-1].as_py() + 1
+    slots = np.arange(len(table))
+    fitness, finite = table["fitness"].to_numpy(), np.isfinite(table["risk"].to_numpy())
+    if len(table) != population.size:
+        yield f"it has {len(table)} individuals instead of {population.size}"
+    if population.islands > 1 and not np.array_equal(
+        table["island"], islands.of_slots(len(table), population.islands)
+    ):
+        yield "the islands are not runs of slots of even size"
+    if not (np.array_equal(table["slot"], slots) and np.array_equal(table["id"], first_id + slots)):
+        yield "ids and slots do not count up"
+    if not (abs(fitness.mean() - 1) < 1e-9 and (fitness >= 0).all()):
+        yield "fitness is negative somewhere or does not have mean 1"
+    if fitness[~finite].any():
+        yield "an individual without a finite risk has fitness"
+    has_weights = table["weights_sha256"].is_valid().to_numpy(zero_copy_only=False)
+    if (finite & ~has_weights).any():
+        yield "an individual with a finite risk has no weights"
+    parents = individuals.parent_ids(table)
+    possible = [individuals.NO_PARENT]
+    if previous is not None:
+        possible = previous["id"].to_numpy()[previous["fitness"].to_numpy() > 0]
+    if not np.isin(parents, possible).all():
+        yield "a parent is not a fertile member of the generation before"
+    children, donors = individuals.donor_links(table)
+    sound = [] if previous is None else previous["id"].to_numpy()[np.isfinite(previous["risk"].to_numpy())]
+    if not np.isin(donors, sound).all() or (parents.take(children - first_id, mode="clip") == donors).any():
+        yield "a donor is the parent, or no member of the generation before with a finite risk"

@@ -1,0 +1,1 @@
+"""Where a run's bytes lie, in a folder or a bucket, and the lease that admits one writer."""

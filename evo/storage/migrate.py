@@ -1,0 +1,94 @@
+"""All that is known of older formats. Everything else sees a run as today's code would have written it.
+
+Format 1 is that of version 0.1, and format 2 that of 0.2. Their tables and checkpoints open as they are.
+"""
+
+import pickle
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from evo.population import many_values
+from evo.population.selection import Floats
+from evo.population.traits import Trait
+
+FORMAT = 3
+
+Tensor = TypeVar("Tensor")
+
+_SO_FAR = sys.maxsize
+"""Stands for the last generation of an old run, which its record does not know, until the run goes on."""
+_NUMBERED_STATE = re.compile(r"(\w+)\.(\d+)\.([^/]+)")
+
+
+def record(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of run.json in today's format."""
+    if fields.get("format", FORMAT) >= FORMAT:
+        return fields
+    fields = dict(fields)
+    # A run of format 1 that 0.2 went on with has format 2, and the number 1 for its rules.
+    if fields.pop("rules", 1) == 1:
+        fields = _with_fixed_shape(fields) | {"format_1_until": _SO_FAR}
+    return fields | {"format": FORMAT, "compiled": False}
+
+
+def _with_fixed_shape(stretch: dict[str, Any]) -> dict[str, Any]:
+    """In format 1, microgpt's traits `width` and `layers` shaped nothing."""
+    config = stretch["config"]
+    if config["organism"] != "microgpt" or not config["traits"].keys() & {"width", "layers"}:
+        return stretch
+    past = {
+        key: list(map(_with_fixed_shape, stretch[key])) for key in ("origins", "changes") if key in stretch
+    }
+    return stretch | past | {"config": config | {"task": config["task"] | {"fixed_shape": True}}}
+
+
+def mutation(format_1_until: int, generation: int) -> many_values.Step:
+    """Return how a generation's traits were mutated, for the test that has to repeat that exactly."""
+    return _step_of_format_1 if generation <= format_1_until else many_values.stepped
+
+
+def _step_of_format_1(trait: Trait, values: Floats, rng: np.random.Generator) -> Floats:
+    """An integer's step had no least size, and a factor could not move it from 0."""
+    if trait.kind != "integer":
+        return many_values.stepped(trait, values, rng)
+    if trait.factors:
+        return np.where(values == 0, 0, many_values.stepped(trait, values, rng))
+    low, high = trait.bounds
+    sigma = (high - low) / 10 if trait.sigma is None else trait.sigma
+    return many_values.stepped(trait.model_copy(update={"sigma": sigma}), values, rng)
+
+
+def optimizer_state(
+    saved: Mapping[str, Tensor],
+    parameters: Sequence[str],
+    pack: Callable[[str, Mapping[str, Any]], dict[str, Tensor]],
+) -> Mapping[str, Tensor]:
+    """Return an optimiser's state by the parameters' names, which are given in the optimiser's order.
+
+    Format 1 had the keys KIND.INDEX.NAME. `pack` makes today's from a kind and each parameter's state.
+    """
+    matches = [_NUMBERED_STATE.fullmatch(key) for key in saved]
+    if not (matches and all(matches)):
+        return saved
+    states: dict[str, dict[str, Tensor]] = {}
+    for match in filter(None, matches):
+        kind, index, name = match.groups()
+        if int(index) < len(parameters):
+            states.setdefault(parameters[int(index)], {})[name] = saved[match.string]
+    return pack(kind, states)
+
+
+class Unpickler(pickle.Unpickler):
+    """A stored class names a public name of `evo`, such as `Stacked`, by the module that then held it."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except ModuleNotFoundError:
+            if not module.startswith("evo."):
+                raise
+            return super().find_class("evo", name)

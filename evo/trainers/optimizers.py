@@ -1,0 +1,301 @@
+"""The default training loop, and its optimiser: the learning rates, weight decay and inherited state."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, ReduceLROnPlateau
+
+from evo.config import Config
+from evo.config import Optimizer as OptimizerSettings
+from evo.population.traits import Traits, TraitValues
+from evo.storage import migrate, nested
+from evo.storage.model_state import Tensors
+from evo.trainers.trainer import Life
+
+MakeOptimizer = Callable[[Any, Traits], Any]
+"""`Organism.optimizer`"""
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_LEAST_PEAK = 0.1
+"""A schedule that stays below this share of the optimiser's learning rate probably gives absolute rates."""
+
+
+def train(
+    life: Life,
+    loss: Callable[[], Tensor],
+    optimizer: "DefaultAdamW | UserOptimizer",
+    config: Config,
+    heartbeat: Callable[[], None],
+) -> None:
+    """Take all of a life's steps. Nothing here waits for the device."""
+    optimizer.restore(life.optimizer_state)
+    life.optimizer_state = {}
+    for rate in life.learning_rates.tolist():
+        loss().backward()
+        if config.optimizer.clip_norm:
+            torch.nn.utils.clip_grad_norm_(life.model.parameters(), config.optimizer.clip_norm)
+        optimizer.step(rate)
+        heartbeat()
+    life.warnings += optimizer.warnings()
+    life.optimizer_state = optimizer.state() if config.optimizer.inherit else {}
+
+
+def step_adamw(
+    tensors: Sequence[list[Tensor]],
+    rate: float,
+    decay: float,
+    settings: OptimizerSettings,
+    *,
+    fused: bool = True,
+) -> None:
+    """`tensors` are the weights, their gradients, both moments and the counts of steps."""
+    weights, gradients, first, second, steps = tensors
+    adamw(
+        weights, gradients, first, second, [], steps,
+        lr=rate, beta1=settings.betas[0], beta2=settings.betas[1], eps=settings.eps, weight_decay=decay,
+        fused=fused, has_complex=not fused, amsgrad=False, maximize=False,
+    )  # fmt: skip
+
+
+class DefaultAdamW:
+    """torch's functional AdamW. The class `torch.optim.AdamW` costs as much again as a small model's update.
+
+    Its results and its stored state are those of that class.
+    """
+
+    def __init__(self, model: torch.nn.Module, traits: Traits, config: Config) -> None:
+        self._parameters, self._settings = dict(model.named_parameters()), config.optimizer
+        self._decay = weight_decay(traits, config.optimizer)
+        self._is_fused = can_fuse(model)
+        self._states: dict[str, dict[str, Tensor]] = {}
+
+    def restore(self, saved: Tensors) -> None:
+        for name, state in saved_states(saved, "AdamW", self._parameters).items():
+            if state:
+                self._states[name] = state | {
+                    "step": self._step_count(self._parameters[name]).fill_(state["step"])
+                }
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        rows = []
+        for name, parameter in self._parameters.items():
+            if parameter.grad is None:
+                continue
+            if parameter.grad.is_sparse:
+                raise TypeError(f"{name} has sparse gradients, which AdamW cannot take: define optimizer()")
+            if name not in self._states:
+                moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+                self._states[name] = {"step": self._step_count(parameter), **moments}
+            state = self._states[name]
+            rows.append((parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+            parameter.grad = None
+        if rows:
+            columns = [list(column) for column in zip(*rows, strict=True)]
+            step_adamw(columns, rate, self._decay, self._settings, fused=self._is_fused)
+
+    def warnings(self) -> Iterator[str]:
+        yield from ()
+
+    def state(self) -> dict[str, Tensor]:
+        return packed_states("AdamW", self._states)
+
+    def _step_count(self, parameter: Tensor) -> Tensor:
+        """The fused kernel wants the count on the device, and the others read it on the host."""
+        return torch.zeros((), dtype=torch.float32, device=parameter.device if self._is_fused else "cpu")
+
+
+class UserOptimizer:
+    """What `Organism.optimizer` returns.
+
+    The run sets the scale of the learning rates and of the weight decay. How they vary by group and by step
+    stays the author's.
+    """
+
+    def __init__(self, make: MakeOptimizer, model: torch.nn.Module, traits: Traits, config: Config) -> None:
+        watched = TraitValues(traits)
+        self.optimizer, self.scheduler = _optimizer_and_scheduler(make(model, watched))
+        self.traits_read = watched.read
+        if isinstance(traits, TraitValues):
+            traits.read |= watched.read
+        self._traits, self._kind = traits, type(self.optimizer).__name__
+        groups = self.optimizer.param_groups
+        self.peak = _peak_rate(groups, self.scheduler)
+        """The author's highest learning rate, for which the run's stands. It is 0 if there is none."""
+        self._highest = 0.0
+        """The highest learning rate that the author's code has given a group so far."""
+
+        # State goes by the parameters' names, as a trait may change which of them a child's optimiser has.
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        held = [parameter for group in groups for parameter in group["params"]]
+        self._parameters = {names.get(id(p), f"#{index}"): p for index, p in enumerate(held)}
+        # The gradients of the other parameters count in clipping, so they must not pile up.
+        held_ids = set(map(id, held))
+        self._others = [p for p in model.parameters() if config.optimizer.clip_norm and id(p) not in held_ids]
+
+        self._sets_decay = False
+        if wants_decay(traits, config) and "weight_decay" not in self.traits_read:
+            for group, share in zip(groups, decay_shares(self.optimizer), strict=True):
+                if share:
+                    group["weight_decay"] = weight_decay(dict(traits), config.optimizer) * share
+                    self._sets_decay = True
+
+    def restore(self, saved: Tensors) -> None:
+        """Take over the parent's moments, but not its hyperparameters: those come from the child's traits."""
+        states = saved_states(saved, self._kind, self._parameters)
+        if not states:
+            return
+        by_index = {index: states[name] for index, name in enumerate(self._parameters) if name in states}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": by_index})
+        # torch has cast all state to its parameter's type, and copied it.
+        for name, state in states.items():
+            loaded = self.optimizer.state[self._parameters[name]]
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    loaded[key] = value.to(loaded[key].device)
+
+    def step(self, rate: float) -> None:
+        # The run's rate is there only during the step, so a scheduler goes on from the rates that it set.
+        groups = self.optimizer.param_groups
+        authors_rates = [group.get("lr") for group in groups]
+        self._highest = max(self._highest, *(float(authors or 0) for authors in authors_rates))
+        for group, authors in zip(groups, authors_rates, strict=True):
+            if authors is None or not self._highest + self.peak or authors == self.peak > 0:
+                group["lr"] = rate
+            elif self.peak:  # Without a peak there is nothing to scale by, and rates set by hand stand.
+                group["lr"] = float(authors) * (rate / self.peak)
+        self.optimizer.step()
+        for group, authors in zip(groups, authors_rates, strict=True):
+            group["lr"] = authors
+        self.optimizer.zero_grad()
+        for parameter in self._others:
+            parameter.grad = None
+        if self.scheduler:
+            self.scheduler.step()
+
+    def warnings(self) -> Iterator[str]:
+        if self.peak and not _LEAST_PEAK <= self._highest / self.peak <= 1.001:
+            yield (
+                f"your scheduler peaks at {self._highest / self.peak:.2g} times the configured learning "
+                "rate: create the optimiser with lr at the schedule's peak"
+            )
+        if (
+            "lr" in self.traits_read
+            and "lr" in self._traits
+            and self.peak not in (0, dict(self._traits)["lr"])
+        ):
+            yield (
+                "the fastest group of optimizer() does not have the trait lr, so all groups are scaled "
+                "until it does: let lr be the fastest rate, and give the others as shares of it"
+            )
+        if self._sets_decay and "weight_decay" in getattr(self._traits, "read", ()):
+            yield (
+                "the organism reads the trait weight_decay in training, and its optimiser gets it too: "
+                "if that is a penalty of your own, give the trait another name"
+            )
+
+    def state(self) -> dict[str, Tensor]:
+        states = self.optimizer.state
+        return packed_states(
+            self._kind, {name: states[p] for name, p in self._parameters.items() if p in states}
+        )
+
+
+def packed_states(kind: str, states: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return an optimiser's state for each parameter as tensors named KIND/PARAMETER/..."""
+    packed: dict[str, Tensor] = {}
+    for name, state in states.items():
+        packed |= nested.packed(f"{kind}/{name}", state)
+    return packed
+
+
+def saved_states(saved: Tensors, kind: str, parameters: Tensors) -> dict[str, Any]:
+    """Return copies of the states that `packed_states` stored. `parameters` are in the optimiser's order.
+
+    If a trait has changed the kind of optimiser, the parent's state means nothing to it.
+    """
+    saved, states = migrate.optimizer_state(saved, list(parameters), packed_states), {}
+    for name, parameter in parameters.items():
+        if nested.holds(saved, f"{kind}/{name}"):
+            states[name] = nested.unpacked(f"{kind}/{name}", saved, _copier_for(parameter))
+    return states
+
+
+def _copier_for(parameter: Tensor) -> Callable[[Tensor], Tensor]:
+    """Fused kernels assume that a moment has its parameter's strides."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        if tensor.ndim and not is_lazy(parameter) and tensor.shape == parameter.shape:
+            return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+        return tensor.clone()
+
+    return copied
+
+
+def weight_decay(traits: Traits, settings: OptimizerSettings) -> float:
+    return float(traits.get("weight_decay", settings.weight_decay))
+
+
+def wants_decay(traits: Traits, config: Config) -> bool:
+    """Return whether the run asks for a weight decay, in place of the author's."""
+    return "weight_decay" in dict(traits) or config.optimizer.weight_decay > 0
+
+
+def can_fuse(model: torch.nn.Module) -> bool:
+    """The fused kernel takes a tensor's elements to be real and adjacent, and would write outside a slice."""
+
+    def is_dense(parameter: Tensor) -> bool:
+        if is_lazy(parameter) or parameter.layout != torch.strided or parameter.is_contiguous():
+            return True
+        return torch.empty_like(parameter, device="meta").stride() == parameter.stride()
+
+    return all(not parameter.is_complex() and is_dense(parameter) for parameter in model.parameters())
+
+
+def decay_shares(optimizer: Optimizer) -> list[float]:
+    """Return each group's weight decay over the largest. Where none has any, it is 1 unless set to 0."""
+    decays = [float(group.get("weight_decay") or 0) for group in optimizer.param_groups]
+    if max(decays):
+        return [decay / max(decays) for decay in decays]
+    return [0.0 if _is_exempt(group, optimizer) else 1.0 for group in optimizer.param_groups]
+
+
+def _is_exempt(group: dict[str, Any], optimizer: Optimizer) -> bool:
+    """torch adds a group's missing keys in the order of its defaults, so an early key is the author's."""
+    keys, defaults = list(group), list(optimizer.defaults)
+    if "weight_decay" not in keys or "weight_decay" not in defaults:
+        return True
+    earlier_defaults = defaults[: defaults.index("weight_decay")]
+    return any(key in earlier_defaults for key in keys[keys.index("weight_decay") :])
+
+
+def _peak_rate(groups: list[dict[str, Any]], scheduler: LRScheduler | None) -> float:
+    """Return the fastest group's learning rate before a scheduler changed it, or the top of a cycle."""
+    if isinstance(scheduler, CyclicLR):
+        return float(max(scheduler.max_lrs))
+    return max(float(g.get("max_lr", g.get("initial_lr", g.get("lr"))) or 0) for g in groups)
+
+
+def _optimizer_and_scheduler(made: Any) -> tuple[Optimizer, LRScheduler | None]:
+    optimizer: Any
+    optimizer, scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
+    # Lightning's way is a list of each.
+    optimizer, scheduler = (
+        part[0] if isinstance(part, list) and len(part) == 1 else part for part in (optimizer, scheduler)
+    )
+    if not hasattr(optimizer, "param_groups") or isinstance(scheduler, Optimizer):
+        raise TypeError(
+            f"optimizer() must return an optimiser, or one and its scheduler, not a {type(made).__name__}; "
+            "for several optimisers, write train()"
+        )
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise TypeError(
+            "ReduceLROnPlateau needs a metric, so optimizer() cannot return it: step it yourself in loss(), "
+            "or let a trait lr evolve"
+        )
+    return optimizer, scheduler

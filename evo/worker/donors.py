@@ -1,0 +1,93 @@
+"""The steps by which a child takes from others than its parent."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+
+import torch
+
+from evo.engine.births import Parent
+from evo.storage import model_state
+from evo.storage.model_state import Tensors
+from evo.storage.run import shared_name
+from evo.storage.weights import Checkpoint
+from evo.trainers.process import seed_globals
+from evo.trainers.shapes import overlaid
+from evo.worker.merge import Weights
+from evo.worker.work import Work, for_each
+
+_Fetch = Callable[[Parent], Checkpoint]
+
+
+@for_each
+@torch.no_grad()
+def merge_with_donors(work: Work) -> None:
+    """The child has inherited from its parent already, and keeps that one's optimiser state."""
+    birth, model, merge = work.birth, work.life.model, work.instance.merge
+    assert birth.parent is not None and merge is not None
+    state, inherited = model.state_dict(keep_vars=True), work.checkpoint_of(birth.parent).weights
+    # The built-in methods take one donor after another. A user's may go to and fro.
+    fetch = lru_cache(None if work.config.reproduction.own_function else 1)(work.checkpoint_of)
+    tensor_of = partial(_tensor, work, fetch)
+    if work.trainer.models.is_shaped:
+        inherited, tensor_of = model_state.tensors_of(model), partial(_fitted_tensor, work, fetch, state)
+    buffer_ids = set(map(id, model.buffers()))
+    names = [
+        name
+        for name, tensor in state.items()
+        if name in inherited
+        and isinstance(tensor, torch.Tensor)
+        and (tensor.is_floating_point() or tensor.is_complex())
+        and (tensor.requires_grad or id(tensor) in buffer_ids)
+    ]
+    buffers = frozenset(name for name in names if not state[name].requires_grad)
+    parents = [
+        Weights(names, buffers, partial(tensor_of, one)) for one in (birth.parent, *birth.donors.values())
+    ]
+
+    seed_globals(work.stream("merge globals"), work.organism.device)
+    merged = merge(parents, work.life.traits, work.stream("merge"))
+    if not isinstance(merged, Mapping):
+        raise TypeError(f"reproduction.method must return a dict of tensors, not {merged!r:.100}")
+    for name, values in merged.items():
+        if name not in parents[0]:
+            raise ValueError(f"reproduction.method returned {name!r}, which is not among what it was given")
+        tensor = torch.as_tensor(values)
+        if tensor.shape != state[name].shape:
+            raise ValueError(
+                f"reproduction.method returned {name} as {model_state.described(tensor)}, "
+                f"and the model has {model_state.described(state[name])}"
+            )
+        state[name].copy_(tensor)
+
+
+def _tensor(work: Work, fetch: _Fetch, parent: Parent, name: str) -> torch.Tensor:
+    checkpoint = fetch(parent)
+    if name in checkpoint.weights:
+        return checkpoint.weights[name]
+    assert checkpoint.shared is not None  # It is a buffer that training has not changed in this individual.
+    sha256 = checkpoint.shared.sha256
+    return work.checkpoints.named(shared_name(sha256), sha256, work.birth.generation).weights[name]
+
+
+def _fitted_tensor(work: Work, fetch: _Fetch, child: Tensors, parent: Parent, name: str) -> torch.Tensor:
+    """Where an individual of another shape has nothing to give, the child's own values stand in."""
+    checkpoint = fetch(parent)
+    has_it = name in checkpoint.weights or (checkpoint.shared and name in checkpoint.shared.digests)
+    return overlaid(child[name].detach(), _tensor(work, fetch, parent, name) if has_it else None)
+
+
+@for_each
+def take_teachers(work: Work) -> None:
+    donors = work.birth.donors.values()
+    work.life.teachers = [_frozen_model(work, donor, index) for index, donor in enumerate(donors)]
+
+
+@for_each
+def take_speaker(work: Work) -> None:
+    (speaker,) = work.birth.speakers.values()
+    work.life.speaker = _frozen_model(work, speaker, "speaker")
+
+
+def _frozen_model(work: Work, parent: Parent, role: int | str) -> torch.nn.Module:
+    checkpoint, rng = work.checkpoint_of(parent), partial(work.stream, "build")
+    return work.trainer.models.teacher(checkpoint, parent.traits, rng, (work.position, role), work.life.model)

@@ -1,0 +1,184 @@
+"""The two looks at an organism before it trains: the inspection at each start, and the trial of compiling."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from inspect import signature
+
+import numpy as np
+import torch
+
+from evo.config import Config, Optimizer
+from evo.engine.births import Description
+from evo.errors import RunFailed
+from evo.organisms.blame import described
+from evo.organisms.built_in import has_answers
+from evo.organisms.interface import Organism, overrides
+from evo.population.traits import Traits
+from evo.storage import model_state
+from evo.trainers import optimizers, trials
+from evo.trainers.faults import is_fault_of_the_device
+from evo.trainers.models import parts_kept_in_eval_mode, trained_weights
+from evo.trainers.optimizers import UserOptimizer
+from evo.trainers.trainer import NotCompilable
+from evo.worker.failures import Unsuitable
+from evo.worker.work import Work, for_each
+
+_NOISE_SAMPLE = 10_000
+"""On how many weights of each tensor the noise is tried."""
+_NOTABLE_SHARE = 0.05
+
+
+@for_each
+def try_compiling(work: Work) -> None:
+    """Decide whether the run is compiled from this generation on."""
+    config, first = work.config, work.birth.before
+    founders = 0 if first else config.training_in(config.founders).steps
+    steps = config.population.size * (
+        founders + (config.generations - max(first - 1, 0)) * config.development.steps
+    )
+    try:
+        trials.try_compiling(work.trainer, steps, must_repay=config.resources.compile == "auto")
+        if work.instance.changed_data():  # It would be opened, and so compiled, for each birth.
+            raise NotCompilable("the organism changes its data in place")
+    except NotCompilable as error:
+        work.not_compiled = str(error)
+    except RunFailed:
+        raise
+    except Exception as error:
+        if is_fault_of_the_device(error):
+            raise
+        work.not_compiled = f"a trial fails with {described(error, None).strip().splitlines()[0]}"
+
+
+@for_each
+def inspect(work: Work) -> None:
+    """Describe the organism, and warn of what will not do as its author meant.
+
+    Errors of the organism's own are left to the first birth. Raises Unsuitable if no model can be stored.
+    """
+    organism, config, models = work.organism, work.config, work.trainer.models
+    work.description = Description(work.trainer.size, work.trainer.rows)
+    try:
+        model = models.built(work.birth.traits, work.stream("build"))
+        model.state_dict()
+    except (Exception, SystemExit):
+        return
+    try:
+        model_state.tensors_of(model)
+    except TypeError as error:
+        raise Unsuitable(f"the model of {config.organism} cannot be stored: {error}") from None
+
+    if unstackable := work.instance.unstackable:
+        work.warnings.append(f"the organism trains unstacked, as {unstackable.cause}")
+    work.warnings += _model_warnings(model, config)
+    work.warnings += _merge_warnings(work, model)
+    if config.starts_as_built:  # This stores what the founders share, so not every worker does at once.
+        models.share_constants(model)
+    own_bytes, shared_bytes = models.sizes(model, all_shared=not config.starts_as_built)
+    if config.optimizer.inherit:  # Adam has two moments.
+        own_bytes += 2 * sum(weight.nbytes for weight in trained_weights(model))
+    work.description = replace(
+        work.description,
+        own_bytes=own_bytes,
+        shared_bytes=shared_bytes,
+        has_answers=has_answers(type(organism), config),
+    )
+    if overrides(organism, Organism.optimizer):
+        work.warnings += _optimizer_warnings(organism, model, work.birth.traits)
+
+
+def _model_warnings(model: torch.nn.Module, config: Config) -> Iterator[str]:
+    if config.mutation.weight_sigma and trained_weights(model):
+        yield from _lost_noise(trained_weights(model), config.mutation.weight_sigma)
+    for name, module in model.named_modules():
+        kind, plain = type(module), torch.nn.Module
+        if (
+            kind.get_extra_state is not plain.get_extra_state
+            and kind.set_extra_state is plain.set_extra_state
+        ):
+            yield f"{name or 'the model'} has get_extra_state but no set_extra_state, so that state is not inherited"
+    if parts_kept_in_eval_mode(model) and not model.training:  # So is a pretrained model with a new head.
+        training = next(name for name, module in model.named_modules() if module.training)
+        yield (
+            f"build() returns a model in eval mode but for {training}, so the rest trains in eval mode, "
+            "without dropout: if it should not, end build() with .train()"
+        )
+
+
+def _lost_noise(weights: list[torch.Tensor], sigma: float) -> Iterator[str]:
+    generator = torch.Generator("cpu").manual_seed(0)
+    unchanged: dict[torch.dtype, float] = {}
+    for weight in weights:
+        some = weight.detach().flatten()[:: -(-weight.numel() // _NOISE_SAMPLE)]
+        noise = torch.randn(some.shape, generator=generator, device="cpu").to(some)
+        lost = float((some.add(noise, alpha=sigma) == some).float().mean()) * weight.numel()
+        unchanged[weight.dtype] = unchanged.get(weight.dtype, 0.0) + lost
+    share = sum(unchanged.values()) / sum(weight.numel() for weight in weights)
+    if share > _NOTABLE_SHARE:
+        coarsest = max(unchanged, key=lambda dtype: unchanged[dtype])
+        remedy = "" if coarsest.itemsize >= 4 else "keep the trained weights in float32 (with autocast), or "
+        yield (
+            f"mutation.weight_sigma = {sigma:g} leaves {share:.0%} of the weights unchanged, as "
+            f"{model_state.dtype_name(coarsest)} rounds the noise away: {remedy}raise it"
+        )
+
+
+def _merge_warnings(work: Work, model: torch.nn.Module) -> Iterator[str]:
+    config, mating = work.config, work.config.reproduction
+    parameters = list(model.parameters())
+    if mating.parents > 1 and parameters and not any(parameter.requires_grad for parameter in parameters):
+        yield "donors give no parameter, as all are frozen: leave requires_grad on for those that should evolve"
+
+    # Networks that were trained from different random weights order their units differently.
+    blends = mating.parents > 1 and mating.rate and mating.method in ("average", "slerp", "crossover")
+    trains_first = config.training_in(config.founders).steps and config.generations
+    if not (blends and trains_first) or config.founders.checkpoints:
+        return
+    try:
+        other = work.trainer.models.built(work.birth.traits, work.stream("another build"))
+    except (Exception, SystemExit):  # The first birth will say so.
+        return
+    if not all(map(torch.equal, trained_weights(model), trained_weights(other))):
+        yield (
+            f"the founders start from independent random weights and are trained before reproduction.method "
+            f'= "{mating.method}" mixes them, which rarely works: start them from one model '
+            'with founders.checkpoints, set founders.steps = 0, or use "distil"'
+        )
+
+
+def _optimizer_warnings(organism: Organism, model: torch.nn.Module, traits: Traits) -> Iterator[str]:
+    config = organism.config
+    try:
+        made = UserOptimizer(organism.optimizer, model, traits, config)
+    except (Exception, SystemExit):
+        return
+    groups, kind = made.optimizer.param_groups, type(made.optimizer)
+    for key in ("betas", "eps"):
+        wanted = getattr(config.optimizer, key)
+        is_taken = any(np.array_equal(group.get(key, ()), wanted) for group in groups)
+        if wanted != Optimizer.model_fields[key].default and not is_taken:
+            yield (
+                f"optimizer.{key} has no effect, as optimizer() makes its own {kind.__name__}: "
+                f"give it self.config.optimizer.{key} there"
+            )
+    wants_decay = optimizers.wants_decay(traits, config) and "weight_decay" not in made.traits_read
+    if wants_decay and not any(optimizers.decay_shares(made.optimizer)):
+        yield f"weight_decay has no effect, as no group of the organism's {kind.__name__} takes any"
+    if overrides(organism, Organism.train):
+        return
+
+    default = signature(kind.__init__).parameters.get("lr")
+    author_has_chosen = made.peak not in (0, default and default.default, config.development.lr)
+    run_has_chosen = config.development.lr != type(config.development).model_fields["lr"].default
+    # Rates that differ may be there for their ratio alone, once the run's own has been chosen.
+    is_ratio = len({group.get("lr") for group in groups}) > 1
+    if author_has_chosen and "lr" not in traits and not (is_ratio and run_has_chosen):
+        yield (
+            f"the rate {made.peak:g} that optimizer() sets is replaced by development.lr, "
+            f"which is {config.development.lr:g}: set it there"
+        )
+    if any("initial_lr" in group for group in groups) and made.scheduler is None:
+        yield (
+            "optimizer() makes a scheduler that it does not return, so only your own code steps it: "
+            "return (optimizer, scheduler) to have it stepped"
+        )

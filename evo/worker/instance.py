@@ -1,0 +1,138 @@
+"""A worker's instance of the organism, with the trainer that is chosen for it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from evo.errors import RunFailed
+from evo.organisms import fingerprint, loading
+from evo.organisms.attributes import prepared_names
+from evo.organisms.built_in import BuiltIn
+from evo.organisms.interface import Organism, overrides
+from evo.organisms.stacked import Stacked
+from evo.storage.record import GenerationSettings
+from evo.storage.writer import Writer
+from evo.trainers.faults import Unstackable, is_fault_of_the_device, is_out_of_memory
+from evo.trainers.frozen import Checksum, FrozenTensors, checksum
+from evo.trainers.models import Models
+from evo.trainers.module import ModuleTrainer
+from evo.trainers.stack import purity
+from evo.trainers.stack.trainer import StackTrainer, rows_of_stacks
+from evo.trainers.torch_internals import changes_in_place
+from evo.trainers.trainer import Trainer
+from evo.worker import merge
+
+_MOST_ENTRIES = 10_000
+"""A longer list or dict, such as a vocabulary, is not searched for arrays after each birth."""
+
+
+class Instance:
+    """It serves all births under one generation's settings."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        settings: GenerationSettings,
+        frozen: FrozenTensors,
+        heartbeat: Callable[[], None] = lambda: None,
+        cores: int = 1,
+    ) -> None:
+        """`cores` is how many the worker may use for work whose bits do not depend on their number."""
+        self._writer, self.settings, self._frozen = writer, settings, frozen
+        self._heartbeat, self._cores = heartbeat, cores
+        self.unstackable: Unstackable | None = None
+        """Why an `evo.Stacked` trains unstacked."""
+        self._rows, self._evaluates_stacks = 0, False
+        self.reopen()
+        if (
+            isinstance(self.organism, Stacked)
+            and min(self.organism.stack_size, settings.config.population.size) > 1
+        ):
+            self._try_stacks(self.organism)
+            self.reopen()  # The trial may have left its traces on the organism.
+
+    def reopen(self) -> None:
+        """Make the organism and its trainer anew."""
+        run = self._writer.run
+        code = run.store.local(self.settings.code)
+        # This comes first, as loading code makes the process forget the modules that it loaded last.
+        self.merge = merge.method_of(self.settings.config.reproduction, code)
+        self.organism = loading.give_functions(
+            loading.open_organism(run, self._frozen.device, self.settings), [code]
+        )
+        self.organism.heartbeat = self._heartbeat
+        self.trainer = self._new_trainer()
+        self._checksums = self._data_checksums()
+
+    def changed_data(self) -> str | None:
+        """Return the name of a prepared array that the organism has changed in place, if there is one."""
+        now = self._data_checksums()
+        return next((name for name, before in self._checksums.items() if now.get(name) != before), None)
+
+    def _new_trainer(self) -> Trainer:
+        organism, config = self.organism, self.settings.config
+        build = partial(loading.build_model, organism)
+        models = Models(organism, build, config, self._frozen, is_shaped=loading.is_shaped(organism))
+        if isinstance(organism, BuiltIn) and (trainer := organism.trainer(models, self._cores)):
+            return trainer
+        if isinstance(organism, Stacked) and self._rows:
+            optimizer = organism.optimizer if overrides(organism, Organism.optimizer) else None
+            return StackTrainer(
+                organism, models, self._rows, optimizer, evaluates_stacks=self._evaluates_stacks
+            )
+        # The default loop draws dropout from the global generators, so it takes one life at a time.
+        has_own_loop = overrides(organism, Organism.train)
+        takes_several = has_own_loop and not isinstance(organism, Stacked)
+        size = int(min(organism.stack_size, config.population.size)) if takes_several else 1
+        return ModuleTrainer(organism, models, size, has_own_loop=has_own_loop)
+
+    def _try_stacks(self, organism: Stacked) -> None:
+        """Decide whether the organism trains in stacks, and whether it is evaluated in them."""
+        self._rows = rows_of_stacks(organism.config.population.size, organism.stack_size)
+        is_wanted = (
+            organism.device.type != "cpu" if organism.stack_evaluation is None else organism.stack_evaluation
+        )
+        self._evaluates_stacks = is_wanted and not overrides(organism, Stacked.evaluate)
+        trainer = self._new_trainer()
+        assert isinstance(trainer, StackTrainer)
+        try:
+            for member in (Stacked.train, Stacked.loss):
+                if overrides(organism, member):
+                    raise Unstackable(f"a stack would not call its own {member.__name__}()")
+            purity.check_training(
+                trainer, lambda: (fingerprint.digest(type(organism)), self._data_checksums())
+            )
+        except Unstackable as error:
+            self.unstackable, self._rows = error, 0
+        except (Exception, SystemExit) as error:
+            if is_fault_of_the_device(error) or is_out_of_memory(error) or isinstance(error, RunFailed):
+                raise
+            self.unstackable = Unstackable(f"a trial fails with {type(error).__name__}: {error}")
+            self._rows = 0
+        else:
+            self._evaluates_stacks = self._evaluates_stacks and purity.can_evaluate(trainer)
+
+    def _data_checksums(self) -> dict[str, Checksum]:
+        """They go by the names in the organism's code. A read-only flag would not do: torch writes through it."""
+        organism = self.organism
+        if organism.config.organism in loading.BUILT_IN:
+            return {}
+        names = {*prepared_names(organism), *(["data"] if type(organism).data is Organism.data else [])}
+        checksums: dict[str, Checksum] = {}
+        for name in sorted(names):
+            for path, array in _arrays(f"self.{name}", getattr(organism, name, None)):
+                is_tensor = isinstance(array, torch.Tensor)
+                checksums[path] = (id(array), changes_in_place(array)) if is_tensor else checksum(array)  # type: ignore[arg-type]
+        return checksums
+
+
+def _arrays(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, np.ndarray | torch.Tensor]]:
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        yield name, value
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_ENTRIES:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _arrays(
+                f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key}]", item, depth - 1
+            )

@@ -1,0 +1,201 @@
+"""The steps of a birth: inherit, train, mutate, evaluate. `steps_of` says which of them a birth takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from evo.config import Config
+from evo.engine.births import Birth, Measurement
+from evo.organisms.built_in import BuiltIn
+from evo.population.traits import TraitValues
+from evo.randomness import stream
+from evo.storage.run import starting_weights
+from evo.storage.weights import Checkpoint
+from evo.trainers import models
+from evo.trainers.faults import OnBehalfOf
+from evo.trainers.process import seed_from, wait_for
+from evo.trainers.trainer import Life
+from evo.worker.donors import merge_with_donors, take_speaker, take_teachers
+from evo.worker.evaluation import calibrated_tau, evaluation_seed, measurement_of
+from evo.worker.inspection import inspect, try_compiling
+from evo.worker.work import Step, Work, for_each
+
+
+def steps_of(birth: Birth, config: Config) -> set[Step]:
+    """Return the steps that a birth takes. `STEPS` has their order."""
+    if birth.role == "inspection":
+        return {inspect}
+    if birth.role == "trial":
+        return {try_compiling}
+    if birth.keeps_metrics:
+        return {copy_parent}
+
+    steps = {_first_step(birth, config)}
+    if birth.donors:
+        steps.add(take_teachers if config.reproduction.method == "distil" else merge_with_donors)
+    if birth.speakers:
+        steps.add(take_speaker)
+    if birth.role == "winning":
+        return steps | {answer}
+    if birth.role == "calibration":
+        return steps | {confine_to_one_world, train, calibrate}
+    if birth.role == "base":
+        return steps | {train, take_checkpoint, share_all_frozen}
+
+    if birth.role == "founder" and config.founders.one_world:
+        steps.add(confine_to_one_world)
+    if birth.role != "elite":
+        steps.add(train)
+    steps.add(evaluate_before_mutation if config.evaluation.before_mutation else evaluate)
+    if birth.role == "child" and config.mutation.weight_sigma > 0:
+        steps |= {add_noise, evaluate}
+    return steps | {take_checkpoint}
+
+
+def _first_step(birth: Birth, config: Config) -> Step:
+    if birth.parent:
+        return inherit_from_parent
+    if birth.role == "founder" and config.founders.checkpoints:
+        return start_from_checkpoint
+    return inherit_from_base if config.population.inherit == "base" and birth.role != "base" else build
+
+
+@for_each
+def copy_parent(work: Work) -> None:
+    assert work.birth.parent is not None
+    work.checkpoint = work.checkpoint_of(work.birth.parent)
+    work.measurement = Measurement({}, scores=work.checkpoint.scores)
+
+
+@for_each
+def build(work: Work) -> None:
+    # What is frozen in the base model is shared only once that is trained.
+    work.life = _new_life(work)
+    work.trainer.build(work.life, work.position, work.stream("build"), share=work.birth.is_individual)
+
+
+@for_each
+def inherit_from_parent(work: Work) -> None:
+    assert work.birth.parent is not None
+    _start_from(work, work.checkpoint_of(work.birth.parent))
+
+
+@for_each
+def inherit_from_base(work: Work) -> None:
+    _start_from(work, work.checkpoints.named(work.instance.settings.base))
+
+
+@for_each
+def start_from_checkpoint(work: Work) -> None:
+    _start_from(work, work.checkpoints.named(starting_weights(work.config, work.birth.slot), needed_until=0))
+
+
+def _start_from(work: Work, checkpoint: Checkpoint) -> None:
+    work.life = _new_life(work)
+    work.trainer.load(work.life, work.position, checkpoint, partial(work.stream, "build"))
+
+
+def _new_life(work: Work) -> Life:
+    """Return a life without a model, with the learning rates of the birth's role."""
+    birth, config = work.birth, work.config
+    stage = {"base": config.base, "calibration": config.founders, "founder": config.founders}.get(birth.role)
+    rates = config.learning_rates(stage, birth.generation, birth.traits)
+    traits = TraitValues(birth.traits)
+    return Life(None, traits, work.stream("train"), rates, {}, generation=birth.generation, slot=birth.slot)
+
+
+@for_each
+def confine_to_one_world(work: Work) -> None:
+    """Founders are dealt worlds in shuffled rounds, as independent draws can leave one out or double it."""
+    world = work.organism.worlds[0]
+    if work.birth.is_individual:
+        worlds = work.organism.training_worlds
+        deal, index = divmod(work.birth.slot, len(worlds))
+        world = worlds[stream(work.config.seed, "worlds", 0, deal).permutation(len(worlds))[index]]
+    shares = {f"share_{other}": float(other == world) for other in work.organism.worlds}
+    work.life.traits = TraitValues({**work.life.traits, **shares})
+
+
+def train(group: Sequence[Work]) -> None:
+    first = group[0]
+    if first.upcoming:
+        first.checkpoints.prefetch(first.upcoming, first.borrow)
+    if len(first.life.learning_rates):
+        first.trainer.train([work.life for work in group])
+        wait_for(first.organism.device)
+    for work in group:
+        work.warnings += work.life.warnings
+        work.life.teachers, work.life.speaker = (), None
+
+
+def evaluate_before_mutation(group: Sequence[Work]) -> None:
+    evaluate(group)
+    for work in group:
+        work.before_mutation = work.measurement
+
+
+@for_each
+def add_noise(work: Work) -> None:
+    """Frozen parameters get none."""
+    sigma, seed = work.config.mutation.weight_sigma, seed_from(work.stream("noise"))
+    models.add_noise(models.trained_weights(work.life.model), sigma, seed, work.organism.device)
+
+
+@torch.no_grad()
+def evaluate(group: Sequence[Work]) -> None:
+    first = group[0]
+    # Training may have had other traits, or changed its copy.
+    lives = [replace(work.life, traits=TraitValues(work.birth.traits)) for work in group]
+    reports = first.trainer.evaluate(lives, evaluation_seed(first.config, first.birth.generation))
+    for work, reported in zip(group, reports, strict=True):
+        with OnBehalfOf(work.birth.slot):
+            work.measurement = measurement_of(work.organism, work.life.model, reported)
+
+
+@for_each
+def calibrate(work: Work) -> None:
+    work.measurement = Measurement({"tau": calibrated_tau(work.organism, work.life.model)})
+
+
+@for_each
+@torch.no_grad()
+def answer(work: Work) -> None:
+    assert isinstance(work.organism, BuiltIn)
+    work.answers = work.organism.answers(work.life.model.eval())
+
+
+@for_each
+def take_checkpoint(work: Work) -> None:
+    work.checkpoint = replace(work.trainer.state(work.life, work.position), scores=work.measurement.scores)
+
+
+@for_each
+def share_all_frozen(work: Work) -> None:
+    assert work.checkpoint is not None
+    work.checkpoint = work.trainer.models.share_all_frozen(work.checkpoint)
+
+
+STEPS: dict[Step, str] = {
+    inspect: "training",
+    try_compiling: "training",
+    copy_parent: "storage",
+    build: "training",
+    inherit_from_parent: "storage",
+    inherit_from_base: "storage",
+    start_from_checkpoint: "storage",
+    merge_with_donors: "training",
+    take_teachers: "storage",
+    take_speaker: "storage",
+    confine_to_one_world: "training",
+    train: "training",
+    evaluate_before_mutation: "evaluation",
+    add_noise: "evaluation",
+    evaluate: "evaluation",
+    calibrate: "evaluation",
+    answer: "evaluation",
+    take_checkpoint: "storage",
+    share_all_frozen: "storage",
+}
+"""All steps in their order, each with the share of the workers' time that it counts towards."""
