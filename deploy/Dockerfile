@@ -2,7 +2,7 @@
 # torch brings its own CUDA libraries, so this image runs on GPUs too, given the NVIDIA container toolkit.
 
 FROM python:3.11-bookworm AS build
-# This stage has the compiler for the package's C libraries.
+# This stage builds microgpt's C kernel.
 COPY . /source
 ARG EXTRAS=buckets,huggingface
 RUN python -m venv /opt/evo \
@@ -10,17 +10,16 @@ RUN python -m venv /opt/evo \
 
 FROM python:3.11-slim-bookworm
 # KubeRay's health probes call wget, and the cluster launcher's head reaches its workers by ssh and rsync.
+# torch.compile needs g++.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends openssh-client rsync wget \
+    && apt-get install --yes --no-install-recommends g++ openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 evo \
     && install --directory --owner evo /runs
 COPY --from=build /opt/evo /opt/evo
 # KubeRay starts Ray from a login shell, which resets PATH.
 RUN ln -s /opt/evo/bin/ray /opt/evo/bin/evoctl /usr/local/bin/
-# This stage has no compiler, which torch would need for the few kernels that it builds at run time.
-ENV TORCH_DISABLE_NATIVE_JIT=1
 ENV PATH=/opt/evo/bin:$PATH RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off
 USER 1000
 # With this file, Ray does not ask cloud metadata addresses which provider it runs on.

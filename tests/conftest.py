@@ -12,10 +12,27 @@ for name in ("EVO_REDIS_URL", "EVO_TOKEN", "RAY_ADDRESS", "RAY_API_SERVER_ADDRES
 for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
     del os.environ[name]
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # They expect a CPU's bits. scripts/gpu-check is for a GPU.
 
 # Files that start many processes. They go first, so that none is left running alone at the end.
 LONG = ("tests/actors/", "tests/evo/storage/", "tests/test_docs", "tests/release/", "tests/scripts/")
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # The other tests expect a CPU's bits.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("it needs a GPU, and `-m gpu` as in scripts/gpu-check")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 def pytest_collection_modifyitems(items):

@@ -22,8 +22,8 @@ def first_run(out):
     return out
 
 
-def run(page, folder, corpus, first):
-    shutil.copytree(support.ROOT / "examples", folder / "examples")
+def run(page, folder, corpus, first, examples=support.ROOT / "examples"):
+    shutil.copytree(examples, folder / "examples")
     shutil.copytree(corpus, folder / "texts")
     shutil.copytree(first, folder / "runs" / "first")
     (folder / "scripts").mkdir()

@@ -101,7 +101,7 @@ def try_compiling(trainer: Trainer, planned_steps: int, *, must_repay: bool) -> 
     if trainer.cannot_compile:
         raise NotCompilable(trainer.cannot_compile)
     planned_steps //= trainer.rows or 1
-    too_short = NotCompilable("the run is too short to repay it")
+    too_short = NotCompilable("it is too short to repay that")
     if must_repay and planned_steps < _LEAST_PLANNED_STEPS:
         raise too_short
 

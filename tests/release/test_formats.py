@@ -1,4 +1,7 @@
-"""Stored data keeps opening. The fixtures were written by the release that brought in their format."""
+"""Stored data keeps opening. The fixtures were written by the release that brought in their format.
+
+They are never made again. The programs that made them are in git, under tests/release of those commits.
+"""
 
 import json
 import shutil
@@ -13,13 +16,24 @@ from evo.storage.record import FORMAT
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
 from tests import support
-from tests.release import format_2
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ANSWERS_2 = json.loads((FIXTURES / "format-2" / "answers.json").read_text())
 # What 0.1 answered: the best individual's ancestors, and the floor and excess of north|south,west.
 BEST_LINE = [7, 5, 1]
 ANSWERS = (1.5473045021727292, 0.16398888969433006)
+
+
+def answers(run):
+    """What answers.json has of each run of format 2."""
+    genealogy = evo.open_genealogy(run)
+    best = genealogy.best()
+    return {
+        "columns": genealogy.table().column_names,
+        "individuals": genealogy.table().num_rows,
+        "best": {key: best[key] for key in ("id", "risk", "weights_sha256")},
+        "line": [row["id"] for row in genealogy.ancestors("best")],
+    }
 
 
 @pytest.fixture
@@ -80,7 +94,7 @@ def test_stored_weights_give_their_recorded_loss(run):
 )
 def test_a_run_of_format_2_answers_verifies_resumes_and_forks(name, tmp_path, redis_url):
     run = shutil.copytree(FIXTURES / "format-2" / name, tmp_path / name)
-    assert format_2.answers(run) == ANSWERS_2[name]
+    assert answers(run) == ANSWERS_2[name]
     assert verify(run, redis_url, rebuild_redis=True).problems == []
     genealogy, past = evo.open_genealogy(run), support.genealogy(run)
     assert evo.open_genealogy(name, redis_url).best() == genealogy.best()

@@ -54,6 +54,7 @@ def check_training(trainer: StackTrainer, other_state: Callable[[], object]) -> 
     check_unchanged(organism, attributes)
 
     states, weights = [other_state()], []
+    trainer.train([trials.sample_life(trainer, traits, steps=1)])  # More steps might undo a change.
     for group in ([traits], [traits, neighbour]):
         weights.append(_trained_bits(trainer, group))
         states.append(other_state())

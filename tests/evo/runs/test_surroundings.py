@@ -171,12 +171,7 @@ def test_a_secret_is_handed_over_once_and_never_in_clear(tmp_path):
         handover.take(run, token)
 
 
-@pytest.mark.parametrize(("own_threshold", "meanwhile"), [(700, 20_000), (0, 0), (50_000, 50_000)])
-def test_the_callers_collector_is_slowed_only_while_a_run_lasts(tmp_path, own_threshold, meanwhile):
-    run, usual, seen = own.create(tmp_path, "pass"), gc.get_threshold(), []
-    gc.set_threshold(own_threshold)
-    try:
-        evo.evolve(run, on_generation=lambda _: seen.append(gc.get_threshold()[0]))
-        assert (seen[0], gc.get_threshold()) == (meanwhile, (own_threshold, *usual[1:]))
-    finally:
-        gc.set_threshold(*usual)
+def test_the_callers_collector_is_left_alone(tmp_path):
+    usual, seen = gc.get_threshold(), set()
+    evo.evolve(own.create(tmp_path), on_generation=lambda _: seen.add(gc.get_threshold()))
+    assert seen == {usual}

@@ -34,7 +34,7 @@ def contents(checkpoint):
 def test_every_type_and_shape_comes_back_and_outlives_its_file(written, default):
     checkpoint, path = written
     with torch.device(default):
-        own = Checkpoint.read(path, checkpoint.sha256).unmapped()
+        own = Checkpoint.read(path, checkpoint.sha256).map(torch.clone)
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert contents(own) == contents(checkpoint)

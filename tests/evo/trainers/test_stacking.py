@@ -135,10 +135,9 @@ def test_an_error_or_a_nan_stays_in_its_row(tmp_path):
         assert all(harmed[slot][key] == sound[slot][key] for key in ("risk", "weights_sha256"))
 
 
-@pytest.mark.filterwarnings("ignore:the organism trains unstacked")
 def test_a_users_own_error_is_not_blamed_on_the_stack(tmp_path):
     with pytest.raises(evo.RunFailed, match="shapes cannot be multiplied") as caught:
-        evolved(tmp_path, "def build(self): return nn.Linear(5, 1)")
+        support.warnings_of(evolved, tmp_path, "def build(self): return nn.Linear(5, 1)")
     assert "stack" not in str(caught.value).replace(str(tmp_path), "")
 
 

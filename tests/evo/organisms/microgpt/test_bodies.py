@@ -134,8 +134,8 @@ def test_experts_and_their_routing_match_a_literal_version(active):
         counts = Counter()
         for sequence in sequences:
             tokens = torch.tensor(sequence[sequence >= 0][:-1]).long()
-            expected, routes = literal(model, tokens, 3)
-            counts.update(routes)
+            expected, taken = literal(model, tokens, 3)
+            counts.update(taken)
             torch.testing.assert_close(found := model(tokens[None])[0], expected)
         torch.testing.assert_close(
             *(torch.autograd.grad(one.sum(), model.router_0) for one in (found, expected))
