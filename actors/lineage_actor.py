@@ -72,7 +72,7 @@ class LineageActor(Monitored):
 
     @ray.method(concurrency_group="lending")
     def lend(self, ticket: int) -> object:
-        """For `lending.borrower`. Siblings get one object, which Ray passes on between their nodes."""
+        """Serve `loans.borrower`. Siblings get one object, which Ray passes on between their nodes."""
         from actors.loans import offer
 
         if (lent := self._lent) is None or lent[0] != ticket:

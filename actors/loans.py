@@ -52,11 +52,11 @@ def offer_small(loans: Mapping[int, Loan]) -> dict[int, object]:
 
 
 def borrower(lenders: Mapping[int, Any]) -> Borrow:
-    """For a batch. Small checkpoints come in one answer from each lender, which saves calls."""
+    """Return a batch's `Borrow`. Small checkpoints come in one answer from each lender."""
     answers: dict[Any, dict[int, object]] = {}
 
     def borrow(ticket: int) -> Loan:
-        """None if there is no lender, or it is lost. A frozen one is lost once its monitor has ended it."""
+        """Return None if the lender is lost. A frozen one is lost once its monitor has ended it."""
         if (lender := lenders.get(ticket)) is None:
             return None
         try:

@@ -33,7 +33,7 @@ class Demand:
     workers: int | None
     """How many at most, or None for as many as there is room for."""
     least: int | None = None
-    """With how many it starts, if it does not wait for all."""
+    """How many it starts with, if it does not wait for all."""
     grows: bool = False
 
     @classmethod
@@ -66,7 +66,7 @@ class Demand:
 
     @property
     def needed(self) -> int:
-        """To begin."""
+        """How many workers the run needs to begin."""
         return (self.workers if self.least is None else self.least) or 1
 
     def room(self, nodes: Sequence[Node]) -> int:

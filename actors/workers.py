@@ -26,7 +26,7 @@ class RayWorkers:
         self._writer, self._pool, self._heartbeat = writer, pool, heartbeat
         self._resources = writer.run.config.resources
         self._tickets: dict[Monitor, list[int]] = {}
-        """Those of the births that each worker is doing."""
+        """The tickets of the births that each worker is doing."""
         self._writes: dict[Monitor, deque[Future[list[Stored]]]] = defaultdict(deque)
         """One for each of a worker's calls `behind`, which ask whether a batch is stored."""
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None

@@ -232,14 +232,14 @@ class Config(Settings):
         return max(self.development.steps, self.training_in(self.founders).steps)
 
     def tables(self) -> dict[str, Any]:
-        """To be changed and validated again. A default that follows from other keys is left out."""
+        """Return the config as tables to change and validate again, without defaults that follow."""
         tables, chosen = self.model_dump(mode="json"), self.selection
         if chosen.elites == _default_elites(chosen, self.population):
             del tables["selection"]["elites"]
         return tables
 
     def at(self, generation: int) -> "Config":
-        """With what the eras have set by then. Raises InputError if that is no valid config."""
+        """Return the config with what the eras have set by then. Raises InputError if it is not valid."""
         begun = eras.begun(self.eras, generation)
         return _after_eras(json.dumps(self.tables()), begun, generation > 0) if begun else self
 

@@ -39,7 +39,7 @@ class Findings:
     """The first one. Later trials would fail for the same cause."""
     notes: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
-    """Of one individual."""
+    """The metrics of one individual."""
     stacking: str | None = None
     """Whether the model can be stacked, and what that gains."""
 
@@ -118,7 +118,7 @@ class _Trials:
                     yield f"the trait {name} was never read, so it may only drift"
 
     def _result(self, values: Traits) -> str:
-        """Return the weights and metrics after training, as text. The instance is new, as its data may change."""
+        """Return the weights and metrics after training, as text. Each call has a new instance."""
         instance, traits = self._opened(), TraitValues(values)
         model = self._trained(instance, traits=traits)
         return _hash(model) + repr(measure(instance.organism, model, traits))

@@ -134,7 +134,7 @@ class Outcome:
     description: Description | None = None
     answers: Sequence[Mapping[str, str | None]] = ()
     not_compiled: str | None = None
-    """Of a trial: why the run is not to be compiled, as a clause that follows "as"."""
+    """A trial's reason why the run is not to be compiled, as a clause that follows "as"."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Workers(Protocol):
     """The worker seam. It only carries messages: `dispatch` decides who does what, and what a loss means."""
 
     def now(self) -> float:
-        """Return the seconds on a clock that stands still while all of the run's processes do, as in a laptop's sleep."""
+        """Return the seconds on a clock that stops while all of the run's processes are suspended."""
 
     def ready(self) -> Sequence[Hashable]:
         """Return the workers that can take births, or are doing some."""

@@ -9,7 +9,7 @@ _FILE_BYTES = 4096
 
 
 def needed_bytes(config: Config, description: Description, last: int) -> int:
-    """At most, beyond what is stored once generation `last` is committed, and without the shared file."""
+    """Return the most bytes that come after generation `last`, without the shared file."""
     policy, total = config.checkpoint, config.generations
 
     def kept(committed: int) -> int:

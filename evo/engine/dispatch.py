@@ -43,7 +43,7 @@ class Attempt:
     worker: Hashable
     ticket: int
     writes: Future[list[Stored]]
-    """Those of its batch, in which it has the place `index`."""
+    """The writes of its whole batch, in which it has the position `index`."""
     index: int
 
     @property
@@ -54,14 +54,14 @@ class Attempt:
 @dataclass(eq=False)
 class _Job:
     birth: Birth
-    made: Attempt | None = None
+    attempt: Attempt | None = None
     is_dropped: bool = False
     is_suspect: bool = False
     """Whether it was in a group that spoilt a device."""
 
     @property
     def is_open(self) -> bool:
-        return not (self.made or self.is_dropped)
+        return not (self.attempt or self.is_dropped)
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Dispatcher:
         self._spent = dict.fromkeys(WorkerSeconds.model_fields, 0.0)
         self._durations = Durations(config.traits)
         self._jobs: dict[int, _Job] = {}
-        """By id, from the generation before the one asked for."""
+        """The jobs by id, from the generation before the one asked for."""
         self._wanted: set[_Job] = set()
         self._queue: Queue[_Job] = Queue()
         self._returned: list[_Job] = []
@@ -94,7 +94,7 @@ class Dispatcher:
         self._tickets = itertools.count(1)
         self._losses: Counter[int] = Counter()
         self._paces: dict[int, float] = {}
-        """Of the slowest batch, by generation."""
+        """The seconds that a birth took in the slowest batch, by generation."""
         self._recent_pace = _BATCH_SECONDS
         self._unwritten: list[Future[list[Stored]]] = []
 
@@ -109,12 +109,12 @@ class Dispatcher:
             self._poll("waiting" if births[0].is_individual else None)
             self._raise_write_failure()
             meanwhile()
-        return [job.made for job in jobs if job.made]
+        return [job.attempt for job in jobs if job.attempt]
 
-    def await_stored(self, made: Iterable[Attempt]) -> None:
+    def await_stored(self, attempts: Iterable[Attempt]) -> None:
         """Raises CheckpointLost."""
-        for one in made:
-            while not one.writes.done():
+        for attempt in attempts:
+            while not attempt.writes.done():
                 self._poll("storage" if self._paces else None)
 
     def drop_unfinished(self) -> None:
@@ -143,18 +143,18 @@ class Dispatcher:
         # Where all go out at once, an order by length would only give one worker all the long ones.
         all_at_once = len(jobs) <= len(ready) * self.organism.stack_size
         lengths = [1.0] * len(jobs) if all_at_once else self._durations.relative([job.birth for job in jobs])
-        parents = (self._made(job.birth.parent_id) if job.birth.parent else None for job in jobs)
+        parents = (self._attempt_at(job.birth.parent_id) if job.birth.parent else None for job in jobs)
         holders = [parent.worker if parent and parent.worker in ready else None for parent in parents]
         return Queue(zip(jobs, lengths, holders, strict=True))
 
-    def _made(self, individual: int | None) -> Attempt | None:
-        """None too for one that was committed before this start."""
+    def _attempt_at(self, individual: int | None) -> Attempt | None:
+        """Return an individual's finished attempt, unless it was committed before this start."""
         job = None if individual is None else self._jobs.get(individual)
-        return job.made if job else None
+        return job.attempt if job else None
 
     def _hand_out(self, generation: int, births: int) -> None:
-        sources = (self._made(key) for job in self._returned for key in job.birth.sources)
-        if all(made.writes.done() for made in sources if made):
+        sources = (self._attempt_at(key) for job in self._returned for key in job.birth.sources)
+        if all(attempt.writes.done() for attempt in sources if attempt):
             self._queue.put_first(self._returned)
             self._returned = []
         # Founders and the base model train for their own number of steps, which is no measure for others.
@@ -192,12 +192,12 @@ class Dispatcher:
 
         def where(individual: int, source: Parent) -> Parent:
             """The source, with where it is to be had by now."""
-            if not (made := self._made(individual)):
+            if not (attempt := self._attempt_at(individual)):
                 return source
-            if made.worker != worker and made.worker in ready:
-                lenders[made.ticket] = made.worker
-            sha256 = made.stored.sha256 if made.writes.done() else None
-            return Parent(source.generation, source.slot, sha256, made.ticket, source.traits)
+            if attempt.worker != worker and attempt.worker in ready:
+                lenders[attempt.ticket] = attempt.worker
+            sha256 = attempt.stored.sha256 if attempt.writes.done() else None
+            return Parent(source.generation, source.slot, sha256, attempt.ticket, source.traits)
 
         births = [job.birth.located(where, next(self._tickets)) for job in jobs]
         upcoming = following.birth.located(where).parent if (following := self._queue.peek(worker)) else None
@@ -245,7 +245,7 @@ class Dispatcher:
         batch, now = self._busy.pop(event.worker), self._clock()
         for index, (job, outcome) in enumerate(zip(batch.jobs, event.outcomes, strict=True)):
             if job.is_open:
-                job.made = Attempt(outcome, event.worker, batch.tickets[index], event.stored, index)
+                job.attempt = Attempt(outcome, event.worker, batch.tickets[index], event.stored, index)
                 self._wanted.discard(job)
                 self._durations.observe(job.birth, outcome.train_seconds + outcome.evaluate_seconds)
         self._unwritten.append(event.stored)
@@ -272,7 +272,7 @@ class Dispatcher:
         return event.error if jobs else None
 
     def _replace_spoilt(self, worker: Hashable, error: DeviceSpoilt) -> Exception | None:
-        """A device-side assert is one individual's error, and ends its worker. The other births are redone."""
+        """A device-side assert is one individual's error, and ends its worker. Other births are redone."""
         suspects = [
             job for job in self._busy[worker].jobs if job.birth.slot in error.slots and job in self._wanted
         ]
@@ -282,7 +282,7 @@ class Dispatcher:
             (job,) = suspects
             outcome, no_writes = Outcome(Measurement({}), error=error.cause), Future[list[Stored]]()
             no_writes.set_result([Stored()])
-            job.made = Attempt(outcome, None, next(self._tickets), no_writes, 0)
+            job.attempt = Attempt(outcome, None, next(self._tickets), no_writes, 0)
             self._wanted.discard(job)
         self._workers.replace(worker, reason := "a device-side assert has spoilt its process")
         lost = self._lose(worker, reason, counts=False)
@@ -297,15 +297,17 @@ class Dispatcher:
         undone = [job for job in batch.jobs if job in self._wanted] if batch else []
         self._queue.put_first(undone)
         unstored = [
-            j for j in self._jobs.values() if j.made and j.made.worker == worker and not j.made.writes.done()
+            j
+            for j in self._jobs.values()
+            if j.attempt and j.attempt.worker == worker and not j.attempt.writes.done()
         ]
         # On a GPU, a birth that is done again may come out differently, so what started from it goes too.
         ids = {job.birth.id for job in unstored}
         self._drop([*unstored, *(j for j in self._jobs.values() if not ids.isdisjoint(j.birth.sources))])
         for job in unstored:
-            assert job.made is not None
-            if job.made.writes in self._unwritten:
-                self._unwritten.remove(job.made.writes)
+            assert job.attempt is not None
+            if job.attempt.writes in self._unwritten:
+                self._unwritten.remove(job.attempt.writes)
         lost = [job.birth for job in (*unstored, *undone)] if counts else []
         self._losses.update(birth.id for birth in lost)
         if exhausted := [birth for birth in lost if self._losses[birth.id] > self._resources.retries]:

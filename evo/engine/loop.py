@@ -121,7 +121,7 @@ class Loop:
             self._committer.finish()
 
     def _alone(self, birth: Birth) -> Outcome:
-        """Of a birth that makes no individual, once its checkpoint is written."""
+        """Do a birth that makes no individual, and return its outcome once its checkpoint is written."""
         birth = replace(birth, before=self._state.generation + 1)
         while True:
             with suppress(CheckpointLost):

@@ -24,7 +24,7 @@ _BOOKKEEPING = ("generations", "stopping.", "checkpoint.", "resources.", "eras")
 def births_after(
     run: StoredRun, last: pa.Table | None, settings: GenerationSettings, selection: Selection
 ) -> list[Birth]:
-    """One for each slot. `last` is None for the founders, and `selection` has its defaults filled in."""
+    """Return a birth for each slot. `last` is None for the founders. `selection` has its defaults."""
     config = settings.config
     generation = 0 if last is None else last["generation"][0].as_py() + 1
     breeding = config.breeding(selection)
@@ -34,7 +34,7 @@ def births_after(
 
 
 def recorded_births(run: StoredRun, table: pa.Table, last: pa.Table | None) -> list[Birth]:
-    """Those that made a generation's rows. It needs no scores, which may be gone."""
+    """Return the births that made a generation's rows. This needs no scores, which may be gone."""
     settings = run.record.settings_at(table["generation"][0].as_py())
     config, rows = settings.config, table.to_pylist()
     generation, traits = rows[0]["generation"], [traits_in(row, config.traits) for row in rows]

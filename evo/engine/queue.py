@@ -110,7 +110,7 @@ class Durations:
 
 
 def _position(value: float, low: float, high: float) -> float:
-    """From 0 to 1 within the range, by ratios where those are defined: time goes with a batch's size."""
+    """Return the value's position in its range from 0 to 1, on a log scale where that is defined."""
     if min(low, value) > 0:
         value, low, high = map(math.log, (value, low, high))
     return (value - low) / (high - low) if 0 < high - low < math.inf else 0

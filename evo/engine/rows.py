@@ -51,7 +51,7 @@ def _fitness(run: StoredRun, following: Config, generation: pa.Table) -> NDArray
 
 
 def _taken_over(births: Sequence[Birth], last: pa.Table | None) -> dict[int, Row]:
-    """By slot: what the elites that are not evaluated have of their parents' rows."""
+    """Return, by slot, the columns that unevaluated elites take from their parents' rows."""
     parents = {birth.slot: birth.parent.slot for birth in births if birth.keeps_metrics and birth.parent}
     if last is None or not parents:
         return {}

@@ -42,7 +42,7 @@ class BuiltIn(Organism):
         return False
 
     def trainer(self, models: Models, cores: int) -> Trainer | None:
-        """Return a trainer of its own, if it has one. It may use `cores` where their number changes no bit."""
+        """Return its own trainer, if it has one. That may use `cores` where this changes no bit."""
         return None
 
     def adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
@@ -58,7 +58,7 @@ class BuiltIn(Organism):
         return False
 
     def answers(self, model: Any) -> list[dict[str, str | None]]:
-        """For the report: return a few rows of `prompt`, `expected`, the `base` model's answer and `answer`."""
+        """Return a few rows for the report, of `prompt`, `expected`, `base` and `answer`."""
         return []
 
 

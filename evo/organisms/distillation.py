@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy
 
 
 def token_losses(logits: Tensor, targets: Tensor, taught: Iterable[Tensor], imitation: float) -> Tensor:
-    """By place: the cross-entropy against the teachers' mean prediction and the true token, mixed.
+    """Return each position's cross-entropy against the teachers' mean and the true token, mixed.
 
-    `logits` and each of `taught` are [place, token]. A negative target is padding, with a loss of 0.
+    `logits` and each of `taught` are [position, token]. A negative target is padding, with a loss of 0.
     """
     with torch.no_grad():
         mean, count = torch.zeros_like(logits, dtype=torch.float32), 0

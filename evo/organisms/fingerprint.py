@@ -65,7 +65,7 @@ def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
 
 
 def digest(value: object) -> str:
-    """Of one value, with all that it reaches."""
+    """Return the digest of one value, with all that it reaches."""
     walk = _Walk()
     return _sha256(walk.start(value) + repr(sorted(walk.found.items())))
 
@@ -75,7 +75,7 @@ class _Walk:
         self.found: dict[str, str] = {}
         self.definitions: dict[str, object] = {}
         self._seen: dict[int, tuple[object, str]] = {}
-        """By id. Each value is held, so that no other gets its id."""
+        """The values and their texts, by id. Each value is held, so that no other gets its id."""
 
     def start(self, value: object) -> str:
         try:
@@ -138,7 +138,7 @@ class _Walk:
         return self.text((function.__code__, function.__defaults__, function.__kwdefaults__, cells))
 
     def _attributes(self, module: ModuleType, names: set[str], seen: set[ModuleType]) -> None:
-        """Those of a module that a function may read, as in `helper.K`."""
+        """Note the attributes of a module that a function may read, as in `helper.K`."""
         if module not in seen and is_users(module.__name__):
             for name in sorted(names & vars(module).keys()):
                 self._note(f"{module.__name__}.{name}", value := vars(module)[name])

@@ -140,7 +140,7 @@ def task_functions(kind: type[Organism], config: Config) -> dict[str, str]:
 
 
 def give_functions(organism: Organism, folders: Sequence[Path]) -> Organism:
-    """For one that is to evaluate. It comes before any birth, as an import may draw random numbers."""
+    """Load the functions that `[task]` names. Do so before any birth, as an import may draw numbers."""
     names = task_functions(type(organism), organism.config)
     if isinstance(organism, BuiltIn):
         organism.functions = {key: function(name, folders)[0] for key, name in names.items()}
@@ -148,7 +148,7 @@ def give_functions(organism: Organism, folders: Sequence[Path]) -> Organism:
 
 
 def instance(kind: type[Organism], config: Config, data: Path, device: torch.device) -> Organism:
-    """With the attributes that its `prepare` set, if it has filled the folder `data`."""
+    """Return an instance with the attributes that `prepare` set, if it has filled `data`."""
     organism = kind(config, data, device)
     attributes.restore(organism)
     return organism

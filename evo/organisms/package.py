@@ -24,7 +24,7 @@ class Packed:
     files: dict[str, bytes]
     """What a process needs, beyond installed packages, to get the class: contents by relative path."""
     class_sha256: str | None
-    """Of the class, if it is among the files as a pickle."""
+    """The digest of the class, if it is among the files as a pickle."""
     source: Path | None
     """The folder whose module gives this very class."""
 

@@ -126,7 +126,7 @@ def imported_sources(root: Path, modules: Iterable[str]) -> list[Path]:
 
 @lru_cache(1024)
 def _imported_packages(source: bytes) -> frozenset[str]:
-    """Also inside functions. A file that does not parse is an error only if something imports it."""
+    """Return what a file imports, also inside functions. One that does not parse imports nothing."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):

@@ -23,14 +23,14 @@ class Stacked(Organism):
     stack_size: int = 10
     """The most individuals in a stack. With 1, each trains alone and without `torch.func`."""
     stack_evaluation: bool | None = None
-    """Whether a stack is evaluated as one too. By default it is on a GPU: on a CPU, only tiny batches gain."""
+    """Whether a stack is evaluated as one too. By default it is on a GPU, as a CPU gains little."""
 
     def draw_batch(self, traits: Traits, rng: np.random.Generator) -> Any:
-        """Return one step's batch, with the same shapes every time. A trait that the loss needs goes into it."""
+        """Return one step's batch, always of the same shapes. A trait that the loss needs goes into it."""
         raise NotImplementedError(f"{type(self).__name__} must define draw_batch(self, traits, rng)")
 
     def batch_loss(self, model: Any, batch: Any) -> Tensor:
-        """Return a batch's loss. It runs under `torch.func.vmap`, so it cannot branch on a tensor's values."""
+        """Return a batch's loss. This runs under `torch.func.vmap`, so it cannot branch on values."""
         raise NotImplementedError(f"{type(self).__name__} must define batch_loss(self, model, batch)")
 
     def evaluation_batches(self) -> Iterable[Any]:

@@ -33,7 +33,7 @@ class Era(Settings):
         return generation - (generation - self.start) % self.every if self.every else self.start
 
     def starts(self, last: int) -> range:
-        """Up to generation `last`."""
+        """Return the generations at which it begins, up to `last`."""
         return range(self.start, last + 1, self.every or last + 1)
 
     @property
@@ -59,7 +59,7 @@ def begun(eras: Sequence[Era], generation: int) -> tuple[int, ...]:
 
 
 def number(eras: Sequence[Era], generation: int) -> int:
-    """Of the era that began last, from 1; 0 before any."""
+    """Return the number of the era that began last, from 1, or 0 before any has."""
     return (begun(eras, generation) or (-1,))[-1] + 1
 
 
@@ -76,7 +76,7 @@ def telling_generations(eras: Sequence[Era]) -> list[int]:
 
 
 def _leaves(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted key. A table that the user names the entries of, such as of weights, is one value."""
+    """Yield the values by dotted key. A table of the user's own names, as of weights, is one value."""
     for name, value in tables.items():
         key = prefix + name
         is_whole = key.startswith("task.") or key in ("selection.objectives", "selection.risk")

@@ -17,7 +17,7 @@ class Migration(Settings):
     count: int = Field(1, ge=0)
 
     def migrants(self, generation: int) -> int:
-        """From each island into this generation."""
+        """Return how many migrate from each island into this generation."""
         return self.count if self.every and generation % self.every == 0 else 0
 
 
@@ -36,7 +36,7 @@ def source_of(island: int, is_alive: Sequence[bool]) -> int:
 
 
 def migrated(broods: Sequence[Sequence[Item]], count: int) -> list[Item]:
-    """By slot, once the last `count` of each island's offspring have moved on to the next."""
+    """Return each slot's origin, once each island's last `count` offspring have moved to the next."""
     return [
         item
         for brood, before in zip(broods, [broods[-1], *broods], strict=False)

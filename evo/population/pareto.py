@@ -7,7 +7,7 @@ Floats = NDArray[np.float64]
 
 
 def front(objectives: Floats) -> NDArray[np.bool_]:
-    """Those whom nobody dominates. Equal ones stay together; one with a value that is not finite is out."""
+    """Return those whom nobody dominates. Equal ones stay together, and non-finite ones are out."""
     finite = np.isfinite(objectives).all(1)
     points, point_of = np.unique(objectives[finite], axis=0, return_inverse=True)
     found = np.zeros(len(objectives), bool)

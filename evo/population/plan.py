@@ -36,7 +36,7 @@ class Candidates:
     """The last generation, by slot."""
 
     risks: Floats
-    """Not finite for one that cannot be a parent, whatever the cause."""
+    """The risk is not finite for an individual that cannot be a parent, whatever the cause."""
     traits: Sequence[Mapping[str, Value]] = ()
     objectives: Floats | None = None
     """[slot, objective], with lower values better."""
@@ -56,7 +56,7 @@ class Planned:
 
 @dataclass(frozen=True)
 class _Pool:
-    """Those from whom one island's offspring come. Its arrays are by place among `slots`."""
+    """The parents of one island's offspring. Its arrays are by position among `slots`."""
 
     slots: NDArray[np.intp]
     standings: Floats
@@ -66,7 +66,7 @@ class _Pool:
 
 
 def plan_generation(breeding: Breeding, generation: int, last: Candidates | None) -> list[Planned]:
-    """One entry for each slot. `last` is None for the founders."""
+    """Return an entry for each slot. `last` is None for the founders."""
     seed, slots = breeding.seed, range(breeding.size)
     if last is None:
         return [Planned("founder", None, founder_traits(breeding.traits, seed, slot)) for slot in slots]
@@ -83,7 +83,7 @@ def plan_generation(breeding: Breeding, generation: int, last: Candidates | None
 
 
 def fitness(breeding: Breeding, last: Candidates) -> Floats:
-    """Each one's expected share of the next generation, as its parent, times the size of its own."""
+    """Return each individual's expected share of the next generation, times the size of its own."""
     found = np.zeros(len(last.risks))
     for pool in _pools(breeding, last):
         scale = (pool.children * len(found)) / (len(pool.slots) * breeding.size)
@@ -92,7 +92,7 @@ def fitness(breeding: Breeding, last: Candidates) -> Floats:
 
 
 def roles(breeding: Breeding, generation: int, is_fertile: NDArray[np.bool_]) -> list[Role]:
-    """Those that the plan gives the slots. They depend on the last generation through this alone."""
+    """Return each slot's role. It depends on the last generation only through who is fertile."""
     broods = [
         selection.roles(breeding.selection, int(is_fertile[slots].sum()), children)
         for slots, children in _sources(breeding, is_fertile)
@@ -103,14 +103,14 @@ def roles(breeding: Breeding, generation: int, is_fertile: NDArray[np.bool_]) ->
 def speakers(
     seed: int, count: int, generation: int, planned: Sequence[Planned], is_fertile: NDArray[np.bool_]
 ) -> list[int]:
-    """For each slot, whose text it trains on: any of its parent's island. There are `count` islands."""
+    """Return whose text each slot trains on: any of its parent's island, of `count` islands."""
     homes, rng = islands.of_slots(len(is_fertile), count), stream(seed, "speakers", generation)
     able = [np.flatnonzero(is_fertile & (homes == island)) for island in range(count)]
     return [int(rng.choice(able[homes[one.parent_slot or 0]])) for one in planned]
 
 
 def _sources(breeding: Breeding, is_fertile: NDArray[np.bool_]) -> Iterator[tuple[NDArray[np.intp], int]]:
-    """For each island: the slots that its offspring come from, and their number."""
+    """Return, for each island, the slots that its offspring come from, and their number."""
     homes = islands.of_slots(len(is_fertile), breeding.islands)
     is_alive = (np.bincount(homes, is_fertile, breeding.islands) > 0).tolist()
     for island, children in enumerate(islands.sizes(breeding.size, breeding.islands)):
@@ -134,7 +134,7 @@ def _pools(breeding: Breeding, last: Candidates) -> Iterator[_Pool]:
 def _brood(
     breeding: Breeding, generation: int, island: int, pool: _Pool
 ) -> Iterator[tuple[Role, int, tuple[int, ...]]]:
-    """Each one's role, parent and donors."""
+    """Return each offspring's role, parent and donors."""
     chosen, seed, mating = breeding.selection, breeding.seed, breeding.reproduction
     drawn = selection.draw(chosen, pool.standings, pool.children, stream(seed, "parents", generation, island))
     if mating.parents == 1:

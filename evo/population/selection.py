@@ -150,7 +150,7 @@ def draw(selection: Selection, risks: Floats, children: int, rng: np.random.Gene
 
 
 def roles(selection: Selection, fertile: int, children: int) -> list[Role]:
-    """Those that `draw` gives its slots, where so many have a finite risk."""
+    """Return the roles that `draw` gives its slots, where this many have a finite risk."""
     if selection.scheme == "none":
         return ["survivor"] * children
     kept = _parent_odds(selection.model_copy(update={"strength": 0}), np.zeros(fertile), children)[0]

@@ -92,7 +92,7 @@ def prepared(kind: type[Organism], config: Config, data: Path) -> Organism:
 
 @contextmanager
 def prepared_anew(kind: type[Organism], config: Config) -> Iterator[Organism]:
-    """As `prepared`, in a folder that lasts as long as the block."""
+    """Yield what `prepared` returns, in a folder that lasts as long as the block."""
     with scratch_folder("evo-data-") as scratch:
         (data := scratch / DATA).mkdir()
         with blaming(f"the organism {config.organism} could not be prepared", None):

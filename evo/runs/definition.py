@@ -225,7 +225,7 @@ def check_change(
 
 
 def check_eras(config: Config, kind: type[Organism]) -> None:
-    """All that can be told without the data."""
+    """Check all of the eras that can be told without the data."""
 
     def check(own: Config) -> None:
         validated(kind.Settings, own.task, "task.")

@@ -40,9 +40,9 @@ class Start:
 
     lease: Lease
     deadline: float
-    """Of `stopping.hours`, on this process's monotonic clock."""
+    """When `stopping.hours` ends, on this process's monotonic clock."""
     catch_up: Callable[[], None]
-    """To call between births, or while waiting for them."""
+    """Call this between births, or while waiting for them."""
 
 
 Engine = Callable[[Start], bool]

@@ -131,7 +131,7 @@ def _data(run: StoredRun, kind: type[Organism], config: Config) -> Iterator[Path
 
 
 def _can_prepare(run: StoredRun, kind: type[Organism]) -> bool:
-    """Under the run's own settings. It cannot where the files that it read are gone."""
+    """Return whether `prepare` works under the run's own settings. Its files may be gone."""
     try:
         with prepared_anew(kind, run.config):
             return True

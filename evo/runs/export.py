@@ -135,7 +135,7 @@ def _merged(organism: Organism, model: torch.nn.Module) -> torch.nn.Module:
 def find_model(
     path: Location, individual: Individual, replay: bool
 ) -> tuple[StoredRun, Row, Callable[[], Checkpoint]]:
-    """In a run, or in a folder from `export`. The function reads its weights, or makes them again."""
+    """Find an individual in a run or an export. The function reads its weights, or replays them."""
     store = open_store(path)
     if not store.exists(_DESCRIPTION):
         run, row = StoredRun(path), open_genealogy(path).individual(individual)

@@ -137,7 +137,7 @@ def _tensors(path: Path) -> Mapping[str, Any]:
 
 
 def _named_as_in(model: torch.nn.Module, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """With the model's names and types. A tied tensor may come under any of its names."""
+    """Return the tensors with the model's names and types. A tied one may come under any name."""
     state = model.state_dict()
     while prefix := next((p for p in _PREFIXES if _all_start(saved, p) and not _all_start(state, p)), None):
         saved = {name.removeprefix(prefix): value for name, value in saved.items()}

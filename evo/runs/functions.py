@@ -34,7 +34,7 @@ def together(code: Packed, more: Packed) -> Packed:
 
 
 def check_stored(config: Config, kind: type[Organism], code: Path) -> None:
-    """For settings that are changed without new code."""
+    """Raise InputError unless the run has a copy of each function that these settings name."""
     for name in names(config, kind):
         try:
             root = loading.function(name, [code])[1]

@@ -32,7 +32,7 @@ def other_code(run: StoredRun, stretch: Stretch, packed: Packed) -> list[str]:
 
 
 def task_files(config: Config, task: Settings) -> Iterable[Path]:
-    """All that a user's organism may read. A built-in one's corpus has a hash of its own."""
+    """Return the files that a user's organism may read. A built-in one's corpus has its own hash."""
     if config.organism not in loading.BUILT_IN:
         return named_files(task)
     return [task.data] if isinstance(task, HuggingFaceSettings) and task.data else []
@@ -56,7 +56,7 @@ def named_files(settings: Settings) -> Iterator[Path]:
 
 
 def files_sha256(paths: Iterable[Path]) -> list[str]:
-    """For each file at or under these paths. Hidden files and runs are no input."""
+    """Return a digest for each file at or under these paths. Hidden files and runs are no input."""
     digests, read = [], 0
     for file in (file for path in paths for file in _files(path)):
         size = file.stat().st_size

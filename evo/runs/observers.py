@@ -28,7 +28,7 @@ class Watch:
     The driver calls it in the caller's thread, and never within a birth, whose generators it could move.
     """
     show_progress: Callable[[], None]
-    """At once, so that the next notice comes after it."""
+    """Shows the progress at once, so that the next notice comes after it."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Replayed:
     run: StoredRun
     """The run, as if it had kept these individuals' weights."""
     hashes: dict[int, str | None]
-    """By id. None where the organism's error was recorded."""
+    """The hashes by id, with None where the organism's error was recorded."""
     births: int
 
 
@@ -93,7 +93,7 @@ def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
 
 
 def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
-    """Those of these rows of one generation, and of their ancestors back to stored ones. Oldest first."""
+    """Return the births of these rows and of their ancestors back to stored ones, oldest first."""
     generation, slots, needed = rows[0]["generation"], {row["slot"] for row in rows}, []
     while slots:
         last = individuals.read_generation(run, generation - 1) if generation else None

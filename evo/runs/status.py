@@ -1,4 +1,4 @@
-"""Runs from outside their drivers: listing them, how far one is, and stopping it. None of this loads torch."""
+"""Runs from outside their drivers: listing, following and stopping them. None of this loads torch."""
 
 import json
 import time
@@ -102,7 +102,7 @@ class RunView:
         return LoopState.read(self._run)
 
     def notices(self, offset: int = 0) -> tuple[list[str], int]:
-        """Those from this offset in the log on, and the offset after them."""
+        """Return the warnings from this offset in the log on, and the offset after them."""
         return self._run.notices(offset)
 
     def log(self) -> str:

@@ -138,7 +138,7 @@ def _advice(run: StoredRun) -> str:
 
 
 def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str]]:
-    """By generation; those of the base model and the starting weights are under -1."""
+    """Return the problems by generation. Those of the base model and the founders are under -1."""
     # What a fork's original had pruned is not owed.
     first_owed = run.record.origins[-1].generation if run.record.origins else 0
 

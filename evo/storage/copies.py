@@ -19,7 +19,7 @@ def copy_inputs(source: StoredRun, draft: StoredRun) -> None:
 
 
 def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray) -> None:
-    """Up to generation `at`, which gets a new fitness."""
+    """Copy the table up to generation `at`, which gets a new fitness."""
     last = individuals.block_name(at)
     lacking = individuals.lacking_columns(individuals.read_block(source, last), draft.config)
     for name in (name for name in individuals.block_names(source) if name <= last):
@@ -34,7 +34,7 @@ def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray
 
 
 def copy_weights(source: StoredRun, draft: StoredRun, at: int, best: Row | None) -> None:
-    """All that the fork's retention keeps, of what the original still has."""
+    """Copy all the weights that the fork's retention keeps, of those that the original still has."""
     kept = [
         g for g in retention.stored_generations(source) if retention.keeps(draft.config.checkpoint, g, at)
     ]

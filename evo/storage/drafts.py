@@ -129,7 +129,7 @@ def _new_in_bucket(out: Address, record: Record) -> Iterator[Path]:
 
 
 def _upload(draft: Path, out: Address, last: str) -> None:
-    """All but `last`, in place of what an unfinished upload has left."""
+    """Upload all files but `last`, in place of what an unfinished upload has left."""
     store = open_bucket(out)
     store.wait_out_outages(_UPLOAD_PATIENCE)
     for name in (set(store.list("")) & _unfinished(out)) - {WRITERS}:

@@ -62,7 +62,7 @@ def block_name(generation: int) -> str:
 
 
 def block_names(run: StoredRun, start: int = 0) -> list[str]:
-    """Of the blocks that hold generation `start` and later ones, in order."""
+    """Return the names of the blocks that hold generation `start` and later ones, in order."""
     return _names_from(run, block_name(start).removeprefix(f"{TABLE}/") if start >= BLOCK else "")
 
 
@@ -90,7 +90,7 @@ def read_block(run: StoredRun, name: str, columns: Sequence[str] | None = None) 
 
 
 def readable_block(run: StoredRun, name: str, columns: Sequence[str] | None = None) -> pa.Table | None:
-    """For a reader: None, with a warning, if it is the newest of several and is damaged."""
+    """Read a block. If it is the newest of several and is damaged, warn and return None."""
     try:
         return read_block(run, name, columns)
     except DamagedTable as error:
@@ -138,7 +138,7 @@ def last_sound_generation(run: StoredRun) -> int | None:
 
 
 def parent_ids(table: pa.Table) -> NDArray[np.int64]:
-    """By row; NO_PARENT for a founder."""
+    """Return each row's parent id, or NO_PARENT for a founder."""
     parents: NDArray[np.int64] = table["parent_id"].fill_null(NO_PARENT).to_numpy()
     return parents
 
@@ -152,7 +152,7 @@ def donor_links(table: pa.Table) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
 
 
 def lacking_columns(table: pa.Table, config: Config) -> list[pa.Field]:
-    """Those that a run's rows need once it has this config."""
+    """Return the columns that a run's rows lack, and need once it has this config."""
     wanted = [field for field in schema(config, []) if field in (DONORS, ERA)]
     return [field for field in wanted if field.name not in table.column_names]
 
@@ -232,7 +232,7 @@ def replace_last_fitness(writer: Writer, fitness: NDArray[np.float64]) -> None:
 
 
 def add_error_column(writer: Writer) -> None:
-    """To every block that lacks it. Other tools take their columns from the first, so that one goes last."""
+    """Add it to every block that lacks it. Other tools read the first's columns, so that goes last."""
     run = writer.run
     names = block_names(run)
     if names and ERROR.name not in read_block(run, names[0]).column_names:

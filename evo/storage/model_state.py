@@ -28,7 +28,7 @@ def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def load(model: torch.nn.Module, saved: Tensors) -> None:
-    """Copy saved tensors in through the model's `load_state_dict`. Raises ValueError unless all fit exactly."""
+    """Copy saved tensors in through `load_state_dict`. Raises ValueError unless all fit exactly."""
     state = model.state_dict()  # Its metadata tells modules' hooks that these are today's names.
     unused = set(saved)
     for name, first in first_names(state).items():

@@ -57,7 +57,7 @@ class Change(Stretch):
     generation: int
 
     def cut_at(self, generation: int) -> Self:
-        """As a fork at this generation remembers it."""
+        """Return the change as a fork at this generation remembers it."""
         return self.model_copy(update={"generation": min(self.generation, generation)})
 
 
@@ -86,7 +86,7 @@ class Record(Stretch):
     device: str | None = None
     """The kind that it last trained on: "cpu" or "cuda"."""
     corpus_sha256: str | None = None
-    """Of the corpus's files, so that runs on different texts are not taken for replicates."""
+    """The digest of the corpus's files, so that runs on different texts are not taken for replicates."""
     inputs_sha256: str | None = None
     """The same, of the other files that the config names."""
     source: str | None = None
@@ -110,7 +110,7 @@ class Record(Stretch):
 
     @property
     def settings(self) -> GenerationSettings:
-        """Those of the generations still to come, before any era changes them."""
+        """The settings of the generations still to come, before any era changes them."""
         return GenerationSettings(self.config, self.code, self.base)
 
     def settings_at(self, generation: int) -> GenerationSettings:
@@ -171,7 +171,7 @@ class Record(Stretch):
         ]
 
     def changed_libraries(self) -> dict[str, tuple[str, str]]:
-        """Each one's version at the start and now. Our own does not count."""
+        """Return the libraries whose version has changed since the start, with both versions."""
         now = library_versions()
         both = {name: (then, now.get(name, then)) for name, then in self.versions.items()}
         return {name: pair for name, pair in both.items() if name != "evo-ecology" and pair[0] != pair[1]}

@@ -21,7 +21,7 @@ def keeps(policy: Checkpoint, generation: int, last: int) -> bool:
 
 
 def owed_ids(run: StoredRun, generation: int, last: int) -> set[int]:
-    """Those of a generation whom the present policy keeps, and no former one can have removed."""
+    """Return the ids in a generation that the present policy keeps, and no former one has removed."""
     record = run.record
     if record.origins and generation < record.origins[-1].generation:
         return set()  # The original may have.
@@ -61,7 +61,7 @@ def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | Non
 
 
 def strays(run: StoredRun, generation: pa.Table) -> list[str]:
-    """Of a generation about to be committed: the files of births that were done twice, and differed.
+    """Return the files of a generation's births that were done twice and came out differently.
 
     It raises if one of the others is gone, as after a purge or a file server's restart.
     """

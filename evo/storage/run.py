@@ -74,7 +74,7 @@ class StoredRun:
 
     @property
     def folder(self) -> Path:
-        """Of a draft, which is always local."""
+        """The folder of a draft, which is always local."""
         assert isinstance(self.path, Path)
         return self.path
 
@@ -102,7 +102,7 @@ class StoredRun:
         return self.store.local(self.record.code)
 
     def code_names(self) -> set[str]:
-        """Of each version of the organism's source."""
+        """Return the name of each version of the organism's source."""
         return {stretch.code for stretch in (self.record, *self.record.past)}
 
     def holds(self, path: Path) -> bool:

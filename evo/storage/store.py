@@ -53,7 +53,7 @@ class Store(Protocol):
         """How much more it can hold."""
 
     def writer(self, epoch: int) -> "StoreWriter":
-        """For a process that works for the holder of this epoch of the lease."""
+        """Return a writer for a process that works for the holder of this epoch of the lease."""
 
 
 class StoreWriter(Protocol):

@@ -36,9 +36,9 @@ class Shared:
     """The tensors that a checkpoint takes from a shared file."""
 
     sha256: str
-    """Of that file, which may hold more."""
+    """The hash of that file, which may hold more tensors."""
     digests: Mapping[str, str]
-    """By name: each tensor's type, shape and hash."""
+    """Each tensor's type, shape and hash, by name."""
 
     def only(self, names: Collection[str]) -> "Shared | None":
         kept = {name: digest for name, digest in self.digests.items() if name in names}
@@ -105,7 +105,7 @@ class Checkpoint:
 
     @classmethod
     def stored(cls, run: StoredRun, name: str, sha256: str | None = None) -> Self:
-        """One file of a run, without what it takes from a shared one."""
+        """Read one file of a run, without what it takes from a shared one."""
         with run.store.fetched(name) as file:
             return cls.read(file, sha256, run.path / name)
 
@@ -166,7 +166,7 @@ class Checkpoint:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Of the frozen tensors, wherever they lie."""
+        """The digests of the frozen tensors, wherever they lie."""
         own = {name: digest_of(self.weights[name]) for name in sorted(self.frozen)}
         return {**(self.shared.digests if self.shared else {}), **own}
 

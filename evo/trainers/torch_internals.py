@@ -37,7 +37,7 @@ def loads_its_own_way(module: nn.Module) -> bool:
 
 
 def inductor_options(*, replay: bool, rewrite: Callable[[Graph], None] | None) -> dict[str, Any]:
-    """Return `torch.compile`'s options. `replay` asks for CUDA graphs, and `rewrite` edits the traced graph."""
+    """Return `torch.compile`'s options. `replay` asks for CUDA graphs, and `rewrite` edits a graph."""
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
     if rewrite is None:

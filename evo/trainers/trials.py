@@ -1,4 +1,4 @@
-"""Short trials on sample lives, which belong to no individual. They decide whether to stack and to compile."""
+"""Short trials on sample lives, which are nobody's. They decide whether to stack and to compile."""
 
 import math
 import time
@@ -96,7 +96,7 @@ def step_seconds(trainer: Trainer, train: Train, traits: Traits, lives: int = 1)
 def try_compiling(trainer: Trainer, planned_steps: int, *, must_repay: bool) -> None:
     """Raise NotCompilable unless compiled training is right and, with `must_repay`, saves time in all.
 
-    `planned_steps` is summed over all births. The number of workers plays no part, as no row may depend on it.
+    `planned_steps` is summed over all births. The number of workers is left out, as it must change no row.
     """
     if trainer.cannot_compile:
         raise NotCompilable(trainer.cannot_compile)
@@ -130,7 +130,7 @@ def try_compiling(trainer: Trainer, planned_steps: int, *, must_repay: bool) -> 
 
 
 def _update(trainer: Trainer, train: Train, traits: Traits, jitter: int = 0) -> torch.Tensor:
-    """Return how a few steps change some of a sample life's weights. Each `jitter` above 0 is another draw."""
+    """Return how a few steps change some of a sample's weights. Each `jitter` above 0 is a new draw."""
     life = sample_life(trainer, traits)
     life.generation = jitter  # The global generators are seeded from it.
     weights = trained_weights(life.model)

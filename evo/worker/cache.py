@@ -60,7 +60,7 @@ class CheckpointCache:
         self._device_room: float | None = None
         """It is measured after the first birth. With 0, checkpoints are held on the host."""
         self._writes: dict[int, tuple[int, Write]] = {}
-        """By ticket, with the generation."""
+        """Each ticket's generation and write."""
         self._generation = 0
         self._spent: set[Key] = set()
         """Those that no birth needs any more. They are held only until they are written."""
@@ -84,7 +84,7 @@ class CheckpointCache:
         return self._hold(name, _Entry(self._read(name, sha256), needed_until))
 
     def prefetch(self, parent: Parent, borrow: Borrow) -> None:
-        """Begin to fetch a parent that the next birth will probably need, if it is large and there is room."""
+        """Begin to fetch the next birth's likely parent, if checkpoints are large and there is room."""
         is_under_way = parent.ticket in self._entries or (self._prefetch and not self._prefetch[1].done())
         if not is_under_way and _PREFETCHED_FROM_BYTES <= self._largest <= self._bound / 3:
             self._finish_prefetch()
@@ -99,7 +99,7 @@ class CheckpointCache:
         return write.result()[ticket].sha256 if write and not write.exception() else None
 
     def save(self, birth: Birth, checkpoint: Checkpoint, *, has_heirs: bool) -> None:
-        """Copy a birth's tensors, and have them written. With `has_heirs` they then stay, if there is room."""
+        """Copy a birth's tensors, and have them written. With `has_heirs` they stay, if there is room."""
         if self._device_room is None:
             room = room_for_checkpoints(self._device, self._resources.gpus_per_worker)
             self._device_room = room if room >= 2 * checkpoint.nbytes else 0
@@ -142,7 +142,7 @@ class CheckpointCache:
             wait(self._pending_writes(), return_when="FIRST_COMPLETED")
 
     def leave_device(self) -> bool:
-        """Free all device memory, and hold checkpoints on the host from now on. Return whether any was held."""
+        """Hold checkpoints on the host from now on. Return whether that frees any device memory."""
         if not self._device_room:
             return False
         self._finish_prefetch()
@@ -209,7 +209,7 @@ class CheckpointCache:
         return entry.checkpoint
 
     def _trim(self) -> bool:
-        """Drop written checkpoints, the longest unused first. Return whether the rest are within the bound."""
+        """Drop written checkpoints, the longest unused first. Return whether the rest fit the bound."""
         bound = self._bound - (self._largest if self._prefetch else 0)
         while self._bytes > bound or len(self._entries) > _MOST_HELD:
             key = next((key for key, entry in self._entries.items() if entry.is_written), None)

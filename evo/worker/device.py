@@ -1,4 +1,4 @@
-"""The worker's device: choosing it, computing on it deterministically, and moving checkpoints on and off it."""
+"""The worker's device: choosing it, its deterministic mode, and moving checkpoints on and off it."""
 
 import os
 import re
@@ -53,14 +53,14 @@ def choose_device(resources: Resources, gpu_granted: bool | None = None) -> torc
 
 
 def needs_deterministic_mode(device: torch.device, resources: Resources, is_compiled: bool = False) -> bool:
-    """A CPU's kernels are deterministic anyway, except that compiled code on several threads adds atomically."""
+    """A CPU's kernels are deterministic, except that compiled code on several threads adds atomically."""
     return resources.deterministic and (device.type == "cuda" or (is_compiled and resources.threads > 1))
 
 
 class DeterministicMode:
     """Runs jobs in torch's strict mode, or in its lenient mode if they have no deterministic kernel.
 
-    Strict mode costs little, as attention stays fused. The mode in which a job ends depends on that job alone.
+    Strict mode costs little, as attention stays fused. A job's final mode depends on that job alone.
     """
 
     def __init__(self) -> None:

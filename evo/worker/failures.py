@@ -29,7 +29,7 @@ Develop = Callable[[Sequence[Birth]], list[Outcome]]
 
 _LONGEST_ERROR = 1000
 # It names no line, as where the assert shows depends on timing.
-_DEVICE_SIDE_ASSERT = 'a device-side assert, as from an index out of range; with resources.device = "cpu" the error names its line'
+_DEVICE_SIDE_ASSERT = "a device-side assert, as from an index out of range; on a CPU the error names its line"
 # torch raises these as plain RuntimeError. Those that say NOT_SUPPORTED, BAD_PARAM or ALLOC_FAILED are the
 # model's own.
 _GPU_FAULT = re.compile(

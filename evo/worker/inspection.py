@@ -96,7 +96,8 @@ def _model_warnings(model: torch.nn.Module, config: Config) -> Iterator[str]:
             kind.get_extra_state is not plain.get_extra_state
             and kind.set_extra_state is plain.set_extra_state
         ):
-            yield f"{name or 'the model'} has get_extra_state but no set_extra_state, so that state is not inherited"
+            part = name or "the model"
+            yield f"{part} has get_extra_state but no set_extra_state, so that state is not inherited"
     if parts_kept_in_eval_mode(model) and not model.training:  # So is a pretrained model with a new head.
         training = next(name for name, module in model.named_modules() if module.training)
         yield (
@@ -127,7 +128,9 @@ def _merge_warnings(work: Work, model: torch.nn.Module) -> Iterator[str]:
     config, mating = work.config, work.config.reproduction
     parameters = list(model.parameters())
     if mating.parents > 1 and parameters and not any(parameter.requires_grad for parameter in parameters):
-        yield "donors give no parameter, as all are frozen: leave requires_grad on for those that should evolve"
+        yield (
+            "donors give no parameter, as all are frozen: leave requires_grad on for those that should evolve"
+        )
 
     # Networks that were trained from different random weights order their units differently.
     blends = mating.parents > 1 and mating.rate and mating.method in ("average", "slerp", "crossover")

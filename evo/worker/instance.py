@@ -115,7 +115,7 @@ class Instance:
             self._evaluates_stacks = self._evaluates_stacks and purity.can_evaluate(trainer)
 
     def _data_checksums(self) -> dict[str, Checksum]:
-        """They go by the names in the organism's code. A read-only flag would not do: torch writes through it."""
+        """Return them by their names in the organism's code. torch would write through a read-only flag."""
         organism = self.organism
         if organism.config.organism in loading.BUILT_IN:
             return {}

@@ -170,8 +170,9 @@ def _compile(instance: Instance) -> None:
     except Exception as error:
         if is_fault_of_the_device(error):
             raise
+        cause = str(error).strip().partition("\n")[0]
         raise RunFailed(
-            f"this run is compiled, but a worker cannot compile it ({str(error).strip().partition(chr(10))[0]}): "
+            f"this run is compiled, but a worker cannot compile it ({cause}): "
             "`resume --set resources.compile=false` goes on without"
         ) from error
 

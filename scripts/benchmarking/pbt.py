@@ -160,7 +160,7 @@ class _Results(tune.Stopper):
 
 
 def timed(subject: Subject, generations: int, folder: Path, layout: Layout = Layout()) -> tuple[float, float]:
-    """Return the seconds of a generation, and those that each actor spends on the models. Ray must be running."""
+    """Return the seconds of a generation, and those that each actor spends on the models."""
     results = _evolve(subject, generations, folder, layout)
     counted = [result for each in results[layout.warm_up + 1 :] for result in each]
     if (actors := len({result["pid"] for result in counted})) != layout.actors:

@@ -1,4 +1,4 @@
-"""The trainers on Ray: equal tables on any number of workers and through a kill, and a spoilt worker's end."""
+"""The trainers on Ray: equal tables on any number of workers and through a kill; a spoilt worker."""
 
 import os
 import re

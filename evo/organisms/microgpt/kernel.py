@@ -1,4 +1,4 @@
-"""What computes microgpt. There are two kernels, which agree up to rounding: native.py and torch_kernel.py."""
+"""What computes microgpt: native.py or torch_kernel.py, which agree up to rounding."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -14,7 +14,7 @@ from evo.trainers.optimizers import MOMENTS
 from evo.trainers.trainer import Life
 
 Sequences = NDArray[np.int8]
-"""[sequence, place], padded at the end."""
+"""[sequence, position], padded at the end."""
 Draw = Callable[[Life, int], Sequences]
 """A life's next n training sequences."""
 Batches = Iterator[tuple[Sequences, NDArray[np.float64]]]
@@ -24,19 +24,19 @@ _BATCH_STEPS = 1024
 
 class Kernel(Protocol):
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
-        """Take AdamW's steps, on one sequence each. An individual's result does not depend on the other lives.
+        """Take AdamW's steps, on one sequence each. No result depends on the other lives.
 
         A life's optimiser state has "step", and for each of `MOMENTS` those of all weights in one row.
         """
 
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
-        """The loss [sequence, place - 1] of each token after the first; 0 on padding.
+        """The loss [sequence, position - 1] of each token after the first; 0 on padding.
 
         Groups of sequences may come at once, along a further first axis.
         """
 
     def predictions(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float32]:
-        """The probabilities [sequence, place - 1, token] behind `losses`; undefined on padding."""
+        """The probabilities [sequence, position - 1, token] behind `losses`; undefined on padding."""
 
 
 def batches(life: Life, draw: Draw) -> Batches:

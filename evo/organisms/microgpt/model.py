@@ -55,17 +55,17 @@ class MicroGPT(nn.Module):
 
     @property
     def weights(self) -> list[Tensor]:
-        """As matrices."""
+        """The weights, each as a matrix."""
         held: dict[str, Any] = self._parameters  # A module's attributes are slow to find.
         own = ((held[n] if n in held else getattr(self, n), shape) for n, shape in self.shapes.items())
         return [weight if weight.ndim == 2 else weight.view(shape) for weight, shape in own]
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Logits [sequence, place, token] for tokens [sequence, place]."""
+        """Logits [sequence, position, token] for tokens [sequence, position]."""
         return logits([weight[None] for weight in self.weights], self.heads, tokens[None], self.active)[0]
 
     def routes(self, tokens: Tensor) -> Tensor:
-        """Which experts are active: [layer, sequence, place, expert]."""
+        """Which experts are active: [layer, sequence, position, expert]."""
         found: list[Tensor] = []
         logits([weight[None] for weight in self.weights], self.heads, tokens[None], self.active, found)
         return torch.cat(found).view(self.layers, *tokens.shape, -1)
@@ -74,28 +74,28 @@ class MicroGPT(nn.Module):
 def logits(
     weights: Sequence[Tensor], heads: int, tokens: Tensor, active: int = 0, routes: list[Tensor] | None = None
 ) -> Tensor:
-    """Logits [individual, sequence, place, token] for tokens [individual, sequence, place].
+    """Logits [individual, sequence, position, token] for tokens [individual, sequence, position].
 
     With `active` experts, the weights end in a router for each layer, and `routes` gains each layer's choice.
     """
     weights, routers = without_routers(weights, active)
     embedding, positions, *layers, head = weights
-    individuals, sequences, places = tokens.shape
+    individuals, sequences, length = tokens.shape
     vocabulary, width = embedding.shape[1:]
     # As a matrix product, the look-up has a gradient that is deterministic on every device.
     chosen = tokens.reshape(individuals, -1, 1) == torch.arange(vocabulary, device=tokens.device)
     x = (
         torch.bmm(chosen.to(embedding.dtype), embedding).view(*tokens.shape, width)
-        + positions[:, None, :places]
+        + positions[:, None, :length]
     )
     x = _normalised(x.flatten(1, 2))
-    future = torch.full((places, places), -math.inf, dtype=x.dtype, device=x.device).triu(1)
+    future = torch.full((length, length), -math.inf, dtype=x.dtype, device=x.device).triu(1)
     for first in range(0, len(layers), 4):
         attention_in, attention_out, mlp_in, mlp_out = layers[first : first + 4]
-        mixed = torch.bmm(_normalised(x), attention_in).view(individuals * sequences, places, 3, heads, -1)
-        query, key, value = mixed.permute(2, 0, 3, 1, 4).reshape(3, -1, places, width // heads)
+        mixed = torch.bmm(_normalised(x), attention_in).view(individuals * sequences, length, 3, heads, -1)
+        query, key, value = mixed.permute(2, 0, 3, 1, 4).reshape(3, -1, length, width // heads)
         scores = torch.baddbmm(future, query, key.mT, alpha=(width // heads) ** -0.5)
-        attended = torch.bmm(scores.softmax(-1), value).view(-1, heads, places, width // heads)
+        attended = torch.bmm(scores.softmax(-1), value).view(-1, heads, length, width // heads)
         x = torch.baddbmm(x, attended.transpose(1, 2).reshape(x.shape), attention_out)
         given = _normalised(x)
         hidden = torch.bmm(given, mlp_in).relu_()
@@ -111,7 +111,7 @@ def logits(
 
 
 def token_losses(weights: Sequence[Tensor], heads: int, sequences: Tensor, active: int = 0) -> Tensor:
-    """The loss [individual, sequence, place - 1] of each token after the first; 0 on padding."""
+    """The loss [individual, sequence, position - 1] of each token after the first; 0 on padding."""
     predicted = logits(weights, heads, sequences[..., :-1], active)
     targets = sequences[..., 1:]
     losses = functional.cross_entropy(

@@ -44,7 +44,7 @@ class _Adam(ctypes.Structure):
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """None where the package was installed without a C compiler."""
+    """Return the C kernel, or None if the package was installed without a C compiler."""
     built = find_spec("evo.organisms.microgpt._native")
     return None if built is None else ctypes.CDLL(built.origin)
 

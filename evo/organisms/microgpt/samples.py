@@ -16,19 +16,19 @@ def sampled(kernel: Kernel, model: MicroGPT, count: int, rng: np.random.Generato
     chunks = np.full((count, CONTEXT + 1), PADDING, np.int8)
     chunks[:, 0] = prose.BOUNDARY
     open_, chances = np.arange(count), rng.random((prose.CHUNK, count, 1))
-    for place in range(1, prose.CHUNK + 2):
-        chunks[open_, place] = prose.BOUNDARY  # A kernel predicts no further than a sequence's last token.
-        if place > prose.CHUNK or not len(open_):
+    for position in range(1, prose.CHUNK + 2):
+        chunks[open_, position] = prose.BOUNDARY  # A kernel predicts no further than a sequence's last token.
+        if position > prose.CHUNK or not len(open_):
             break
-        odds = kernel.predictions(model, chunks[open_, : place + 1])[:, -1].astype(np.float64)
-        drawn = (odds.cumsum(1)[:, :-1] <= chances[place - 1, open_]).sum(1)
-        chunks[open_, place] = drawn
+        odds = kernel.predictions(model, chunks[open_, : position + 1])[:, -1].astype(np.float64)
+        drawn = (odds.cumsum(1)[:, :-1] <= chances[position - 1, open_]).sum(1)
+        chunks[open_, position] = drawn
         open_ = open_[drawn != prose.BOUNDARY]
     return chunks
 
 
 def against_the_real(samples: Sequences, held_out: Mapping[str, Sequences]) -> dict[str, float]:
-    """In nats, over the contexts of the corpus's ecology, whose worlds are mixed in equal parts."""
+    """Return the samples' divergence from an even mix of the worlds, and their entropy, in nats."""
     own = following_counts(samples)
     if not own.sum(1).all():
         return {"sample_js": np.nan, "sample_entropy": np.nan}

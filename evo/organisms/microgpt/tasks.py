@@ -98,7 +98,7 @@ class CodeValidation:
         return {"loss": balanced, "discrimination": unbalanced - balanced}
 
     def _twins(self, limit: int | None, at_random: bool) -> Sequences:
-        """[twin, window, place]"""
+        """[twin, window, position]"""
         if not at_random and limit in self._first_twins:
             return self._first_twins[limit]
         held_out = self._data["held_out"]

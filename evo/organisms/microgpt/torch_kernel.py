@@ -34,7 +34,7 @@ class TorchKernel:
         self._device, self._heartbeat, self._rows, self._imitation = device, heartbeat, rows, imitation
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
-        """A CPU's threads share out a stack by its size, which changes the rounding. So they get lone lives."""
+        """A CPU's threads split a stack by its size, which changes the rounding. So they get lone lives."""
         if self._device.type != "cpu":
             self._train_stack(lives, adam, draw)
         elif sum(weight.numel() for weight in lives[0].model.weights) > _MOST_STACKED:

@@ -39,7 +39,7 @@ class Server:
             raise InputError(f"{self.name} cannot be read: {error}") from error
 
     def statuses(self, ids: Sequence[str] | None = None) -> list[dict[str, Any]]:
-        """Of those of these runs that are there; by default of all, by name."""
+        """Return the status of each of these runs that is there, or by default of all, by name."""
         with self.client() as client:
             ids = [key.decode() for key in client.hkeys(RUNS)] if ids is None else ids
             trip = client.pipeline(transaction=False)

@@ -132,7 +132,7 @@ class Table(nn.Module):
 
     @torch.no_grad()
     def assign(self, tensors: Tensors) -> None:
-        """Take in the buffers that a call has assigned, once its backward pass is done with the old values."""
+        """Take in the buffers that a call has assigned, once the backward pass is done with the old."""
         for name, tensor in tensors.items():
             stacked = self.tensors()[name]
             if (tensor.shape, tensor.dtype) != (stacked.shape, stacked.dtype):

@@ -279,7 +279,7 @@ NAMED = {
     GLOBAL: "changes a global",
     SAME["a counter"]: "changes the model's attribute calls",
     SAME["a penalty on what trains"]: "asks which tensors require a gradient",
-    "def batch_loss(self, m, x): return m(x).sum() * (2 if x.sum() > 0 else 1)": "data-dependent control flow",
+    "def batch_loss(self, m, x): return m(x).sum() * (2 if x.sum() > 0 else 1)": "data-dependent control",
     "def batch_loss(self, m, x): return (loss := m(x).sum()) / loss.item()": r"\.item\(\)",
     "def draw_batch(self, traits, rng): return torch.ones(rng.integers(2, 99), 4)": "same shapes",
     "def build(self): return nn.LazyLinear(1)": "weight is lazy",

@@ -176,7 +176,8 @@ def __init__(self, *given):
 
 
 def test_a_stack_that_changes_the_data_is_an_error(tmp_path):
-    members = f"stack_size = 2\ndef train(self, lives): Plain.train(self, lives)\n{DATA}def loss(self, *given): self.data['x'] += 1; return Plain.loss(self, *given)"
+    members = "stack_size = 2\ndef train(self, lives): Plain.train(self, lives)\n"
+    members += f"{DATA}def loss(self, *given): self.data['x'] += 1; return Plain.loss(self, *given)"
     with pytest.raises(evo.RunFailed, match=r'changes self\.data\["x"\] in place.*stack_size = 1'):
         own.evolved(tmp_path, members)
 

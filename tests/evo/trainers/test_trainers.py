@@ -1,4 +1,4 @@
-"""One suite for every trainer, on both devices: right, independent of other births, and exact through a break."""
+"""One suite for every trainer, on both devices: right, independent of other births, and exact."""
 
 import numpy as np
 import pytest

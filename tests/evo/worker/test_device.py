@@ -44,7 +44,7 @@ STRICT, LENIENT = (True, False, False, True), (True, True, False, False)
 
 @pytest.fixture
 def seen(monkeypatch):
-    """What the organism notes. The worker takes the CPU for a device with room, which needs deterministic mode."""
+    """What the organism notes. The worker takes the CPU for a GPU with room for checkpoints."""
     monkeypatch.setattr(torch, "seen", [], raising=False)
     monkeypatch.setattr(cache, "room_for_checkpoints", lambda device, share: 1e9)
     monkeypatch.setattr(

@@ -23,7 +23,7 @@ class Fence:
     def __init__(self, bucket: Patient, epoch: int) -> None:
         self._bucket, self._epoch = bucket, epoch
         self._unchanged: Condition | None = None
-        """Of the fence as this process left it, with its change finished."""
+        """The version of the fence as this process left it, with its change finished."""
         self._changing = threading.Lock()
 
     def take_over(self) -> None:

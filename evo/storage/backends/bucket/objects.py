@@ -54,7 +54,7 @@ class Objects(Protocol):
         """The next part of each key under the prefix."""
 
     def keys(self, prefix: str, after: str = "", limit: int | None = None) -> dict[str, Version]:
-        """Those under the prefix that sort after a key; with `limit`, it may stop at that many."""
+        """Return the keys under the prefix that sort after a key. With `limit`, it may stop there."""
 
     def sizes(self, prefix: str) -> dict[str, int]: ...
 

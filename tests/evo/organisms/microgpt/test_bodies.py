@@ -10,7 +10,7 @@ from torch.nn import functional
 import evo
 from evo.corpora.prose import BOUNDARY
 from evo.organisms.loading import open_organism
-from evo.organisms.microgpt import samples
+from evo.organisms.microgpt import routes, samples
 from evo.organisms.microgpt.model import MicroGPT, token_losses
 from evo.organisms.microgpt.organism import MicroGPTOrganism
 from evo.organisms.microgpt.torch_kernel import TorchKernel
