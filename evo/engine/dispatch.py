@@ -56,8 +56,6 @@ class _Job:
     birth: Birth
     attempt: Attempt | None = None
     is_dropped: bool = False
-    is_suspect: bool = False
-    """Whether it was in a group that spoilt a device."""
 
     @property
     def is_open(self) -> bool:
@@ -90,6 +88,8 @@ class Dispatcher:
         self._queue: Queue[_Job] = Queue()
         self._returned: list[_Job] = []
         """They wait until their parents and donors are stored."""
+        self._suspects: set[int] = set()
+        """The births of groups that spoilt a device. Each is redone alone, once its sources are safe."""
         self._busy: dict[Hashable, _Running] = {}
         self._tickets = itertools.count(1)
         self._losses: Counter[int] = Counter()
@@ -102,8 +102,10 @@ class Dispatcher:
         """Births of one generation, whose checkpoints may still be being written. Raises CheckpointLost."""
         jobs = self._jobs_for(births)
         running = {job for batch in self._busy.values() for job in batch.jobs}
-        self._wanted, self._returned = {job for job in jobs if job.is_open}, []
-        self._queue = self._queued([job for job in jobs if job.is_open and job not in running])
+        self._wanted = {job for job in jobs if job.is_open}
+        waiting = [job for job in jobs if job.is_open and job not in running]
+        self._returned = [job for job in waiting if job.birth.id in self._suspects]
+        self._queue = self._queued([job for job in waiting if job.birth.id not in self._suspects])
         while self._wanted:
             self._hand_out(births[0].generation, len(births))
             self._poll("waiting" if births[0].is_individual else None)
@@ -203,7 +205,8 @@ class Dispatcher:
         upcoming = following.birth.located(where).parent if (following := self._queue.peek(worker)) else None
         is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
         self._busy[worker] = _Running(jobs, [birth.ticket for birth in births], self._clock(), is_doubled)
-        self._workers.start(worker, Batch(births, upcoming, any(job.is_suspect for job in jobs)), lenders)
+        has_suspects = any(birth.id in self._suspects for birth in births)
+        self._workers.start(worker, Batch(births, upcoming, has_suspects), lenders)
 
     def _doubled(self) -> list[_Running]:
         return [batch for batch in self._busy.values() if batch.is_doubled]
@@ -276,8 +279,7 @@ class Dispatcher:
         suspects = [
             job for job in self._busy[worker].jobs if job.birth.slot in error.slots and job in self._wanted
         ]
-        for job in suspects:
-            job.is_suspect = True
+        self._suspects.update(job.birth.id for job in suspects)
         if len(error.slots) == 1 and suspects:
             (job,) = suspects
             outcome, no_writes = Outcome(Measurement({}), error=error.cause), Future[list[Stored]]()
@@ -286,7 +288,7 @@ class Dispatcher:
             self._wanted.discard(job)
         self._workers.replace(worker, reason := "a device-side assert has spoilt its process")
         lost = self._lose(worker, reason, counts=False)
-        may_go_on = all(
+        may_go_on = len(error.slots) > 1 or all(
             job.birth.role == "trial" or (job.birth.is_individual and self.records_errors) for job in suspects
         )
         return lost if may_go_on else RunFailed(str(error))

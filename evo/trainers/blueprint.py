@@ -7,11 +7,13 @@ hook or `requires_grad` reaches the next birth, while the addresses that a CUDA 
 import gc
 import io
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from itertools import chain
+from numbers import Number
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from evo.trainers.torch_internals import has_gradient_hooks, loads_its_own_way
 
 Memory = dict[int, torch.Tensor]
 """The tensors of one resident model, by their index in its blueprint."""
+_NOT_KEPT = (nn.Module, Number, bytes, tuple, type(None))
 
 
 class NoBlueprint(Exception):
@@ -66,7 +69,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Blueprint:
-    """A pickle of the model, in which tensors, code and the organism stand as indices. It is never stored."""
+    """A pickle of the model, in which tensors, code and the organism's objects stand as indices."""
 
     def __init__(self, model: nn.Module, organism: object) -> None:
         """Raises NoBlueprint."""
@@ -82,18 +85,19 @@ class Blueprint:
         registered = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
         state = reversed(model.state_dict(keep_vars=True).items())
         names = {id(value): name for name, value in state if id(value) in registered}
+        outside = _held_outside(organism) - registered
         indices: dict[object, int] = {}
         tensors: list[torch.Tensor] = []
 
         def index_of(part: object) -> int | None:
             is_code = isinstance(part, type | types.FunctionType | types.ModuleType)
-            if not (is_code or part is organism or type(part) is str or isinstance(part, torch.Tensor)):
+            if not (is_code or id(part) in outside or type(part) is str or isinstance(part, torch.Tensor)):
                 return None
             # Strings go by value, as a pickle would tell equal ones from identical ones.
             identity = part if type(part) is str else id(part)
             if identity not in indices:
                 indices[identity] = len(self._parts)
-                if isinstance(part, torch.Tensor):
+                if isinstance(part, torch.Tensor) and id(part) not in outside:
                     tensors.append(part)
                     self._add_tensor(part, names.get(id(part)), id(part) in registered)
                 else:
@@ -164,6 +168,17 @@ class Blueprint:
         spec = _TensorSpec(name, is_registered, is_parameter, *layout, tensor.requires_grad, attributes)
         self._parts.append(spec)
         self._keys.append((spec, None if name else checksum(tensor)))
+
+
+def _held_outside(organism: object) -> set[int]:
+    """Return the ids of the organism and of the mutable objects that it, its classes and their modules name.
+
+    `build` may have given one to the model, which must then see what is written to it later.
+    """
+    classes = type(organism).__mro__
+    modules = filter(None, (sys.modules.get(kind.__module__) for kind in classes))
+    values = (value for holder in (organism, *classes, *modules) for value in vars(holder).values())
+    return {id(organism)} | {id(value) for value in values if not isinstance(value, _NOT_KEPT)}
 
 
 def _key(part: object) -> object:

@@ -44,7 +44,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_device_side_assert(error: BaseException) -> bool:
-    """A kernel has checked its arguments, as for an index out of range. The process cannot use CUDA again."""
+    """A kernel has checked its arguments, as for an index out of range. The process cannot use CUDA again.
+
+    The next call to fail may be one of cuBLAS or cuDNN, whose errors do not say so. So the device is asked.
+    """
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as standing:
+        error = standing
     return isinstance(error, RuntimeError) and "device-side assert" in str(error)
 
 

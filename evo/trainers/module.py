@@ -4,6 +4,7 @@ Only the model's `forward` is compiled, and only while it trains. `loss` draws b
 traits, which would break a graph or tie it to one individual.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import MethodType
@@ -30,6 +31,10 @@ class ModuleTrainer(Trainer):
         self._is_compiled = False
         self._entries: list[str] = []
         """The names of the modules that the loss calls itself. Mostly that is just the model, named ""."""
+        self._probabilities: dict[tuple[int, str], Tensor] = defaultdict(
+            lambda: torch.zeros((), device=organism.device)
+        )
+        """Each dropout's, by its model's position. A CUDA graph would be recorded again for a new address."""
 
     def set_compiled(self, is_compiled: bool) -> None:
         self._is_compiled = False
@@ -59,21 +64,25 @@ class ModuleTrainer(Trainer):
 
     def _train_compiled(self, lives: Sequence[Life]) -> None:
         organism, heartbeat = self.organism, self.organism.heartbeat
+        replayed = [weight for life in lives for weight in life.model.parameters() if weight.is_cuda]
 
         def end_step() -> None:
             heartbeat()
+            # A loop may sum gradients over several steps, and a CUDA graph would overwrite them.
+            for weight in (weight for weight in replayed if weight.grad is not None):
+                weight.grad = weight.grad.clone()  # type: ignore[union-attr]
             self._compiler.begin_step()
 
         with ExitStack() as undo, self._compiler.training():
             # Every loop, the user's too, calls this after each step.
             organism.heartbeat = end_step
             undo.callback(setattr, organism, "heartbeat", heartbeat)
-            for life in lives:
-                self._switch_to_compiled(life.model, undo)
+            for position, life in enumerate(lives):
+                self._switch_to_compiled(life.model, position, undo)
             self._compiler.begin_step()
             super().train(lives)
 
-    def _switch_to_compiled(self, model: nn.Module, undo: ExitStack) -> None:
+    def _switch_to_compiled(self, model: nn.Module, position: int, undo: ExitStack) -> None:
         for name, module in model.named_modules():
             if name in self._entries and "forward" not in vars(module):
                 # It is a bound method, so that a deep copy of the model computes with its own weights.
@@ -81,7 +90,7 @@ class ModuleTrainer(Trainer):
                 undo.callback(vars(module).pop, "forward", None)
             if type(module) is nn.Dropout and not module.inplace:
                 module.__class__ = _Dropout
-                vars(module).update(probability=None, device=self.organism.device)
+                vars(module).update(probability=None, memory=self._probabilities[position, name])
                 undo.callback(_Dropout.restore, module)  # type: ignore[arg-type]
 
 
@@ -89,13 +98,14 @@ class _Dropout(nn.Dropout):
     """A dropout whose probability becomes a tensor once training sets it, so one graph serves all values."""
 
     probability: Tensor | None
-    device: torch.device
+    memory: Tensor
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_new = name == "p" and (self.probability is None or value != self.p)
         super().__setattr__(name, value)
-        if name == "p":
+        if is_new:  # A backward pass may still need the tensor as it is.
             is_valid = 0 <= value <= 1  # torch's own dropout refuses any other.
-            self.probability = torch.full((), float(value), device=self.device) if is_valid else None
+            self.probability = self.memory.fill_(float(value)) if is_valid else None
 
     def forward(self, input: Tensor) -> Tensor:
         if self.probability is None:
@@ -106,7 +116,7 @@ class _Dropout(nn.Dropout):
         return input * torch.where(is_kept, 1 / (1 - self.probability), 0).to(input.dtype)
 
     def restore(self) -> None:
-        del self.probability, self.device
+        del self.probability, self.memory
         self.__class__ = nn.Dropout  # type: ignore[assignment]
 
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import torch
@@ -38,16 +38,19 @@ def on_threads(count: int) -> Iterator[None]:
 @contextmanager
 def reproducible(device: torch.device, threads: int) -> Iterator[None]:
     """Compute on this many threads, and give the caller its generators back as they were."""
-    before = random.getstate(), np.random.get_state()
-    try:
-        with (
-            on_threads(threads),
-            torch.random.fork_rng([device] if device.type == "cuda" else [], device_type=device.type),
-        ):
-            yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
+    with on_threads(threads), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if device.type == "cuda":
+            undo.callback(_restore_cuda_generator, torch.cuda.get_rng_state(device), device)
+        yield
+
+
+def _restore_cuda_generator(state: torch.Tensor, device: torch.device) -> None:
+    """After a device-side assert this fails too, and must not replace the error that names the individual."""
+    with suppress(torch.AcceleratorError):
+        torch.cuda.set_rng_state(state, device)
 
 
 def wait_for(device: torch.device) -> None:

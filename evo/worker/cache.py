@@ -58,7 +58,7 @@ class CheckpointCache:
         """The last used comes last."""
         self._bytes = self._largest = 0
         self._device_room: float | None = None
-        """It is measured after the first birth. With 0, checkpoints are held on the host."""
+        """It is measured after the first birth that trains. With 0, checkpoints are held on the host."""
         self._writes: dict[int, tuple[int, Write]] = {}
         """Each ticket's generation and write."""
         self._generation = 0
@@ -100,7 +100,7 @@ class CheckpointCache:
 
     def save(self, birth: Birth, checkpoint: Checkpoint, *, has_heirs: bool) -> None:
         """Copy a birth's tensors, and have them written. With `has_heirs` they stay, if there is room."""
-        if self._device_room is None:
+        if self._device_room is None and birth.role != "elite":
             room = room_for_checkpoints(self._device, self._resources.gpus_per_worker)
             self._device_room = room if room >= 2 * checkpoint.nbytes else 0
         leaves_device = checkpoint.accelerator and not self._device_room

@@ -145,6 +145,7 @@ def on_host(checkpoint: Checkpoint) -> Checkpoint:
     """Return the checkpoint itself if it is on the host, and else a copy in pinned memory.
 
     torch keeps pinned buffers and hands them out again. The copy has its own stream, so training goes on.
+    It blocks, as the buffer of a copy that does not cannot be freed after a device-side assert.
     """
     device = checkpoint.accelerator
     if device is None:
@@ -152,9 +153,7 @@ def on_host(checkpoint: Checkpoint) -> Checkpoint:
     stream = torch.cuda.Stream(device, priority=-1)  # CUDA graphs are captured on streams of priority 0.
     stream.wait_stream(torch.cuda.default_stream(device))
     with torch.cuda.stream(stream):
-        pinned = checkpoint.map(lambda tensor: _pinned_like(tensor).copy_(tensor.detach(), non_blocking=True))
-    stream.synchronize()
-    return pinned
+        return checkpoint.map(lambda tensor: _pinned_like(tensor).copy_(tensor.detach()))
 
 
 def on_device(checkpoint: Checkpoint, device: torch.device) -> Checkpoint:

@@ -87,21 +87,26 @@ class Worker:
         self.checkpoints.make_room(births)
         waited = time.perf_counter() - started
         is_compiled = births[0].is_compiled or births[0].role == "trial"
-        run = partial(
-            self._mode.run, is_needed=needs_deterministic_mode(self._device, config.resources, is_compiled)
-        )
+        is_needed = needs_deterministic_mode(self._device, config.resources, is_compiled)
+        take_steps = partial(self._take_steps, instance, batch, borrow, births)
         with naming_failures(self._writer, births):
             if births[0].is_compiled:
-                run(partial(_compile, instance))
-            group, warnings = self._with_all_memory(
-                partial(run, partial(self._take_steps, instance, batch, borrow, births))
-            )
+                # Graphs hold for the mode that they were made in, so it must follow from the warm-up alone.
+                warm_up = partial(self._with_all_memory, partial(instance.trainer.set_compiled, True))
+                DeterministicMode().run(partial(_compile, warm_up), is_needed=is_needed)
+            group, warnings = self._with_all_memory(partial(self._mode.run, take_steps, is_needed=is_needed))
+            if warnings and births[0].role == "trial":
+                instance.reopen()
             group[0].warnings += warnings
             group[0].seconds["storage"] += waited
             for work in (work for work in group if work.checkpoint):
                 assert work.checkpoint is not None
                 started = time.perf_counter()
-                self.checkpoints.save(work.birth, work.checkpoint, has_heirs=config.passes_on_weights)
+                self._with_all_memory(
+                    partial(
+                        self.checkpoints.save, work.birth, work.checkpoint, has_heirs=config.passes_on_weights
+                    )
+                )
                 work.seconds["storage"] += time.perf_counter() - started
         return [work.outcome() for work in group]
 
@@ -161,10 +166,10 @@ class Worker:
         return name
 
 
-def _compile(instance: Instance) -> None:
+def _compile(warm_up: Callable[[], None]) -> None:
     """Compile, unless that is done. A failure is not an individual's, as the run's trial went well."""
     try:
-        instance.trainer.set_compiled(True)
+        warm_up()
     except RunFailed:
         raise
     except Exception as error:

@@ -71,14 +71,19 @@ class Batches:
 
     def by_step(self, filled: Collection[int]) -> list[Any]:
         """Return each step's batch on the device. A row that is not `filled` gets the first one's."""
+        self._fill_other_rows(filled)
+        tables = [table.to(self._device, non_blocking=True) for table in self._tables]
+        # Freeing pinned memory after a device-side assert would abort the process, so it goes at once.
+        self._tables, self._arrays = [], {}
+        return [
+            self._form.structure.unflatten([table[step] for table in tables]) for step in range(self._steps)
+        ]
+
+    def _fill_other_rows(self, filled: Collection[int]) -> None:
         first = next(iter(filled))
         for row in set(range(self._rows)).difference(filled):
             for table in self._tables:
                 table[:, row] = table[:, first]
-        tables = [table.to(self._device, non_blocking=True) for table in self._tables]
-        return [
-            self._form.structure.unflatten([table[step] for table in tables]) for step in range(self._steps)
-        ]
 
 
 def moved(batch: Any, device: torch.device) -> Any:

@@ -118,7 +118,7 @@ def test_a_worker_compiles_once_for_all_births_and_all_rates_of_dropout(tmp_path
 def test_dropout_with_its_rate_in_a_tensor_has_torchs_distribution(rate):
     dropout = torch.nn.Dropout()
     dropout.__class__ = module._Dropout
-    vars(dropout).update(probability=None, device=torch.device("cpu"))
+    vars(dropout).update(probability=None, memory=torch.zeros(()))
     dropout.p = rate
     torch.manual_seed(0)
     kept = dropout(torch.ones(100_000))

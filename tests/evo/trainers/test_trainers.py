@@ -118,3 +118,22 @@ def test_a_birth_depends_on_no_other_and_is_exact_through_resume_fork_and_replay
     evo.evolve(fork := evo.fork(run, 1, tmp_path / "fork", overrides={"generations": 3}))
     evo.evolve(run, generations=3)
     assert support.genealogy(run) == support.genealogy(fork) == rows
+
+
+@pytest.mark.parametrize("holder", ["self.knobs", "KNOBS"])
+def test_a_model_sees_what_is_written_to_an_object_that_build_gave_it(tmp_path, holder):
+    members = f"""
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.knobs = {{"gain": 0.0}}
+    def build(self):
+        model = Plain.build(self)
+        model.knobs = {holder}
+        return model
+    def evaluate(self, model, traits):
+        {holder}["gain"] = 1.0
+        seen, {holder}["gain"] = model.knobs["gain"], 0.0
+        return {{"loss": seen}}
+    """
+    run = own.evolved(tmp_path, members, 'KNOBS = {"gain": 0.0}\n')
+    assert {row["metric_loss"] for row in support.genealogy(run)} == {1.0}
