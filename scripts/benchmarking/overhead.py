@@ -1,4 +1,4 @@
-"""The engine's own cost: against the release, against EvoTorch, and from a command to its first result."""
+"""The engine's own cost: against EvoTorch, and from a command to its first result."""
 
 import subprocess
 import sys
