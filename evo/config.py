@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    FieldSerializationInfo,
+    JsonValue,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from ecology import InputError
 from evo.population import eras
@@ -15,7 +23,7 @@ from evo.population.islands import Migration
 from evo.population.plan import Breeding
 from evo.population.reproduction import Reproduction
 from evo.population.selection import Selection
-from evo.population.traits import Trait, Traits, Value, fit_changed, flattened_traits
+from evo.population.traits import Trait, Traits, Value, fit_changed, flattened_traits, flattened_values
 from evo.settings import Settings, flattened, validated, with_keys
 
 MAX_POPULATION = 100_000
@@ -25,6 +33,9 @@ Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 Rate = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Schedule = Literal["constant", "linear", "cosine"]
+
+_YIELDING = ("lr", "schedule_over")
+"""The keys of `[development]` whose defaults yield to an organism's own optimiser and scheduler."""
 
 
 class Population(Settings):
@@ -39,7 +50,11 @@ class Population(Settings):
 
 
 class Development(Settings):
-    """How a child trains."""
+    """How a child trains.
+
+    `lr` and `schedule_over` always have a value to read. If the config leaves one out, it is stored as null,
+    as only a value that was given overrules the organism's own optimiser.
+    """
 
     steps: Steps = 100
     lr: Rate = 0.001
@@ -49,6 +64,24 @@ class Development(Settings):
     lr_decay: float = Field(1.0, gt=0, le=1)
     on_error: Literal["fail", "record"] = "fail"
     sampled_share: float = Field(0.0, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_left_out(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None or key not in _YIELDING}
+
+    @field_serializer(*_YIELDING)
+    def _left_out_is_null(self, value: float | str, info: FieldSerializationInfo) -> float | str | None:
+        return value if self.sets(info.field_name) else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Development) and self.model_dump() == other.model_dump()
+
+    def sets(self, key: str) -> bool:
+        """Return whether the config gives `lr` or `schedule_over`, and does not leave it to its default."""
+        return key in self.model_fields_set
 
 
 class EarlyStage(Settings):
@@ -72,11 +105,6 @@ class Founders(EarlyStage):
 
 class Base(EarlyStage):
     traits: dict[str, Value] = Field(default_factory=dict)
-
-    @field_validator("traits", mode="before")
-    @classmethod
-    def _dotted(cls, given: object) -> object:
-        return flattened(given) if isinstance(given, dict) else given
 
 
 class Optimizer(Settings):
@@ -164,6 +192,11 @@ class Config(Settings):
     @classmethod
     def _dotted(cls, given: object) -> object:
         return flattened_traits(given) if isinstance(given, dict) else given
+
+    @field_validator("base")
+    @classmethod
+    def _dotted_values(cls, base: Base, info: ValidationInfo) -> Base:
+        return base.model_copy(update={"traits": flattened_values(base.traits, info.data.get("traits", {}))})
 
     @field_validator("selection")
     @classmethod
@@ -274,7 +307,7 @@ class Config(Settings):
         """Raise InputError if the run has this trait and it can leave the range that its reader needs."""
         if trait := self.traits.get(name):
             values = trait.choices or trait.bounds
-            if not all(not isinstance(value, str | list) and low <= value <= high for value in values):
+            if not all(isinstance(value, int | float) and low <= value <= high for value in values):
                 raise InputError(f"traits.{name} must be a number within [{low:g}, {high:g}]")
 
     def learning_rates(
@@ -288,12 +321,32 @@ class Config(Settings):
         step = first + np.arange(training.steps)
         rates = np.full(training.steps, float(traits.get("lr", training.lr)) * training.lr_decay**generation)
         if training.warmup:
-            rates *= np.minimum((step + 1) / training.warmup, 1)
+            warmed = (
+                step if stage or not self.warms_up_once else step - first + self._steps_before(generation)
+            )
+            rates *= np.minimum((warmed + 1) / training.warmup, 1)
         if training.schedule == "linear":
             rates *= 1 - step / span
         elif training.schedule == "cosine":
             rates *= (1 + np.cos(np.pi * step / span)) / 2
         return rates
+
+    @property
+    def warms_up_once(self) -> bool:
+        """Whether a warm-up that no birth could finish goes on from each generation to the next."""
+        training = self.development
+        is_free = not training.sets("schedule_over") and self.population.inherit == "weights"
+        return is_free and training.warmup > training.steps
+
+    @property
+    def continues_schedulers(self) -> bool:
+        """Whether a scheduler that the organism returns goes on from the parent's step."""
+        return self.development.schedule_over == "run" or not self.development.sets("schedule_over")
+
+    @property
+    def steps_of_a_line(self) -> int:
+        """The training steps from a founder's first to the last generation's last."""
+        return self._steps_before(self.generations + 1)
 
     @property
     def total_shapes_rates(self) -> bool:
@@ -312,8 +365,10 @@ class Config(Settings):
         own_schedule = isinstance(stage, Base) or (stage is not None and stage.schedule is not None)
         if self.development.schedule_over == "birth" or own_schedule:
             return 0, self.training_in(stage).steps
-        founders, each = self.training_in(self.founders).steps, self.development.steps
-        return (0 if stage else founders + (generation - 1) * each), founders + self.generations * each
+        return (0 if stage else self._steps_before(generation)), self.steps_of_a_line
+
+    def _steps_before(self, generation: int) -> int:
+        return self.training_in(self.founders).steps + (generation - 1) * self.development.steps
 
 
 def _default_elites(chosen: Selection, population: Population) -> int:
@@ -331,14 +386,22 @@ def _after_eras(encoded: str, begun: tuple[int, ...], has_founders: bool) -> Con
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:
-    """The dotted keys on which two configs differ, with both values."""
+    """The dotted keys on which two configs differ, with both values.
+
+    A key that `new` leaves out agrees with its default in `old`, as a stored run may spell that out.
+    """
+    defaults = {f"development.{key}": (Development.model_fields[key].default, None) for key in _YIELDING}
+    return {key: pair for key, pair in _unequal(old, new).items() if pair != defaults.get(key)}
+
+
+def changed_keys(old: Config, new: Config) -> dict[str, tuple[object, object]]:
+    """The keys that a change sets. A total of generations counts only if a schedule is stretched over it."""
+    found = _unequal(old, new)
+    return found if new.total_shapes_rates else {k: v for k, v in found.items() if k != "generations"}
+
+
+def _unequal(old: Config, new: Config) -> dict[str, tuple[object, object]]:
     before, after = (flattened(config.model_dump(mode="json")) for config in (old, new))
     return {
         key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
     }
-
-
-def changed_keys(old: Config, new: Config) -> dict[str, tuple[object, object]]:
-    """As `differences`, but a new total of generations counts only if a schedule is stretched over it."""
-    found = differences(old, new)
-    return found if new.total_shapes_rates else {k: v for k, v in found.items() if k != "generations"}

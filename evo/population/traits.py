@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,8 +14,8 @@ from evo.randomness import stream
 from evo.settings import Settings, validated
 
 Cell = bool | int | float | str
-"""A value as the table holds it. A list is JSON text there."""
-Value = Cell | list[JsonValue]
+"""A value as the table holds it. A list or a table is JSON text there."""
+Value = Cell | list[JsonValue] | dict[str, JsonValue]
 # An organism knows the kinds of its own traits, and should not have to narrow each one's type.
 Traits = Mapping[str, Any]
 
@@ -69,7 +69,9 @@ class Trait(Settings):
             raise ValueError("a choice trait has no range, sigma or factors; it mutates by resample")
         types = {type(choice) for choice in self.choices}
         if len(types) > 1 and types != {int, float}:
-            raise ValueError("choices must be all numbers, all text, all lists or all true and false")
+            raise ValueError(
+                "choices must be all numbers, all text, all lists, all tables or all true and false"
+            )
         if any(isinstance(choice, int) and abs(choice) > _LARGEST_EXACT_INTEGER for choice in self.choices):
             raise ValueError("whole numbers among the choices can be up to 2^53")
 
@@ -102,7 +104,15 @@ class Trait(Settings):
         return f"a {number} from {self.low:g} to {self.high:g}"
 
     @property
+    def is_json(self) -> bool:
+        """Whether its values are lists or tables, which its column holds as JSON text."""
+        return self.choices is not None and isinstance(self.choices[0], list | dict)
+
+    @property
     def type(self) -> type[Any]:
+        """The type of its column's cells."""
+        if self.is_json:
+            return str
         if not self.choices:
             return int if self.kind == "integer" else float
         types = {type(choice) for choice in self.choices}
@@ -112,20 +122,20 @@ class Trait(Settings):
         if self.choices:
             return value in self.choices
         low, high = self.bounds
-        return not isinstance(value, str | list) and low <= value <= high and self.type(value) == value
+        return isinstance(value, int | float) and low <= value <= high and self.type(value) == value
 
     def to_cell(self, value: Value) -> Cell:
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
     def from_cell(self, cell: Any) -> Any:
-        return json.loads(cell) if self.type is list else cell
+        return json.loads(cell) if self.is_json else cell
 
     def middle(self) -> Any:
         """The middle of the founders' range on the trait's scale, or their first choice."""
         if self.initial is not None and not isinstance(self.initial, tuple):
-            return self.type(self.initial)
+            return self._typed(self.initial)
         if listed := self.grid or self.choices:
-            return self.type(listed[0])
+            return self._typed(listed[0])
         low, high = self.initial or self.bounds
         return self._unscaled(self._scaled(low) / 2 + self._scaled(high) / 2)
 
@@ -138,10 +148,10 @@ class Trait(Settings):
     def first(self, slot: int, rng: np.random.Generator) -> Any:
         """The value of the founder in a slot."""
         if self.grid:
-            return self.type(self.grid[slot % len(self.grid)])
+            return self._typed(self.grid[slot % len(self.grid)])
         if self.initial is None or isinstance(self.initial, tuple):
             return self._drawn(rng, self.initial)
-        return self.type(self.initial)
+        return self._typed(self.initial)
 
     def far_from(self, value: Any, rng: np.random.Generator) -> Any:
         """The farthest of a few from the whole range. A bound itself is often a special case."""
@@ -183,11 +193,14 @@ class Trait(Settings):
 
     def _drawn(self, rng: np.random.Generator, within: tuple[float, float] | None = None) -> Any:
         if self.choices:
-            return self.type(self.choices[rng.integers(len(self.choices))])
+            return self._typed(self.choices[rng.integers(len(self.choices))])
         low, high = within or self.bounds
         if self.kind == "integer":
             return int(rng.integers(int(low), int(high), endpoint=True))
         return self._unscaled(rng.uniform(self._scaled(low), self._scaled(high)))
+
+    def _typed(self, value: object) -> Any:
+        return copy.deepcopy(value) if self.is_json else self.type(value)
 
     def _scaled(self, value: float) -> float:
         return math.log(value) if self.kind == "log" else value
@@ -271,6 +284,16 @@ def flattened_traits(tables: Mapping[str, object], prefix: str = "") -> dict[str
     return flat
 
 
+def flattened_values(tables: Mapping[str, Any], names: Collection[str], prefix: str = "") -> dict[str, Value]:
+    """Return traits' values by dotted name. A table under one of `names` is that trait's value."""
+    flat: dict[str, Value] = {}
+    for key, value in tables.items():
+        name = prefix + key
+        is_group = isinstance(value, dict) and name not in names
+        flat |= flattened_values(value, names, f"{name}.") if is_group else {name: value}
+    return flat
+
+
 class TraitValues(dict[str, Any]):
     """What an organism gets: a copy of the values by dotted name, which notes those that are read.
 
@@ -278,7 +301,9 @@ class TraitValues(dict[str, Any]):
     """
 
     def __init__(self, values: Traits) -> None:
-        super().__init__({k: copy.deepcopy(v) if isinstance(v, list) else v for k, v in values.items()})
+        super().__init__(
+            {k: copy.deepcopy(v) if isinstance(v, list | dict) else v for k, v in values.items()}
+        )
         self.read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:

@@ -212,7 +212,7 @@ def check_change(
     for name in old.traits | new.traits:
         if name not in old.traits or name not in new.traits:
             keys.append(f"traits.{name}")
-        elif old.traits[name].type is not new.traits[name].type:
+        elif len({(own.traits[name].type, own.traits[name].is_json) for own in (old, new)}) > 1:
             keys.append(f"traits.{name}.kind")
     if keys:
         message = (
