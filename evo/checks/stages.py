@@ -151,12 +151,11 @@ class _Trials:
     ) -> torch.nn.Module:
         config, traits = self._config, self._traits if traits is None else traits
         model = self._built(instance, traits=traits) if model is None else model
-        stages = (None, 1), (config.founders, 0)
-        rates = max((config.learning_rates(stage, born, traits) for stage, born in stages), key=len)
-        life = Life(in_train_mode(model), traits, stream(config.seed, "train"), rates, {})
-        if (
-            len(rates) and instance.trainer.rows
-        ):  # Only a resident model can be a row, so this is the plain loop.
+        stage = config.founders if config.most_steps > config.development.steps else None
+        rates = config.learning_rates(stage, 0 if stage else 1, traits)
+        life = Life(in_train_mode(model), traits, stream(config.seed, "train"), rates, {}, stage=stage)
+        if len(rates) and instance.trainer.rows:
+            # Only a resident model can be a row, so this is the plain loop.
             Trainer.train(instance.trainer, [life])
         elif len(rates):
             instance.trainer.train([life])

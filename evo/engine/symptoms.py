@@ -63,7 +63,6 @@ def _nan_weights(generation: int, stored: Sequence[Stored], finite: np.ndarray) 
     if count:
         yield (
             "all NaN" if count == finite.sum() else "some NaN",
-            f"in generation {generation}, {count} of {len(stored)} individuals have NaN weights but a "
-            "finite risk, so they can be parents and even the best: lower the rate, or select on a metric "
-            "that is NaN for them, such as a loss",
+            f"in generation {generation}, {count} of {len(stored)} individuals have NaN in a buffer or a "
+            "frozen parameter, and a finite risk: unless it is there on purpose, let evaluate() return NaN",
         )

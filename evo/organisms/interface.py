@@ -87,7 +87,8 @@ class Organism:
     def optimizer(self, model: Any, traits: Traits) -> Any:
         """An optimiser, or one and its scheduler. By default AdamW, as `[optimizer]` sets it.
 
-        `train` scales the groups' rates so that the fastest has the run's, and their weight decay likewise.
+        Its learning rates stand, unless the config sets one or has the trait `lr`: then `train` scales them
+        so that the fastest group has the run's. A weight decay is scaled likewise.
         """
         adam = self.config.optimizer
         decay, fused = optimizers.weight_decay(traits, adam), optimizers.can_fuse(model)
@@ -102,7 +103,7 @@ class Organism:
             if life.teachers and isinstance(self, Distilling):
                 loss = partial(self.distillation_loss, life.model, life.teachers, life.traits, life.rng)
             optimizer = (
-                optimizers.UserOptimizer(self.optimizer, life.model, life.traits, self.config)
+                optimizers.UserOptimizer(self.optimizer, life.model, life.traits, self.config, life.stage)
                 if overrides(self, Organism.optimizer)
                 else optimizers.DefaultAdamW(life.model, life.traits, self.config)
             )

@@ -1,6 +1,7 @@
 """The base class for a model that trains in stacks."""
 
 from collections.abc import Iterable, Mapping
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from evo.organisms.interface import Organism
 from evo.population.traits import Traits
 from evo.trainers.stack.batches import moved
 from evo.trainers.stack.trainer import averaged
+from evo.trainers.torch_internals import pytree
 
 
 class Stacked(Organism):
@@ -38,8 +40,13 @@ class Stacked(Organism):
         raise NotImplementedError(f"{type(self).__name__} must define evaluation_batches(self) or evaluate")
 
     def batch_metrics(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
-        """Return one number, or one for each example, by name. A metric is the mean over all batches."""
-        return {"loss": self.batch_loss(model, batch)}
+        """Return one number, or one for each example, by name. A metric is the mean of all that it is given.
+
+        By default each example has its batch's loss, so that a batch counts by its length.
+        """
+        # The number of examples is the length that most of the batch's tensors have, or else the first's.
+        examples = mode([len(part) for part in pytree.tree_leaves(batch) if part.ndim] or [1])
+        return {"loss": torch.as_tensor(self.batch_loss(model, batch)).flatten().repeat(examples)}
 
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> Tensor:
         return self.batch_loss(model, moved(self.draw_batch(traits, rng), self.device))

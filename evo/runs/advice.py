@@ -93,7 +93,10 @@ def _ignored(config: Config) -> Iterator[str]:
         (["ecology.tau"], not config.ecology.measure, "without ecology.measure"),
         (
             ["development.schedule_over"],
-            config.development.schedule == "constant" and not config.development.warmup,
+            # A user's organism may have a scheduler of its own.
+            ":" not in config.organism
+            and config.development.schedule == "constant"
+            and not config.development.warmup,
             "with a constant schedule and no warm-up",
         ),
     ]
@@ -116,11 +119,13 @@ def _schedules(config: Config) -> Iterator[str]:
     said = set()
     for name, stage in stages.items():
         training, span = config.training_in(stage), config.schedule_span(stage, 1)[1]
+        if config.warms_up_once and name != "base" and (stage is None or stage.warmup is None):
+            span = config.steps_of_a_line
         key = f"{name if stage and stage.warmup is not None else 'development'}.warmup"
         if training.steps and training.warmup > span and key not in said:
             said.add(key)
             remedy = "shorten it"
-            if name != "base" and config.development.schedule_over == "birth":
+            if name != "base" and config.development.schedule_over == "birth" and not config.warms_up_once:
                 remedy += ', or warm up once with development.schedule_over = "run"'
             yield (
                 f"{key} = {training.warmup} is longer than the {span} steps of its schedule, so the rate "

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 OUTLINE = "/json"
@@ -27,6 +28,8 @@ def packed(name: str, value: object) -> dict[str, torch.Tensor]:
             return {"dict": [[outline(key), outline(item)] for key, item in part.items()]}
         if isinstance(part, list | tuple):
             return {"list" if isinstance(part, list) else "tuple": [outline(item) for item in part]}
+        if isinstance(part, np.number | np.bool_):
+            part = part.item()
         if part is None or isinstance(part, bool | int | float | str):
             return part
         raise TypeError(

@@ -1,6 +1,7 @@
 """The default training loop, and its optimiser: the learning rates, weight decay and inherited state."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,21 +9,27 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
-from torch.optim.lr_scheduler import CyclicLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from evo.config import Config
+from evo.config import Config, EarlyStage
 from evo.config import Optimizer as OptimizerSettings
+from evo.errors import RunFailed
 from evo.population.traits import Traits, TraitValues
 from evo.storage import migrate, nested
 from evo.storage.model_state import Tensors
+from evo.trainers.torch_internals import pytree
 from evo.trainers.trainer import Life
 
 MakeOptimizer = Callable[[Any, Traits], Any]
 """`Organism.optimizer`"""
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-_LEAST_PEAK = 0.1
-"""A schedule that stays below this share of the optimiser's learning rate probably gives absolute rates."""
+_LEAST_PEAK, _MOST_PEAK = 0.1, 1.001
+"""A schedule that peaks outside these shares of the optimiser's learning rate gives absolute rates."""
+_STEPS_TO_PEAK = 100_000
+"""How many steps of a scheduler are searched for its peak."""
+_CLOSED_FORMS = (LambdaLR, OneCycleLR, CyclicLR)
+"""The schedulers whose rates follow from the number of the step alone."""
 
 
 def train(
@@ -33,16 +40,15 @@ def train(
     heartbeat: Callable[[], None],
 ) -> None:
     """Take all of a life's steps. Nothing here waits for the device."""
-    optimizer.restore(life.optimizer_state)
-    life.optimizer_state = {}
+    optimizer.start(life)
+    life.optimizer_state, life.took_default_loop = {}, True
     for rate in life.learning_rates.tolist():
         loss().backward()
         if config.optimizer.clip_norm:
             torch.nn.utils.clip_grad_norm_(life.model.parameters(), config.optimizer.clip_norm)
         optimizer.step(rate)
         heartbeat()
-    life.warnings += optimizer.warnings()
-    life.optimizer_state = optimizer.state() if config.optimizer.inherit else {}
+    optimizer.finish(life)
 
 
 def step_adamw(
@@ -74,6 +80,9 @@ class DefaultAdamW:
         self._is_fused = can_fuse(model)
         self._states: dict[str, dict[str, Tensor]] = {}
 
+    def start(self, life: Life) -> None:
+        self.restore(life.optimizer_state)
+
     def restore(self, saved: Tensors) -> None:
         for name, state in saved_states(saved, "AdamW", self._parameters).items():
             if state:
@@ -99,8 +108,8 @@ class DefaultAdamW:
             columns = [list(column) for column in zip(*rows, strict=True)]
             step_adamw(columns, rate, self._decay, self._settings, fused=self._is_fused)
 
-    def warnings(self) -> Iterator[str]:
-        yield from ()
+    def finish(self, life: Life) -> None:
+        life.optimizer_state = self.state() if self._settings.inherit else {}
 
     def state(self) -> dict[str, Tensor]:
         return packed_states("AdamW", self._states)
@@ -113,22 +122,35 @@ class DefaultAdamW:
 class UserOptimizer:
     """What `Organism.optimizer` returns.
 
-    The run sets the scale of the learning rates and of the weight decay. How they vary by group and by step
-    stays the author's.
+    The author's learning rates stand, times the config's schedule. If the run sets a rate, they are scaled so
+    that the highest is the run's, and a weight decay likewise. How they vary by group and by step stays the
+    author's.
     """
 
-    def __init__(self, make: MakeOptimizer, model: torch.nn.Module, traits: Traits, config: Config) -> None:
+    def __init__(
+        self,
+        make: MakeOptimizer,
+        model: torch.nn.Module,
+        traits: Traits,
+        config: Config,
+        stage: EarlyStage | None = None,
+    ) -> None:
         watched = TraitValues(traits)
         self.optimizer, self.scheduler = _optimizer_and_scheduler(make(model, watched))
         self.traits_read = watched.read
         if isinstance(traits, TraitValues):
             traits.read |= watched.read
-        self._traits, self._kind = traits, type(self.optimizer).__name__
+        self._traits, self._config, self._kind = traits, config, type(self.optimizer).__name__
         groups = self.optimizer.param_groups
         self.peak = _peak_rate(groups, self.scheduler)
-        """The author's highest learning rate, for which the run's stands. It is 0 if there is none."""
+        """The author's highest learning rate. It is 0 if there is none."""
         self._highest = 0.0
         """The highest learning rate that the author's code has given a group so far."""
+        training = config.training_in(stage)
+        self._runs_rate = float(dict(traits).get("lr", training.lr))
+        """The run's learning rate before its schedule."""
+        # An optimiser that reads the trait has already put it where its author wants it.
+        self._is_scaled = "lr" not in self.traits_read if "lr" in traits else training.sets("lr")
 
         # State goes by the parameters' names, as a trait may change which of them a child's optimiser has.
         names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -144,6 +166,21 @@ class UserOptimizer:
                 if share:
                     group["weight_decay"] = weight_decay(dict(traits), config.optimizer) * share
                     self._sets_decay = True
+
+    def start(self, life: Life) -> None:
+        """Take over the parent's state, and bring the scheduler to the parent's step."""
+        self.restore(life.optimizer_state)
+        if not self._continues_scheduler:
+            return
+        last = life.scheduler_steps + len(life.learning_rates)
+        if isinstance(self.scheduler, OneCycleLR) and last > self.scheduler.total_steps:
+            raise RunFailed(
+                f"the OneCycleLR of optimizer() ends after {self.scheduler.total_steps} steps, and this line "
+                f"needs {last}, as a scheduler goes on from the parent's step: raise its total_steps, or "
+                'set development.schedule_over = "birth" to start it anew in each birth'
+            )
+        # Its own state would bring the parent's rates with it, and the child's follow the child's traits.
+        self._skip(life.scheduler_steps)
 
     def restore(self, saved: Tensors) -> None:
         """Take over the parent's moments, but not its hyperparameters: those come from the child's traits."""
@@ -163,12 +200,11 @@ class UserOptimizer:
         # The run's rate is there only during the step, so a scheduler goes on from the rates that it set.
         groups = self.optimizer.param_groups
         authors_rates = [group.get("lr") for group in groups]
-        self._highest = max(self._highest, *(float(authors or 0) for authors in authors_rates))
-        for group, authors in zip(groups, authors_rates, strict=True):
-            if authors is None or not self._highest + self.peak or authors == self.peak > 0:
-                group["lr"] = rate
-            elif self.peak:  # Without a peak there is nothing to scale by, and rates set by hand stand.
-                group["lr"] = float(authors) * (rate / self.peak)
+        self._highest = max(self._highest, self._authors_rate())
+        if self._is_rescaled and self._highest > _MOST_PEAK * self.peak:
+            raise RunFailed(self._misplaced_peak(self._highest))
+        for group in groups:
+            group["lr"] = self._rate_of(group, rate)
         self.optimizer.step()
         for group, authors in zip(groups, authors_rates, strict=True):
             group["lr"] = authors
@@ -178,31 +214,87 @@ class UserOptimizer:
         if self.scheduler:
             self.scheduler.step()
 
-    def warnings(self) -> Iterator[str]:
-        if self.peak and not _LEAST_PEAK <= self._highest / self.peak <= 1.001:
-            yield (
-                f"your scheduler peaks at {self._highest / self.peak:.2g} times the configured learning "
-                "rate: create the optimiser with lr at the schedule's peak"
-            )
-        if (
-            "lr" in self.traits_read
-            and "lr" in self._traits
-            and self.peak not in (0, dict(self._traits)["lr"])
-        ):
-            yield (
-                "the fastest group of optimizer() does not have the trait lr, so all groups are scaled "
-                "until it does: let lr be the fastest rate, and give the others as shares of it"
+    def finish(self, life: Life) -> None:
+        """Leave the life what its children inherit."""
+        is_spent = self._continues_scheduler and life.scheduler_steps and self.peak > 0 >= self._highest
+        if is_spent and not self._config.development.sets("schedule_over"):
+            raise RunFailed(
+                "the scheduler of optimizer() goes on from the parent's step, and gives no rate above 0 "
+                f'after step {life.scheduler_steps}: set development.schedule_over = "birth" to start it '
+                'anew in each birth, or "run" if it is meant to end there'
             )
         if self._sets_decay and "weight_decay" in getattr(self._traits, "read", ()):
-            yield (
+            life.warnings.append(
                 "the organism reads the trait weight_decay in training, and its optimiser gets it too: "
                 "if that is a penalty of your own, give the trait another name"
             )
+        life.optimizer_state = self.state() if self._config.optimizer.inherit else {}
+        if self._continues_scheduler:
+            life.scheduler_steps += len(life.learning_rates)
+
+    def fault_of_scheduler(self) -> str | None:
+        """Run the scheduler ahead, and say so if scaling it would never come near the run's rate."""
+        if not (self.scheduler and self._is_rescaled):
+            return None
+        highest, is_rising = self._authors_rate(), False
+        for _ in range(_STEPS_TO_PEAK):
+            if highest >= _LEAST_PEAK * self.peak:
+                return None
+            self._skip(1)
+            is_rising, highest = self._authors_rate() > highest, max(highest, self._authors_rate())
+        return None if is_rising else self._misplaced_peak(highest)
 
     def state(self) -> dict[str, Tensor]:
         states = self.optimizer.state
         return packed_states(
             self._kind, {name: states[p] for name, p in self._parameters.items() if p in states}
+        )
+
+    @property
+    def _is_rescaled(self) -> bool:
+        """Whether the run's rate takes the place of another that the author has given."""
+        return self._is_scaled and self.peak not in (0, self._runs_rate)
+
+    @property
+    def _continues_scheduler(self) -> bool:
+        config, scheduler = self._config, self.scheduler
+        if isinstance(scheduler, OneCycleLR) and not config.development.sets("schedule_over"):
+            # A cycle that is too short for two births, and for the run, can only be meant for one.
+            return scheduler.total_steps >= min(2 * config.development.steps, config.steps_of_a_line)
+        return scheduler is not None and config.continues_schedulers
+
+    def _authors_rate(self) -> float:
+        return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+
+    def _rate_of(self, group: Mapping[str, Any], rate: float) -> Any:
+        """Return a group's learning rate for a step that has this rate in the run's schedule."""
+        authors = group.get("lr")
+        if authors is None:
+            return rate if self._is_scaled or "lr" not in self.optimizer.defaults else None
+        if self._is_scaled and not self._highest + self.peak:
+            return rate
+        # Without a peak there is nothing to scale by, and rates that are set by hand stand.
+        unit = self.peak if self._is_scaled else self._runs_rate
+        if not unit:
+            return authors
+        return rate if authors == unit else float(authors) * (rate / unit)
+
+    def _skip(self, steps: int) -> None:
+        """Step the scheduler without the optimiser."""
+        assert self.scheduler is not None
+        if steps > 1 and type(self.scheduler) in _CLOSED_FORMS:
+            self.scheduler.last_epoch += steps - 1
+            steps = 1
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*`lr_scheduler\.step\(\)` before `optimizer\.step\(\)`")
+            for _ in range(steps):
+                self.scheduler.step()
+
+    def _misplaced_peak(self, highest: float) -> str:
+        return (
+            f"the organism's schedule reaches {highest / self.peak:.2g} times the rate that its optimiser is "
+            "made with, and would do so with the configured learning rate too: create the optimiser with lr "
+            "at the schedule's peak, or set no rate in the config, so that yours stand"
         )
 
 
@@ -222,15 +314,22 @@ def saved_states(saved: Tensors, kind: str, parameters: Tensors) -> dict[str, An
     saved, states = migrate.optimizer_state(saved, list(parameters), packed_states), {}
     for name, parameter in parameters.items():
         if nested.holds(saved, f"{kind}/{name}"):
-            states[name] = nested.unpacked(f"{kind}/{name}", saved, _copier_for(parameter))
+            state = nested.unpacked(f"{kind}/{name}", saved, lambda tensor: tensor)
+            # A count has the shape of a moment of a 0-dimensional parameter, but is read on the host.
+            states[name] = {
+                key: pytree.tree_map_only(
+                    Tensor, torch.clone if key == "step" else _copier_for(parameter), part
+                )
+                for key, part in state.items()
+            }
     return states
 
 
 def _copier_for(parameter: Tensor) -> Callable[[Tensor], Tensor]:
-    """Fused kernels assume that a moment has its parameter's strides."""
+    """Fused kernels assume that a moment has its parameter's device and strides."""
 
     def copied(tensor: Tensor) -> Tensor:
-        if tensor.ndim and not is_lazy(parameter) and tensor.shape == parameter.shape:
+        if not is_lazy(parameter) and tensor.shape == parameter.shape:
             return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
         return tensor.clone()
 

@@ -17,14 +17,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from evo.config import Config
+from evo.config import Config, EarlyStage
 from evo.population.traits import Traits
 from evo.randomness import stream
+from evo.storage import model_state, nested
+from evo.storage.model_state import Tensors
 from evo.storage.weights import Checkpoint
 from evo.trainers import shapes
 from evo.trainers.faults import OnBehalfOf
 from evo.trainers.models import Models
 from evo.trainers.process import seed_globals, seed_globals_with
+
+_NESTED_STATE = "train"
+"""The name in a checkpoint of an optimiser's state that is more than tensors by name."""
+_SCHEDULER_STEPS = "scheduler"
 
 
 @dataclass
@@ -36,8 +42,11 @@ class Life:
     rng: np.random.Generator
     learning_rates: NDArray[np.float64]
     """The learning rate of each step."""
-    optimizer_state: dict[str, torch.Tensor]
-    """The parent's state under `optimizer.inherit`, else empty. Training leaves the child's state here."""
+    optimizer_state: dict[str, Any]
+    """The parent's state under `optimizer.inherit`, else empty. Training leaves the child's state here.
+
+    It may hold tensors, numbers, text and None, in dicts, lists and tuples, as an optimiser's `state_dict`.
+    """
     warnings: list[str] = field(default_factory=list)
     """Training may add warnings. The run's user sees each distinct one once."""
     teachers: Sequence[Any] = ()
@@ -46,6 +55,12 @@ class Life:
     """With `development.sampled_share`: the model whose text this life trains on, frozen and in eval mode."""
     generation: int = 0
     slot: int = 0
+    stage: EarlyStage | None = None
+    """The config's `founders` or `base` for such a life, and None for a child."""
+    scheduler_steps: int = 0
+    """How many steps the scheduler that `Organism.optimizer` returns has taken along this life's line."""
+    took_default_loop: bool = False
+    """Whether `Organism.train` has trained it, which follows all of the config's keys."""
 
 
 class Trainee(Protocol):
@@ -91,14 +106,26 @@ class Trainer:
     ) -> None:
         """Give the life a checkpoint's state. `rng` is called only if the model has to be built."""
         life.model = self.models.loaded(checkpoint, life.traits, rng, position, is_alone=self.size == 1)
+        state = dict(checkpoint.optimizer)
+        if nested.holds(state, _SCHEDULER_STEPS):
+            life.scheduler_steps = nested.unpacked(_SCHEDULER_STEPS, state, torch.clone)
+            del state[_SCHEDULER_STEPS + nested.OUTLINE]
         if self.organism.config.optimizer.inherit:
-            state = checkpoint.optimizer
-            if self.models.is_shaped:
-                state = shapes.fitted_optimizer(state, checkpoint.weights, life.model)
-            life.optimizer_state = {
-                name: tensor.to("cpu", copy=True) if self.gives_host_state else tensor
-                for name, tensor in state.items()
-            }
+            life.optimizer_state = self._optimizer_state(state, checkpoint.weights, life.model)
+
+    def _optimizer_state(self, saved: Tensors, weights: Tensors, model: torch.nn.Module) -> dict[str, Any]:
+        """Return the state that a parent with these weights has saved, as this model's life gets it."""
+
+        def given(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to("cpu", copy=True) if self.gives_host_state else tensor
+
+        if not nested.holds(saved, _NESTED_STATE):
+            fitted = shapes.fitted_optimizer(saved, weights, model) if self.models.is_shaped else saved
+            return {name: given(tensor) for name, tensor in fitted.items()}
+        # It does not name its parameters, so it cannot be fitted to a model of another shape.
+        if self.models.is_shaped and _shapes(weights) != _shapes(model_state.tensors_of(model)):
+            return {}
+        return dict(nested.unpacked(_NESTED_STATE, saved, given))
 
     def set_compiled(self, is_compiled: bool) -> None:
         """Choose how later groups train. The first call with True compiles, and may raise NotCompilable.
@@ -122,5 +149,18 @@ class Trainer:
 
     def state(self, life: Life, position: int) -> Checkpoint:
         """Return what the life's children inherit. Its tensors are valid until the next group is loaded."""
-        inherited = life.optimizer_state if self.organism.config.optimizer.inherit else {}
+        config = self.organism.config
+        inherited = life.optimizer_state if config.optimizer.inherit else {}
+        if not isinstance(inherited, dict):
+            raise TypeError(
+                f"life.optimizer_state must be a dict, such as optimizer.state_dict(), not {inherited!r:.100}"
+            )
+        if not all(isinstance(key, str) and isinstance(one, torch.Tensor) for key, one in inherited.items()):
+            inherited = nested.packed(_NESTED_STATE, inherited)
+        if life.scheduler_steps:
+            inherited = inherited | nested.packed(_SCHEDULER_STEPS, life.scheduler_steps)
         return replace(self.models.state(life.model, position), optimizer=inherited)
+
+
+def _shapes(weights: Tensors) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items() if model_state.EXTRA_STATE not in name}

@@ -1,13 +1,11 @@
 """The two looks at an organism before it trains: the inspection at each start, and the trial of compiling."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from inspect import signature
 
-import numpy as np
 import torch
 
-from evo.config import Config, Optimizer
 from evo.engine.births import Description
 from evo.errors import RunFailed
 from evo.organisms.blame import described
@@ -15,17 +13,20 @@ from evo.organisms.built_in import has_answers
 from evo.organisms.interface import Organism, overrides
 from evo.population.traits import Traits
 from evo.storage import model_state
+from evo.storage.run import starting_weights
 from evo.trainers import optimizers, trials
 from evo.trainers.faults import is_fault_of_the_device
 from evo.trainers.models import parts_kept_in_eval_mode, trained_weights
 from evo.trainers.optimizers import UserOptimizer
 from evo.trainers.trainer import NotCompilable
 from evo.worker.failures import Unsuitable
+from evo.worker.own_loop import untaken_settings
 from evo.worker.work import Work, for_each
 
 _NOISE_SAMPLE = 10_000
 """On how many weights of each tensor the noise is tried."""
-_NOTABLE_SHARE = 0.05
+_MOST_COARSE = 0.05
+"""The share of all weights that a step of the noise's size may leave unchanged."""
 
 
 @for_each
@@ -52,9 +53,9 @@ def try_compiling(work: Work) -> None:
 
 @for_each
 def inspect(work: Work) -> None:
-    """Describe the organism, and warn of what will not do as its author meant.
+    """Describe the organism, and warn of what its author may not have meant.
 
-    Errors of the organism's own are left to the first birth. Raises Unsuitable if no model can be stored.
+    Errors of the organism's own are left to the first birth. Raises Unsuitable if the run would go wrong.
     """
     organism, config, models = work.organism, work.config, work.trainer.models
     work.description = Description(work.trainer.size, work.trainer.rows)
@@ -70,7 +71,10 @@ def inspect(work: Work) -> None:
 
     if unstackable := work.instance.unstackable:
         work.warnings.append(f"the organism trains unstacked, as {unstackable.cause}")
-    work.warnings += _model_warnings(model, config)
+    _check_extra_state(model)
+    if config.mutation.weight_sigma:
+        _check_noise(_first_weights(work, model), config.mutation.weight_sigma)
+    work.warnings += _model_warnings(model)
     work.warnings += _merge_warnings(work, model)
     if config.starts_as_built:  # This stores what the founders share, so not every worker does at once.
         models.share_constants(model)
@@ -87,17 +91,20 @@ def inspect(work: Work) -> None:
         work.warnings += _optimizer_warnings(organism, model, work.birth.traits)
 
 
-def _model_warnings(model: torch.nn.Module, config: Config) -> Iterator[str]:
-    if config.mutation.weight_sigma and trained_weights(model):
-        yield from _lost_noise(trained_weights(model), config.mutation.weight_sigma)
+def _check_extra_state(model: torch.nn.Module) -> None:
     for name, module in model.named_modules():
         kind, plain = type(module), torch.nn.Module
         if (
             kind.get_extra_state is not plain.get_extra_state
             and kind.set_extra_state is plain.set_extra_state
         ):
-            part = name or "the model"
-            yield f"{part} has get_extra_state but no set_extra_state, so that state is not inherited"
+            raise Unsuitable(
+                f"{name or 'the model'} has get_extra_state but no set_extra_state, so a child could not "
+                "inherit that state: define set_extra_state"
+            )
+
+
+def _model_warnings(model: torch.nn.Module) -> Iterator[str]:
     if parts_kept_in_eval_mode(model) and not model.training:  # So is a pretrained model with a new head.
         training = next(name for name, module in model.named_modules() if module.training)
         yield (
@@ -106,22 +113,35 @@ def _model_warnings(model: torch.nn.Module, config: Config) -> Iterator[str]:
         )
 
 
-def _lost_noise(weights: list[torch.Tensor], sigma: float) -> Iterator[str]:
-    generator = torch.Generator("cpu").manual_seed(0)
-    unchanged: dict[torch.dtype, float] = {}
-    for weight in weights:
+def _first_weights(work: Work, model: torch.nn.Module) -> Sequence[torch.Tensor]:
+    """Return the trained weights as the first founder gets them, while that is still to be born."""
+    if not work.config.founders.checkpoints or work.birth.before:
+        return trained_weights(model)
+    saved = work.checkpoints.named(starting_weights(work.config, 0), needed_until=0).weights
+    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    return [saved[name] for name in trained if name in saved and saved[name].numel()]
+
+
+def _check_noise(weights: Sequence[torch.Tensor], sigma: float) -> None:
+    """Raise Unsuitable if rounding would take the noise from many weights, or all of it from one tensor."""
+
+    def unmoved(weight: torch.Tensor, step: float) -> float:
         some = weight.detach().flatten()[:: -(-weight.numel() // _NOISE_SAMPLE)]
-        noise = torch.randn(some.shape, generator=generator, device="cpu").to(some)
-        lost = float((some.add(noise, alpha=sigma) == some).float().mean()) * weight.numel()
-        unchanged[weight.dtype] = unchanged.get(weight.dtype, 0.0) + lost
-    share = sum(unchanged.values()) / sum(weight.numel() for weight in weights)
-    if share > _NOTABLE_SHARE:
-        coarsest = max(unchanged, key=lambda dtype: unchanged[dtype])
-        remedy = "" if coarsest.itemsize >= 4 else "keep the trained weights in float32 (with autocast), or "
-        yield (
-            f"mutation.weight_sigma = {sigma:g} leaves {share:.0%} of the weights unchanged, as "
-            f"{model_state.dtype_name(coarsest)} rounds the noise away: {remedy}raise it"
-        )
+        return float(((some + step == some) & (some - step == some) & some.isfinite()).float().mean())
+
+    coarse = [unmoved(weight, sigma) * weight.numel() for weight in weights]
+    total = sum(weight.numel() for weight in weights)
+    if sum(coarse) > _MOST_COARSE * total:
+        coarsest, which = weights[coarse.index(max(coarse))], f"{sum(coarse) / total:.0%} of the weights"
+    elif stuck := [weight for weight in weights if unmoved(weight, 3 * sigma) == 1]:
+        coarsest, which = stuck[0], f"all weights of {len(stuck)} of the {len(weights)} trained tensors"
+    else:
+        return
+    remedy = "" if coarsest.itemsize >= 4 else "keep the trained weights in float32 (with autocast), or "
+    raise Unsuitable(
+        f"{model_state.dtype_name(coarsest.dtype)} rounds noise of mutation.weight_sigma = {sigma:g} "
+        f"away from {which}: {remedy}raise it"
+    )
 
 
 def _merge_warnings(work: Work, model: torch.nn.Module) -> Iterator[str]:
@@ -156,32 +176,24 @@ def _optimizer_warnings(organism: Organism, model: torch.nn.Module, traits: Trai
     except (Exception, SystemExit):
         return
     groups, kind = made.optimizer.param_groups, type(made.optimizer)
-    for key in ("betas", "eps"):
-        wanted = getattr(config.optimizer, key)
-        is_taken = any(np.array_equal(group.get(key, ()), wanted) for group in groups)
-        if wanted != Optimizer.model_fields[key].default and not is_taken:
-            yield (
-                f"optimizer.{key} has no effect, as optimizer() makes its own {kind.__name__}: "
-                f"give it self.config.optimizer.{key} there"
-            )
+    for key in untaken_settings(config, groups):
+        yield (
+            f"optimizer.{key} has no effect, as optimizer() makes its own {kind.__name__}: "
+            f"give it self.config.optimizer.{key} there"
+        )
     wants_decay = optimizers.wants_decay(traits, config) and "weight_decay" not in made.traits_read
     if wants_decay and not any(optimizers.decay_shares(made.optimizer)):
         yield f"weight_decay has no effect, as no group of the organism's {kind.__name__} takes any"
     if overrides(organism, Organism.train):
         return
 
-    default = signature(kind.__init__).parameters.get("lr")
-    author_has_chosen = made.peak not in (0, default and default.default, config.development.lr)
-    run_has_chosen = config.development.lr != type(config.development).model_fields["lr"].default
-    # Rates that differ may be there for their ratio alone, once the run's own has been chosen.
-    is_ratio = len({group.get("lr") for group in groups}) > 1
-    if author_has_chosen and "lr" not in traits and not (is_ratio and run_has_chosen):
-        yield (
-            f"the rate {made.peak:g} that optimizer() sets is replaced by development.lr, "
-            f"which is {config.development.lr:g}: set it there"
-        )
     if any("initial_lr" in group for group in groups) and made.scheduler is None:
         yield (
-            "optimizer() makes a scheduler that it does not return, so only your own code steps it: "
-            "return (optimizer, scheduler) to have it stepped"
+            "optimizer() makes a scheduler that it does not return, so only your own code steps it, and it "
+            "starts anew in each birth: return (optimizer, scheduler) to have it stepped along the line"
         )
+    fault = None
+    with suppress(Exception):  # A schedule need not reach further than the run.
+        fault = made.fault_of_scheduler()
+    if fault:
+        raise Unsuitable(fault)

@@ -20,6 +20,7 @@ from evo.trainers.trainer import Life
 from evo.worker.donors import merge_with_donors, take_speaker, take_teachers
 from evo.worker.evaluation import calibrated_tau, evaluation_seed, measurement_of
 from evo.worker.inspection import inspect, try_compiling
+from evo.worker.own_loop import watching_own_loop
 from evo.worker.work import Step, Work, for_each
 
 
@@ -95,6 +96,8 @@ def start_from_checkpoint(work: Work) -> None:
 def _start_from(work: Work, checkpoint: Checkpoint) -> None:
     work.life = _new_life(work)
     work.trainer.load(work.life, work.position, checkpoint, partial(work.stream, "build"))
+    if not work.birth.parent:  # A line begins with its founder, or with each child of the base model.
+        work.life.scheduler_steps = 0
 
 
 def _new_life(work: Work) -> Life:
@@ -103,7 +106,8 @@ def _new_life(work: Work) -> Life:
     stage = {"base": config.base, "calibration": config.founders, "founder": config.founders}.get(birth.role)
     rates = config.learning_rates(stage, birth.generation, birth.traits)
     traits = TraitValues(birth.traits)
-    return Life(None, traits, work.stream("train"), rates, {}, generation=birth.generation, slot=birth.slot)
+    rng = work.stream("train")
+    return Life(None, traits, rng, rates, {}, generation=birth.generation, slot=birth.slot, stage=stage)
 
 
 @for_each
@@ -123,7 +127,8 @@ def train(group: Sequence[Work]) -> None:
     if first.upcoming:
         first.checkpoints.prefetch(first.upcoming, first.borrow)
     if len(first.life.learning_rates):
-        first.trainer.train([work.life for work in group])
+        with watching_own_loop(group):
+            first.trainer.train([work.life for work in group])
         wait_for(first.organism.device)
     for work in group:
         work.warnings += work.life.warnings
@@ -151,7 +156,7 @@ def evaluate(group: Sequence[Work]) -> None:
     reports = first.trainer.evaluate(lives, evaluation_seed(first.config, first.birth.generation))
     for work, reported in zip(group, reports, strict=True):
         with OnBehalfOf(work.birth.slot):
-            work.measurement = measurement_of(work.organism, work.life.model, reported)
+            work.measurement = measurement_of(work.organism, work.life.model, reported, work.warnings)
 
 
 @for_each

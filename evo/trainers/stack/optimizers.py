@@ -45,7 +45,7 @@ class TableAdamW:
         weights = table.weights
         self._moments = torch.zeros_like(weights), torch.zeros_like(weights)
         self._used: set[int] = set()
-        """The indices of the leaves that have had a gradient. As in torch, no other decays or has a state."""
+        """The indices of the leaves that have a gradient. As in torch, no other decays or has a state."""
         self._is_used = weights.new_zeros(weights.shape[1])
         self._decays = any(optimizers.wants_decay(life.traits, config) for life in lives.values())
         self._steps = weights.new_zeros(len(weights), dtype=torch.float32)
@@ -57,9 +57,14 @@ class TableAdamW:
 
     def step(self, step: int, gradients: Tensor, is_used: Sequence[bool]) -> None:
         """`gradients` are [row, weight], and `is_used` says for each leaf whether it has any."""
-        for index in {index for index, used in enumerate(is_used) if used} - self._used:
-            self._used.add(index)
-            self._table.views(self._is_used)[index].fill_(1)
+        used = {index for index, has_gradient in enumerate(is_used) if has_gradient}
+        if step == 0:
+            self._used = used
+            for index in used:
+                self._table.views(self._is_used)[index].fill_(1)
+        elif used != self._used:  # torch's AdamW would leave it alone in those steps, and count them apart.
+            name = self._table.trained[min(used ^ self._used)]
+            raise Unstackable(f"{name} has a gradient in some steps only")
         if self._settings.clip_norm:
             gradients *= (self._settings.clip_norm / (gradients.norm(dim=1, keepdim=True) + 1e-6)).clamp(
                 max=1
@@ -127,8 +132,8 @@ class UserOptimizers:
             for name, view in self._views[row].items():
                 self._tensors[row][name].data = view
             with self._turn(row):
-                self._optimizers[row] = UserOptimizer(make, life.model, life.traits, config)
-                self._optimizers[row].restore(life.optimizer_state)
+                self._optimizers[row] = UserOptimizer(make, life.model, life.traits, config, life.stage)
+                self._optimizers[row].start(life)
             self._follow(row)
             check_stackable(life.model)
         self._rates = self._current_rates()
@@ -161,8 +166,7 @@ class UserOptimizers:
                     raise Unstackable(f"its optimiser replaces {name}: change that in place")
                 if tensor.requires_grad and name in self._table.untrained:
                     raise Unstackable(f"its optimiser trains {name}, which build() has frozen")
-            life.warnings += self._optimizers[row].warnings()
-            life.optimizer_state = self._optimizers[row].state() if self._settings.inherit else {}
+            self._optimizers[row].finish(life)
 
     def _turn(self, row: int) -> OnBehalfOf:
         """Seed the global generators for one row's code, so that it does not depend on who else is there."""

@@ -1,5 +1,6 @@
 """Selection, traits and the optimiser, as whole runs record them."""
 
+import json
 import math
 
 import numpy as np
@@ -201,6 +202,26 @@ def test_a_choice_among_lists_and_a_nested_name(tmp_path):
     assert evo.evaluate(run, 11)[0]["metric_total"] == rows[11]["metric_total"]
     assert "optimizer.momentum" in evo.open_genealogy(run).summary()["traits"]
     assert "[128]" in write_report(run, trait="widths").read_text()
+
+
+def test_a_choice_among_tables(tmp_path):
+    members = """
+    def evaluate(self, model, traits):
+        return {"loss": 0, "size": traits["net"].pop("width") + traits["net"]["head"].pop("depth")}
+    """
+    choices = [{"width": 8, "head": {"depth": 1}}, {"width": 16, "head": {"depth": 2}}]
+    trait = {"kind": "choice", "choices": choices, "initial": choices[1], "resample": 0.5}
+    settings = {"traits.net": trait, "population.inherit": "base", "base.traits.net": choices[0]}
+    run = own.evolved(tmp_path, members, generations=3, **settings)
+    evo.evolve(run, generations=6)
+    rows = support.genealogy(run)
+    cells = [json.dumps(choice) for choice in choices]
+    assert {(row["trait_net"], row["metric_size"]) for row in rows} == {(cells[0], 9), (cells[1], 18)}
+    assert rows[0]["trait_net"] == cells[1] and evo.replay(run, 13)["equal"]
+    assert "net" in evo.open_genealogy(run).summary()["traits"]
+    assert "depth" in write_report(run, trait="net").read_text()
+    with pytest.raises(evo.InputError, match=r"cannot change traits\.net\.kind"):
+        evo.amend(run, overrides={"traits.net": {"kind": "choice", "choices": ["a"]}, "base.traits": {}})
 
 
 @pytest.mark.parametrize("choices", [np.array([16, 32]), list(2 ** np.arange(4, 6)), range(16, 33, 16)])

@@ -1,7 +1,10 @@
 """Settings that do nothing or harm still run, and the user is told."""
 
+import math
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import evo
 from evo import presets
@@ -26,7 +29,8 @@ def test_a_preset_gets_no_warning(name):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ({"development.warmup": 100, "development.steps": 10}, "warmup = 100 is longer than the 10 steps"),
+        ({"development": {"warmup": 100, "steps": 10, "schedule_over": "birth"}}, "longer than the 10 steps"),
+        ({"development": {"warmup": 200, "steps": 10}}, "warmup = 200 is longer than the 110 steps"),
         ({"founders.warmup": 200}, "founders.warmup = 200"),
         ({"selection.maximize": True}, "selects the highest loss"),
         ({"selection.risk": "val_accuracy"}, "favours the lowest val_accuracy"),
@@ -63,7 +67,7 @@ def test_a_setting_that_does_nothing_or_harm_is_named(overrides, words):
             {"optimizer.betas": [0.5, 0.9]},
             None,
         ),
-        (SGD(", lr=0.3"), {}, "the rate 0.3 that optimizer() sets is replaced by development.lr"),
+        (SGD(", lr=0.3"), {}, None),
         (SGD("").replace("SGD", "Rprop"), {"optimizer.weight_decay": 0.1}, "weight_decay has no effect"),
         ("pass", {"development.warmup": 100}, "warmup = 100"),
         (BFLOAT16.replace(".bfloat16()", ""), {"mutation.weight_sigma": 0.001, "development.steps": 0}, None),
@@ -79,14 +83,37 @@ def test_a_run_and_check_say_the_same(tmp_path, members, overrides, words, monke
     assert [note for note in notes if note != "training changed no weight"] == said
 
 
-def test_noise_that_rounding_loses_is_reported_with_its_true_share(tmp_path):
-    members = BFLOAT16.replace("nn.Linear(200, 200)", "nn.Embedding(200, 200)")
-    (message,) = own.warnings(tmp_path, members, **{"mutation.weight_sigma": 0.001, "development.steps": 0})
-    rows = support.genealogy(run := tmp_path / "run")
-    same = own.tensors(run, 2)["weight"] == own.tensors(run, rows[2]["parent_id"])["weight"]
-    said = float(message.partition("leaves ")[2].partition("%")[0])
-    assert said == pytest.approx(100 * same.float().mean().item(), abs=2) and said > 70
-    assert "bfloat16" in message and "float32" in message
+@pytest.mark.parametrize(
+    ("model", "sigma", "words"),
+    [
+        ("nn.Embedding(200, 200)", 0.001, "bfloat16 rounds .* from 6.% of the weights: keep .* in float32"),
+        ("nn.Sequential(nn.Linear(200, 200), nn.LayerNorm(200))", 0.0005, "all weights of 1 of the 4"),
+    ],
+)
+def test_noise_that_rounding_would_lose_is_refused(tmp_path, model, sigma, words):
+    members = BFLOAT16.replace("nn.Linear(200, 200)", model)
+    with pytest.raises(evo.InputError, match=words):
+        own.evolved(tmp_path, members, **{"mutation.weight_sigma": sigma, "development.steps": 0})
+
+
+def test_noise_is_judged_on_the_weights_that_the_founders_start_from(tmp_path):
+    start = torch.nn.Linear(200, 200).bfloat16().state_dict()
+    save_file({name: tensor + 8 for name, tensor in start.items()}, file := tmp_path / "start.safetensors")
+    settings = {"mutation.weight_sigma": 0.001, "development.steps": 0, "founders.checkpoints": file}
+    with pytest.raises(evo.InputError, match="100% of the weights"):
+        own.evolved(tmp_path, BFLOAT16, **settings)
+
+
+def test_noise_that_16_bits_can_hold_has_its_size(tmp_path):
+    run = own.evolved(tmp_path, BFLOAT16, **{"mutation.weight_sigma": 0.001, "development.steps": 0})
+    child, parent = (own.tensors(run, one)["weight"] for one in (2, support.genealogy(run)[2]["parent_id"]))
+    assert (child.float() - parent.float()).std().item() == pytest.approx(0.001, rel=0.02)
+
+
+def test_extra_state_that_cannot_be_inherited_is_refused(tmp_path):
+    above = "class Counting(nn.Linear):\n    def get_extra_state(self): return 1\n"
+    with pytest.raises(evo.InputError, match="the model has get_extra_state but no set_extra_state"):
+        own.evolved(tmp_path, "def build(self): return Counting(4, 1)", above)
 
 
 @pytest.mark.parametrize(("strength", "warned"), [(0.3, True), (30, False), (0, False)])
@@ -97,31 +124,37 @@ def test_selection_that_is_too_weak_for_the_metrics_scale_is_reported(tmp_path, 
     assert ["the effective size is 7.9" in message for message in said] == [True] * warned
 
 
+@pytest.mark.parametrize("poisoned", ["model[0].weight.data", "model[1].running_var"])
+def test_nan_weights_make_neither_a_parent_nor_the_best(tmp_path, poisoned):
+    members = f"""
+    def build(self): return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    def loss(self, model, traits, rng):
+        if traits["x"] == 0: {poisoned}[0] = np.nan
+        return Plain.loss(self, model, traits, rng)
+    def evaluate(self, model, traits): return {{"loss": traits["x"]}}
+    """
+    trait = {"low": 0, "high": 1, "grid": [0, 1], "sigma": 0}
+    (message,) = own.warnings(tmp_path, members, generations=1, **{"traits.x": trait})
+    assert "NaN weights" in message and message in (tmp_path / "run" / "events.log").read_text()
+    sick, _, *children = support.genealogy(run := tmp_path / "run")
+    assert math.isnan(sick["risk"]) and sick["fitness"] == 0
+    assert [child["parent_id"] for child in children] == [1, 1]
+    assert evo.evaluate(run, "best")[0]["id"] != 0 and math.isnan(evo.evaluate(run, 0)[0]["metric_loss"])
+
+
 @pytest.mark.slow
-def test_nan_weights_with_a_finite_metric_are_reported(tmp_path):
+def test_nan_in_a_buffer_is_reported(tmp_path):
     members = """
-    def loss(self, *given): return Plain.loss(self, *given) * float("nan")
-    def evaluate(self, model, traits): return {"loss": (model(torch.eye(4)).argmax(1) == 0).float().mean()}
+    def build(self):
+        model = super().build()
+        model.register_buffer("unknown", torch.tensor(np.nan))
+        return model
     """
     config = own.write(tmp_path, members)
     done = support.evoctl("run", config, "--out", tmp_path / "run", "--workers", 0)
-    warning = "Warning: in generation 0, 2 of 2 individuals have NaN weights but a finite risk"
+    warning = "Warning: in generation 0, 2 of 2 individuals have NaN in a buffer"
     assert done.stderr.count(warning) == 1 and "warnings: 1" in done.stderr
     assert warning in (tmp_path / "run" / "report" / "report.html").read_text()
-    assert torch.isnan(own.tensors(tmp_path / "run", 0)["0.weight"]).all()
-
-
-@pytest.mark.parametrize(
-    ("name", "start"),
-    [("a.rtf", "{\\rtf1\\ansi "), ("a.txt", "{\\rtf1 "), ("a.HTML", ""), ("a", "<!DOCTYPE html>")],
-)
-def test_a_corpus_file_that_is_not_plain_text_is_named(tmp_path, name, start):
-    texts = support.write_corpus(tmp_path / "texts")
-    settings = {"task.corpus": texts}
-    assert support.warnings_of(evo.create, "languages", tmp_path / "plain", overrides=settings) == []
-    (texts / name).write_text(start + (texts / "north.txt").read_text())
-    (message,) = support.warnings_of(evo.create, "languages", tmp_path / "run", overrides=settings)
-    assert message.startswith(f"{texts / name} is not plain text")
 
 
 def test_check_notes_a_trait_whose_value_changes_nothing(tmp_path, monkeypatch):

@@ -121,7 +121,7 @@ def loss(self, model, traits, rng):
 
 
 def test_rates_set_by_hand_on_an_optimiser_without_any_stand():
-    model, optimizer = managed(lambda w, b, t: torch.optim.SGD([b], lr=0), {})
+    model, optimizer = managed(lambda w, b, t: torch.optim.SGD([b], lr=0), {}, development={"lr": 9.0})
     nn.init.zeros_(model.bias)
     for rate in (0.25, 0, 1):
         optimizer.optimizer.param_groups[0]["lr"] = rate
@@ -130,37 +130,38 @@ def test_rates_set_by_hand_on_an_optimiser_without_any_stand():
     assert model.bias.item() == -1.25
 
 
-@pytest.mark.parametrize(
-    ("made", "in_loss", "words"),
-    [
-        (
-            "o = SGD(ps, lr=1.0); return [o], [LambdaLR(o, lambda step: 0.01)]",
-            "pass",
-            "peaks at 0.01 times the configured",
-        ),
-        (
-            "self.o = SGD(ps); return self.o",
-            "self.o.param_groups[0]['lr'] = 0.01",
-            "peaks at 10 times the configured",
-        ),
-        (
-            "return SGD([{'params': ps[:1]}, {'params': ps[1:], 'lr': 1}], lr=traits['lr'])",
-            "pass",
-            "are scaled",
-        ),
-        ("return SGD(ps)", "traits['weight_decay']", "its optimiser gets it too"),
-        ("return SGD(ps, lr=traits['lr'], weight_decay=traits['weight_decay'])", "pass", None),
-    ],
-)
-def test_rates_or_decay_that_the_author_cannot_have_meant_are_reported_once(tmp_path, made, in_loss, words):
+def with_optimizer(folder, made, in_loss):
     members = f"""
     def optimizer(self, model, traits): ps = list(model.parameters()); {made}
     def loss(self, model, traits, rng): {in_loss}; return Plain.loss(self, model, traits, rng)
     """
     above = "from torch.optim import SGD\nfrom torch.optim.lr_scheduler import LambdaLR\n"
     traits = {name: {"low": 0.001, "high": 0.002} for name in ("lr", "weight_decay")}
-    said = own.warnings(tmp_path, members, above, traits=traits, **{"development.lr": 0.001})
+    return own.warnings(folder, members, above, traits=traits, **{"development.lr": 0.001})
+
+
+@pytest.mark.parametrize(
+    ("made", "in_loss", "words"),
+    [
+        ("return SGD(ps)", "traits['weight_decay']", "its optimiser gets it too"),
+        ("return SGD(ps, lr=traits['lr'], weight_decay=traits['weight_decay'])", "pass", None),
+    ],
+)
+def test_decay_that_the_author_may_not_have_meant_is_reported_once(tmp_path, made, in_loss, words):
+    said = with_optimizer(tmp_path, made, in_loss)
     assert [words in message for message in said] == ([True] if words else [])
+
+
+@pytest.mark.parametrize(
+    ("made", "in_loss", "times"),
+    [
+        ("o = SGD(ps, lr=1.0); return [o], [LambdaLR(o, lambda step: 0.01)]", "pass", "0.01"),
+        ("self.o = SGD(ps); return self.o", "self.o.param_groups[0]['lr'] = 0.01", "10"),
+    ],
+)
+def test_absolute_rates_are_not_scaled_by_the_runs_rate_but_refused(tmp_path, made, in_loss, times):
+    with pytest.raises((evo.InputError, evo.RunFailed), match=f"reaches {times} times.*the schedule's peak"):
+        with_optimizer(tmp_path, made, in_loss)
 
 
 def test_a_scheduler_that_needs_a_metric_is_refused_with_the_way(tmp_path):
@@ -187,7 +188,7 @@ def test_groups_keep_their_ratios_with_the_fastest_at_the_runs_rate(rates, steps
         groups = zip((weight, bias), rates, strict=True)
         return torch.optim.SGD([{"params": [p]} | ({} if lr is None else {"lr": lr}) for p, lr in groups])
 
-    model, optimizer = managed(make, {})
+    model, optimizer = managed(make, {}, development={"lr": 0.5})
     nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
     for _ in range(2):
         model(torch.ones(2)).sum().backward()
