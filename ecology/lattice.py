@@ -23,8 +23,9 @@ MAX_EXACT_WORLDS = 18
 MAX_ENUMERATED_WORLDS = 10
 # Past this ratio of masses, a light world's share of the objective would drown in the rounding of sums.
 UNEVEN = 1e6
-# Sums without rounding are 30 times slower.
+# Sums without rounding are 30 times slower, so for more worlds they wait for a ratio that leaves no choice.
 MAX_UNROUNDED_WORLDS = 14
+VERY_UNEVEN = 1e10
 # Two values of β, or of complexity or excess, are one value if they are this near in relative terms.
 SAME_BETA = 1e-10
 SAME_VALUE = 1e-13
@@ -33,7 +34,8 @@ Subsets = list[int]
 
 
 def is_unrounded(masses: Floats) -> bool:
-    return len(masses) <= MAX_UNROUNDED_WORLDS and bool(masses.max() > UNEVEN * masses.min())
+    ratio = UNEVEN if len(masses) <= MAX_UNROUNDED_WORLDS else VERY_UNEVEN
+    return bool(masses.max() > ratio * masses.min())
 
 
 class Lattice:

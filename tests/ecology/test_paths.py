@@ -80,13 +80,21 @@ def test_sixteen_worlds_are_exact_and_never_worse_than_greedy():
 def test_with_rounded_sums_the_path_is_still_best_to_within_rounding(seed, monkeypatch):
     ecology = awkward(seed, worlds=6, contexts=2)
     unrounded = query(ecology, "path")["steps"]
-    monkeypatch.setattr(lattice, "MAX_UNROUNDED_WORLDS", 0)
+    monkeypatch.setattr(lattice, "UNEVEN", np.inf)
     steps = query(ecology, "path")["steps"]
     assert all(a["beta"] < b["beta"] for a, b in itertools.pairwise(steps))
     for best in unrounded:
         found = [step for step in steps if step["beta"] <= best["beta"]][-1]
         objectives = [step["excess"] + best["beta"] * step["complexity"] for step in (found, best)]
         assert objectives[0] == pytest.approx(objectives[1], abs=1e-14)
+
+
+def test_among_15_worlds_a_very_light_one_joins_the_world_that_it_is_like():
+    heads = np.linspace(0.05, 0.95, 14)
+    probs = [[[p, 1 - p]] for p in [*heads, heads[5] + 1e-4]]
+    ecology = made(np.array(probs), [*[1 / 14] * 14, 1e-25])
+    cells = query(ecology, "optimum", beta=1e-4)["partition"]
+    assert [cell for cell in cells if len(cell) > 1] == [[ecology.worlds[5], ecology.worlds[14]]]
 
 
 def test_equal_worlds_count_once_towards_the_limit():
