@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError
 
 from ecology.errors import InputError
 from ecology.model import MAX_ENTRIES, Ecology, check_size, listed
+from ecology.text import decoded
 
 Number = Annotated[float, Strict()]
 # One message is shown, so a table full of faults need not be searched for all of them.
@@ -74,7 +75,11 @@ def to_document(ecology: Ecology) -> dict[str, Any]:
 
 def parse_json(data: bytes) -> Any:
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        text = decoded(data, "it", "utf-8", "save it as UTF-8, as JSON requires")
+    except InputError as error:
+        raise InputError(f"This is not valid JSON: {error}.") from None
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except InputError:
         raise
     except (ValueError, RecursionError) as error:

@@ -31,14 +31,16 @@ WRITERS: dict[str, Callable[[Ecology], bytes]] = {
 
 
 def load(path: str | os.PathLike[str], encoding: str | None = None) -> Ecology:
-    """Read a JSON ecology, or a long table in Parquet or CSV, whose encoding is detected unless given."""
+    """Read a JSON ecology, or a long table in Parquet or CSV, which may be in the given encoding."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. `evoctl ecology build` makes an ecology file from a corpus.")
     if path.suffix.lower() not in READERS:
         raise InputError(f"Cannot read {path}: an ecology file ends in one of {', '.join(READERS)}.")
     if path.suffix.lower() in TABLES:
-        return _read(path, partial(tables.read_csv, encoding=encoding, name=str(path)))
+        return _read(
+            path, partial(tables.read_csv, encoding=encoding, warn=partial(log.warning, "%s: %s", path))
+        )
     if encoding:
         raise InputError(f"{path} is no CSV table, so it has no encoding to set.")
     return _read(path, READERS[path.suffix.lower()])

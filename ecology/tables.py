@@ -18,7 +18,8 @@ import numpy as np
 
 from ecology.errors import InputError
 from ecology.model import MAX_FILE_ENTRIES, Ecology, check_size, listed, log
-from ecology.text import decoded
+from ecology.parquet import read_table
+from ecology.text import decoded, detected_encoding
 
 NAMES = ("world", "context", "token")
 VALUES = ("count", "probability")
@@ -28,6 +29,8 @@ ESCAPED = "escaped"
 FORMULA = re.compile(r"'*(?:[=+\-@].|[\t\r])", re.DOTALL)
 DECIMAL = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,4})?)\s*(%?)")
 HEADER_WITHIN = 100
+# A Parquet file with the most entries, and every optional column, has 900 MB of values.
+MAX_UNPACKED_BYTES = 2**30
 NEEDED = "a long table has the columns world, context, token, and count or probability"
 
 Row = tuple[int, Sequence[Any]]
@@ -42,15 +45,9 @@ def read_csv(
     remedy: str = "save it as UTF-8, or give --encoding",
     warn: Callable[[str], None] = log.warning,
 ) -> Ecology:
-    try:
-        # Tokens may be control characters, so what looks like no text is tried too.
-        data = decoded(data, name, encoding, remedy=remedy, warn=warn, default="utf-8").encode(
-            errors="replace"
-        )
-    except InputError:
-        if encoding:
-            raise
-        raise InputError("This is not text. Save the table as CSV in UTF-8.") from None
+    data = decoded(data, name, encoding or detected_encoding(data, name, warn), remedy).encode(
+        errors="replace"
+    )
     lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")  # A StringIO takes 4 bytes a character.
     # The header says where the table starts, what separates its columns, and whether a space follows that.
     for number, line in enumerate(itertools.islice(lines, HEADER_WITHIN), start=1):
@@ -83,23 +80,9 @@ def _records(
 
 
 def read_parquet(data: bytes) -> Ecology:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        file = pq.ParquetFile(pa.BufferReader(data))
-        if file.metadata.num_rows > MAX_FILE_ENTRIES:
-            raise InputError(
-                f"{file.metadata.num_rows:,} rows are past the limit of {MAX_FILE_ENTRIES:,} entries."
-            )
-        rows = itertools.chain.from_iterable(
-            zip(*(column.to_pylist() for column in batch.columns), strict=True)
-            for batch in file.iter_batches(use_threads=False)
-        )
-        header = [_column(name) for name in file.schema_arrow.names]
-        return _assemble(header, enumerate(rows, start=1), "row", MAX_FILE_ENTRIES, log.warning)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"This is not a readable Parquet file: {error}") from None
+    titles, rows = read_table(data, MAX_UNPACKED_BYTES)
+    header = [_column(title) for title in titles]
+    return _assemble(header, enumerate(rows, start=1), "row", MAX_FILE_ENTRIES, log.warning)
 
 
 def _column(title: str) -> str:
@@ -142,6 +125,8 @@ def _assemble(
         numbers.append(number)
         if len(numbers) % 10_000 == 0:  # So that a long file is not read to its end in vain.
             check_size(len(axes["world"]), len(axes["context"]), len(axes["token"]), max_entries)
+            if len(numbers) > math.prod(map(len, axes.values())):
+                break  # Some rows repeat others, and are named below.
     if not values:
         raise InputError("The table has a header but no rows.")
     shape = [len(axis) for axis in axes.values()]

@@ -1,13 +1,25 @@
 """Reading a user's file within a limit, and turning its bytes into text."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from ecology.errors import InputError
 
-
-class NotText(InputError):
-    """The bytes fit no text encoding."""
+_SELF_EVIDENT = ("utf-16", "utf-32", "iso2022")
+"""The bytes of these encodings show which they are. Those of a code page do not."""
+_NO_EVIDENCE = 0.1
+"""Below this confidence, chardet names any code page for a few Western names."""
+# Nearly all bytes are valid Windows-1252, but Western text does not have these.
+_NOT_WESTERN = re.compile(
+    rb"""
+    \xef\xbb\xbf  # UTF-8's byte order mark.
+    # UTF-8's characters, but for those that could be a word's last letter and a closing mark.
+    | [\xc2-\xc8\xca-\xde][\x80-\xbf] | [\xe0-\xf4](?![\x85\x92\x94\xa0\xbb])[\x80-\xbf]{2}
+    | [^\x00-\x7f\x85\x96\x97\xa0]{4}  # A word in another script.
+    """,
+    re.VERBOSE,
+)
 
 
 def bounded_bytes(path: Path, most: int, kind: str) -> bytes:
@@ -21,46 +33,38 @@ def bounded_bytes(path: Path, most: int, kind: str) -> bytes:
     return raw
 
 
-def decoded(
-    raw: bytes,
-    name: str,
-    encoding: str | None = None,
-    *,
-    remedy: str,
-    warn: Callable[[str], None],
-    default: str | None = None,
-    is_prose: bool = False,
-) -> str:
-    """The text without a byte order mark. Messages say `name`, and `remedy` for how to set the encoding.
-
-    The encoding is detected unless given. Bytes that look like no text are in the `default`, if there is one.
-    """
+def detected_encoding(raw: bytes, name: str, warn: Callable[[str], None]) -> str:
+    """Return the encoding of a file that names none: UTF-8, unless it is as Excel or Notepad save one."""
     import chardet  # Here, so that a JSON ecology does not wait for it.
 
-    if raw and not encoding:
-        # A few names fit old Macs', DOS's or the Baltic code page as well as any. Prose tells them apart.
-        era = chardet.EncodingEra
-        eras = era.MODERN_WEB | era.LEGACY_ISO | era.LEGACY_MAC | era.DOS if is_prose else era.MODERN_WEB
-        unlikely = None if is_prose else ["cp1257"]
-        found = chardet.detect(raw, max_bytes=len(raw) + 1, encoding_era=eras, exclude_encodings=unlikely)
-        encoding = found["encoding"] or default
-        if encoding is None:
-            raise NotText(f"{name} is not a text file")
-        if cause := not encoding.lower().startswith("utf") and _not_utf_8(raw):
-            warn(f"{name} is not UTF-8 ({cause}), and was read as {encoding}, which is a guess: {remedy}")
-    try:
-        return raw.decode(encoding or "utf-8").removeprefix("\ufeff")
-    except LookupError as error:
-        raise InputError(f"there is no text encoding called {encoding!r}") from error
-    except UnicodeError as error:
-        raise InputError(f"{name} is not valid {encoding} ({error}): {remedy}") from error
+    era = chardet.EncodingEra
+    eras = era.MODERN_WEB | era.LEGACY_ISO | era.LEGACY_MAC | era.DOS
+    # In these code pages of DOS a euro sign is a letter, so that a price would pass for a word.
+    unlikely = ["cp856", "cp862"]
+    guess = chardet.detect(
+        raw, encoding_era=eras, exclude_encodings=unlikely, max_bytes=len(raw) + 1, compat_names=False
+    )
+    if (found := guess["encoding"] or "utf-8").startswith(_SELF_EVIDENT):
+        return found
+    if raw.isascii() or found.startswith("utf-8") or _NOT_WESTERN.search(raw):
+        return "utf-8"
+    is_confident = guess["confidence"] >= _NO_EVIDENCE
+    if is_confident and raw.decode(found, "replace") != raw.decode("cp1252", "replace"):
+        return "utf-8"
+    warn(f"{name} is read as Windows-1252, which only has Western Europe's letters: prefer UTF-8")
+    return "cp1252"
 
 
-def _not_utf_8(raw: bytes) -> str | None:
-    """The first byte that is out of place. It is often the only one."""
+def decoded(raw: bytes, name: str, encoding: str, remedy: str) -> str:
+    """Return the text without a byte order mark, or raise InputError with `name`, the line and `remedy`."""
     try:
-        raw.decode()
+        return raw.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        return f"from the byte {raw[error.start]:#x} in line {line}"
-    return None
+        before = error.object[: error.start].decode(encoding, "replace")
+        line = before.count("\n") + before.count("\r") - before.count("\r\n") + 1
+        byte = error.object[error.start]
+        raise InputError(
+            f"{name} is not valid {encoding}, from the byte {byte:#x} in line {line}: {remedy}"
+        ) from None
+    except (LookupError, ValueError):
+        raise InputError(f"there is no text encoding called {encoding!r}") from None

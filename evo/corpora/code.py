@@ -13,8 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ecology import InputError
-from ecology.text import NotText
-from evo.corpora.files import all_files, read_text
+from evo.corpora.files import NotText, all_files, read_text
 from evo.corpora.splits import PIECE, pieces, split
 
 ALPHABET = string.ascii_lowercase + "() "

@@ -1,12 +1,13 @@
 """Finding and decoding the texts of a corpus."""
 
 import hashlib
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from ecology import InputError
-from ecology.text import decoded
+from ecology.text import decoded, detected_encoding
 from evo.errors import warn
 
 MAX_BYTES = 256 * 2**20
@@ -14,12 +15,23 @@ _REMEDY = "save it as UTF-8, or set task.encoding (--encoding in `evoctl ecology
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "icon\r"}
 
 
+class NotText(InputError):
+    """The file is binary."""
+
+
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text with composed accents, plain line ends and no byte order mark."""
     try:
-        text = decoded(path.read_bytes(), str(path), encoding, remedy=_REMEDY, warn=warn, is_prose=True)
+        raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+    encoding = encoding or detected_encoding(raw, str(path), warn)
+    # As for git, a null byte makes a file binary, but the wide encodings are full of them.
+    if b"\0" in raw and not re.match(r"(?i)u(tf)?[-_ ]?(16|32)", encoding):
+        line = raw.count(b"\n", 0, raw.index(b"\0")) + 1
+        raise NotText(f"{path} is not a text file: it has a null byte in line {line}")
+    text = decoded(raw, str(path), encoding, _REMEDY)
+    del raw
     for line_end in ("\r\n", "\r"):  # One at a time, so that there are at most two copies.
         text = text.replace(line_end, "\n")
     return unicodedata.normalize("NFC", text)

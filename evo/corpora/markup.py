@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from ecology import InputError
+
 _FLAGS = re.IGNORECASE | re.MULTILINE
 # A start marker may wrap over lines. Etexts of the 1990s have none, and begin after their small print.
 _START = re.compile(r"^\s?\*\*\* ?START OF TH(?:E|IS) PROJECT GUTENBERG[^*]{0,400}\*\*\*", _FLAGS)
@@ -13,7 +15,9 @@ _IVTFF_GAP = re.compile(r"<[-~]>|[.,]")
 _IVTFF_ALTERNATIVES = re.compile(r"\[([^:\]]*)[^\]]*\]")
 _IVTFF_TAG = re.compile(r"<[^>\n]*>|@\d+;")
 _MARKED_UP = re.compile(
-    r"\s*(\{\\rtf|<!doctype|<html|<\?xml|%PDF-|%!PS|\\documentclass|MIME-Version:|WEBVTT)", re.IGNORECASE
+    r"\s*(\{\\rtf|<!doctype|<!--|<\?xml|%PDF-|%!PS|\\documentclass|MIME-Version:|WEBVTT"
+    r"|<(?:html|head|meta|title|body|main|article|section|div|span|table|ul|h[1-6]|p)[\s>])",
+    re.IGNORECASE,
 )
 _NOT_PROSE = [
     "rtf",
@@ -39,9 +43,19 @@ _NOT_PROSE = [
 ]
 
 
-def is_plain(file: Path, text: str) -> bool:
-    """False for a format whose markup would be taken for words, judged by the file's name and its start."""
-    return file.suffix.lower().lstrip(".") not in _NOT_PROSE and not _MARKED_UP.match(text)
+def check_plain(file: Path, text: str) -> None:
+    """Refuse a format whose markup would be taken for words, judged by the file's start and its name."""
+    if found := _MARKED_UP.match(text):
+        line = text.count("\n", 0, found.start(1)) + 1
+        cause = f"line {line} begins with {found[1].strip()}"
+    elif file.suffix.lower().lstrip(".") in _NOT_PROSE:
+        cause = f"its name ends in {file.suffix}"
+    else:
+        return
+    raise InputError(
+        f"{file} is not plain text, as {cause}, and its markup would be read as words: "
+        "save it as plain text in a .txt file, or take it out of the corpus"
+    )
 
 
 def body(text: str) -> str:

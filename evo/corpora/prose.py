@@ -16,7 +16,6 @@ from ecology import InputError
 from evo.corpora import markup
 from evo.corpora.files import read_text, world_files
 from evo.corpora.splits import PIECE, Indices, pieces, split
-from evo.errors import warn
 from evo.randomness import stream
 
 LETTERS = string.ascii_lowercase
@@ -42,19 +41,13 @@ def world_texts(
     kept: Callable[[str], str] = lambda text: text,
 ) -> dict[str, str]:
     """What is `kept` of each world's natural text, without publishers' markup."""
-    marked_up = []
 
     def body(file: Path) -> str:
         text = read_text(file, encoding)
-        if not markup.is_plain(file, text):
-            marked_up.append(file)
+        markup.check_plain(file, text)
         return markup.body(text)
 
-    texts = {name: kept("\n".join(map(body, files))) for name, files in world_files(folders, only).items()}
-    if marked_up:
-        others = f", nor are {len(marked_up) - 1} more of the corpus's files" if marked_up[1:] else ""
-        warn(f"{marked_up[0]} is not plain text{others}: its markup is read as words, so save it as .txt")
-    return texts
+    return {name: kept("\n".join(map(body, files))) for name, files in world_files(folders, only).items()}
 
 
 def read_worlds(

@@ -9,11 +9,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from ecology import InputError
-from ecology.text import decoded
+from ecology.parquet import read_table
+from ecology.text import decoded, detected_encoding
 from evo.corpora.files import MAX_BYTES
 from evo.errors import warn
 
@@ -22,7 +20,6 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 
 _HEADER_WITHIN = 100
 _REMEDY = "save it as UTF-8, or set task.encoding"
-_LIMIT = f"is past the limit of {MAX_BYTES // 2**20} MiB"
 
 
 def read_rows(path: Path, encoding: str | None, known: Collection[str]) -> Rows:
@@ -31,18 +28,21 @@ def read_rows(path: Path, encoding: str | None, known: Collection[str]) -> Rows:
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
     if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} {_LIMIT}")
+        raise InputError(f"{path} is past the limit of {MAX_BYTES // 2**20} MiB")
     if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"):
         raise InputError(f"{path} must be a .jsonl, .json, .csv, .tsv or .parquet file")
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
     if suffix == ".parquet":
-        rows = _parquet(path)
+        rows = _parquet(raw)
     else:
-        try:
-            text = decoded(path.read_bytes(), str(path), encoding, remedy=_REMEDY, warn=warn)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        encoding = encoding or ("utf-8" if "json" in suffix else detected_encoding(raw, str(path), warn))
+        text = decoded(raw, str(path), encoding, _REMEDY)
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         rows = _json(text) if "json" in suffix else _csv(text, known)
+    del raw
     try:
         for place, row in rows:
             yield place, dict(zip(_names(list(row), known, place), row.values(), strict=True))
@@ -114,13 +114,7 @@ def _header(lines: Iterator[str], known: Collection[str]) -> tuple[int, str, lis
     raise InputError(f"none of the first {_HEADER_WITHIN} lines is a header with one of: {', '.join(known)}")
 
 
-def _parquet(path: Path) -> Rows:
-    try:
-        with path.open("rb") as file:
-            size, numbers = 0, itertools.count(1)
-            for batch in pq.ParquetFile(file).iter_batches(256):
-                if (size := size + batch.nbytes) > MAX_BYTES:
-                    raise InputError(f"unpacked, it {_LIMIT}")
-                yield from ((f"row {next(numbers)}", row) for row in batch.to_pylist())
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"it is not a readable Parquet file: {error}") from None
+def _parquet(raw: bytes) -> Rows:
+    names, rows = read_table(raw, MAX_BYTES)
+    for number, row in enumerate(rows, start=1):
+        yield f"row {number}", dict(zip(names, row, strict=True))

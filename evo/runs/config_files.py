@@ -9,7 +9,6 @@ from typing import Any
 
 from ecology import InputError
 from ecology.text import bounded_bytes, decoded
-from evo.errors import warn
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 50
@@ -26,7 +25,7 @@ def read_config(path: Path, name: str) -> dict[str, Any]:
         raise InputError(f"cannot read {name}: {error.strerror}") from error
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    text = decoded(raw, name, remedy="save it as UTF-8, as TOML requires", warn=warn)
+    text = decoded(raw, name, "utf-8", "save it as UTF-8, as TOML requires")
     try:
         return parsed(unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text)))
     except tomllib.TOMLDecodeError as error:

@@ -1,7 +1,6 @@
-"""Encodings that have to be guessed, and files past a limit."""
+"""Encodings, and files past a limit."""
 
 import itertools
-import re
 import time
 
 import pytest
@@ -10,19 +9,83 @@ import ecology
 import evo
 from ecology.tables import read_csv
 from evo.corpora import code, prose, splits
+from evo.corpora.examples import read_examples
 from evo.runs.definition import load_definition
 from evoctl.options import parsed_overrides
 from tests import support
 
-RUSSIAN = "Прошлым летом моя сестра нашла возле старого дома коробку с письмами.\n" * 40
 TOWNS = ["Malmö", "Århus", "Zürich", "São Paulo", "Besançon", "Tromsø"]
 
 
-def test_a_stray_byte_in_a_corpus_is_named(tmp_path):
-    (tmp_path / "ru.txt").write_bytes(RUSSIAN.encode() + b"it\x92s\n" + RUSSIAN.encode())
-    (tmp_path / "clean.txt").write_text(RUSSIAN, "utf-16")
-    (said,) = support.warnings_of(prose.world_texts, [tmp_path], None, None)
-    assert all(part in said for part in ("ru.txt", "byte 0x92 in line 41", "was read as", "task.encoding"))
+# For each kind of file: its first line, the form of each further one, and its reader.
+READERS = {
+    "corpus.txt": ("Letters", "{text} {n}", lambda file: prose.world_texts([file], None, None)),
+    "code.c": ("int a;", "f({n}); // {text}", lambda file: code.read_code([file], None)),
+    "examples.csv": ("prompt,completion", "{text},{n}", lambda file: read_examples(file, None)),
+    "examples.jsonl": ('{"text": "a"}', '{{"text": "{text} {n}"}}', lambda file: read_examples(file, None)),
+    "worlds.csv": ("world,context,token,count", "{text} {n},toss,heads,5", ecology.load),
+    "worlds.json": ('{"worlds": [', '"{text} {n}",', ecology.load),
+    "run.toml": ("seed = 1", "# {text} {n}", load_definition),
+}
+
+
+def contents(name, text, rows=20, end="\n"):
+    first, further, _ = READERS[name]
+    return end.join([first, *(further.format(text=text, n=n) for n in range(rows)), ""])
+
+
+def read(folder, name, raw):
+    (folder / name).write_bytes(raw)
+    return READERS[name][2](folder / name)
+
+
+@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize(
+    ("text", "encoding", "end"),
+    [
+        ("Où est le café", "utf-8", "\n"),
+        ("Прошлым летом", "utf-8", "\r\n"),
+        ("去年夏天", "utf-8", "\r"),
+        ("a → b", "utf-8", "\n"),
+        ("plain", "utf-8-sig", "\r\n"),
+    ],
+)
+def test_a_stray_byte_is_refused_by_its_line(tmp_path, name, text, encoding, end):
+    raw = contents(name, text, end=end).encode(encoding).replace(b"7", b"7\x92")
+    with pytest.raises(evo.InputError, match=f"{name}.* byte 0x92 in line 9: save it as UTF-8"):
+        read(tmp_path, name, raw)
+
+
+@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("北京", "gbk"),
+        ("去年夏天我姐姐找到了一盒信", "big5"),
+        ("東京", "shift_jis"),
+        ("Москва", "cp1251"),
+        ("Αθήνα", "cp1253"),
+        ("Wczoraj siostra znalazła pudełko z książkami", "cp1250"),
+    ],
+)
+def test_another_code_page_is_never_guessed(tmp_path, name, text, encoding):
+    with pytest.raises(evo.InputError, match=f"{name}.* in line 2: save it as UTF-8"):
+        read(tmp_path, name, contents(name, text).encode(encoding))
+
+
+@pytest.mark.parametrize("name", ["corpus.txt", "code.c", "examples.csv", "worlds.csv"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["Malmö", "„Spaß“ für 5 €", "«\xa0Un café\xa0» — déjà…", "it’s"])
+def test_a_file_from_excel_or_notepad_is_read_rightly(tmp_path, name, encoding, text):
+    saved = contents(name, text, end="\r\n").encode(encoding)
+    assert read(tmp_path, name, saved) == read(tmp_path, name, contents(name, text).encode())
+
+
+@pytest.mark.parametrize("name", ["examples.jsonl", "worlds.json", "run.toml"])
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 2)])
+def test_json_and_toml_are_utf_8(tmp_path, name, encoding, line):
+    with pytest.raises(evo.InputError, match=f"{name}.* in line {line}: save it as UTF-8"):
+        read(tmp_path, name, contents(name, "Malmö").encode(encoding))
 
 
 @pytest.mark.parametrize("towns", list(itertools.combinations(TOWNS, 2)))
@@ -30,23 +93,11 @@ def test_a_small_table_from_windows_is_read_rightly_and_named(tmp_path, caplog, 
     (file := tmp_path / "towns.csv").write_text(
         "world,context,token,count\n" + "".join(f"{town},toss,heads,5\n" for town in towns), "cp1252"
     )
-    read = ecology.load(file).worlds
-    assert all(part in caplog.text for part in ("towns.csv", "was read as Windows-125", "--encoding"))
-    assert read == towns or "Windows-1252" not in caplog.text
-    assert towns != ("Malmö", "Århus") or read == towns
+    assert ecology.load(file).worlds == towns
+    assert all(part in caplog.text for part in ("towns.csv", "read as Windows-1252"))
     caplog.clear()
     assert ecology.load(file, "cp1252").worlds == towns and not caplog.text
     assert towns[1] in support.in_process("ecology", "summary", file, "--encoding", "cp1252")
-
-
-@pytest.mark.parametrize("towns", list(itertools.combinations(TOWNS, 2)))
-def test_a_config_is_read_as_its_warning_says(tmp_path, towns):
-    text = f'organism = "tiny_organism:Tiny"\n[traits.town]\nkind = "choice"\nchoices = {list(towns)}\n'
-    (file := tmp_path / "run.toml").write_text(text, "cp1252")
-    (said,) = support.warnings_of(load_definition, file)
-    guess = re.search(r"run.toml is not UTF-8 .* read as (\S+), .* save it as UTF-8", said)[1]
-    read = load_definition(file).config.traits["town"].choices
-    assert list(read) == [town.encode("cp1252").decode(guess) for town in towns]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,6 @@ def read(folder, name, contents):
 SAVED = {
     "plain.jsonl": lines(ROWS),
     "windows.JSONL": ("\n" + lines(ROWS, "\r\n\r\n")).encode("utf-8-sig"),
-    "powershell.jsonl": lines(ROWS).encode("utf-16"),
     "number.jsonl": lines(ROWS).replace('"42"', "42").rstrip(),
     "array.json": json.dumps(ROWS, indent=2),
     "plain.csv": table(),
@@ -55,6 +54,11 @@ SAVED = {
 def test_each_form_gives_the_same_examples(tmp_path, name):
     found = read(tmp_path, name, SAVED[name])
     assert [(one.prompt, one.completion, one.world) for one in found] == [tuple(r.values()) for r in ROWS]
+
+
+def test_json_in_another_encoding_is_read_once_that_is_named(tmp_path):
+    (tmp_path / "powershell.jsonl").write_text(lines(ROWS), "utf-16")
+    assert [one.fields for one in read_examples(tmp_path / "powershell.jsonl", "utf-16")] == ROWS
 
 
 def test_each_form_of_a_chat(tmp_path):

@@ -32,15 +32,41 @@ def texts(folder, only=None, encoding=None):
     [
         *((FRENCH, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
         (FRENCH.replace("œ", "oe"), "latin-1"),
-        (RUSSIAN, "cp1251"),
-        (RUSSIAN, "koi8-r"),
-        (JAPANESE, "shift_jis"),
+        (RUSSIAN, "utf-16"),
+        (JAPANESE, "iso2022_jp"),
     ],
     ids=lambda value: value if len(value) < 20 else "",
 )
 def test_any_usual_encoding_and_line_end(tmp_path, text, encoding, line_end):
     (tmp_path / "a.txt").write_bytes(text.replace("\n", line_end).encode(encoding))
     assert texts(tmp_path) == {"a": text}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r"), (JAPANESE, "shift_jis"), (FRENCH, "mac_roman")],
+    ids=lambda value: value if len(value) < 20 else "",
+)
+def test_another_code_page_is_read_once_it_is_named(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(InputError, match=r"a\.txt .* line 1: .* task\.encoding"):
+        texts(tmp_path)
+    assert texts(tmp_path, encoding=encoding) == {"a": text}
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "cause"),
+    [
+        ("a.rtf", "{\\rtf1\\ansi ", "line 1 begins with {"),
+        ("a.txt", "\n\n<!DOCTYPE html>", "line 3 begins with <!DOCTYPE"),
+        ("a", '<div class="page">', "line 1 begins with <div"),
+        ("a.HTML", "", "its name ends in .HTML"),
+    ],
+)
+def test_markup_is_not_read_as_prose(tmp_path, name, start, cause):
+    (tmp_path / name).write_text(start + FRENCH)
+    with pytest.raises(InputError, match=f"{name} is not plain text, as {cause}"):
+        texts(tmp_path)
 
 
 def test_accents_composed_or_not_in_text_and_name(tmp_path):

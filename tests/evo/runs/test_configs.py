@@ -19,7 +19,7 @@ def test_a_saved_preset_is_the_preset(name, tmp_path):
     assert "#" in presets.text(name) and tomllib.loads(presets.text(name))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_config_may_come_from_any_editor(tmp_path, encoding, newline):
     text = "# Réglages préférés, à garder\n" + presets.text("quickstart")
