@@ -1,6 +1,7 @@
 """A file of examples: the loss on their completions, and a reward for the model's own answers."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from evo.corpora.mixtures import with_world_scores
 from evo.errors import warn
 from evo.organisms.huggingface import library
 from evo.organisms.huggingface.task import IGNORED, Batch, Task, Tokens, mean_loss
-from evo.organisms.huggingface.tokens import tokenised
+from evo.organisms.huggingface.tokens import TooLong, tokenised
 from evo.organisms.interface import Arrays
 
 _HELD_OUT = "held_out.json"
@@ -88,11 +89,14 @@ class Examples(Task):
         self, examples: Sequence[Example], tokenizer: Any, positions: int
     ) -> Iterator[tuple[Example, Tokens, NDArray[np.bool_], int]]:
         """With their tokens, which of those are learnt, and how many are the prompt's."""
-        settings, too_long = self.settings, []
+        settings, too_long = self.settings, list[tuple[float, str]]()
         room = positions - settings.longest_answer if settings.reward else positions
         for one in examples:
             try:
-                found = tokenised(tokenizer, one.prompt, one.completion)
+                found = tokenised(tokenizer, one.prompt, one.completion, settings.context)
+            except TooLong:
+                too_long.append((math.inf, one.place))
+                continue
             except ValueError as error:
                 raise InputError(f"{settings.data}: {one.place} cannot be used, as {error}") from None
             if one.completion is not None and not any(found.learnt[1:]):
@@ -105,9 +109,11 @@ class Examples(Task):
             limit = f"task.context = {settings.context}"
             if room < settings.context:
                 limit += f", or leave no room for task.answer_tokens within the model's {positions}"
+            longest = max(too_long)[0]
+            length = f"{longest:,}" if longest < math.inf else f"over {2 * settings.context:,}"
             message = (
                 f"{len(too_long):,} of the {len(examples):,} examples of {settings.data} are too long for "
-                f"{limit}. The first is {too_long[0][1]}, and the longest has {max(too_long)[0]:,} tokens"
+                f"{limit}. The first is {too_long[0][1]}, and the longest has {length} tokens"
             )
             if len(too_long) == len(examples):
                 raise InputError(message)

@@ -47,9 +47,9 @@ def adopted(
             common[key][starts[name] : starts[name] + rank] = factors[key]
     downs = [[factor for key, factor in sorted(own.items()) if key.endswith(DOWN)] for _, own, _ in given]
     if merges and not side_by_side and not all(_equal(downs[0], other) for other in downs):
-        warn(
-            "founders.checkpoints are merged factor by factor, which is not the merge of their updates: "
-            f"with task.adapter.rank = {sum(ranks.values())} it would be"
+        raise InputError(
+            f"task.adapter.rank = {settings.rank} has no room for founders.checkpoints side by side, so a "
+            f"merge of their factors would not merge their updates: set it to {sum(ranks.values())} or more"
         )
     for name, factors, rank in given:
         state, start = {key: factor.clone() for key, factor in common.items()}, starts[name] * side_by_side

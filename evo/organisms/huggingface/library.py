@@ -1,5 +1,6 @@
 """Models and tokenizers through transformers: fetching and checking them, and the run's own copy."""
 
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,9 @@ _LIMITS = (
 )
 """What models call the most tokens that they read."""
 _GREEDY_BELOW = 1e-6
+PIECE = 50_000
+"""A tokenizer takes about a hundred times a text's size, so it gets a long one in pieces of this length."""
+_PIECES = re.compile(rf".{{1,{PIECE}}}(?:\Z|(?<=\w)(?= \w))|.{{{PIECE}}}", re.DOTALL)
 
 Source = str | Path
 """A name on the hub, or a folder."""
@@ -154,6 +158,11 @@ def positions(layout: Any) -> int:
 def encoded(tokenizer: Any, text: str) -> list[int]:
     """A text that spells out a special token is still text."""
     return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+
+
+def pieces(text: str) -> Iterator[str]:
+    """Cut a long text for the tokenizer, between two words where that is possible."""
+    return (piece[0] for piece in _PIECES.finditer(text))
 
 
 def opening(tokenizer: Any) -> list[int]:

@@ -1,6 +1,5 @@
 """The natural text of a corpus, cut into sequences of one length."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,8 +16,6 @@ from evo.organisms.interface import Arrays
 from evo.randomness import stream
 
 _MIN_SEQUENCES = 5
-# A tokenizer takes about a hundred times a text's size, so it gets pieces that end between two words.
-_PIECE = re.compile(r".{1,50000}(?:\Z|(?<=\w)(?= \w))|.{50000}", re.DOTALL)
 # Predictions over a large vocabulary are large: 10,000 of GPT-2's are 2 GB.
 _MAX_PROBABILITIES, _ENOUGH_PREFIXES = 2**25, 200
 
@@ -39,8 +36,7 @@ class Prose(Task):
     def _split(self, world: str, text: str, tokenizer: Any) -> tuple[Tokens, Tokens]:
         """Training and held-out sequences [sequence, context]. Each opens with the model's opening token."""
         pieces = [
-            np.array(library.encoded(tokenizer, piece[0]), np.int32)
-            for piece in _PIECE.finditer(text.strip())
+            np.array(library.encoded(tokenizer, piece), np.int32) for piece in library.pieces(text.strip())
         ]
         tokens = np.concatenate([np.zeros(0, np.int32), *pieces])
         opening = np.array(library.opening(tokenizer), np.int32)

@@ -103,14 +103,9 @@ def test_with_room_for_both_ranks_it_is_the_updates_that_are_merged(tmp_path, mo
         torch.testing.assert_close(update, (one.get(name, zero) + two.get(name, zero)) / 2)
 
 
-def test_without_room_it_is_the_factors_and_the_user_is_told(tmp_path, model):
-    with pytest.warns(evo.InputWarning, match="factor by factor.*rank = 5"):
-        run, one, two = merged_run(tmp_path, model, rank=3)
-    first, second, child = (evo.load_model(run, key) for key in (0, 1, 3))
-    for name, factor in child.state_dict().items():
-        torch.testing.assert_close(factor, (first.state_dict()[name] + second.state_dict()[name]) / 2)
-    name = next(iter(one))
-    assert not torch.allclose(updates(child.peft())[name], (one[name] + two[name]) / 2, atol=0.01)
+def test_without_room_a_merge_is_refused(tmp_path, model):
+    with pytest.raises(evo.InputError, match=r"rank = 3 has no room .* set it to 5 or more"):
+        merged_run(tmp_path, model, rank=3)
 
 
 def test_a_run_starts_from_another_runs_adapter_and_from_its_export(tmp_path, model):

@@ -47,6 +47,79 @@ def test_a_template_that_rewrites_earlier_turns_learns_the_last(model):
     assert tokenizer.decode(np.array(found.tokens)[found.learnt]) == f"!sa{END}"
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "{{ m.content }}",
+        "{{ m.content | trim }}{{ m.tool_calls }}",
+        "[{{ loop.index }}]{{ m.content }}",
+        "{{ '-' if loop.index == 6 }}{{ m.content }}",
+        "{{ raise_exception('no') if m.role == 'tool' and not loop.previtem.tool_calls }}{{ m.content }}",
+    ],
+)
+def test_each_answer_of_a_chat_is_what_the_template_adds_for_it(model, message):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = language.TEMPLATE.replace("{{ m.content }}", message)
+    messages = [{"role": "system", "content": "lu"}, *chat("ka", "ni ", "ka", "ni ", "a:ni", "")]
+    messages[-1]["tool_calls"] = ["ri"]
+    messages += [{"role": "tool", "content": "7"}, {"role": "assistant", "content": "sa"}, *chat("tu", "ri")]
+
+    def text(count, asking):
+        return tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=asking)
+
+    found = tokenised(tokenizer, messages[:-1], "ri")
+    turns = [turn for turn, one in enumerate(messages) if one["role"] == "assistant"]
+    assert tokenizer.decode(found.tokens) == text(len(messages), False)
+    assert tokenizer.decode(np.array(found.tokens)[found.learnt]) == "".join(
+        text(turn + 1, False).removeprefix(text(turn, True)) for turn in turns
+    )
+
+
+@pytest.mark.parametrize("scaffold", ["", "{{ '!' if loop.last and m.role[0] == 'a' }}"])
+def test_the_work_on_a_chat_grows_as_its_turns_do(model, monkeypatch, scaffold):
+    tokenizer, rendered = AutoTokenizer.from_pretrained(model), []
+    tokenizer.chat_template = language.TEMPLATE.replace("{{ m.content }}", scaffold + "{{ m.content }}")
+    render = tokenizer.apply_chat_template
+    monkeypatch.setattr(
+        tokenizer, "apply_chat_template", lambda own, **rest: rendered.append(len(own)) or render(own, **rest)
+    )
+
+    def work(turns):
+        rendered.clear()
+        tokenised(tokenizer, chat(*(f"ka {n}" for n in range(turns - 1))), "sa")
+        return sum(rendered)
+
+    assert work(1000) < 11 * work(100)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda text: {"text": text},
+        lambda text: {"prompt": "ka", "completion": text.replace(" ", "-")},
+        lambda text: {"messages": chat(text, "ni", "tu", "sa")},
+    ],
+)
+def test_an_example_of_20_mb_never_reaches_the_tokenizer_whole(tmp_path, model, monkeypatch, row):
+    encode, lengths = transformers.PreTrainedTokenizerBase.encode, []
+
+    def counted(tokenizer, text, **options):
+        lengths.append(len(text))
+        assert sum(lengths) < 200_000
+        return encode(tokenizer, text, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "encode", counted)
+    with pytest.raises(evo.InputError, match=r"too long .* line 1, and the longest has over \d+ tokens"):
+        language.create(tmp_path / "run", model, examples=[row("kanitusari " * 2_000_000)])
+    assert lengths
+
+
+def test_a_long_example_that_fits_is_tokenised_whole(model):
+    tokenizer, text = AutoTokenizer.from_pretrained(model), "kani tu " * 10_000
+    tokens = tokenizer.encode(f"{END}{text}{END}")
+    assert tokenised(tokenizer, "", text, most=len(tokens)).tokens == tokens
+
+
 def test_the_loss_is_on_the_completions_of_each_kind_and_weighs_the_worlds(tmp_path, model):
     examples = [
         {"text": "kani tu sa", "world": "a"},
