@@ -79,7 +79,7 @@ class BucketStore:
             yield file
 
     def put(self, name: str, contents: bytes) -> None:
-        self._bucket.swap(name, contents, "always")
+        self._bucket.ask(lambda objects: objects.put(name, contents, "always"))
 
     def upload(self, name: str, file: Path) -> None:
         """As `put`, for a file of any size."""
