@@ -8,12 +8,14 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from evo.genealogy import scalars
 from evo.genealogy.queries import Genealogy, open_genealogy
 from evo.locations import Location, located
 from evo.runs.tracking.process import PROGRESS
 from evo.runs.tracking.trackers import Tracker, opened
+from evo.storage.access import without_credentials
 
 _POLL_SECONDS, _RETRY_SECONDS = 1.0, 10.0
 
@@ -33,7 +35,7 @@ def main(name: str, path: Location) -> int:
     while True:
         is_last, started = ended.is_set(), time.monotonic()
         try:
-            tracker = tracker or opened(name, path, genealogy.record)
+            tracker = tracker or opened(name, path, genealogy.record, partial(_say, notices))
             _send(genealogy, tracker, notices)
             if is_last:
                 tracker.finish(genealogy.status()["state"], genealogy.best())
@@ -43,7 +45,7 @@ def main(name: str, path: Location) -> int:
             is_down = False
         except Exception as error:  # Each library has errors of its own, and none may matter to the run.
             if not is_down:
-                cause = " ".join(str(error).split())[:200]
+                cause = " ".join(without_credentials(str(error)).split())[:200]
                 _say(notices, f"{name} is not updated ({type(error).__name__}: {cause}); the run goes on.")
             if is_last:
                 return 1

@@ -39,6 +39,11 @@ def check_installed(name: str) -> None:
     is_local = name == "mlflow" and os.environ.get("MLFLOW_TRACKING_URI", "sqlite").startswith("sqlite")
     if not all(map(find_spec, (name, "sqlalchemy", "alembic") if is_local else (name,))):
         raise InputError(missing_extra("tracking", name))
+    if name == "wandb" and "@" in os.environ.get("WANDB_BASE_URL", ""):
+        raise InputError(
+            "WANDB_BASE_URL has credentials in it, which wandb would write into its logs: "
+            "take them out, and set WANDB_API_KEY"
+        )
 
 
 @contextmanager

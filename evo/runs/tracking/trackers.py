@@ -1,10 +1,12 @@
 """The three trackers. Each finds its copy of a run by the run's id, so a resume continues it."""
 
+import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
-from itertools import islice
+import shutil
+from collections.abc import Callable, Mapping
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,16 +31,17 @@ class Tracker(Protocol):
     def finish(self, state: str, winner: Row | None) -> None: ...
 
 
-def opened(name: str, run: Location, record: Record) -> Tracker:
+def opened(name: str, run: Location, record: Record, notice: Callable[[str], None]) -> Tracker:
     if name == "tensorboard":
         return TensorBoard(StoredRun(run).local_notes / FOLDER / name, record)
-    return MLflow(run, record) if name == "mlflow" else WeightsAndBiases(run, record)
+    return MLflow(run, record, notice) if name == "mlflow" else WeightsAndBiases(run, record)
 
 
 def settings(record: Record) -> dict[str, object]:
     """The config that the run began with, by dotted key, and each change as `from_generation_N.KEY`."""
     first = record.changes[0].config if record.changes else record.config
     found = flattened(first.model_dump(mode="json", exclude_none=True))
+    found["generations"] = record.config.generations  # A new total is not among the changes.
     for change in record.changes_made()[len(record.changes_made()) - len(record.changes) :]:
         prefix = f"from_generation_{change['generation']}"
         found |= {f"{prefix}.{key}": value["to"] for key, value in change["set"].items()}
@@ -57,16 +60,20 @@ class MLflow:
     # The last metric of a generation to be sent. Its latest step says how far the copy has come.
     _MARK = "generation"
     _STATES = {"finished": "FINISHED", "failed": "FAILED"}  # noqa: RUF012
-    _METRICS_PER_CALL, _PARAMS_PER_CALL, _LONGEST_VALUE = 1000, 100, 500
+    _METRICS_PER_CALL, _PARAMS_PER_CALL, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 500
 
-    def __init__(self, run: Location, record: Record) -> None:
+    def __init__(self, run: Location, record: Record, notice: Callable[[str], None]) -> None:
         import mlflow
         from mlflow.entities import Param
 
         self._client = client = mlflow.MlflowClient()
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "evo-ecology")
-        experiment = client.get_experiment_by_name(name)
-        place = experiment.experiment_id if experiment else client.create_experiment(name)
+        wanted = os.environ.get("MLFLOW_EXPERIMENT_NAME", "evo-ecology")
+        # A deleted experiment keeps its name and takes no runs. Restoring it would bring its runs back too.
+        names = (wanted if number == 1 else f"{wanted}-{number}" for number in count(1))
+        experiment = next(one for one in map(self._experiment, names) if one.lifecycle_stage == "active")
+        if experiment.name != wanted:
+            notice(f"MLflow's experiment {wanted} is deleted, so this run is in {experiment.name}.")
+        place = experiment.experiment_id
         found = client.search_runs([place], f"tags.evo_run_id = '{record.id}'")
         tracked = (
             found[0] if found else client.create_run(place, tags={"evo_run_id": record.id}, run_name=run.name)
@@ -74,13 +81,15 @@ class MLflow:
         self._id = tracked.info.run_id
         self.next_step = int(tracked.data.metrics.get(self._MARK, -1)) + 1
         client.update_run(self._id, "RUNNING")
-        # MLflow refuses a second value for a parameter.
-        values = {
-            self._key(key): str(value)[: self._LONGEST_VALUE] for key, value in settings(record).items()
-        }
+        values = {self._key(key): self._value(value) for key, value in settings(record).items()}
         params = iter([Param(key, value) for key, value in values.items() if key not in tracked.data.params])
         while batch := list(islice(params, self._PARAMS_PER_CALL)):
             client.log_batch(self._id, params=batch)
+        # MLflow refuses a second value for a parameter, such as a new total of generations.
+        for key, first in tracked.data.params.items():
+            tag = self._key(f"now.{key}")
+            if key in values and values[key] != tracked.data.tags.get(tag, first):
+                client.set_tag(self._id, tag, values[key])
 
     def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
         """A metric that is sent again has the same time and value, so MLflow keeps it once."""
@@ -96,10 +105,30 @@ class MLflow:
             self._client.set_tag(self._id, self._key(key), value)
         self._client.set_terminated(self._id, self._STATES.get(state, "KILLED"))
 
-    @staticmethod
-    def _key(name: str) -> str:
-        """MLflow takes only some characters, and nothing that looks like a path to elsewhere."""
-        return re.sub(r"[^\w\-. /]|/(?=[/.]|$)", "_", name)[:250]
+    def _experiment(self, name: str) -> Any:
+        """Return the experiment of this name, which is made if there is none."""
+        from mlflow.exceptions import MlflowException
+
+        if not self._client.get_experiment_by_name(name):
+            try:
+                self._client.create_experiment(name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another run has just made it.
+                    raise
+        return self._client.get_experiment_by_name(name)
+
+    def _key(self, name: str) -> str:
+        """Return a key that MLflow takes. A name that must change gets its hash, so no two become one."""
+        # MLflow takes only some characters, and nothing that looks like a path to elsewhere.
+        key = re.sub(r"[^\w\-. /]|/(?=[/.]|$)", "_", name)[: self._LONGEST_KEY]
+        if key == name:
+            return key
+        suffix = f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        return key[: self._LONGEST_KEY - len(suffix)] + suffix
+
+    def _value(self, value: object) -> str:
+        text = str(value)
+        return text if len(text) <= self._LONGEST_VALUE else f"{text[: self._LONGEST_VALUE - 3]}..."
 
 
 class WeightsAndBiases:
@@ -110,31 +139,32 @@ class WeightsAndBiases:
 
         folder = StoredRun(run).local_notes / FOLDER
         folder.mkdir(exist_ok=True)
+        # Not every version of wandb resumes offline. So each start writes the whole run, in a new folder.
+        is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "evo-ecology"),
             id=record.id,
             name=run.name,
             dir=os.environ.get("WANDB_DIR", folder),
-            resume="allow",
+            resume=None if is_offline else "allow",
             settings=wandb.Settings(
                 console="off", x_disable_stats=True, x_disable_meta=True, disable_git=True
             ),
         )
         self._run.config.update(settings(record), allow_val_change=True)
-        # Offline there is no server to ask, and each start writes a folder that `wandb sync` adds to the run.
-        self._sent = folder / "wandb-offline-steps" if self._run.offline else None
         self.next_step = self._run.step
-        if self._sent and self._sent.exists():
-            self.next_step = int(self._sent.read_text())
+        current = Path(self._run.dir).parent
+        offline_folders = set(current.parent.glob(f"offline-run-*-{record.id}"))
+        self._superseded = offline_folders - {current} if is_offline else set()
 
     def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
-        if self._sent:
-            write_whole(self._sent, [str(step + 1).encode()])
         self._run.log(dict(scalars), step=step, commit=True)
 
     def finish(self, state: str, winner: Row | None) -> None:
         self._run.summary.update(winner_fields(winner))
         self._run.finish(exit_code=1 if state == "failed" else 0)
+        for folder in self._superseded:
+            shutil.rmtree(folder)
 
 
 class TensorBoard:

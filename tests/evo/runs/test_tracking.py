@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import evo
-from evo.runs.tracking import process
+from evo.runs.tracking import process, trackers
+from evo.storage.access import without_credentials
 from tests import support
 
 READ_MLFLOW = """
@@ -19,6 +20,10 @@ client = mlflow.MlflowClient()
 history = [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, "risk/mean")]
 print(json.dumps([run.info.status, run.data.params, run.data.tags, sorted(history)]))
 """
+
+
+def everything_in(run):
+    return b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
 
 
 def resumed(tmp_path, tracker):
@@ -45,6 +50,30 @@ def test_mlflow_has_one_run_with_each_step_once(tmp_path, monkeypatch):
     assert (state, history) == ("FINISHED", expected)
     assert (params["development.lr"], params["from_generation_3.development.lr"]) == ("0.05", "0.01")
     assert tags["winner.id"] == str(evo.open_genealogy(run).best()["id"])
+    assert (params["generations"], tags["now.generations"]) == ("1", "4")
+
+
+@pytest.mark.slow
+def test_mlflow_goes_on_beside_a_deleted_experiment_and_keeps_like_names_apart(
+    evolved, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+    import mlflow
+
+    client, run, notices = mlflow.MlflowClient(), evolved(generations=0), []
+    client.delete_experiment(client.create_experiment("evo-ecology"))
+    names = ["c#", "c+", "c_", "x" * 300 + "a", "x" * 300 + "b"]
+    for step in range(2):
+        tracker = trackers.opened("mlflow", run, evo.open_genealogy(run).record, notices.append)
+        assert tracker.next_step == step
+        tracker.log(step, 0, {f"metrics/{name}": 10 + number for number, name in enumerate(names)})
+    (tracked,) = client.search_runs([client.get_experiment_by_name("evo-ecology-2").experiment_id])
+    assert sorted(tracked.data.metrics.values()) == [1, 10, 11, 12, 13, 14]
+    assert tracked.data.metrics["metrics/c_"] == 12
+    assert "is in evo-ecology-2" in notices[0]
+    assert client.get_experiment_by_name("evo-ecology").lifecycle_stage == "deleted"
 
 
 def wandb_records(file):
@@ -67,12 +96,11 @@ def test_wandb_offline_has_one_run_with_each_step_once(tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
     monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_API_KEY", "5e5a3e" * 7)
     run, expected = resumed(tmp_path, "wandb")
-    records = [
-        record
-        for file in sorted(run.glob("tracking/wandb/offline-*/*.wandb"))
-        for record in wandb_records(file)
-    ]
+    (file,) = run.glob("tracking/wandb/offline-*/*.wandb")  # It needs no other folder to be synced first.
+    records = list(wandb_records(file))
+    assert b"5e5a3e" * 7 not in everything_in(run)
 
     def items(entries):
         return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in entries}
@@ -115,6 +143,44 @@ def test_a_tracker_that_is_down_does_not_stop_the_run(evolved, tmp_path, monkeyp
             assert evo.evolve(run, track="mlflow") == "finished"
     assert "`resume --track mlflow` sends the rest" in str(caught[-1].message)
     assert support.genealogy(run) == support.genealogy(evolved())
+
+
+@pytest.mark.slow
+def test_the_password_of_a_tracker_is_neither_written_nor_printed(tmp_path):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        uri = f"http://ada:open-sesame@127.0.0.1:{server.getsockname()[1]}"
+        run = evo.create(support.tiny(generations=0), tmp_path / "run")
+        options = "--workers", 0, "--track", "mlflow"
+        done = support.evoctl("resume", run, *options, env={"MLFLOW_TRACKING_URI": uri})
+    assert "mlflow is not updated" in (run / "events.log").read_text()
+    assert b"sesame" not in everything_in(run) + (done.stdout + done.stderr).encode()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("MLFLOW_TRACKING_URI", "http://ada:sesame/x1@host", "host: the port 'sesame' is no number"),
+        ("MLFLOW_TRACKING_URI", "http://ada:open sesame@host", "no http://ada:open sesame@host/api"),
+        ("MLFLOW_TRACKING_URI", "mysql://ada:s%40sesame@host", "host refuses s@sesame"),
+        ("MLFLOW_TRACKING_URI", "mysql://host/db?password=sesame", "host refuses sesame"),
+        ("MLFLOW_TRACKING_URI", "https://sesame@host", "host does not know sesame"),
+        ("MLFLOW_TRACKING_TOKEN", "sesame\n", "host: invalid header 'Bearer sesame\\n'"),
+        ("AWS_SECRET_ACCESS_KEY", "sesame/1", "host refuses sesame%2F1"),
+        ("https_proxy", "ada:sesame@host:3128", "no proxy at ada:sesame@host:3128"),
+        ("UNRELATED", "", "no https://ada:sesame@host/a and no https://host/a?sig=sesame"),
+    ],
+)
+def test_a_librarys_message_loses_each_form_of_a_credential(monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
+    assert "sesame" not in without_credentials(message) and "host" in without_credentials(message)
+
+
+def test_a_password_that_wandb_would_log_is_refused(monkeypatch):
+    monkeypatch.setenv("WANDB_BASE_URL", "http://ada:sesame@127.0.0.1:1")
+    with pytest.raises(evo.InputError, match="set WANDB_API_KEY") as refusal:
+        process.check_installed("wandb")
+    assert "sesame" not in str(refusal.value)
 
 
 def test_a_missing_extra_is_named_before_a_run_is_made(tmp_path, monkeypatch):
