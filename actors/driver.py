@@ -72,7 +72,7 @@ def _on_ray(start: "Start", workers: WorkerCount, address: str | None) -> bool:
     with cluster(address, cpus=cpus, gpus=0 if resources.device == "cpu" else None):
         demand = Demand.of(config, workers, live_nodes(), may_grow=not has_own_ray())
         node_checks = check_nodes(lease.writer)
-        note_device(lease, "cuda" if demand.resource == "GPU" and resources.device != "cpu" else "cpu")
+        note_device(lease, "cuda" if demand.resource == "GPU" else "cpu")
         # The selection actor is beside the driver, so they share a clock.
         losses, reached, deadline = 0, None, time.time() + start.deadline - time.monotonic()
         while True:

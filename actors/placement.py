@@ -49,9 +49,8 @@ class Demand:
         least, most = workers if isinstance(workers, tuple) else (None, workers)
         grows = may_grow and (least is not None or not has)
         counts = most and min(most, size), least and min(least, size)
-        if resources.gpus_per_worker and (
-            "GPU" in has or resources.device == "cuda" or (grows and gpus_can_come())
-        ):
+        takes_gpus = resources.device != "cpu" and resources.gpus_per_worker > 0
+        if takes_gpus and ("GPU" in has or resources.device == "cuda" or (grows and gpus_can_come())):
             demand, setting = cls("GPU", resources.gpus_per_worker, *counts, grows), "gpus_per_worker"
         else:
             demand, setting = cls("CPU", resources.threads, *counts, grows), "threads"

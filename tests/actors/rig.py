@@ -30,21 +30,48 @@ _QUICK = {
     "health_check_failure_threshold": 5,
 }
 
+ON_DECLARED_GPUS = {"resources.device": "auto"}
+"""The settings of a run that reserves GPUs. Its workers need PRETEND_GPUS."""
+PRETEND_GPUS = """
+import importlib.machinery, pathlib, sys
+
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if name != "evo.worker.device" or pathlib.Path(__file__).with_name("no-pretence").exists():
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        load = spec.loader.exec_module
+
+        def load_and_patch(module):
+            load(module)
+            module.choose_device = lambda resources, gpu_granted=None: module.torch.device("cpu")
+
+        spec.loader.exec_module = load_and_patch
+        return spec
+
+sys.meta_path.insert(0, Finder())
+"""
+"""A sitecustomize.py under which a worker that is granted a GPU computes on the CPU."""
+
 
 class Nodes:
-    """The GPUs are only declared, so runs on them set resources.device = "cpu"."""
+    """The GPUs are only declared. A node has a core for each, so as many workers fit on the CPU."""
 
-    def __init__(self, jobs):
+    def __init__(self, jobs, site):
+        self.site = site
+        (site / "sitecustomize.py").write_text(PRETEND_GPUS)
         self.dashboard_port = support.free_port()
         self._cluster = Cluster()
         dashboard = {"include_dashboard": jobs, "dashboard_port": self.dashboard_port}
         self.head = self.add(gpus=0, _system_config=_QUICK, no_monitor=True, **dashboard)
         self.address = self._cluster.address
 
-    def add(self, gpus, cpus=0, **options):
+    def add(self, gpus, cpus=None, env_vars=None, **options):
+        modules = os.pathsep.join([str(self.site), support.environment()["PYTHONPATH"]])
         with environment_with({"CUDA_VISIBLE_DEVICES": None}):  # Ray declares no more than that lists.
             return self._cluster.add_node(
-                num_cpus=cpus,
+                num_cpus=gpus if cpus is None else cpus,
+                env_vars={"PYTHONPATH": modules} | (env_vars or {}),
                 num_gpus=gpus,
                 object_store_memory=80 * 2**20,
                 dashboard_agent_listen_port=0,
@@ -76,7 +103,8 @@ def nodes(gpus, jobs=False):
         tempfile.TemporaryDirectory(prefix="evo-", dir="/tmp", ignore_cleanup_errors=True) as folder,
         private_environment(Path(folder)),
     ):
-        cluster = Nodes(jobs)
+        (site := Path(folder, "site")).mkdir()
+        cluster = Nodes(jobs, site)
         try:
             for count in gpus:
                 cluster.add(count)

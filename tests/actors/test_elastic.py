@@ -59,7 +59,7 @@ def autoscaling():
         private_environment(Path(folder)),
     ):
         (file := Path(folder, "fake.json")).write_text(json.dumps(config))
-        Path(folder, "sitecustomize.py").write_text(WITH_DEFAULTS.format(str(file)))
+        Path(folder, "sitecustomize.py").write_text(WITH_DEFAULTS.format(str(file)) + rig.PRETEND_GPUS)
         options = [
             f"--port={port}",
             "--num-cpus=0",
@@ -83,7 +83,7 @@ def autoscaling():
 
 
 def test_a_run_grows_from_no_workers_loses_some_and_lets_them_go(autoscaling, subject):
-    run = subject(generations=10_000, **rig.RICH)
+    run = subject(generations=10_000, **rig.RICH, **rig.ON_DECLARED_GPUS)
     with actors.cluster(autoscaling):
         assert len(live_nodes()) == 1
         run.start("--address", autoscaling, "--workers", "1:3")
@@ -128,7 +128,7 @@ def test_a_range_that_is_none_is_refused(given):
 
 
 def test_a_cluster_with_no_workers_is_waited_for(subject):
-    run = subject(generations=1, **{"resources.gpus_per_worker": 0})
+    run = subject(generations=1, **{"resources.gpus_per_worker": 0}, **rig.ON_DECLARED_GPUS)
     with rig.nodes(gpus=[]) as cluster:
         run.start("--address", cluster.address)
         run.until(lambda: any(text.startswith("Waiting for the cluster") for text in run.notices()))

@@ -10,6 +10,8 @@ from ray.job_submission import JobSubmissionClient
 
 import actors
 import evo
+from actors import placement
+from evo.config import Config
 from evo.storage import individuals
 from evo.storage.run import StoredRun
 from tests import own, support
@@ -41,7 +43,7 @@ def status(run):
 
 @pytest.mark.parametrize(("lineages", "each"), [(3, 1), (6, 2)])
 def test_lineages_are_spread_evenly_over_the_gpus(cluster, subject, lineages, each):
-    run = subject(generations=9, **{"population.size": lineages, "task.pause": 0.2})
+    run = subject(generations=9, **{"population.size": lineages, "task.pause": 0.2}, **rig.ON_DECLARED_GPUS)
     run.switch("register")
     run.switch("hold")
 
@@ -57,10 +59,19 @@ def test_lineages_are_spread_evenly_over_the_gpus(cluster, subject, lineages, ea
     support.until(lambda: all(map(rig.is_gone, seats)))
 
 
+@pytest.mark.parametrize(("gpus", "workers"), [(1, 4), (1, None), (0, (1, 4))])
+def test_a_run_on_the_cpu_asks_for_cores_alone(monkeypatch, gpus, workers):
+    monkeypatch.setattr(placement, "gpus_can_come", lambda: True)
+    config = Config.model_validate(support.tiny(**{"resources.device": "cpu", "resources.threads": 2}))
+    nodes = [{"Resources": {"CPU": 8, "GPU": gpus}}]
+    demand = placement.Demand.of(config, workers, nodes, may_grow=True)
+    assert (demand.options, demand.room(nodes)) == ({"num_cpus": 2}, 4)
+
+
 def test_a_detached_run_on_half_gpus_is_followed_stopped_and_resumed_as_a_job(cluster, subject):
     guarded = support.RedisServer(password="open-sesame")
     try:
-        run = subject(generations=10_000, **{"resources.gpus_per_worker": 0.5})
+        run = subject(generations=10_000, **{"resources.gpus_per_worker": 0.5}, **rig.ON_DECLARED_GPUS)
         jobs = f"http://127.0.0.1:{cluster.dashboard_port}"
         options = "--address", jobs, "--detach", "--workers", 4, "--redis", guarded.url
         support.evoctl(
@@ -101,7 +112,7 @@ def test_a_detached_run_on_half_gpus_is_followed_stopped_and_resumed_as_a_job(cl
 
 
 def test_missing_resources_are_named_and_leave_no_folder(cluster, subject):
-    run = subject()
+    run = subject(**rig.ON_DECLARED_GPUS)
     jobs = f"http://127.0.0.1:{cluster.dashboard_port}"
     run.start("--address", jobs, "--detach", "--workers", 5)
     assert "the cluster has 3 GPUs, which is room for 3 workers" in run.ended(2)
@@ -118,8 +129,12 @@ def test_a_granted_gpu_that_cannot_be_used_is_an_error(cluster, tmp_path):
     if Path("/dev/nvidiactl").exists():
         pytest.skip("this machine has a real GPU")
     run = evo.create(support.tiny(), tmp_path / "run")
-    with pytest.raises(evo.InputError, match="a GPU was granted, but torch"):
-        actors.evolve(run, workers=1, address=cluster.address)
+    (cluster.site / "no-pretence").touch()
+    try:
+        with pytest.raises(evo.InputError, match="a GPU was granted, but torch"):
+            actors.evolve(run, workers=1, address=cluster.address)
+    finally:
+        (cluster.site / "no-pretence").unlink()
     assert not individuals.block_names(StoredRun(run))
 
 
@@ -158,6 +173,7 @@ def test_a_worker_is_no_straggler_for_training_while_another_copies_an_elite(clu
     run = subject(generations=1, **settings, **{"founders.steps": 0, "task.pause": 2.0})
     run.evolve(address=cluster.address)
     assert run.state == "finished"
+    assert {"no GPU" in text for text in run.notices() if text.startswith("Lineage actor")} == {True}
     assert not [text for text in run.notices() if "faster" in text]
 
 
@@ -169,7 +185,7 @@ def test_an_actor_sees_its_own_gpu_alone_where_ray_does_not_see_to_that(cluster,
         return {"loss": float(__import__("os").environ["CUDA_VISIBLE_DEVICES"])}
     """
     try:
-        run = own.create(tmp_path, code, generations=0, **{"population.size": 5, "resources.device": "cpu"})
+        run = own.create(tmp_path, code, generations=0, **{"population.size": 5}, **rig.ON_DECLARED_GPUS)
         actors.evolve(run, workers=5, address=cluster.address)
     finally:
         cluster.kill(node)
