@@ -22,6 +22,11 @@ docker:
     - --env RAY_AUTH_MODE=token
     - --env RAY_AUTH_TOKEN_PATH=/tmp/evo-token
     - --env AWS_REGION=us-west-2
+  # The image is not one of NVIDIA's, so it does not ask for the GPUs itself.
+  worker_run_options:
+    - --gpus all
+    - --env NVIDIA_VISIBLE_DEVICES=all
+    - --env NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 file_mounts:
   /tmp/evo-token: ~/.ray/auth_token
@@ -34,6 +39,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # The launcher's default is Ubuntu 18.04, whose NVIDIA driver is too old for torch's CUDA.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200}
@@ -43,6 +50,7 @@ available_node_types:
     resources: {CPU: 4, GPU: 1}
     node_config:
       InstanceType: g5.xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: evo-bucket}
       BlockDeviceMappings: *disk
@@ -52,7 +60,10 @@ setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []
 
+# A second `ray up` runs these again, on machines where Ray is running.
 head_start_ray_commands:
+  - ray stop
   - ray start --head --port=6379 --num-cpus=0 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
+  - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

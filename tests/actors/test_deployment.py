@@ -125,3 +125,11 @@ def test_the_launchers_file_fits_rays_schema():
     validate_config(config)
     with pytest.raises(Exception, match="misspelt"):
         validate_config(config | {"misspelt": 1})
+
+
+def test_the_launchers_workers_get_their_gpus_and_a_current_driver_and_can_be_started_again():
+    config = yaml.safe_load((DEPLOY / "cluster.yaml").read_text())
+    assert "--env NVIDIA_VISIBLE_DEVICES=all" in config["docker"]["worker_run_options"]
+    for kind in config["available_node_types"].values():
+        assert re.fullmatch(r"resolve:ssm:.*nvidia-driver.*/latest/ami-id", kind["node_config"]["ImageId"])
+    assert config["head_start_ray_commands"][0] == config["worker_start_ray_commands"][0] == "ray stop"
