@@ -8,6 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from evo.engine.disk import Forecast
 from evo.engine.dispatch import Attempt, Dispatcher
 from evo.engine.futures import after
 from evo.engine.rows import as_committed
@@ -31,6 +32,7 @@ class Committer:
         self._executor = executor
         self.on_commit: Callable[[], None] = lambda: None
         """Called in the loop's thread, before the generation's weights can be pruned."""
+        self.forecast = Forecast(writer)
         self._appender = individuals.Appender(writer)
         self._pending: tuple[Sequence[Attempt], Future[None]] | None = None
         self._earlier_seconds = times.read(writer.run)
@@ -73,12 +75,13 @@ class Committer:
         table = as_committed(table, [one.sha256 for one in stored])
         writer.store.flush(generation_weights(generation))
         strays = retention.strays(writer.run, table)
+        self.forecast.measure(generation)
         self._appender.commit(generation, table)
         for message in symptoms.new(table, [one.outcome for one in made], stored):
             writer.warn(message)
         former_best = state.best["generation"] if state.best else generation
         state.add(table)
-        expired = {generation - writer.run.config.checkpoint.keep_last, generation - 1, former_best}
+        expired = retention.expiring(writer.run.record, generation) | {former_best}
         for name in strays:
             writer.store.delete(name)
         retention.prune(writer, sorted(expired), generation, state.best)

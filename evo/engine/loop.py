@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from evo.engine import disk
 from evo.engine.births import Birth, Description, Outcome, Parent, Workers
 from evo.engine.commits import Committer
 from evo.engine.dispatch import CheckpointLost, Dispatcher
@@ -55,6 +54,7 @@ class Loop:
         self._writer, self._workers = writer, workers
         self._run = writer.run
         self._state = recover(writer)
+        writer.ensure_digests()
         self._dispatcher = Dispatcher(workers, writer.run.config)
         self._committer = Committer(
             writer, self._state, self._dispatcher, commits or ThreadPoolExecutor(1, "committer")
@@ -137,7 +137,7 @@ class Loop:
             self._writer.warn(message)
         assert outcome.description is not None
         self._dispatcher.organism = outcome.description
-        disk.announce(self._writer, outcome.description, self._state.generation)
+        self._committer.forecast.begin(outcome.description, self._state.generation)
         return outcome.description
 
     def _settle_compiling(self, settings: GenerationSettings) -> None:
@@ -187,5 +187,7 @@ class Loop:
             tau = self._alone(Birth("calibration", traits)).measurement.metrics["tau"]
             if not math.isfinite(tau):
                 raise RunFailed("tau cannot be calibrated, as its model predicts NaN: give ecology.tau")
-            self._writer.store.replace(CALIBRATION, json.dumps({"tau": tau}).encode())
+            calibration = json.dumps({"tau": tau}).encode()
+            self._writer.add_digests(CALIBRATION, {CALIBRATION: calibration})
+            self._writer.store.replace(CALIBRATION, calibration)
             self._writer.notice(f"Calibrated tau = {tau:.3g}.")

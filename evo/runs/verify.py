@@ -1,4 +1,4 @@
-"""Checking a run: the table's invariants, the checkpoints' hashes, and Redis against Parquet."""
+"""Checking a run: the table's invariants, the hashes of its inputs and checkpoints, and its copy in Redis."""
 
 import shlex
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from evo.storage import individuals, retention
 from evo.storage.arrays import read_arrays
 from evo.storage.backends.lease import lease_status
 from evo.storage.individuals import Row
-from evo.storage.run import StoredRun, shared_name, starting_weights, weights_of
+from evo.storage.run import DATA, StoredRun, shared_name, starting_weights, weights_of
 from evo.storage.weights import Checkpoint, DamagedCheckpoint
 
 
@@ -33,6 +33,8 @@ def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = Fa
     run = StoredRun(path)
     try:
         if problems := [*_table_problems(run), *filter(None, [lost_rows(run)])]:
+            return Verification(problems, None)
+        if problems := run.input_damage(run.input_names()):
             return Verification(problems, None)
         _read_inputs(run)
     except individuals.DamagedTable as error:
@@ -82,7 +84,9 @@ def _read_inputs(run: StoredRun) -> None:
 
 
 def check_resumable(run: StoredRun) -> None:
-    """Raise RunFailed, with the way to go on, if the next generation's parents cannot be read."""
+    """Raise an error, with the way to go on, if the next generation's inputs or parents are damaged."""
+    former_code = run.code_names() - {run.record.code}
+    run.check_inputs(set(run.input_names()) - former_code - {DATA})  # `run.data` checks itself.
     _read_inputs(run)
     config, last = run.config, individuals.last_generation(run)
     needed = config.passes_on_weights or config.selection.elites
@@ -91,10 +95,10 @@ def check_resumable(run: StoredRun) -> None:
 
 
 def generation_damage(run: StoredRun, generation: int) -> list[str]:
-    return _Files(run).damage(retention.weighted_rows(run, generation))
+    return list(CheckpointChecker(run).damage(retention.weighted_rows(run, generation)).values())
 
 
-class _Files:
+class CheckpointChecker:
     """Checks checkpoints. A shared file is read, and named if it is damaged, only once."""
 
     def __init__(self, run: StoredRun) -> None:
@@ -107,13 +111,14 @@ class _Files:
             self._seen.add(shared.sha256)
             Checkpoint.stored(self._run, shared_name(shared.sha256), shared.sha256)
 
-    def damage(self, rows: list[Row]) -> list[str]:
-        problems = []
+    def damage(self, rows: list[Row]) -> dict[int, str]:
+        """Return what is wrong with these individuals' checkpoints, by id."""
+        problems = {}
         for row in rows:
             try:
                 self.check(weights_of(row), row["weights_sha256"])
             except DamagedCheckpoint as error:
-                problems.append(f"individual {row['id']} (generation {row['generation']}): {error}")
+                problems[row["id"]] = f"individual {row['id']} (generation {row['generation']}): {error}"
         return problems
 
 
@@ -128,7 +133,7 @@ def _advice(run: StoredRun) -> str:
             command = f"evoctl fork {old} --at {generation} --out {new}"
             return f"Go on from the newest sound checkpoint with: {command}"
     last = individuals.last_sound_generation(run)
-    if last is not None and not _Files(run).damage(
+    if last is not None and not CheckpointChecker(run).damage(
         [row for row in retention.weighted_rows(run, last) if retention.has_weights(run, row)]
     ):
         return (
@@ -139,25 +144,19 @@ def _advice(run: StoredRun) -> str:
 
 def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str]]:
     """Return the problems by generation. Those of the base model and the founders are under -1."""
-    # What a fork's original had pruned is not owed.
-    first_owed = run.record.origins[-1].generation if run.record.origins else 0
-
-    def expected(generation: int, past: LoopState) -> list[Row]:
-        owed = retention.owed_ids(run, generation, past.generation)
-        if past.best and generation >= first_owed:
-            owed.add(past.best["id"])
-        rows = retention.weighted_rows(run, generation)
-        return [row for row in rows if row["id"] in owed or retention.has_weights(run, row)]
-
-    files = _Files(run)
+    files, stored = CheckpointChecker(run), set(retention.stored_generations(run))
     damage: dict[int, list[str]] = {}
-    stored = set(retention.stored_generations(run))
     for generation in range(state.generation + 1):
         is_best = state.best is not None and generation == state.best["generation"]
-        is_kept = retention.keeps(run.config.checkpoint, generation, state.generation)
-        if (generation in stored or is_best or is_kept) and files.damage(expected(generation, state)):
-            # A live run may have pruned them since.
-            damage[generation] = _Files(run).damage(expected(generation, LoopState.read(run)))
+        policies = retention.policies(run.record, generation)
+        is_kept = any(retention.keeps(policy, generation, state.generation) for policy in policies)
+        if not (generation in stored or is_best or is_kept):
+            continue
+        if found := files.damage(_expected_rows(run, generation, state)):
+            # A live run prunes meanwhile. What is still expected after the look was expected during it.
+            now = StoredRun(run.path, store=run.store)
+            expected = _expected_rows(now, generation, LoopState.read(now))
+            damage[generation] = [found[row["id"]] for row in expected if row["id"] in found]
     if run.store.exists(run.record.base):
         try:
             files.check(run.record.base)
@@ -169,6 +168,16 @@ def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str
         except DamagedCheckpoint as error:
             damage.setdefault(-1, []).append(f"the copy of {run.config.founders.checkpoints[slot]}: {error}")
     return damage
+
+
+def _expected_rows(run: StoredRun, generation: int, state: LoopState) -> list[Row]:
+    """Return the individuals of a generation whose weights must be there, or are."""
+    owed = retention.owed_ids(run, generation, state.generation)
+    # A fork lacks an earlier best individual that was pruned and could not be made again.
+    if state.best and generation >= (run.record.origins[-1].generation if run.record.origins else 0):
+        owed.add(state.best["id"])
+    rows = retention.weighted_rows(run, generation)
+    return [row for row in rows if row["id"] in owed or retention.has_weights(run, row)]
 
 
 def _table_problems(run: StoredRun) -> Iterator[str]:

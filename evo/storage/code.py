@@ -33,6 +33,7 @@ def write(writer: Writer, files: Mapping[str, bytes]) -> str:
         writer.store.create(f"{name}/{path}", contents)
     for folder in {PurePosixPath(name, path).parent for path in files}:
         writer.store.flush(str(folder))
+    writer.add_digests(name, {f"{name}/{path}": contents for path, contents in files.items()})
     return name
 
 

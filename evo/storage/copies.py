@@ -1,19 +1,28 @@
 """Copying a run's past into the draft of its fork."""
 
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
 from evo.storage import individuals, retention
 from evo.storage.individuals import Row
-from evo.storage.run import CALIBRATION, DATA, ECOLOGY, FOUNDERS, SHARED, StoredRun, weights_of
+from evo.storage.run import (
+    CALIBRATION,
+    DATA,
+    ECOLOGY,
+    FOUNDERS,
+    SHARED,
+    StoredRun,
+    generation_weights,
+    weights_of,
+)
 
 
 def copy_inputs(source: StoredRun, draft: StoredRun) -> None:
     bases = {stretch.base for stretch in draft.record.past}
-    # One by one, as after a replay they may lie in two places.
-    shared = (f"{SHARED}/{file}" for file in source.store.list(SHARED))
-    names = {DATA, ECOLOGY, CALIBRATION, FOUNDERS, *shared, *source.code_names(), *bases}
+    names = {DATA, ECOLOGY, CALIBRATION, FOUNDERS, *source.code_names(), *bases}
     for name in filter(source.store.exists, names):
         _copy(source, draft, name)
 
@@ -33,22 +42,33 @@ def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray
         (draft.folder / name).write_bytes(individuals.encoded(block))
 
 
-def copy_weights(source: StoredRun, draft: StoredRun, at: int, best: Row | None) -> None:
-    """Copy all the weights that the fork's retention keeps, of those that the original still has."""
-    kept = [
-        g for g in retention.stored_generations(source) if retention.keeps(draft.config.checkpoint, g, at)
-    ]
-    rows = [row for g in kept for row in retention.weighted_rows(source, g)]
-    for row in [*rows, best] if best and best["generation"] not in kept else rows:
-        if retention.has_weights(source, row) or row["generation"] == at:
-            _copy(source, draft, weights_of(row))
+def copy_weights(source: StoredRun, draft: StoredRun, rows: Iterable[Row]) -> None:
+    """Copy those of these individuals' weights that the original still has. It may be pruning them."""
+    for row in rows:
+        with suppress(FileNotFoundError):
+            _copy_file(source, draft, weights_of(row))
+    # These go last, as a shared file is written before the checkpoints that name it.
+    for file in set(source.store.list(SHARED)) - set(draft.store.list(SHARED)):
+        _copy_file(source, draft, f"{SHARED}/{file}")
+
+
+def drop_weights(draft: StoredRun, rows: Iterable[Row]) -> None:
+    """Remove these individuals' weights, and the folder of each generation that then has none."""
+    for row in rows:
+        draft.store.remove(weights_of(row))
+    for prefix in map(generation_weights, retention.stored_generations(draft)):
+        if not draft.store.list(prefix):
+            draft.store.remove(prefix)
 
 
 def _copy(source: StoredRun, draft: StoredRun, name: str) -> None:
-    copy = draft.folder / name
     if source.store.list(name):
-        shutil.copytree(source.store.local(name), copy, dirs_exist_ok=True)
+        shutil.copytree(source.store.local(name), draft.folder / name, dirs_exist_ok=True)
     elif name not in (DATA, FOUNDERS):  # Which may be empty folders.
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with source.store.fetched(name) as original:
-            shutil.copyfile(original, copy)
+        _copy_file(source, draft, name)
+
+
+def _copy_file(source: StoredRun, draft: StoredRun, name: str) -> None:
+    (draft.folder / name).parent.mkdir(parents=True, exist_ok=True)
+    with source.store.fetched(name) as original:
+        shutil.copyfile(original, draft.folder / name)

@@ -9,6 +9,7 @@ from evo.locations import Address, Location
 from evo.storage.backends.folder_writer import sync
 from evo.storage.backends.keeper import WRITERS
 from evo.storage.backends.lease import Lease
+from evo.storage.digests import DIGESTS
 from evo.storage.record import Record
 from evo.storage.run import DATA, RECORD, TABLE, WEIGHTS, StoredRun
 from evo.storage.scratch import DRAFT, scratch_folder
@@ -82,6 +83,8 @@ def new_run(out: Location, record: Record) -> Iterator[StoredRun]:
         for folder in (TABLE, WEIGHTS, DATA, WRITERS):
             (path / folder).mkdir()
         yield draft
+        (path / DIGESTS).write_bytes(draft.encoded_digests())
+        draft.record = draft.record.model_copy(update={"has_digests": True})
         (path / RECORD).write_bytes(draft.record.encoded())
 
 

@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from ecology import InputError
 from evo.config import Config
-from evo.errors import WorkerFault, is_mount_fault, warn
+from evo.errors import WorkerFault, is_mount_fault
 from evo.population import pareto
 from evo.population.selection import Selection
 from evo.storage.record import Record
@@ -89,17 +88,6 @@ def read_block(run: StoredRun, name: str, columns: Sequence[str] | None = None) 
         raise DamagedTable(f"{run.path / name} is damaged: {str(error).rstrip('.')}. {way}") from error
 
 
-def readable_block(run: StoredRun, name: str, columns: Sequence[str] | None = None) -> pa.Table | None:
-    """Read a block. If it is the newest of several and is damaged, warn and return None."""
-    try:
-        return read_block(run, name, columns)
-    except DamagedTable as error:
-        if name != newest_name(run) or name == block_name(0):
-            raise
-        warn(f"only the generations before {int(Path(name).stem)} are read, as {error}")
-        return None
-
-
 def blocks(run: StoredRun, start: int = 0) -> Iterator[pa.Table]:
     """The generations from `start` on, a file at a time."""
     for name in block_names(run, start):
@@ -121,11 +109,9 @@ def read_generation(run: StoredRun, generation: int) -> pa.Table:
 
 
 def last_generation(run: StoredRun) -> int | None:
-    """If the newest file is damaged, the last before that."""
     if (name := newest_name(run)) is None:
         return None
-    block = readable_block(run, name, ["generation"])
-    return int(block["generation"][-1].as_py()) if block else int(Path(name).stem) - 1
+    return int(read_block(run, name, ["generation"])["generation"][-1].as_py())
 
 
 def last_sound_generation(run: StoredRun) -> int | None:

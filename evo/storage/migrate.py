@@ -32,7 +32,18 @@ def record(fields: dict[str, Any]) -> dict[str, Any]:
     # A run of format 1 that 0.2 went on with has format 2, and the number 1 for its rules.
     if fields.pop("rules", 1) == 1:
         fields = _with_fixed_shape(fields) | {"format_1_until": _SO_FAR}
-    return fields | {"format": FORMAT, "compiled": False}
+    return fields | {"format": FORMAT, "compiled": False, "pruned_before": _pruned_before(fields)}
+
+
+def _pruned_before(fields: dict[str, Any]) -> int:
+    """In format 2, a change of `[checkpoint]` also pruned the generations that were there already."""
+    policy = fields["config"].get("checkpoint")
+    ends = [
+        change["generation"] + 1
+        for change in fields.get("changes", ())
+        if change["config"].get("checkpoint") != policy
+    ]
+    return int(max([fields.get("pruned_before", 0), *ends]))
 
 
 def _with_fixed_shape(stretch: dict[str, Any]) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class Overlay(FolderStore):
 @contextmanager
 def scratch_writer(run: StoredRun) -> Iterator[Writer]:
     """A writer whose run is this one with its own changes on top. They last as long as the block."""
+    run.check_inputs(run.code_names())
     with scratch_folder("evo-scratch-") as folder:
         epoch_folder(folder, 0).mkdir(parents=True)
         (folder / SHARED).mkdir(parents=True)  # A worker flushes it, wherever its file lies.

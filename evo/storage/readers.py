@@ -1,7 +1,8 @@
 """Reading a growing table for the genealogy's queries: what they need, and the reader of a stored run.
 
 A run only grows, and by whole generations, so a query that takes several reads needs no snapshot. What was
-read once stays true until the run's settings are changed, which gives its last generation a new fitness.
+read once stays true until the run's settings are changed, which gives its last generation a new fitness,
+or until the run is restored from a backup.
 """
 
 import threading
@@ -10,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -60,8 +62,7 @@ class TableReader(ABC):
         with self._reading:
             if (changes := len(self.record().changes)) != self._changes:
                 self._read, self._count, self._changes = [], 0, changes
-            generation = self._read[-1]["generation"][-1].as_py() + 1 if self._read else 0
-            for part in self._newer(self._count, generation):
+            for part in self._unread():
                 if part["id"][0].as_py() != self._count:
                     raise InputError(f"the run has lost the individuals from id {self._count} on")
                 self._count += len(part)
@@ -72,6 +73,18 @@ class TableReader(ABC):
             if self._read:
                 return individuals.joined(self._read)
         return individuals.schema(self.record().config, []).empty_table()
+
+    def _unread(self) -> Iterator[pa.Table]:
+        """The last row that was read is read again. If it is another now, all is forgotten and read anew."""
+        if self._read:
+            last = self._read[-1]
+            parts = self._newer(self._count - 1, last["generation"][-1].as_py())
+            first = next(parts, None)
+            if first and first["time_committed"][0] == last["time_committed"][-1]:
+                yield from filter(len, chain([first.slice(1)], parts))
+                return
+            self._read, self._count = [], 0
+        yield from self._newer(0, 0)
 
     def parents(self) -> Ids:
         return individuals.parent_ids(self.table())
@@ -110,6 +123,6 @@ class RunReader(TableReader):
     def _newer(self, count: int, generation: int) -> Iterator[pa.Table]:
         with ThreadPoolExecutor(pa.cpu_count()) as threads:
             names = individuals.block_names(self._run, generation)
-            for block in threads.map(partial(individuals.readable_block, self._run), names):
-                if block and len(rest := block.slice(max(count - block["id"][0].as_py(), 0))):
+            for block in threads.map(partial(individuals.read_block, self._run), names):
+                if len(rest := block.slice(max(count - block["id"][0].as_py(), 0))):
                     yield rest

@@ -97,6 +97,8 @@ class Record(Stretch):
     """Oldest first."""
     pruned_before: int = 0
     """The generations before this one may have lost their weights to `evoctl prune`."""
+    has_digests: bool = False
+    """Whether digests.json has been written, so that its loss is noticed."""
 
     @model_validator(mode="before")
     @classmethod

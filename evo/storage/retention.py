@@ -1,9 +1,11 @@
 """Which weights stay: the last generations', every Nth generation's, and the best individual's.
 
 With `checkpoint.keep = "parents"`, a generation before the last keeps only those who have children.
+A generation stays for as long as the policy that it was made under keeps it, or a later one does. So a change
+of policy removes nothing sooner than it would have gone.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 
@@ -11,6 +13,7 @@ from evo.config import Checkpoint
 from evo.errors import RunFailed
 from evo.storage import individuals
 from evo.storage.individuals import Row
+from evo.storage.record import Record
 from evo.storage.run import WEIGHTS, StoredRun, generation_weights, weights_of
 from evo.storage.writer import Writer
 
@@ -20,37 +23,55 @@ def keeps(policy: Checkpoint, generation: int, last: int) -> bool:
     return generation <= last and (generation > last - policy.keep_last or periodic)
 
 
-def owed_ids(run: StoredRun, generation: int, last: int) -> set[int]:
-    """Return the ids in a generation that the present policy keeps, and no former one has removed."""
-    record = run.record
-    if record.origins and generation < record.origins[-1].generation:
-        return set()  # The original may have.
-    if generation < record.pruned_before:
-        return set()
-    former = [(c.config.checkpoint, c.generation) for c in record.changes if c.generation >= generation]
-    policies = [(record.config.checkpoint, last), *former]
-    if not all(keeps(policy, generation, then) for policy, then in policies):
-        return set()
-    whole = all(keeps_whole(policy, generation, then) for policy, then in policies)
-    return {row["id"] for row in (weighted_rows if whole else _parents)(run, generation)}
-
-
 def keeps_whole(policy: Checkpoint, generation: int, last: int) -> bool:
     return keeps(policy, generation, last) and (policy.keep == "all" or generation == last)
 
 
+def policies(record: Record, generation: int) -> list[Checkpoint]:
+    """Return the policies that the run has had since it made this generation, oldest first."""
+    former = [change.config.checkpoint for change in record.changes if change.generation >= generation]
+    return [*former, record.config.checkpoint]
+
+
+def expiring(record: Record, last: int) -> set[int]:
+    """Return the generations of which a policy may keep less, now that `last` is committed."""
+    return {last - 1, *(last - policy.keep_last for policy in policies(record, 0))}
+
+
+def owed_ids(run: StoredRun, generation: int, last: int) -> set[int]:
+    """Return the ids in a generation whose weights have been kept without a break until `last`."""
+    record = run.record
+    if record.origins and generation < record.origins[-1].generation:
+        return set()  # The original may have removed them.
+    if generation < min(record.pruned_before, last):
+        return set()
+    # Each policy keeps less as time passes, so it is enough to look at the last generation under each.
+    ends = [*(change.generation for change in record.changes if change.generation >= generation), last]
+    history = policies(record, generation)
+
+    def always(rule: Callable[[Checkpoint, int, int], bool]) -> bool:
+        return all(
+            any(rule(policy, generation, end) for policy in history[:count])
+            for count, end in enumerate(ends, start=1)
+        )
+
+    if not always(keeps):
+        return set()
+    return {row["id"] for row in (weighted_rows if always(keeps_whole) else parents)(run, generation)}
+
+
 def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | None) -> None:
     """Remove what these generations need not keep, now that `last` is committed."""
-    run, policy = writer.run, writer.run.config.checkpoint
+    run = writer.run
     for generation in generations:
-        prefix = generation_weights(generation)
+        prefix, history = generation_weights(generation), policies(run.record, generation)
         # A later writer makes the same names again, and one frozen here could wake to delete them.
         may_return = generation > last and not writer.store.fences_all
-        if may_return or keeps_whole(policy, generation, last) or generation < 0:
+        if may_return or generation < 0 or any(keeps_whole(policy, generation, last) for policy in history):
             continue
         if not (names := _names(run, generation)) and not run.store.exists(prefix):
             continue
-        kept = _parents(run, generation) if keeps(policy, generation, last) else []
+        kept = parents(run, generation) if any(keeps(policy, generation, last) for policy in history) else []
         if best and best["generation"] == generation:
             kept.append(best)
         if kept:
@@ -84,8 +105,8 @@ def _weighted(generation: pa.Table) -> list[Row]:
     return [row for row in generation.to_pylist() if row["weights_sha256"]]
 
 
-def _parents(run: StoredRun, generation: int) -> list[Row]:
-    """And donors."""
+def parents(run: StoredRun, generation: int) -> list[Row]:
+    """Return the individuals of a generation who are parents or donors of the next."""
     children = individuals.read_generation(run, generation + 1)
     ids = {*individuals.parent_ids(children).tolist(), *individuals.donor_links(children)[1].tolist()}
     return [row for row in weighted_rows(run, generation) if row["id"] in ids]

@@ -3,16 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 import ecology
 from ecology import InputError
 from evo.config import Config
+from evo.errors import WorkerFault, is_mount_fault
 from evo.locations import Located, Location, located
+from evo.storage import digests
 from evo.storage.backends.keeper import WRITERS
 from evo.storage.migrate import FORMAT
 from evo.storage.record import Record
@@ -33,6 +35,7 @@ TIMES = "times.json"
 DRIVER_LOG = "driver.log"
 WARNING = "Warning: "
 """How a notice begins that is a warning."""
+_DIGESTS = TypeAdapter(dict[str, digests.Digests])
 
 
 def generation_weights(generation: int) -> str:
@@ -67,6 +70,7 @@ class StoredRun:
         self.record = record or self.read_record(as_typed)
         self.newest_block = ""
         """The table's last file when it was last seen, so that finding it again takes no longer with age."""
+        self._is_data_checked = False
 
     @staticmethod
     def exists(path: Located) -> bool:
@@ -93,7 +97,10 @@ class StoredRun:
 
     @property
     def data(self) -> Path:
-        """A local folder with what the organism prepared."""
+        """A local folder with what the organism prepared. Raises InputError if that is damaged."""
+        if not self._is_data_checked:
+            self.check_inputs([DATA])
+            self._is_data_checked = True
         return self.store.local(DATA)
 
     @property
@@ -105,9 +112,54 @@ class StoredRun:
         """Return the name of each version of the organism's source."""
         return {stretch.code for stretch in (self.record, *self.record.past)}
 
+    def input_names(self) -> list[str]:
+        """Return the parts that digests.json covers."""
+        calibration = [CALIBRATION] if self.store.exists(CALIBRATION) else []  # It can be made again.
+        return [DATA, ECOLOGY, *calibration, *sorted(self.code_names())]
+
+    def input_damage(self, parts: Iterable[str]) -> list[str]:
+        """Name each file of these parts that is not as it was stored, with the remedy."""
+        if not (self.record.has_digests and self.store.exists(RECORD)):  # An export has neither file.
+            return []
+        recorded, problems = self.recorded_digests(), []
+        remedies = {
+            CALIBRATION: "Delete it, and `resume` calibrates again",
+            self.record.code: "Restore it. To change a run's code, use `resume --update-code`",
+        }
+        for part in parts:
+            try:
+                found = digests.of_stored(self.store, part)
+            except OSError as error:
+                kind = WorkerFault if is_mount_fault(error) else InputError
+                raise kind(f"{self.path / part} cannot be read: {error}") from error
+            problems += [
+                f"{self.path / name} {fault}. {remedies.get(part, 'Restore it from a copy of the run')}"
+                for name, fault in digests.differences(recorded.get(part, {}), found).items()
+            ]
+        return problems
+
+    def check_inputs(self, parts: Iterable[str]) -> None:
+        """Raise InputError if one of these parts is not as it was stored."""
+        if damage := self.input_damage(parts):
+            raise InputError(damage[0])
+
+    def recorded_digests(self) -> dict[str, digests.Digests]:
+        try:
+            return _DIGESTS.validate_python(self._json(digests.DIGESTS))
+        except (OSError, ValueError) as error:
+            if is_mount_fault(error):
+                raise WorkerFault(f"{self.path / digests.DIGESTS} cannot be read: {error}") from error
+            raise InputError(
+                f"{self.path / digests.DIGESTS} is missing or damaged. Restore it from a copy of the run"
+            ) from error
+
+    def encoded_digests(self) -> bytes:
+        """Return the contents of digests.json for the files as they are now."""
+        return digests.encoded({part: digests.of_stored(self.store, part) for part in self.input_names()})
+
     def holds(self, path: Path) -> bool:
         """Whether the run depends on this local file."""
-        parts = RECORD, ECOLOGY, CALIBRATION, TABLE, WEIGHTS, FOUNDERS, DATA, WRITERS, *self.code_names()
+        parts = RECORD, digests.DIGESTS, CALIBRATION, TABLE, WEIGHTS, FOUNDERS, WRITERS, *self.input_names()
         return any(path.resolve().is_relative_to(self.folder / part) for part in parts)
 
     def read_record(self, as_typed: Location | None = None) -> Record:

@@ -93,6 +93,9 @@ class MemoryObjects:
         under = f"{prefix}/" if prefix else ""
         return {key: held[1] for key, held in self.objects.items() if key.startswith(under) and key > after}
 
+    def sizes(self, prefix):
+        return {key: len(self.get(key)[0]) for key in self.keys(prefix)}
+
     def delete(self, keys):
         for key in keys:
             self.objects.pop(key, None)

@@ -32,7 +32,8 @@ def _differences(run: StoredRun, client: redis.Redis) -> Iterator[str]:
         snapshot.hlen(keys.rows)
         snapshot.get(keys.parents)
         snapshot.hget(keys.run, "best")
-        count, parents, best = snapshot.execute()
+        snapshot.exists(keys.alive)  # A driver sends its last rows just after it has ended its lease.
+        count, parents, best, is_mirrored = snapshot.execute()
     parents = np.frombuffer(parents or b"", np.uint8)
     total, best_row, mend = 0, None, "`--rebuild-redis` mends that"
     for block in individuals.blocks(run):
@@ -46,7 +47,7 @@ def _differences(run: StoredRun, client: redis.Redis) -> Iterator[str]:
                 yield f"Redis differs from Parquet in ids {total} to {total + len(shared) - 1}; {mend}"
             best_row = individuals.best_row(shared, run.record, best_row)
         total += len(block)
-    if count > total or (count < total and not live):
+    if count > total or (count < total and not (live or is_mirrored)):
         yield f"Redis holds {count} individuals and Parquet {total}; {mend}"
     elif best_row and best != str(best_row["id"]).encode():
         yield f"Redis names another individual as the best; {mend}"

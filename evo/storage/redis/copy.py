@@ -2,16 +2,18 @@
 
     evo:runs            hash    run id -> name
     evo:{ID}:run        hash    record, status (JSON); schema (Arrow IPC); count, generation, best, epoch;
-                                changes, the number of changes of settings that the rows allow for
+                                writer, a token of the process that has found the rows to be its run's
     evo:{ID}:rows       hash    individual's id -> its row (JSON, with NaN and Infinity as Python writes them)
     evo:{ID}:parents    string  each individual's parent id, a little-endian int64; -1 for a founder
     evo:{ID}:events     stream  entry GENERATION-1 per generation, with generation, first_id and size
     evo:{ID}:alive      string  expires unless the driver renews it: without it, `running` is `interrupted`
 
-Whole generations arrive atomically, so a reader never sees part of one.
+Whole generations arrive atomically, so a reader never sees part of one. A run that is restored from a backup
+keeps its id and goes on otherwise, so a process adds to a copy only once it has compared that with its table.
 """
 
 import json
+import secrets
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -22,27 +24,44 @@ import redis
 from ecology import InputError
 from evo.errors import Fenced
 from evo.storage import individuals
-from evo.storage.backends.lease import lapse_seconds
+from evo.storage.backends.lease import lapse_seconds, lease_status
 from evo.storage.redis.connection import server_fact
 from evo.storage.run import StoredRun
 from evo.storage.status import status
 
 RUNS = "evo:runs"
 _ROWS_PER_CALL = 5_000
-_ATTEMPTS, _MOST_EVICTIONS = 6, 3
+_ATTEMPTS, _MOST_EVICTIONS = 8, 3
 
-# Every script starts with this. KEYS are `Keys.all`, and ARGV[1] is the caller's epoch.
+_FENCED, _UNCLAIMED = -1, -2
+
+# Every script but _CLAIM starts with this. KEYS are `Keys.all`. ARGV has the caller's epoch first, and its
+# token last.
 _PREAMBLE = """
 local run, rows, parents, events, alive = unpack(KEYS)
+if redis.call('HGET', run, 'writer') ~= table.remove(ARGV) then return -2 end
 if tonumber(redis.call('HGET', run, 'epoch') or 0) > tonumber(ARGV[1]) then return -1 end
 local count = tonumber(redis.call('HGET', run, 'count') or 0)
 if redis.call('HLEN', rows) ~= count or redis.call('STRLEN', parents) ~= 8 * count then
-  redis.call('DEL', run, rows, parents, events)  -- Some keys were evicted: start again.
+  redis.call('DEL', rows, parents, events)  -- Some keys were evicted: start again.
+  redis.call('HDEL', run, 'count', 'generation', 'best')
   count = 0
 end
 redis.call('HSET', run, 'epoch', ARGV[1])
 """
-_POSITION = "return {count, redis.call('HMGET', run, 'generation', 'best', 'changes')}"
+# ARGV has the caller's epoch and token, whether the rows stay, and the writer and the count that it saw.
+_CLAIM = """
+local run, rows, parents, events = unpack(KEYS)
+local seen = redis.call('HMGET', run, 'writer', 'count')
+if (seen[1] or '') ~= ARGV[4] or (seen[2] or '') ~= ARGV[5] then return 0 end
+if ARGV[3] == '0' then
+  redis.call('DEL', rows, parents, events)
+  redis.call('HDEL', run, 'count', 'generation', 'best')
+end
+redis.call('HSET', run, 'epoch', ARGV[1], 'writer', ARGV[2])
+return 1
+"""
+_POSITION = "return {count, redis.call('HMGET', run, 'generation', 'best')}"
 _APPEND = """
 if count ~= tonumber(ARGV[2]) then return 0 end
 if count == 0 then redis.call('DEL', events) end
@@ -58,14 +77,6 @@ for _, generation in ipairs(cjson.decode(ARGV[6])) do
 end
 redis.call('APPEND', parents, ARGV[3])
 redis.call('HSET', run, 'count', id, 'schema', ARGV[4], 'best', ARGV[5])
-return 1
-"""
-_REVISE = """
-for place = 4, #ARGV do
-  local id = ARGV[3] + place - 4
-  if id < count then redis.call('HSET', rows, id, ARGV[place]) end
-end
-redis.call('HSET', run, 'changes', ARGV[2])
 return 1
 """
 _DESCRIBE = """
@@ -96,11 +107,16 @@ class TooSmall(InputError):
     """Redis has no room for the copy, or evicts it as fast as it is made."""
 
 
+class _Unclaimed(Exception):
+    """The copy was emptied, or somebody else was the last to write it."""
+
+
 class RedisCopy:
     def __init__(self, client: redis.Redis, run: StoredRun) -> None:
         self._client = client
         self._run = run
         self._keys = Keys.of(run.record.id)
+        self._token = secrets.token_hex(8)
         self._sent = self._evictions = 0
         self._evicted_keys: int | None = None
 
@@ -119,25 +135,43 @@ class RedisCopy:
 
     def _update(self, epoch: int) -> None:
         current = status(self._run)
-        self._revise(epoch)
-        if current["state"] == "running":
-            self._describe(epoch, current)
-        if not any(self._append_missing(epoch, current["generation"]) for _ in range(_ATTEMPTS)):
-            raise InputError("its copy keeps changing while it is written")
-        if current["state"] != "running":  # A run is not shown as over before its rows are there.
-            self._describe(epoch, current)
+        is_running = current["state"] == "running"
+        for _ in range(_ATTEMPTS):
+            try:
+                if is_running:
+                    self._describe(epoch, current)
+                if self._append_missing(epoch, current["generation"]):
+                    if not is_running:  # A run is not shown as over before its rows are there.
+                        self._describe(epoch, current)
+                    return
+            except _Unclaimed:
+                self._claim(epoch)
+        raise InputError("its copy keeps changing while it is written")
 
     def erase(self) -> None:
         self._client.delete(*self._keys.all)
 
-    def _revise(self, epoch: int) -> None:
-        """Send again each generation that a change of settings has given a new fitness."""
-        changes = self._run.record.changes
-        known = int(self._call(_POSITION, epoch)[1][2] or 0) if changes else 0
-        for number, change in enumerate(changes[known:], start=known + 1):
-            if change.generation >= 0:
-                table = individuals.read_generation(self._run, change.generation)
-                self._call(_REVISE, epoch, number, table["id"][0].as_py(), *encoded_rows(table))
+    def _claim(self, epoch: int) -> None:
+        """Take the copy over, unless it changes meanwhile. Rows that are not this run's are dropped."""
+        held: Any = self._client.hmget(self._keys.run, ["writer", "count", "generation", "epoch"])
+        writer, count, generation, held_epoch = held
+        # An epoch that the run's own lease has not reached is one of another history.
+        if epoch < int(held_epoch or 0) <= lease_status(self._run).epoch:
+            raise Fenced
+        is_ours = generation is not None and self._has_our_generation(int(generation))
+        arguments = [epoch, self._token, int(is_ours), writer or "", count or ""]
+        self._client.register_script(_CLAIM)(self._keys.all, arguments)
+
+    def _has_our_generation(self, generation: int) -> bool:
+        """Rows hold the time of their commit, so where a generation is equal, all before it are too.
+
+        A change of settings that gives the last generation a new fitness also makes it differ.
+        """
+        last = individuals.last_generation(self._run)
+        if last is None or last < generation:
+            return False
+        table = individuals.read_generation(self._run, generation)
+        return bool(self._client.hmget(self._keys.rows, table["id"].to_pylist()) == encoded_rows(table))
 
     def _describe(self, epoch: int, current: dict[str, Any]) -> None:
         alive_ms = int(1000 * lapse_seconds(self._run)) if current["state"] == "running" else 0
@@ -147,7 +181,7 @@ class RedisCopy:
 
     def _append_missing(self, epoch: int, last: int | None) -> bool:
         """False if Redis changed under us, so that the position must be read again."""
-        count, (generation, best_id, _) = self._call(_POSITION, epoch)
+        count, (generation, best_id) = self._call(_POSITION, epoch)
         self._note_losses(count)
         start = int(generation) + 1 if count else 0
         if last is None or start > last:
@@ -187,8 +221,11 @@ class RedisCopy:
             self._give_up()
 
     def _call(self, script: str, epoch: int, *arguments: Any) -> Any:
-        answer = self._client.register_script(_PREAMBLE + script)(self._keys.all, [epoch, *arguments])
-        if answer == -1:
+        registered = self._client.register_script(_PREAMBLE + script)
+        answer = registered(self._keys.all, [epoch, *arguments, self._token])
+        if answer == _UNCLAIMED:
+            raise _Unclaimed
+        if answer == _FENCED:
             raise Fenced
         return answer
 

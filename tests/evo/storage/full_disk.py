@@ -1,4 +1,4 @@
-"""full_disk.py FOLDER REDIS: on a small file system of its own, fill the disk at every point of a run."""
+"""full_disk.py FOLDER REDIS: on a small file system of its own, fill the disk during a run and a prune."""
 
 import itertools
 import os
@@ -12,6 +12,21 @@ from evo.runs.verify import verify
 from tests import support
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def prune_when_full(disk, free_pages):
+    for name in disk.iterdir():
+        shutil.rmtree(name) if name.is_dir() else name.unlink()
+    settings = {"checkpoint.keep_every": 1, "task.by_hand": True}
+    evo.evolve(run := evo.create(support.tiny(generations=6, **settings), disk / "run"))
+    foreseen = evo.prune(run)
+    for expected in (foreseen, {"generations": [], "checkpoints": 0, "bytes": 0}):
+        (disk / "filler").unlink(missing_ok=True)
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free_pages * PAGE))
+        assert evo.prune(run, remove=True) == expected | {"removed": True}
+        assert verify(run).problems == []
+        assert evo.open_genealogy(run).status()["state"] == "finished"
+
 
 if __name__ == "__main__":
     folder, redis = Path(sys.argv[1]), sys.argv[2]
@@ -34,4 +49,6 @@ if __name__ == "__main__":
         assert support.genealogy(run) == support.genealogy(reference)
         assert verify(run, redis).problems == []
         shutil.rmtree(run)
+    for free_pages in range(4):
+        prune_when_full(disk, free_pages)
     print(pages)

@@ -92,7 +92,7 @@ def test_a_run_goes_on_without_redis_and_says_so(evolved, monkeypatch):
     assert "is not updated" in (down.path / "events.log").read_text()
     assert "secret" not in (down.path / "events.log").read_text()
     monkeypatch.setenv("PATH", "")
-    (notice, disk, _), _ = StoredRun(evolved("none")).notices()
+    (notice, _, disk), _ = StoredRun(evolved("none")).notices()
     assert "Parquet alone" in notice and disk.startswith("The weights will need")
 
 

@@ -180,7 +180,7 @@ def test_code_is_updated_there_and_a_refused_start_leaves_nothing(place, tmp_pat
     assert open_store(place / "no").list("") == []
 
 
-def test_a_damaged_newest_file_leaves_the_rest_usable(place, monkeypatch):
+def test_a_damaged_newest_file_refuses_queries_and_the_rest_can_be_forked(place, monkeypatch):
     monkeypatch.setattr(individuals, "BLOCK", 5)
     settings = {"population.size": 2, "task.by_hand": True, "checkpoint.keep_every": 4}
     run = evo.create(support.tiny(generations=7, **settings), place / "run")
@@ -191,10 +191,10 @@ def test_a_damaged_newest_file_leaves_the_rest_usable(place, monkeypatch):
     weights, command = store.list("weights"), f"evoctl fork {run} --at 4 --out {run}-recovered"
 
     genealogy = evo.open_genealogy(run)
-    (warning,) = support.warnings_of(genealogy.table)
-    assert warning.startswith(f"only the generations before 5 are read, as {run}/{name} is damaged")
-    assert (len(genealogy.table()), genealogy.status()["generation"]) == (10, 4)
-    assert evo.load_model(run, 9) and verify(run).advice.endswith(command)
+    for query in (genealogy.table, genealogy.best, genealogy.status, lambda: evo.load_model(run)):
+        with pytest.raises(evo.InputError, match=f"{name} is damaged.*evoctl verify"):
+            query()
+    assert verify(run).advice.endswith(command)
     for action in (lambda: evo.evolve(run, generations=9), lambda: evo.amend(run, overrides={"seed": 1})):
         with pytest.raises(evo.RunFailed, match=f"is damaged.*{command}$"):
             action()

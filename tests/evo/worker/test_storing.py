@@ -180,14 +180,19 @@ def test_a_run_says_how_much_disk_it_needs_and_warns_if_that_is_not_free(
     tmp_path, monkeypatch, last, every, generations
 ):
     settings = {"generations": 7, "checkpoint.keep_last": last, "checkpoint.keep_every": every}
-    each = 4 * (25_000 + 49)
+    each = max(StoredRun(own.evolved(tmp_path / "twin", COUNTING)).store.sizes("weights").values())
     needed = (2 * generations + 1) * each
-    monkeypatch.setattr(FolderStore, "free_bytes", lambda self: needed)
+
+    def free(total):
+        return lambda store: total - sum(store.sizes("weights/0000000").values())
+
+    monkeypatch.setattr(FolderStore, "free_bytes", free(needed))
     assert own.warnings(tmp_path, COUNTING, **settings) == []
-    said = f"The weights will need up to {needed / 1e6:.1f} MB more: 100.2 kB an individual."
-    assert said.replace("0.7 MB", "701.4 kB") in StoredRun(tmp_path / "run").notices()[0]
+    size = f"{needed / 1e6:.1f} MB" if needed >= 1e6 else f"{needed / 1e3:.1f} kB"
+    said = f"The weights will need up to {size} more: {each / 1e3:.1f} kB an individual."
+    assert said in StoredRun(tmp_path / "run").notices()[0]
     shutil.rmtree(tmp_path / "run")
-    monkeypatch.setattr(FolderStore, "free_bytes", lambda self: needed - 1)
+    monkeypatch.setattr(FolderStore, "free_bytes", free(needed - 1))
     (warning,) = own.warnings(tmp_path, COUNTING, **settings)
     assert "are free" in warning and "checkpoint.keep" in warning
 
