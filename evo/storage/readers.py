@@ -19,6 +19,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ecology import InputError
+from evo.config import Config
 from evo.locations import Located
 from evo.storage import individuals
 from evo.storage.individuals import Row
@@ -36,7 +37,7 @@ class TableReader(ABC):
         self.place = place
         self._read: list[pa.Table] = []
         self._count = 0
-        self._changes = 0
+        self._settings: list[Config] = []
         self._reading = threading.Lock()
 
     @abstractmethod
@@ -60,8 +61,10 @@ class TableReader(ABC):
     def table(self) -> pa.Table:
         """Everyone so far. Only what is new since the last call is read."""
         with self._reading:
-            if (changes := len(self.record().changes)) != self._changes:
-                self._read, self._count, self._changes = [], 0, changes
+            record = self.record()
+            settings = [stretch.config for stretch in (*record.changes, record)]
+            if settings != self._settings:
+                self._read, self._count, self._settings = [], 0, settings
             for part in self._unread():
                 if part["id"][0].as_py() != self._count:
                     raise InputError(f"the run has lost the individuals from id {self._count} on")

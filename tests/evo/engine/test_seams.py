@@ -101,6 +101,9 @@ class MemoryStore:
     def fetched(self, name):
         return contextlib.nullcontext(self.local(name))
 
+    def sizes(self, prefix):
+        return {name: len(held) for name, held in self.files.items() if name.startswith(f"{prefix}/")}
+
     def free_bytes(self):
         return 10**12
 
