@@ -65,10 +65,10 @@ def fork(
     with new_run(located(out), record) as draft:
         copies.copy_weights(source, draft, rows)  # These go first, as a live run soon prunes them.
         copies.copy_inputs(source, draft)
-        copies.copy_table(
-            source, draft, at, fitness_under(source, config, individuals.read_generation(source, at))
-        )
+        copies.copy_table(source, draft, at)
         _complete_weights(source, draft, rows, replay)
+        # This comes last, as fitness sharing reads the scores in the checkpoints.
+        copies.set_last_fitness(draft, fitness_under(draft, config, individuals.read_generation(draft, at)))
     return located(out)
 
 

@@ -27,8 +27,8 @@ def copy_inputs(source: StoredRun, draft: StoredRun) -> None:
         _copy(source, draft, name)
 
 
-def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray) -> None:
-    """Copy the table up to generation `at`, which gets a new fitness."""
+def copy_table(source: StoredRun, draft: StoredRun, at: int) -> None:
+    """Copy the table up to generation `at`."""
     last = individuals.block_name(at)
     lacking = individuals.lacking_columns(individuals.read_block(source, last), draft.config)
     for name in (name for name in individuals.block_names(source) if name <= last):
@@ -38,8 +38,13 @@ def copy_table(source: StoredRun, draft: StoredRun, at: int, fitness: np.ndarray
         block = individuals.with_columns_for(individuals.read_block(source, name), draft.config)
         if name == last:
             block = block.slice(0, block["generation"].to_numpy().searchsorted(at + 1))
-            block = individuals.with_last_fitness(block, fitness)
         (draft.folder / name).write_bytes(individuals.encoded(block))
+
+
+def set_last_fitness(draft: StoredRun, fitness: np.ndarray) -> None:
+    name = individuals.block_names(draft)[-1]
+    block = individuals.with_last_fitness(individuals.read_block(draft, name), fitness)
+    (draft.folder / name).write_bytes(individuals.encoded(block))
 
 
 def copy_weights(source: StoredRun, draft: StoredRun, rows: Iterable[Row]) -> None:
