@@ -111,7 +111,7 @@ def test_a_redis_that_evicts_the_run_costs_a_bounded_effort_and_one_warning(tmp_
     def train(self, lives): import time; time.sleep(0.02)  # The copy must have several turns.
     def evaluate(self, model, traits): return {"loss": 1} | {f"{n:0200}": n / 7 for n in range(60)}
     """
-    run = own.create(tmp_path, code, generations=25, **{"population.size": 12})
+    run = own.create(tmp_path, code, generations=25, population={"size": 12}, development={"steps": 3})
     (warning,) = support.warnings_of(evo.evolve, run, redis=redis_server.url)
     assert "maxmemory is too small" in warning and rig.reached(run) == 25
     assert sum("Redis" in notice for notice in StoredRun(run).notices()[0]) == 1
