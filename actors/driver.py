@@ -11,7 +11,7 @@ from actors.nodes import check_nodes
 from actors.placement import Demand, WorkerCount, beside_caller, live_nodes, private_cpus
 from actors.private_ray import has_own_ray
 from actors.selection_actor import SelectionActor
-from actors.watch import Lost, Monitor
+from actors.watch import Lost, Membership, Monitor
 from ecology import InputError
 from evo.errors import RunFailed
 from evo.locations import Located, located
@@ -79,7 +79,7 @@ def _on_ray(start: "Start", workers: WorkerCount, address: str | None) -> bool:
             actor = SelectionActor.options(scheduling_strategy=beside_caller()).remote()  # type: ignore[attr-defined]
             selection = Monitor(actor, resources)
             try:
-                selection.ask("evolve", lease.run.path, lease.writer.epoch, demand, node_checks, deadline)
+                selection.ask("evolve", Membership.of(lease.writer), demand, node_checks, deadline)
                 return bool(selection.wait(meanwhile))
             except Lost as reason:
                 before, reached = reached, individuals.last_generation(lease.run)

@@ -8,9 +8,8 @@ from typing import Any
 
 import ray
 
-from actors.watch import Monitored, Reference, blaming_the_mount, remote
+from actors.watch import Membership, Monitored, Reference, blaming_the_mount, remote
 from evo.engine.births import Batch, Outcome, Stored
-from evo.locations import Location
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,13 @@ class LineageActor(Monitored):
     _lent: tuple[int, Reference] | None = None
 
     @ray.method(concurrency_group="births")  # CUDA graphs belong to the thread that loads them.
-    def open(self, path: Location, epoch: int) -> WorkerSpec:
+    def open(self, membership: Membership) -> WorkerSpec:
         if gpus := tuple(map(str, ray.get_gpu_ids())):  # Ray does this too, unless it has been told not to.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         # Before torch loads. Huge pages halve the cost of a large model's fresh memory.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         with blaming_the_mount():
-            writer = self._join_epoch(path, epoch)
+            writer = self._join_epoch(membership)
         # The selection actor imports this module too, and should not have to load torch.
         from evo.worker.device import choose_device
         from evo.worker.worker import Worker

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from actors.lineage_actor import LineageActor, WorkerSpec
 from actors.nodes import NodeChecks
 from actors.placement import Demand, live_nodes
-from actors.watch import PULSE_SECONDS, Lost, Monitor, is_ready
+from actors.watch import PULSE_SECONDS, Lost, Membership, Monitor, is_ready
 from ecology import InputError
 from evo.errors import RunFailed
 from evo.storage.writer import Writer
@@ -98,7 +98,7 @@ class WorkerPool:
         for _ in range(self._wanted - len(self.ready) - len(self._starting)):
             actor = LineageActor.options(**self._demand.options, label_selector=selector).remote()  # type: ignore[attr-defined]
             self._starting.append(worker := Monitor(actor, self._resources, self._heartbeat))
-            worker.ask("open", self._writer.run.path, self._writer.epoch)
+            worker.ask("open", Membership.of(self._writer))
 
     def _start(self, worker: Monitor) -> None:
         # What goes wrong on a node that is still being checked may be that node's fault.

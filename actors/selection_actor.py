@@ -7,23 +7,22 @@ import time
 from actors.nodes import NodeChecks
 from actors.placement import Demand
 from actors.pool import WorkerPool
-from actors.watch import Monitored, blaming_the_mount, remote
+from actors.watch import Membership, Monitored, blaming_the_mount, remote
 from actors.workers import RayWorkers
 from evo.engine.loop import Loop
-from evo.locations import Location
 
 
 @remote(num_cpus=0, max_concurrency=2)
 class SelectionActor(Monitored):
     def evolve(
-        self, path: Location, epoch: int, demand: Demand, node_checks: NodeChecks, deadline: float
+        self, membership: Membership, demand: Demand, node_checks: NodeChecks, deadline: float
     ) -> bool:
         """All its state is the run folder, so a replacement goes on where it left off.
 
         `deadline` is a Unix time. Returns whether the run is complete.
         """
         with blaming_the_mount():
-            writer = self._join_epoch(path, epoch)
+            writer = self._join_epoch(membership)
             writer.notice(f"Selection actor: process {os.getpid()} on {socket.gethostname()}.")
             loop = Loop(
                 writer, RayWorkers(writer, WorkerPool(writer, demand, node_checks, self.beat), self.beat)

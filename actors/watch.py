@@ -7,8 +7,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -20,6 +21,7 @@ from ecology import InputError
 from evo.config import Resources
 from evo.errors import RunFailed, WorkerFault, is_mount_fault
 from evo.locations import Location
+from evo.storage import task_secrets
 from evo.storage.backends.lease import await_lapse
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
@@ -41,6 +43,19 @@ class Lost(Exception):
     """An actor is of no more use, through no fault of the run. The message says why."""
 
 
+@dataclass(frozen=True)
+class Membership:
+    """What an actor needs to work on a run. It is a call's argument, as Ray keeps those of a constructor."""
+
+    path: Location
+    epoch: int
+    secrets: task_secrets.Secrets = field(repr=False)
+
+    @classmethod
+    def of(cls, writer: Writer) -> Self:
+        return cls(writer.run.path, writer.epoch, task_secrets.of_run(writer.run.record.id))
+
+
 class Monitored:
     """The actor's side. It needs a second thread (`max_concurrency=2`), to answer while it works."""
 
@@ -55,13 +70,14 @@ class Monitored:
     def traces(self) -> Traces:
         return Traces.of_this_process(ray.get_runtime_context().get_node_id())
 
-    def _join_epoch(self, path: Location, epoch: int) -> Writer:
+    def _join_epoch(self, membership: Membership) -> Writer:
         """Work for this epoch, and no longer: Ray can leave an actor running long after its driver."""
         gc.set_threshold(20_000)  # Searching for cycles costs a second while torch loads.
         restore_home()
-        store = open_store(path)
+        store = open_store(membership.path)
         store.wait_out_outages(Resources().wait_seconds)  # Until the run's own setting has been read.
-        writer = Writer(StoredRun(path, store=store), epoch)
+        writer = Writer(StoredRun(membership.path, store=store), membership.epoch)
+        task_secrets.remember(writer.run.record.id, membership.secrets)
         store.wait_out_outages(writer.run.config.resources.wait_seconds)
 
         def end_with_epoch() -> None:

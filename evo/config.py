@@ -273,8 +273,11 @@ class Config(Settings):
 
     def at(self, generation: int) -> "Config":
         """Return the config with what the eras have set by then. Raises InputError if it is not valid."""
-        begun = eras.begun(self.eras, generation)
-        return _after_eras(json.dumps(self.tables()), begun, generation > 0) if begun else self
+        if not (settings := eras.settings_at(self.eras, generation)):
+            return self
+        tables = self.model_copy(update={"eras": ()}).tables()
+        changed = _after_eras(json.dumps([tables, settings]), generation > 0)
+        return changed.model_copy(update={"eras": self.eras})
 
     @property
     def in_all_eras(self) -> list["Config"]:
@@ -283,11 +286,13 @@ class Config(Settings):
 
     @property
     def has_donors(self) -> bool:
-        return any(own.reproduction.parents > 1 for own in self.in_all_eras)
+        return any(
+            int(n) > 1 for n in eras.values_of(self.eras, "reproduction.parents", self.reproduction.parents)
+        )
 
     @property
     def records_errors(self) -> bool:
-        return any(own.development.on_error == "record" for own in self.in_all_eras)
+        return "record" in eras.values_of(self.eras, "development.on_error", self.development.on_error)
 
     def breeding(self, selection: Selection | None = None) -> Breeding:
         """`selection` is the config's own with its defaults filled in."""
@@ -375,12 +380,10 @@ def _default_elites(chosen: Selection, population: Population) -> int:
     return population.least_island // 2 if chosen.scheme == "pareto" else 0
 
 
-@lru_cache(256)
-def _after_eras(encoded: str, begun: tuple[int, ...], has_founders: bool) -> Config:
-    tables = json.loads(encoded)
-    before = Config.model_validate(tables)
-    for place in begun:
-        tables = with_keys(tables, before.eras[place].set)
+@lru_cache(4096)
+def _after_eras(encoded: str, has_founders: bool) -> Config:
+    tables, settings = json.loads(encoded)
+    before, tables = Config.model_validate(tables), with_keys(tables, settings)
     fit_changed(tables["traits"], before.traits, has_founders=has_founders)
     return validated(Config, tables)
 

@@ -3,9 +3,13 @@
 import errno
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 MOUNT_FAULTS = (errno.ESTALE, errno.EIO)
+_COLLECTED: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
 
 class InputWarning(UserWarning):
@@ -14,7 +18,23 @@ class InputWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Python would show a second run's warning only if its words differed, so this one has no registry."""
+    if (collected := _COLLECTED.get()) is not None:
+        collected.append(message)
     warnings.warn_explicit(message, InputWarning, "evo", 0)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[None]:
+    """Keep the block's warnings for the log of the run that it makes or changes."""
+    before = _COLLECTED.set([])
+    try:
+        yield
+    finally:
+        _COLLECTED.reset(before)
+
+
+def collected_warnings() -> list[str]:
+    return list(dict.fromkeys(_COLLECTED.get() or ()))
 
 
 def missing_extra(what: str, extra: str) -> str:

@@ -8,6 +8,7 @@ from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
 
 from ecology import InputError
 
@@ -56,6 +57,20 @@ def validated(model: type[Model], values: Mapping[str, object], prefix: str = ""
         cause = fault["msg"].removeprefix("Value error, ")
         raise InputError(f"{key}: {cause}" if key else cause)
     raise InputError(f"{key} cannot be {fault['input']!r}: {fault['msg'][0].lower()}{fault['msg'][1:]}")
+
+
+def key_of(name: str, field: FieldInfo) -> str:
+    """Return the key by which a table sets this field."""
+    return field.validation_alias if isinstance(field.validation_alias, str) else name
+
+
+def fields_by_key(model: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Return a model's fields under each key that may set one: its name, and its aliases."""
+    fields = dict[str, FieldInfo]()
+    for name, field in model.model_fields.items():
+        aliases = getattr(field.validation_alias, "choices", [key_of(name, field)])
+        fields |= {key: field for key in (*aliases, name) if isinstance(key, str)}
+    return fields
 
 
 def names_a_function(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Starting a driver that outlives the terminal: a Ray job on a cluster, or else a process of its own."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -12,8 +13,9 @@ from ecology import InputError
 from evo.runs.status import RunView
 
 _START_SECONDS = 90
-HANDOVER = "EVO_REDIS_HANDOVER"
-"""In a Ray job: the token for which its run gives the Redis URL."""
+HANDOVER = "EVO_HANDOVER"
+"""In a Ray job: the token for which its run gives the variables that hold secrets."""
+REDIS_URL = "EVO_REDIS_URL"
 
 
 class _Driver(Protocol):
@@ -48,13 +50,13 @@ def detach(
 ) -> str:
     """Have `evoctl ARGUMENTS` run elsewhere, and return who runs it once that has passed its checks."""
     before, offset = run.await_free_lease(), run.notices()[1]
+    secrets = run.secrets() | ({REDIS_URL: redis} if redis else {})  # A command line would show them.
     if address is None:
-        environment = {"EVO_REDIS_URL": redis} if redis else {}  # A command line would show its password.
-        driver: _Driver = _Background(run, arguments, environment)
+        driver: _Driver = _Background(run, arguments, secrets)
     else:
         from actors.jobs import Job
 
-        environment = {HANDOVER: run.hand_over(redis)} if redis else {}
+        environment = {HANDOVER: run.hand_over(json.dumps(secrets))} if secrets else {}
         # The head may have this very interpreter without having it on its PATH.
         python = f'"$(command -v {shlex.quote(sys.executable)} || echo python)"'
         driver = Job(

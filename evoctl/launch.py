@@ -4,6 +4,7 @@ Commands import this to define their options, so all that is slow to import wait
 """
 
 import inspect
+import json
 import os
 import re
 import shlex
@@ -97,7 +98,7 @@ class Launch:
     def resume(self, path: Location, generations: int | None = None) -> None:
         """Evolve one run with a progress display and a closing summary, or hand it to a detached driver."""
         from evo.runs.status import RunView
-        from evoctl.detaching import HANDOVER
+        from evoctl.detaching import HANDOVER, REDIS_URL
         from evoctl.summary import closing_summary
 
         run = RunView(path)
@@ -105,7 +106,9 @@ class Launch:
             self._detach(run, path, generations)
             return
         logged, token = run.notices()[1], os.environ.pop(HANDOVER, None)
-        driver = (replace(self, redis=run.take_over(token)) if token else self)._driver()
+        secrets = json.loads(run.take_over(token)) if token else {}
+        driver = replace(self, redis=secrets.pop(REDIS_URL, self.redis))._driver()
+        os.environ.update(secrets)
         try:
             state = driver(path, generations=generations, progress=True)
         except KeyboardInterrupt:

@@ -1,10 +1,12 @@
-"""The attributes that `prepare` set on an organism, as a file in its data folder.
+"""What `prepare` set, as a file in the data folder: attributes, globals and environment variables.
 
 The user's own classes and functions are stored by name, and come back as the reading organism's.
 So a kept object always runs the run's code, whatever else the process has imported under that name.
 """
 
 import io
+import os
+import pickle
 import pkgutil
 import weakref
 from collections.abc import Mapping
@@ -14,12 +16,17 @@ import cloudpickle
 
 from evo.organisms import fingerprint
 from evo.organisms.interface import Organism
-from evo.storage import migrate
+from evo.storage import migrate, task_secrets
 
 FILE = "attributes.pickle"
+"""A dict. A plain key is an attribute of the organism, and a dotted one a global or a class attribute."""
+ENVIRONMENT = "os.environ"
+"""The key of the variables. One that was removed has the value None."""
 _SELF = "self"
 _RESTORED: dict[int, tuple[str, ...]] = {}
 """The names that each instance has been given, by its id, as a user's class need not be hashable."""
+_REPLACED: dict[str, tuple[str | None, str | None]] = {}
+"""The variables that the last organism has set in this process: the value before, and its own."""
 
 
 def encoded(organism: Organism, attributes: Mapping[str, object]) -> bytes:
@@ -29,6 +36,8 @@ def encoded(organism: Organism, attributes: Mapping[str, object]) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, part: object) -> str | None:
+            if type(part) is str and task_secrets.is_in(part):
+                raise pickle.PicklingError("it holds a secret of [task]")
             return names.get(id(part))
 
     Pickler(file := io.BytesIO()).dump(dict(attributes))
@@ -36,7 +45,8 @@ def encoded(organism: Organism, attributes: Mapping[str, object]) -> bytes:
 
 
 def restore(organism: Organism) -> None:
-    """Sets them on a new instance, if its data folder has any."""
+    """Set them for a new instance, if its data folder has any."""
+    reset_environment()
     if not (organism.folder / FILE).exists():
         return
     defined = fingerprint.definitions(type(organism)) | {_SELF: organism}
@@ -46,12 +56,36 @@ def restore(organism: Organism) -> None:
             return defined[name] if name in defined else pkgutil.resolve_name(name)
 
     with (organism.folder / FILE).open("rb") as file:
-        attributes = Unpickler(file).load()
-    vars(organism).update(attributes)
-    _RESTORED[id(organism)] = tuple(attributes)
+        kept = Unpickler(file).load()
+    for name, value in kept.pop(ENVIRONMENT, {}).items():
+        note_variable(name, os.environ.get(name), value)
+        _set_variable(name, value)
+    for name in [name for name in kept if "." in name]:
+        fingerprint.assign(type(organism), name, kept.pop(name))
+    vars(organism).update(kept)
+    _RESTORED[id(organism)] = tuple(kept)
     weakref.finalize(organism, _RESTORED.pop, id(organism))
 
 
 def prepared_names(organism: Organism) -> tuple[str, ...]:
     """Return the attributes of this instance that come from `prepare`."""
     return _RESTORED.get(id(organism), ())
+
+
+def note_variable(name: str, before: str | None, value: str | None) -> None:
+    _REPLACED[name] = before, value
+
+
+def reset_environment() -> None:
+    """Take back the last organism's variables, so that the next one finds what a new process would."""
+    while _REPLACED:
+        name, (before, own) = _REPLACED.popitem()
+        if os.environ.get(name) == own:
+            _set_variable(name, before)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

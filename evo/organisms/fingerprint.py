@@ -6,6 +6,7 @@ play no part. Installed libraries' code counts by name, and their objects by wha
 
 import hashlib
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import cached_property, partial
@@ -19,6 +20,8 @@ from pydantic import BaseModel
 
 from evo.organisms.sources import is_users
 
+BASES = "the bases of "
+"""With the name of a class, the name under which a fingerprint has its bases."""
 _PLAIN = (bool, int, float, complex, str, bytes, range, type(None), PurePath, Enum, np.generic, torch.dtype)
 _WRAPPERS: dict[type, Callable[[Any], Any]] = {
     staticmethod: lambda wrapper: wrapper.__func__,
@@ -44,13 +47,33 @@ def definitions(organism: type) -> dict[str, object]:
     return walk.definitions
 
 
+def values(organism: type) -> dict[str, object]:
+    """Return the globals and class attributes themselves, by the names that a fingerprint has."""
+    walk = _Walk()
+    walk.start(organism)
+    return walk.values
+
+
+def assign(organism: type, name: str, value: object) -> None:
+    """Set such a global or class attribute. A pickled class's functions may each have their own globals."""
+    walk = _Walk()
+    walk.start(organism)
+    place, _, key = name.rpartition(".")
+    for home in walk.homes[place]:
+        if isinstance(home, type):
+            setattr(home, key, value)
+        else:
+            home[key] = value
+
+
 def mentioned(organism: type, method: str) -> set[str]:
     """The names and texts in a method of the user's, and in the methods and functions that those name."""
     words: set[str] = set()
     pending, seen = [inspect.getattr_static(organism, method)], set()
     while pending:
         value = pending.pop()
-        function = inspect.unwrap(_WRAPPERS[type(value)](value) if type(value) in _WRAPPERS else value)
+        function = _WRAPPERS[type(value)](value) if type(value) in _WRAPPERS else value
+        function = inspect.unwrap(function) if inspect.isroutine(function) else function
         if isinstance(function, FunctionType) and is_users(function.__module__) and function not in seen:
             seen.add(function)
             words |= (names := set(_names(function.__code__)))
@@ -74,6 +97,9 @@ class _Walk:
     def __init__(self) -> None:
         self.found: dict[str, str] = {}
         self.definitions: dict[str, object] = {}
+        self.values: dict[str, object] = {}
+        self.homes: dict[str, list[type | dict[str, Any]]] = defaultdict(list)
+        """The classes and the modules' globals that were met, by name."""
         self._seen: dict[int, tuple[object, str]] = {}
         """The values and their texts, by id. Each value is held, so that no other gets its id."""
 
@@ -129,6 +155,7 @@ class _Walk:
 
     def _function(self, function: FunctionType) -> str:
         names, module = set(_names(function.__code__)), function.__module__
+        self.homes[module].append(function.__globals__)
         for name in sorted(names & function.__globals__.keys()):
             value = function.__globals__[name]
             self._note(f"{module}.{name}", value)
@@ -140,6 +167,7 @@ class _Walk:
     def _attributes(self, module: ModuleType, names: set[str], seen: set[ModuleType]) -> None:
         """Note the attributes of a module that a function may read, as in `helper.K`."""
         if module not in seen and is_users(module.__name__):
+            self.homes[module.__name__].append(vars(module))
             for name in sorted(names & vars(module).keys()):
                 self._note(f"{module.__name__}.{name}", value := vars(module)[name])
                 if isinstance(value, ModuleType):
@@ -150,14 +178,15 @@ class _Walk:
         members = {key: value for key, value in vars(kind).items() if _is_authors(key, value)}
         if issubclass(kind, BaseModel):
             members |= {key: field.default for key, field in kind.model_fields.items()}
-        self._note(f"the bases of {name}", kind.__bases__)
+        self.homes[name].append(kind)
+        self._note(BASES + name, kind.__bases__)
         for key, value in sorted(members.items()):
             self._note(f"{name}.{key}", value)
         return name
 
     def _note(self, name: str, value: object) -> None:
         if name not in self.found:
-            self.found[name] = ""
+            self.found[name], self.values[name] = "", value
             self.found[name] = _sha256(self.text(value))
 
 

@@ -25,7 +25,7 @@ from evo.organisms.interface import Organism
 from evo.organisms.sources import imported_sources, package_files, root_of, top
 from evo.population.traits import Traits, TraitValues
 from evo.settings import Settings
-from evo.storage import migrate
+from evo.storage import migrate, task_secrets
 from evo.storage.code import PICKLED_CLASS
 from evo.storage.drafts import write_files
 from evo.storage.record import GenerationSettings
@@ -123,14 +123,20 @@ def unpacked(name: str, files: Mapping[str, bytes]) -> Iterator[type[Organism]]:
 
 
 def open_organism(
-    run: StoredRun, device: torch.device, settings: GenerationSettings | None = None
+    run: StoredRun,
+    device: torch.device,
+    settings: GenerationSettings | None = None,
+    *,
+    needs_secrets: bool = True,
 ) -> Organism:
     """An instance of a run's organism, by default under the settings of its next generation."""
     settings = settings or run.record.settings
     code = run.store.local(settings.code)
     kind = stored(settings.config.organism, code)
+    secrets = task_secrets.of_run(run.record.id)
+    config = task_secrets.with_secrets(settings.config, kind.Settings, secrets, are_needed=needs_secrets)
     with _explaining(settings.config.organism, code):
-        return instance(kind, settings.config, run.data, device)
+        return instance(kind, config, run.data, device)
 
 
 def task_functions(kind: type[Organism], config: Config) -> dict[str, str]:

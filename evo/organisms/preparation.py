@@ -1,42 +1,67 @@
-"""Running an organism's `prepare`, and keeping all that it made."""
+"""Running an organism's `prepare`, and keeping all that it made and set for the workers."""
 
+import inspect
+import os
 import pickle
+import re
 from collections.abc import Mapping
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
+from ecology import InputError
 from evo.errors import warn
 from evo.organisms import attributes, fingerprint
 from evo.organisms.interface import Organism
+from evo.storage import task_secrets
 from evo.storage.arrays import write_arrays
 
 # Each instance gets these anew, from its run and its worker.
 _GIVEN = {"config", "settings", "folder", "device", "heartbeat"}
+_CREDENTIAL = re.compile(
+    r"(.*_)?(KEY|APIKEY|TOKEN|PASSWORD|PASS|PWD|SECRET|AUTH|CREDENTIALS)(_.*)?", re.IGNORECASE
+)
+_SET_EARLIER: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
+"""The globals that a class's `prepare` has set in this process. Setting them again changes nothing here."""
 
 
 def prepare(organism: Organism, rng: np.random.Generator) -> None:
-    """Fills the organism's folder with the arrays that `prepare` returns and the attributes that it sets."""
+    """Fill the organism's folder with the arrays that `prepare` returns and with all that it sets.
+
+    Raises InputError for a change that workers would silently go without.
+    """
     kind = type(organism)
+    attributes.reset_environment()
     class_before, before = fingerprint.fingerprint(kind), _attribute_digests(organism)
+    environment, torch_before = dict(os.environ), _torch_settings()
     arrays = organism.prepare(rng)
     if not isinstance(arrays, Mapping | None):
         raise TypeError(f"prepare() must return a dict of NumPy arrays, not a {type(arrays).__name__}")
     write_arrays(organism.folder, arrays or {})
+
     changed = {name for name, now in _attribute_digests(organism).items() if before.get(name) != now}
+    if lost := [f"self.{name}" for name in sorted(changed & _GIVEN)]:
+        raise InputError(
+            f"prepare() changes {lost[0]}, which each worker gets anew: set an attribute of your own"
+        )
+    if lost := fingerprint.differing(torch_before, _torch_settings()):
+        raise InputError(f"prepare() changes torch's {lost[0]}, but runs only once: do that in __init__")
     cached = {name for name in changed if isinstance(getattr(kind, name, None), cached_property)}
     if not arrays:
         cached.discard("data")  # It was assigned, in place of being returned.
-    kept = {name: vars(organism)[name] for name in sorted(changed - cached - _GIVEN)}
-    kept = {name: value for name, value in kept.items() if _can_be_kept(name, value, organism)}
+    kept = {name: vars(organism)[name] for name in sorted(changed - cached)} | _changed_globals(
+        kind, class_before
+    )
+    had_a_value = {*before, *dir(kind), *class_before}
+    kept = {
+        name: value for name, value in kept.items() if _can_keep(organism, name, value, name in had_a_value)
+    }
+    if variables := _changed_variables(kind, environment):
+        kept[attributes.ENVIRONMENT] = variables
     if kept:
         (organism.folder / attributes.FILE).write_bytes(attributes.encoded(organism, kept))
-    lost = [f"self.{name}" for name in sorted(changed & _GIVEN)]
-    if lost := lost + fingerprint.differing(class_before, fingerprint.fingerprint(kind)):
-        warn(
-            f"prepare() changes {', '.join(lost)}, which workers will not see, as it runs only once: "
-            "set an attribute of your own on self, or return an array"
-        )
 
 
 def _attribute_digests(organism: Organism) -> dict[str, tuple[int, str]]:
@@ -44,7 +69,62 @@ def _attribute_digests(organism: Organism) -> dict[str, tuple[int, str]]:
     return {name: (id(value), "" if name in _GIVEN else fingerprint.digest(value)) for name, value in own}
 
 
-def _can_be_kept(name: str, value: object, organism: Organism) -> bool:
+def _torch_settings() -> dict[str, str]:
+    return {
+        "default dtype": str(torch.get_default_dtype()),
+        "precision of matrix products": torch.get_float32_matmul_precision(),
+    }
+
+
+def _changed_globals(kind: type[Organism], before: Mapping[str, str]) -> dict[str, object]:
+    """Return the globals and class attributes that `prepare` has set, by names such as `module.K`."""
+    names = _SET_EARLIER.setdefault(kind, set())
+    now, values = fingerprint.fingerprint(kind), fingerprint.values(kind)
+    names |= {name for name in now if now[name] != before.get(name) and _was_there(name, before, now)}
+    changed = {name: values[name] for name in sorted(names & values.keys()) if not name.endswith(".prepare")}
+    defined = {id(value) for value in fingerprint.definitions(kind).values()}
+    for name, value in changed.items():
+        is_own_function = inspect.isfunction(value) and id(value) in defined
+        if is_own_function and name in before and name.endswith(f".{value.__name__}"):  # type: ignore[attr-defined]
+            raise InputError(
+                f"prepare() changes a closure or a default argument of {name}, but runs only once: "
+                "keep that value in a global, or on self"
+            )
+    return changed
+
+
+def _was_there(name: str, before: Mapping[str, str], now: Mapping[str, str]) -> bool:
+    """Return False for the members of a class that only comes into reach through a new value."""
+    bases = name if name.startswith(fingerprint.BASES) else fingerprint.BASES + name.rpartition(".")[0]
+    return bases in before or bases not in now
+
+
+def _changed_variables(kind: type[Organism], before: Mapping[str, str]) -> dict[str, str | None]:
+    """Return those that the user's code sets or reads. A library that sets its own does so on workers too."""
+    in_prepare = fingerprint.mentioned(kind, "prepare")
+    elsewhere = {
+        word for name in dir(kind) if name != "prepare" for word in fingerprint.mentioned(kind, name)
+    }
+    kept: dict[str, str | None] = {}
+    for name in fingerprint.differing(before, os.environ):
+        value = os.environ.get(name)
+        if not (name in in_prepare | elsewhere or "environ" in in_prepare):
+            continue
+        attributes.note_variable(name, before.get(name), value)
+        is_credential = _CREDENTIAL.fullmatch(name) or "load_dotenv" in in_prepare
+        if not (value and (is_credential or task_secrets.is_in(value) or task_secrets.is_in_url(value))):
+            kept[name] = value
+        elif name in elsewhere:
+            raise InputError(
+                f"prepare() sets the variable {name}, but a run stores no secret: set it in __init__"
+            )
+        else:
+            warn(f"prepare() sets the variable {name}. A run stores no secret, so workers go without it")
+    return kept
+
+
+def _can_keep(organism: Organism, name: str, value: object, had_a_value: bool) -> bool:
+    """A worker that lacks a new name fails if it needs it. With an old value it would go on wrong."""
     try:
         pickled = attributes.encoded(organism, {name: value})
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
@@ -53,8 +133,11 @@ def _can_be_kept(name: str, value: object, organism: Organism) -> bool:
         if organism.folder.parent.name.encode() not in pickled:  # The name of a draft is random.
             return True
         cause = "it names self.folder, which moves with the run"
-    warn(
-        f"prepare() sets self.{name}, which cannot be kept for the workers ({cause}): "
-        "make it a cached_property"
+    message = (
+        f"prepare() sets {name if '.' in name else f'self.{name}'}, which cannot be kept for the workers "
+        f"({cause}): make it a cached_property"
     )
+    if had_a_value:
+        raise InputError(message)
+    warn(message)
     return False

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import site
 import subprocess
 import sys
@@ -31,6 +32,20 @@ def is_users(module: str | None) -> bool:
 
 @cache
 def is_installed(file: str) -> bool:
+    """Return whether an installer put the file there, also in a folder that a `.pth` file adds."""
+    path = Path(file).absolute()
+    homes = (folder for folder in path.parents if str(folder) in sys.path)
+    return _is_in_site_packages(file) or any(path.relative_to(h).parts[0] in _installed_in(h) for h in homes)
+
+
+@cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """Return the top-level names that the distributions in a folder list as their files."""
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return frozenset(name for record in records for name in re.findall(r"(?m)^[^/,]+", record))
+
+
+def _is_in_site_packages(file: str) -> bool:
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     folder = Path(file).absolute().parent.resolve()
     return any(folder.is_relative_to(Path(library).resolve()) for library in libraries)
@@ -56,14 +71,14 @@ def travelling_sources(root: Path, modules: Iterable[str], foreign: Collection[s
 
 def _private_home(package: str) -> Path | None:
     """The folder of a package that a new process would not find, if it can be copied."""
-    if not package or package == "__main__" or not is_users(package):
+    if package in ("", "__main__", *_OUR_PACKAGES) or package in sys.stdlib_module_names:
         return None
     try:
         spec = find_spec(package)
     except (ImportError, ValueError):
         return None
     place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
-    if not place or not Path(place).exists() or is_installed(place):
+    if not place or not Path(place).exists() or _is_in_site_packages(place):
         return None
     answer = subprocess.run([sys.executable, "-P", "-c", _FINDABLE, package], capture_output=True, check=True)
     if json.loads(answer.stdout.splitlines()[-1]):

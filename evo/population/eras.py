@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field, JsonValue, field_validator
 
+from ecology import InputError
 from evo.settings import Settings
 
 EVALUATION = "task.evaluation_weights"
@@ -50,6 +51,34 @@ def check(eras: Sequence[Era]) -> None:
         raise ValueError("the eras that come again make one cycle, so they need the same `every`")
     if cycle and cycle[-1].start - cycle[0].start >= (cycle[0].every or 0):
         raise ValueError(f"the eras of a cycle must start within its {cycle[0].every} generations")
+
+
+def check_effective(eras: Sequence[Era]) -> None:
+    """Raise InputError if an era sets what only the founders take, and begins after them."""
+    for era in (era for era in eras if era.start):
+        if key := next((key for key in era.set if is_for_founders(key) and era.set[key] is not None), None):
+            raise InputError(f"{key} is for the founders, who are born before the era at {era.start}")
+
+
+def is_for_founders(key: str) -> bool:
+    return key.startswith("traits.") and key.endswith((".initial", ".grid"))
+
+
+def values_of(eras: Sequence[Era], key: str, own: object) -> list[Any]:
+    """Return the values that a key takes in a run, whose config gives it `own`."""
+    setting = [era for era in eras if key in era.set]
+    first = [] if setting and setting[0].start == 0 else [own]
+    return [*first, *(era.set[key] for era in setting)]
+
+
+def settings_at(eras: Sequence[Era], generation: int) -> dict[str, JsonValue]:
+    """Return what the eras have set by a generation, in the order in which they last set it."""
+    settings: dict[str, JsonValue] = {}
+    for place in begun(eras, generation):
+        for key, value in eras[place].set.items():
+            settings.pop(key, None)
+            settings[key] = value
+    return settings
 
 
 def begun(eras: Sequence[Era], generation: int) -> tuple[int, ...]:

@@ -11,27 +11,32 @@ from evo.config import Config, changed_keys
 from evo.engine.loop import recover
 from evo.engine.rows import fitness_under
 from evo.engine.state import LoopState
-from evo.errors import RunFailed, warn
+from evo.errors import RunFailed, collected_warnings, collecting_warnings, warn
 from evo.locations import Located
-from evo.organisms import fingerprint, loading
+from evo.organisms import loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.package import Packed, pack
 from evo.organisms.sources import package_files, root_of, top
+from evo.population import eras
 from evo.population.traits import fit_changed, traits_in
 from evo.runs import functions
-from evo.runs.definition import check_change, check_eras, check_with_data, overridden, with_task
+from evo.runs.create import check_data_holds
+from evo.runs.definition import check_change, check_eras, check_with_data, overridden
 from evo.runs.status import described_change
+from evo.runs.task import known_keys, with_task
 from evo.runs.verify import lost_rows
 from evo.settings import validated
-from evo.storage import code, individuals, retention
+from evo.storage import code, individuals, retention, task_secrets
 from evo.storage.backends.lease import at_rest
 from evo.storage.record import Change, Record
 from evo.storage.run import WEIGHTS, StoredRun
+from evo.storage.task_secrets import Secrets, with_secrets
 from evo.storage.weights import Checkpoint
 from evo.storage.writer import Writer
 
 
+@collecting_warnings()
 def amend(
     run: Located,
     *,
@@ -49,6 +54,8 @@ def amend(
         raise RunFailed(lost)
     with at_rest(stored) as writer:
         _amend(writer, overrides or {}, update_code, organism)
+        for message in collected_warnings():
+            writer.warn(message)
 
 
 def with_total(run: StoredRun, generations: int) -> Config:
@@ -82,7 +89,8 @@ def _amend(
         packed = pack(kind, name, root, from_memory=False)
     else:
         kind = loading.stored(name, run.code)
-    config = changed_config(run, state.generation, overrides, kind, "a resume")
+    config, secrets = changed_config(run, state.generation, overrides, kind, "a resume", bool(packed))
+    task_secrets.remember(record.id, secrets)
     config = config.model_copy(update={"organism": name})
     if state.last and (lacking := individuals.lacking_columns(state.last, config)):
         raise InputError(
@@ -161,6 +169,7 @@ def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed
             blaming(f"the new code of {config.organism} cannot go on with this run", None),
             torch.random.fork_rng([]),
         ):
+            config = with_secrets(config, kind.Settings, task_secrets.of_run(run.record.id))
             organism = loading.instance(kind, config, run.data, torch.device("cpu"))
             checkpoint.load_into(loading.build_model(organism, traits_in(row, config.traits)))
             named = {f"metric_{name}" for name in organism.metrics or ()}
@@ -171,30 +180,42 @@ def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed
 
 
 def changed_config(
-    run: StoredRun, at: int, overrides: Mapping[str, Any], kind: type[Organism], who: str
-) -> Config:
-    """The config after generation `at`, which is -1 before the founders. `who` begins a refusal."""
+    run: StoredRun,
+    at: int,
+    overrides: Mapping[str, Any],
+    kind: type[Organism],
+    who: str,
+    has_new_code: bool = False,
+) -> tuple[Config, Secrets]:
+    """Return the config after generation `at`, which is -1 before the founders, and its secrets.
+
+    `who` begins a refusal.
+    """
     old = run.config
     tables = old.tables()
     # Updated code may have other settings. It gives the defaults of new ones.
-    tables["task"] = {key: value for key, value in old.task.items() if key in _task_keys(kind, old)}
+    tables["task"] = known_keys(kind.Settings, old.task)
     tables = overridden(tables, overrides)
     fit_changed(tables["traits"], old.traits, has_founders=at >= 0)
     new = validated(Config, tables)
+    secrets = task_secrets.of_run(run.record.id)
+    task, in_clear = task_secrets.hidden(kind.Settings, old.task)
     has_new_keys = (
         old.organism not in loading.BUILT_IN and kind.Settings.model_fields.keys() - old.task.keys()
     )
-    if new.task != old.task or has_new_keys:
-        new = with_task(new, kind, new.task)
-    check_change(old, new, kind, who)
-    check_eras(new, kind)
+    if new.task != old.task or in_clear or has_new_keys:
+        new, secrets = with_task(new, kind, new.task, secrets)
+    old = old.model_copy(update={"task": task})
+    # An installed organism's code may have changed at any time.
+    check_change(old, new, kind, who, has_new_code=has_new_code or not run.code.exists())
+    if new.eras != old.eras:
+        eras.check_effective(new.eras)
+    check_eras(new, kind, secrets)
     if new.generations < at:
         raise InputError(f"generations ({new.generations}) is a total, so it must be at least {at}")
     with blaming(f"the organism {new.organism} could not check its settings", run.code):
-        check_with_data(new, kind, run.data)
-    for key in sorted(fingerprint.mentioned(kind, "prepare") & old.task.keys() & new.task.keys()):
-        if old.task[key] != new.task[key]:
-            warn(f"prepare() reads task.{key} and is not run again, so what it made keeps the old value")
+        check_with_data(new, kind, run.data, secrets)
+    check_data_holds(old, new.in_all_eras, kind, secrets)
     if at >= 0:
         columns = individuals.read_generation(run, at).column_names
         objectives = [name for own in new.in_all_eras for name in own.selection.objectives]
@@ -204,7 +225,7 @@ def changed_config(
             )
         for message in _consequences(run, at, new):
             warn(message)
-    return new
+    return new, secrets
 
 
 def base_name(record: Record, new: Config) -> str:
@@ -212,11 +233,6 @@ def base_name(record: Record, new: Config) -> str:
     if new.base == record.config.base:
         return record.base
     return f"{WEIGHTS}/base-{len(record.past) + 1}.safetensors"
-
-
-def _task_keys(kind: type[Organism], config: Config) -> set[str]:
-    takes_any = kind.Settings.model_config.get("extra") == "allow"
-    return set(config.task if takes_any else kind.Settings.model_fields)
 
 
 def _consequences(run: StoredRun, at: int, new: Config) -> Iterator[str]:
@@ -232,7 +248,8 @@ def _consequences(run: StoredRun, at: int, new: Config) -> Iterator[str]:
     for key in changed:
         if any(f"{key}.".startswith(f"{own}.") for era in new.eras for own in era.set):
             yield f"{key} holds only until an era sets it, and one does: change eras too"
-        if key.startswith("founders.") and not (key == "founders.steps" and new.total_shapes_rates):
+        is_past = key.startswith("founders.") or (eras.is_for_founders(key) and changed[key][1] is not None)
+        if is_past and not (key == "founders.steps" and new.total_shapes_rates):
             yield f"{key} has no effect, as the founders are already there"
     if "generations" in changed:
         yield stretched_schedule(new, at)

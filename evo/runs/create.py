@@ -1,6 +1,6 @@
 """Making a run folder that stands alone: config, code, data and ecology."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ import torch
 import ecology
 from ecology import InputError
 from evo.config import Config, differences
-from evo.errors import warn
+from evo.errors import collecting_warnings, warn
 from evo.locations import Located, Location, located
-from evo.organisms import loading
+from evo.organisms import fingerprint, loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.organisms.preparation import prepare
@@ -21,15 +21,19 @@ from evo.randomness import stream
 from evo.runs import identity
 from evo.runs.definition import Definition, Source, check_with_data, in_each_era, load_definition
 from evo.runs.founders import copy_starting_weights
+from evo.settings import fields_by_key
+from evo.storage import task_secrets
 from evo.storage.drafts import new_run, write_files
 from evo.storage.record import Record
 from evo.storage.run import DATA, ECOLOGY, StoredRun
 from evo.storage.scratch import scratch_folder
+from evo.storage.task_secrets import Secrets, with_secrets
 from evo.trainers.process import reproducible, seed_globals
 
 _CPU = torch.device("cpu")
 
 
+@collecting_warnings()
 def create(
     config: Source,
     out: Located,
@@ -55,10 +59,14 @@ def create(
 def check_same(run: StoredRun, definition: Definition, as_typed: Location) -> None:
     """Raise InputError unless the run has this definition, or had it before it was mended."""
     stretches = [run.record, *run.record.changes]
-    if all(differences(stretch.config, definition.config) for stretch in stretches):
-        changed = differences(run.config, definition.config).items()
+    kind, secrets = definition.organism.Settings, definition.secrets
+    hidden = ({"task": task_secrets.hidden(kind, stretch.config.task)[0]} for stretch in stretches)
+    configs = [one.config.model_copy(update=task) for one, task in zip(stretches, hidden, strict=True)]
+    if all(differences(config, definition.config) for config in configs):
+        changed = differences(configs[0], definition.config).items()
         listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed)
         raise InputError(f"{as_typed} holds a run with another config: {listed}")
+    task_secrets.remember(run.record.id, secrets)
     packed = definition.packed()
     if all(edited := [identity.other_code(run, stretch, packed) for stretch in stretches]):
         cause = f"{as_typed} was made with other code for {run.config.organism} ({', '.join(edited[0])})"
@@ -77,13 +85,14 @@ def make_run(definition: Definition, out: Location, fields: Mapping[str, object]
         new_run(out, Record(config=config)) as draft,
         blaming(f"the organism {config.organism} could not be prepared", definition.code_root or draft.code),
     ):
+        task_secrets.remember(draft.record.id, definition.secrets)
         _fill(draft, definition)
         draft.record = draft.record.model_copy(update=fields)
 
 
-def prepared(kind: type[Organism], config: Config, data: Path) -> Organism:
+def prepared(kind: type[Organism], config: Config, data: Path, secrets: Secrets) -> Organism:
     """An organism on the CPU, with its data written into the folder `data`."""
-    organism = kind(config, data, _CPU)
+    organism = kind(with_secrets(config, kind.Settings, secrets), data, _CPU)
     with reproducible(_CPU, config.resources.threads):
         seed_globals(stream(config.seed, "prepare globals"), _CPU)
         prepare(organism, stream(config.seed, "prepare"))
@@ -91,23 +100,42 @@ def prepared(kind: type[Organism], config: Config, data: Path) -> Organism:
 
 
 @contextmanager
-def prepared_anew(kind: type[Organism], config: Config) -> Iterator[Organism]:
+def prepared_anew(kind: type[Organism], config: Config, secrets: Secrets) -> Iterator[Organism]:
     """Yield what `prepared` returns, in a folder that lasts as long as the block."""
     with scratch_folder("evo-data-") as scratch:
         (data := scratch / DATA).mkdir()
         with blaming(f"the organism {config.organism} could not be prepared", None):
-            organism = prepared(kind, config, data)
+            organism = prepared(kind, config, data, secrets)
         yield organism
+
+
+def check_data_holds(old: Config, new: Iterable[Config], kind: type[Organism], secrets: Secrets) -> None:
+    """Raise InputError if `prepare`, which runs only once, would make other data under a new config."""
+    read = sorted(fingerprint.mentioned(kind, "prepare") & fields_by_key(kind.Settings).keys())
+
+    def data_of(config: Config) -> list[str]:
+        with prepared_anew(kind, config, secrets) as organism:
+            return identity.files_sha256([organism.folder])
+
+    distinct = {repr([own.task.get(key) for key in read]): own for own in new}
+    for own in distinct.values():
+        key = next((key for key in read if old.task.get(key, own.task.get(key)) != own.task.get(key)), None)
+        if key and data_of(old) != data_of(old.model_copy(update={"task": own.task})):
+            raise InputError(
+                f"task.{key} cannot change, as prepare() makes other data with it and runs only once: "
+                "make a new run, whose founders.checkpoints can name this one's individuals"
+            )
 
 
 def _fill(draft: StoredRun, definition: Definition) -> None:
     config = definition.config
     with definition.preparing() as packed:
         write_files(draft.code, packed.files)
-        organism = prepared(definition.organism, config, draft.data)
+        organism = prepared(definition.organism, config, draft.data, definition.secrets)
     loading.check(organism)
     if config.eras:
-        check_with_data(config, definition.organism, draft.data)
+        check_with_data(config, definition.organism, draft.data, definition.secrets)
+        check_data_holds(config, config.in_all_eras, definition.organism, definition.secrets)
     with reproducible(_CPU, config.resources.threads):
         seed_globals(stream(config.seed, "starting weights"), _CPU)
         inputs = copy_starting_weights(draft, organism)

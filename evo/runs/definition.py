@@ -1,11 +1,10 @@
 """From a preset, a TOML file or a dict to a validated config, and what may change in it during a run."""
 
 import difflib
-import os
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,10 @@ from evo.organisms.sources import root_of
 from evo.population import eras
 from evo.runs import functions
 from evo.runs.config_files import MAX_DEPTH, check_depth, read_config
-from evo.settings import validated, with_keys
+from evo.runs.task import absolute, beside, expanded, path_beside, with_task
+from evo.settings import fields_by_key, validated, with_keys
+from evo.storage import task_secrets
+from evo.storage.task_secrets import Secrets, with_secrets
 
 Source = str | Path | Mapping[str, Any]
 
@@ -39,6 +41,7 @@ class Definition:
     from_memory: bool = False
     """Whether the caller gave the class, and not its name."""
     function_sources: Packed = functions.NOTHING
+    secrets: Secrets = field(default_factory=dict, repr=False)
 
     def packed(self) -> Packed:
         return functions.together(self._packed_organism(), self.function_sources)
@@ -72,7 +75,7 @@ def load_definition(
         code_root = root_of(organism.__module__)
     check_able(config, organism)
     task = {
-        key: _beside(folder, value) if _is_path(organism, key) and f"task.{key}" not in overrides else value
+        key: value if f"task.{key}" in overrides else beside(folder, organism.Settings, key, value)
         for key, value in config.task.items()
     }
     home = Path.cwd() if "founders.checkpoints" in overrides else folder
@@ -80,19 +83,13 @@ def load_definition(
     config = config.model_copy(
         update={"founders": config.founders.model_copy(update={"checkpoints": checkpoints})}
     )
-    config = with_task(config, organism, task)
-    check_eras(config, organism)
+    config, secrets = with_task(config, organism, task, {})
+    eras.check_effective(config.eras)
+    check_eras(config, organism, secrets)
     sources = functions.sources(config, organism, [folder, Path.cwd()])
     if sources.files and not from_memory:  # Loading them has made the process forget the organism's modules.
         organism = loading.find(config.organism, [folder, Path.cwd()])[0]
-    return Definition(config, organism, code_root, from_memory, sources)
-
-
-def with_task(config: Config, organism: type[Organism], task: Mapping[str, Any]) -> Config:
-    """The config with its `[task]` validated, its defaults filled in and its paths made absolute."""
-    settings = validated(organism.Settings, task, "task.")
-    absolute = settings.model_copy(update={key: _absolute(value) for key, value in settings})
-    return config.model_copy(update={"task": absolute.model_dump(mode="json")})
+    return Definition(config, organism, code_root, from_memory, sources, secrets)
 
 
 def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,7 +103,7 @@ def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 def _read(source: Source) -> tuple[Mapping[str, Any], Path]:
     if isinstance(source, Mapping):
         return source, Path.cwd()
-    path = _expanded(Path(source))
+    path = expanded(Path(source))
     if not path.is_file():
         if str(source) in presets.names():
             return tomllib.loads(presets.text(str(source))), Path.cwd()
@@ -130,18 +127,6 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def _is_path(organism: type[Organism], key: str) -> bool:
-    declared = organism.Settings.model_fields.get(key)
-    return declared is not None and "Path" in str(declared.annotation)
-
-
-def _beside(folder: Path, value: Any) -> Any:
-    """A path in a config file means the one beside that file, if there is one."""
-    if isinstance(value, list):
-        return [_beside(folder, item) for item in value]
-    return str(folder / value) if isinstance(value, str) and value and (folder / value).exists() else value
-
-
 def split_checkpoint(given: str) -> tuple[str, str | None]:
     """An entry of `founders.checkpoints` as a path, and the ID if it has the form RUN:ID."""
     path, colon, individual = given.rpartition(":")
@@ -152,19 +137,8 @@ def split_checkpoint(given: str) -> tuple[str, str | None]:
 def _located(folder: Path, given: str) -> str:
     path, individual = split_checkpoint(given)
     if isinstance(located(path), Path):
-        path = str(_absolute(Path(_beside(folder, path))))
+        path = str(absolute(Path(path_beside(folder, path))))
     return f"{path}:{individual}" if individual else path
-
-
-def _absolute(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_absolute(item) for item in value)
-    return _expanded(value).resolve() if isinstance(value, Path) else value
-
-
-def _expanded(path: Path) -> Path:
-    """Path's own method raises RuntimeError for a ~name that is no user's."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 # These would change the table's columns or what its risk means.
@@ -191,24 +165,35 @@ def check_able(config: Config, kind: type[Organism]) -> None:
 
 
 def check_change(
-    old: Config, new: Config, kind: type[Organism], who: str, also_free: Collection[str] = ()
+    old: Config,
+    new: Config,
+    kind: type[Organism],
+    who: str,
+    also_free: Collection[str] = (),
+    *,
+    has_new_code: bool = False,
 ) -> None:
     """`who` begins a refusal, and `also_free` has more keys of `[task]`."""
+    fields = kind.Settings.model_fields
     free = {*kind.training_settings, *also_free}
+    free |= {
+        key for key, own in fields_by_key(kind.Settings).items() if any(own is fields.get(n) for n in free)
+    }
 
     def is_free(key: str) -> bool:
         if not key.startswith("task."):
             return False
         name = key.split(".")[1]
         # The user's own updated code may bring a key, or drop one.
-        comes_or_goes = name not in old.task or name not in new.task
+        comes_or_goes = has_new_code and (name not in old.task or name not in new.task)
         return name in free or (comes_or_goes and old.organism not in loading.BUILT_IN)
 
     if old.founders.checkpoints != new.founders.checkpoints:
         raise InputError(f"{who} cannot change founders.checkpoints: they are read when a run is made")
     check_able(new, kind)
-    keys = [key for key in differences(old, new) if key.startswith(_FIXED) and not is_free(key)]
-    keys += [key for key in differences(old, new) if key in ("population.islands", "selection.sharing")]
+    changed = differences(*(own.model_copy(update={"eras": ()}) for own in (old, new)))
+    keys = [key for key in changed if key.startswith(_FIXED) and not is_free(key)]
+    keys += [key for key in changed if key in ("population.islands", "selection.sharing")]
     for name in old.traits | new.traits:
         if name not in old.traits or name not in new.traits:
             keys.append(f"traits.{name}")
@@ -224,20 +209,27 @@ def check_change(
         raise InputError(message)
 
 
-def check_eras(config: Config, kind: type[Organism]) -> None:
+def check_eras(config: Config, kind: type[Organism], secrets: Secrets) -> None:
     """Check all of the eras that can be told without the data."""
 
     def check(own: Config) -> None:
-        validated(kind.Settings, own.task, "task.")
+        if task_secrets.hidden(kind.Settings, own.task)[1]:
+            raise InputError("an era is stored with its run, so it cannot set a secret")
+        validated(kind.Settings, task_secrets.revealed(kind.Settings, own.task, secrets), "task.")
         check_change(config, own, kind, "an era", {eras.EVALUATION.removeprefix("task.")})
 
     if config.eras:
         in_each_era(config, check)
 
 
-def check_with_data(config: Config, kind: type[Organism], data: Path) -> None:
+def check_with_data(config: Config, kind: type[Organism], data: Path, secrets: Secrets) -> None:
     """The organism's own check, in each era."""
-    in_each_era(config, lambda own: loading.check(loading.instance(kind, own, data, torch.device("cpu"))))
+
+    def check(own: Config) -> None:
+        own = with_secrets(own, kind.Settings, secrets)
+        loading.check(loading.instance(kind, own, data, torch.device("cpu")))
+
+    in_each_era(config, check)
 
 
 def in_each_era(config: Config, check: Callable[[Config], object]) -> None:

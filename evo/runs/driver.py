@@ -23,7 +23,7 @@ from evo.runs.status import RunView
 from evo.runs.stop import Stopper
 from evo.runs.tracking.process import check_installed, tracking
 from evo.runs.verify import check_resumable, lost_rows
-from evo.storage import code
+from evo.storage import code, task_secrets
 from evo.storage.backends.keeper import State
 from evo.storage.backends.lease import Lease
 from evo.storage.redis.private_server import private_server
@@ -87,6 +87,7 @@ def drive(
     if observers.track:
         check_installed(observers.track)
     kind = loading.stored(run.config.organism, run.code)
+    gather_secrets(run, kind)
     sweep(run.path.parent if isinstance(run.path, Path) else None)
     if lost := lost_rows(run):  # Going on would prune their weights.
         raise RunFailed(lost)
@@ -120,7 +121,7 @@ def drive(
             state = "stopped"
             raise
         except Exception as error:
-            cause = str(error)
+            cause = task_secrets.scrubbed(str(error))
             raise
         finally:
             lease.release(state, cause)
@@ -128,6 +129,12 @@ def drive(
     if state == "finished":
         observers.finished(path)
     return state
+
+
+def gather_secrets(run: StoredRun, kind: type[Organism]) -> None:
+    """Take those that are lacking from the environment, which actors do not share. Raises InputError."""
+    task = task_secrets.revealed(kind.Settings, run.config.task, task_secrets.of_run(run.record.id))
+    task_secrets.remember(run.record.id, task_secrets.hidden(kind.Settings, task)[1])
 
 
 def _lacks_answers(run: StoredRun, kind: type[Organism], reached: LoopState) -> bool:

@@ -1,7 +1,7 @@
 """Scoring kept individuals again, perhaps under other settings. The run is only read."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,21 @@ import torch
 from ecology import InputError
 from evo.config import Config, differences
 from evo.corpora.mixtures import CorpusSettings
-from evo.errors import RunFailed, warn
+from evo.errors import RunFailed
 from evo.genealogy.queries import Individual
 from evo.locations import Located, located
-from evo.organisms import fingerprint, loading
+from evo.organisms import loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
 from evo.population.traits import TraitValues, traits_in
 from evo.runs.create import prepared_anew
-from evo.runs.definition import overridden, with_task
+from evo.runs.definition import overridden
 from evo.runs.export import built, find_model, lacks_data
+from evo.runs.task import with_task
 from evo.settings import validated
+from evo.storage import task_secrets
 from evo.storage.run import StoredRun
+from evo.storage.task_secrets import Secrets, with_secrets
 from evo.trainers.process import reproducible
 from evo.worker.device import DeterministicMode, choose_device, needs_deterministic_mode
 from evo.worker.evaluation import measure
@@ -65,16 +68,16 @@ def evaluate(
     in_force = stored.config.at(latest).model_copy(update={"eras": ()})
     stored = StoredRun(stored.path, stored.record.model_copy(update={"config": in_force}))
     kind = loading.stored(stored.config.organism, stored.code)
-    config = _config(stored, kind, overrides or {})
+    config, secrets = _config(stored, kind, overrides or {})
     device, mode, scores = choose_device(config.resources), DeterministicMode(), []
     with (
-        _data(stored, kind, config) as data,
+        _data(stored, kind, config, secrets) as data,
         reproducible(device, config.resources.threads),
     ):
         for _, row, weights in found:
             with blaming(f"individual {row['id']} could not be evaluated", stored.code, RunFailed):
                 # One for each, in case its code changes the data.
-                organism = loading.instance(kind, config, data, device)
+                organism = loading.instance(kind, with_secrets(config, kind.Settings, secrets), data, device)
                 loading.give_functions(organism, [stored.code, Path.cwd()])
                 model = built(stored, row, weights(), organism)[1]
                 traits = TraitValues(traits_in(row, config.traits))
@@ -86,19 +89,22 @@ def evaluate(
     return scores
 
 
-def _config(run: StoredRun, kind: type[Organism], overrides: Mapping[str, Any]) -> Config:
+def _config(run: StoredRun, kind: type[Organism], overrides: Mapping[str, Any]) -> tuple[Config, Secrets]:
     config = validated(Config, overridden(run.config.model_dump(mode="json"), overrides))
+    secrets = task_secrets.of_run(run.record.id)
     if config.task != run.config.task:
-        config = with_task(config, kind, config.task)
+        config, secrets = with_task(config, kind, config.task, secrets)
     if idle := [key for key in differences(run.config, config) if not key.startswith(_FREE)]:
         raise InputError(
             f"{idle[0]} plays no part in an evaluation, which takes task.*, {', '.join(_FREE[1:])}"
         )
-    return config.model_copy(update={"ecology": config.ecology.model_copy(update={"measure": False})})
+    return config.model_copy(
+        update={"ecology": config.ecology.model_copy(update={"measure": False})}
+    ), secrets
 
 
 @contextmanager
-def _data(run: StoredRun, kind: type[Organism], config: Config) -> Iterator[Path]:
+def _data(run: StoredRun, kind: type[Organism], config: Config, secrets: Secrets) -> Iterator[Path]:
     """The run's own data folder, unless `prepare` may depend on a setting that has changed."""
     changed = [key for key in config.task if config.task[key] != run.config.task.get(key)]
     is_built_in = config.organism in loading.BUILT_IN
@@ -110,30 +116,6 @@ def _data(run: StoredRun, kind: type[Organism], config: Config) -> Iterator[Path
             task.check(config, loading.open_organism(run, torch.device("cpu")).worlds)
         yield run.data
         return
-    with ExitStack() as stack:
-        try:
-            # With the run's seed, so that what was held out stays held out.
-            own_seed = config.model_copy(update={"seed": run.config.seed})
-            folder = stack.enter_context(prepared_anew(kind, own_seed)).folder
-        except InputError as error:
-            if (
-                is_built_in
-                or fingerprint.mentioned(kind, "prepare") & set(changed)
-                or _can_prepare(run, kind)
-            ):
-                raise
-            warn(
-                f"the run's own data is used, which is right only if prepare() ignores "
-                f"task.{changed[0]}; {error}"
-            )
-            folder = run.data
-        yield folder
-
-
-def _can_prepare(run: StoredRun, kind: type[Organism]) -> bool:
-    """Return whether `prepare` works under the run's own settings. Its files may be gone."""
-    try:
-        with prepared_anew(kind, run.config):
-            return True
-    except InputError:
-        return False
+    # With the run's seed, so that what was held out stays held out.
+    with prepared_anew(kind, config.model_copy(update={"seed": run.config.seed}), secrets) as organism:
+        yield organism.folder

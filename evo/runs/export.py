@@ -185,7 +185,7 @@ def lacks_data(run: StoredRun) -> bool:
 def built(
     run: StoredRun, row: Row, checkpoint: Checkpoint, organism: Organism | None
 ) -> tuple[Organism, torch.nn.Module]:
-    organism = organism or open_organism(run, torch.device("cpu"))
+    organism = organism or open_organism(run, torch.device("cpu"), needs_secrets=False)
     with torch.random.fork_rng([]), blaming("the model cannot be loaded", run.code):
         model = build_model(organism, traits_in(row, run.config.traits))
         checkpoint.load_into(model)

@@ -6,14 +6,14 @@ from typing import Any
 from ecology import InputError
 from evo.engine.rows import fitness_under
 from evo.engine.state import LoopState
-from evo.errors import RunFailed, warn
+from evo.errors import RunFailed, collecting_warnings, warn
 from evo.locations import Located, Location, located
 from evo.organisms import loading
 from evo.runs import functions
 from evo.runs.amend import base_name, changed_config
 from evo.runs.replay import offer, with_weights
 from evo.runs.verify import CheckpointChecker
-from evo.storage import copies, individuals, retention
+from evo.storage import copies, individuals, retention, task_secrets
 from evo.storage.backends.lease import lease_status
 from evo.storage.drafts import new_run
 from evo.storage.individuals import Row
@@ -21,6 +21,7 @@ from evo.storage.record import Origin, Record
 from evo.storage.run import RECORD, StoredRun
 
 
+@collecting_warnings()
 def fork(
     run: Located,
     at: int,
@@ -49,7 +50,7 @@ def fork(
     source.check_inputs(source.input_names())
     old = source.record
     kind = loading.stored(old.config.organism, source.code)
-    config = changed_config(source, at, overrides or {}, kind, "a fork")
+    config, secrets = changed_config(source, at, overrides or {}, kind, "a fork")
     functions.check_stored(config, kind, source.code)
     here = Origin(id=old.id, name=source.name, generation=at, changes=old.changes, **old.stretch_fields())
     compiled = old.compiled if config.resources.compile == old.config.resources.compile else None
@@ -62,6 +63,7 @@ def fork(
         corpus_sha256=old.corpus_sha256,
         inputs_sha256=old.inputs_sha256,
     )
+    task_secrets.remember(record.id, secrets)
     with new_run(located(out), record) as draft:
         copies.copy_weights(source, draft, rows)  # These go first, as a live run soon prunes them.
         copies.copy_inputs(source, draft)

@@ -1,6 +1,7 @@
 """Runs from outside their drivers: listing, following and stopping them. None of this loads torch."""
 
 import json
+import os
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -14,7 +15,7 @@ from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
 from evo.locations import Located, Location
-from evo.storage import handover, individuals, times
+from evo.storage import handover, individuals, task_secrets, times
 from evo.storage.backends import lease
 from evo.storage.backends.keeper import LeaseStatus
 from evo.storage.run import ANSWERS, DRIVER_LOG, LOG, WARNING, StoredRun, absence
@@ -81,6 +82,13 @@ class RunView:
     @property
     def driver_log(self) -> Path:
         return self._run.local_notes / DRIVER_LOG
+
+    def secrets(self) -> dict[str, str]:
+        """Return the variables that give another process the secrets of `[task]` that this one has."""
+        exported = {name: value for name, value in os.environ.items() if name.startswith("EVO_TASK_")}
+        return exported | {
+            name: str(value) for name, value in task_secrets.of_run(self._run.record.id).items()
+        }
 
     def hand_over(self, secret: str) -> str:
         """See `handover.leave`."""

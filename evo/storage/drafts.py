@@ -5,15 +5,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ecology import InputError
+from evo.errors import collected_warnings
 from evo.locations import Address, Location
 from evo.storage.backends.folder_writer import sync
 from evo.storage.backends.keeper import WRITERS
 from evo.storage.backends.lease import Lease
 from evo.storage.digests import DIGESTS
 from evo.storage.record import Record
-from evo.storage.run import DATA, RECORD, TABLE, WEIGHTS, StoredRun
+from evo.storage.run import DATA, LOG, RECORD, TABLE, WEIGHTS, StoredRun
 from evo.storage.scratch import DRAFT, scratch_folder
 from evo.storage.stores import open_bucket, open_store
+from evo.storage.writer import warning_line
 
 # A folder that holds nothing else is empty.
 _IGNORED = (DRAFT, "lost+found")
@@ -83,6 +85,8 @@ def new_run(out: Location, record: Record) -> Iterator[StoredRun]:
         for folder in (TABLE, WEIGHTS, DATA, WRITERS):
             (path / folder).mkdir()
         yield draft
+        if warnings := collected_warnings():
+            (path / LOG).write_bytes(b"".join(map(warning_line, warnings)))
         (path / DIGESTS).write_bytes(draft.encoded_digests())
         draft.record = draft.record.model_copy(update={"has_digests": True})
         (path / RECORD).write_bytes(draft.record.encoded())

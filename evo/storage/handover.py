@@ -24,7 +24,7 @@ def take(run: StoredRun, token: str) -> str:
         with run.store.open(f"{WRITERS}/handover-{name}") as file:
             secret = _masked(file.read(), bytes.fromhex(pad)).decode()
     except (OSError, ValueError):
-        raise InputError("this job's Redis URL has been taken already: detach the run anew") from None
+        raise InputError("this job's secrets have been taken already: detach the run anew") from None
     run.store.remove(f"{WRITERS}/handover-{name}")
     return secret
 

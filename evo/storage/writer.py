@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from evo.storage import digests
 from evo.storage.run import LOG, RECORD, WARNING, StoredRun
+from evo.storage.task_secrets import scrubbed
 
 
 class Writer:
@@ -32,9 +33,16 @@ class Writer:
 
     def notice(self, message: str) -> None:
         """Add a line to the run's log, which whoever follows the run sees. It never raises."""
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n"
-        self.store.append(LOG, line.encode(errors="backslashreplace"))
+        self.store.append(LOG, _line(message))
 
     def warn(self, message: str) -> None:
         """A notice, of one line, that the run's driver raises as an InputWarning."""
-        self.notice(WARNING + " ".join(message.splitlines()))
+        self.store.append(LOG, warning_line(message))
+
+
+def warning_line(message: str) -> bytes:
+    return _line(WARNING + " ".join(message.splitlines()))
+
+
+def _line(message: str) -> bytes:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {scrubbed(message)}\n".encode(errors="backslashreplace")

@@ -11,7 +11,7 @@ from typing import Any
 
 from ecology import InputError
 from evo.config import Config
-from evo.errors import warn
+from evo.errors import collecting_warnings, warn
 from evo.locations import Located, Location, located
 from evo.organisms.interface import Organism
 from evo.population.selection import Selection
@@ -22,6 +22,7 @@ from evo.settings import flattened
 from evo.storage.drafts import check_vacant, is_unfinished
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
+from evo.storage.task_secrets import variable
 from evo.studies.conditions import DRAWING, runs_in
 from evo.studies.replicates import Replicates
 
@@ -90,7 +91,8 @@ def create_study(
     replicates = Replicates(siblings)
     for path in (path for path in members if path not in present):
         announce(path)
-        replicates.add(define(members[path]), path)
+        with collecting_warnings():
+            replicates.add(define(members[path]), path)
     for path in (path for path, run in present.items() if run.config.generations < total):
         amend(path, overrides={"generations": total})
     return list(members)
@@ -189,7 +191,11 @@ def _conditions(
             )
     seen = set()
     for name, settings in candidates:
-        if (resolved := define(settings).config.model_dump_json()) not in seen:
+        definition = define(settings)
+        for key in points[0]:
+            if any(f"{name}_".startswith(f"{variable(key)}_") for name in definition.secrets):
+                raise InputError(f"a grid cannot vary {key}: its secret would be in the runs' names")
+        if (resolved := definition.config.model_dump_json()) not in seen:
             seen.add(resolved)
             yield name, settings
 

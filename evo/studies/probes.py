@@ -23,9 +23,9 @@ from evo.population.selection import Selection
 from evo.population.traits import TraitValues, traits_in
 from evo.randomness import stream
 from evo.runs.create import create, prepared_anew
-from evo.runs.definition import with_task
 from evo.runs.export import restore
 from evo.runs.replay import offer, with_weights
+from evo.runs.task import with_task
 from evo.storage import individuals, retention
 from evo.storage.individuals import Row
 from evo.storage.run import StoredRun
@@ -213,8 +213,8 @@ def _reader(run: StoredRun, worlds: Sequence[_World] | None) -> Iterator[Organis
         yield open_organism(run, _CPU)
         return
     kind = loading.stored(run.config.organism, run.code)
-    config = with_task(run.config.model_copy(update={"traits": {}}), kind, _task(run.config, worlds))
-    with prepared_anew(kind, config) as organism:
+    plain = run.config.model_copy(update={"traits": {}})
+    with prepared_anew(kind, *with_task(plain, kind, _task(run.config, worlds), {})) as organism:
         yield organism
 
 

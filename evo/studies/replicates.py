@@ -86,7 +86,10 @@ def _check_data(definition: Definition, old: StoredRun) -> str | None:
 
     Those may hold a date or a path, so they are no reason to refuse.
     """
-    with definition.preparing(), prepared_anew(definition.organism, old.config) as organism:
+    with (
+        definition.preparing(),
+        prepared_anew(definition.organism, old.config, definition.secrets) as organism,
+    ):
         folders = organism.folder, old.data
         if len({fingerprint.digest(read_arrays(folder)) for folder in folders}) > 1:
             raise InputError(f"prepare() now gives other data than when {old.path} was made: {_ELSEWHERE}")

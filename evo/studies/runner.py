@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.locations import Location
+from evo.storage import task_secrets
 from evo.storage.backends import lease
 from evo.storage.backends.keeper import State
 from evo.storage.run import StoredRun
@@ -106,12 +107,16 @@ def _timed(
 def _pool(jobs: int, remote: bool) -> Executor:
     if remote:
         return ThreadPoolExecutor(jobs)
-    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _begin_job, (jobs,))
+    return ProcessPoolExecutor(
+        jobs, multiprocessing.get_context("spawn"), _begin_job, (jobs, task_secrets.of_all_runs())
+    )
 
 
-def _begin_job(jobs: int) -> None:
+def _begin_job(jobs: int, secrets: Mapping[str, task_secrets.Secrets]) -> None:
     """A run without Ray takes as many cores as torch would, so the jobs divide those."""
     _follow_parent()
+    for run_id, own in secrets.items():
+        task_secrets.remember(run_id, own)
     import torch  # Here, as the parent may do without it.
 
     torch.set_num_threads(max(torch.get_num_threads() // jobs, 1))

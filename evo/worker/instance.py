@@ -15,7 +15,7 @@ from evo.organisms.stacked import Stacked
 from evo.storage.record import GenerationSettings
 from evo.storage.writer import Writer
 from evo.trainers.faults import Unstackable, is_fault_of_the_device, is_out_of_memory
-from evo.trainers.frozen import Checksum, FrozenTensors, checksum
+from evo.trainers.frozen import Checksum, FrozenTensors, checksum, is_ordinary
 from evo.trainers.models import Models
 from evo.trainers.module import ModuleTrainer
 from evo.trainers.stack import purity
@@ -123,8 +123,11 @@ class Instance:
         checksums: dict[str, Checksum] = {}
         for name in sorted(names):
             for path, array in _arrays(f"self.{name}", getattr(organism, name, None)):
-                is_tensor = isinstance(array, torch.Tensor)
-                checksums[path] = (id(array), changes_in_place(array)) if is_tensor else checksum(array)  # type: ignore[arg-type]
+                # NumPy can write to a tensor on the host, and torch does not count that as a change.
+                if isinstance(array, torch.Tensor) and not (array.is_cpu and is_ordinary(array)):
+                    checksums[path] = id(array), changes_in_place(array)
+                else:
+                    checksums[path] = checksum(array)
         return checksums
 
 

@@ -281,8 +281,8 @@ def test_evaluate_prepares_the_data_anew_for_another_task(tmp_path):
     with pytest.raises(evo.InputError, match="no individual 6"):
         evo.evaluate(run, [0, 6])
     (tmp_path / "a.txt").unlink()
-    with pytest.warns(evo.InputWarning, match="the run's own data is used"):
-        assert evo.evaluate(run, overrides={"task.scale": 2})[0]["metric_loss"] == 6
+    with pytest.raises(evo.InputError, match=r"could not be prepared.*a\.txt"):
+        evo.evaluate(run, overrides={"task.scale": 2})
     with pytest.raises(evo.InputError, match="could not be prepared"):
         evo.evaluate(run, overrides={"task.file": "nowhere"})
 
@@ -294,8 +294,8 @@ def test_a_setting_that_only_prepare_reads_is_not_changed_in_silence(tmp_path):
     def loader(self): return [0] * self.settings.batch
     def prepare(self, rng): self.batches = self.loader()
     """
-    (message,) = support.warnings_of(evo.amend, own.evolved(tmp_path, members), overrides={"task.batch": 8})
-    assert "prepare() reads task.batch and is not run again" in message
+    with pytest.raises(evo.InputError, match=r"task\.batch cannot change, as prepare"):
+        evo.amend(own.evolved(tmp_path, members), overrides={"task.batch": 8})
 
 
 @pytest.mark.slow

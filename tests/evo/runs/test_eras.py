@@ -9,6 +9,7 @@ from evo.config import Config
 from evo.population import eras
 from evo.runs.verify import verify
 from evo.settings import validated
+from evo.storage.run import StoredRun
 from evo.studies.conditions import conditions
 from evoctl.report.findings import findings
 from tests import own, support
@@ -182,3 +183,24 @@ def test_an_era_does_not_bring_selection_into_a_control(tmp_path):
     assert {row["fitness"] for row in support.genealogy(runs[1])} == {1}
     selected, neutral = conditions(runs)
     assert neutral.controls(selected) and (selected.label, neutral.label) == ("selection", "neutral")
+
+
+def test_each_of_many_eras_is_validated_once_and_by_itself(tmp_path, monkeypatch):
+    many = [{"start": n, "set": {"development.lr": n / 1001}} for n in range(1, 301)]
+    sizes = []
+    monkeypatch.setattr(
+        "evo.config.validated",
+        lambda kind, tables: sizes.append(len(tables["eras"])) or validated(kind, tables),
+    )
+    run = StoredRun(own.create(tmp_path, eras=many, generations=300))
+    assert [run.config.at(n).development.lr for n in (1, 150, 400)] == [1 / 1001, 150 / 1001, 300 / 1001]
+    assert sizes == [0] * 300
+
+
+@pytest.mark.parametrize("setting", [{"traits.lr.initial": 0.01}, {"traits": {"lr": {"grid": [0.01]}}}])
+def test_an_era_after_the_founders_cannot_set_their_traits(tmp_path, setting):
+    trait = {"traits.lr": {"kind": "log", "low": 1e-3, "high": 0.1}}
+    with pytest.raises(evo.InputError, match=r"traits\.lr\.\w+ is for the founders"):
+        own.create(tmp_path, eras=[{"start": 1, "set": setting}], **trait)
+    run = own.evolved(tmp_path, eras=[{"start": 0, "set": setting}], **trait)
+    assert [row["trait_lr"] for row in support.genealogy(run)[:2]] == pytest.approx([0.01] * 2)
