@@ -70,7 +70,7 @@ class ModuleTrainer(Trainer):
             heartbeat()
             # A loop may sum gradients over several steps, and a CUDA graph would overwrite them.
             for weight in (weight for weight in replayed if weight.grad is not None):
-                weight.grad = weight.grad.clone()  # type: ignore[union-attr]
+                weight.grad = weight.grad.clone()
             self._compiler.begin_step()
 
         with ExitStack() as undo, self._compiler.training():

@@ -43,10 +43,13 @@ def inductor_options(*, replay: bool, rewrite: Callable[[Graph], None] | None) -
     if rewrite is None:
         return {"triton.cudagraphs": replay}
 
+    edit = rewrite
+
     class Rewrite(CustomGraphPass):
-        __call__ = staticmethod(rewrite)
+        def __call__(self, graph: Graph) -> None:
+            edit(graph)
 
         def uuid(self) -> bytes:
-            return get_hash_for_files((inspect.getfile(self.__call__),))
+            return get_hash_for_files((inspect.getfile(edit),))
 
     return {"triton.cudagraphs": replay, "pre_grad_custom_pass": Rewrite()}

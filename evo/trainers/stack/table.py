@@ -94,7 +94,7 @@ class Table(nn.Module):
             return result, assigned
 
         in_dims = 0, 0 if randomness == "different" else None
-        return torch.func.vmap(one_row, in_dims, randomness=randomness)(tensors, batch)  # type: ignore[no-any-return]
+        return torch.func.vmap(one_row, in_dims, randomness=randomness)(tensors, batch)
 
     def gradients(self, call: Call, batch: Any) -> tuple[Tensor, list[bool], Tensors]:
         """Return the gradient of each row's own loss as [row, weight], and what else the call shows.
