@@ -61,11 +61,12 @@ def test_kills_while_training_is_a_generation_ahead(cluster, subject, workers, k
     assert verify(run.path).problems == []
 
 
-def test_large_parents_come_from_the_worker_that_has_them(cluster, tmp_path):
-    code = """
+@pytest.mark.parametrize("size", [8, 2**23], ids=["small", "large"])
+def test_parents_come_from_the_worker_that_has_them(cluster, tmp_path, size):
+    code = f"""
     def build(self):
         model = Plain.build(self)
-        model.ballast = nn.Parameter(torch.rand(2**23).bfloat16())
+        model.ballast = nn.Parameter(torch.rand({size}).bfloat16())
         model.register_buffer("nothing", torch.zeros(0, 3))
         return model
 
@@ -84,39 +85,3 @@ def test_large_parents_come_from_the_worker_that_has_them(cluster, tmp_path):
     assert evo.open_genealogy(run).status()["time_shares"]["training"] > 0
 
 
-def test_small_parents_are_read_from_the_folder_only_on_their_makers_node(cluster, tmp_path):
-    above = """
-    import os, ray, time
-    from evo.storage.weights import Checkpoint
-
-    def note(kind, generation, slot):
-        with open(Path(__file__).parents[2] / kind, "a") as file:
-            print(int(generation), int(slot), ray.get_runtime_context().get_node_id(), os.getpid(), file=file)
-
-    def noted(path, *more, read=Checkpoint.read):
-        note("read", path.parent.name, path.name.partition("-")[0])
-        return read(path, *more)
-    """
-    code = """
-    def train(self, lives):
-        if "default_worker" in sys.argv[0]:
-            Checkpoint.read = noted
-            note("made", lives[0].generation, lives[0].slot)
-            time.sleep(0.05)
-        Plain.train(self, lives)
-    """
-    settings = {"population.size": 9, "generations": 20, "selection.scheme": "truncation"}
-    settings |= {"selection.fraction": 0.1, "resources.device": "cpu"}
-    run = own.create(tmp_path / "there", code, above, **settings)
-    actors.evolve(run, workers=3, address=cluster.address)
-    rows = support.genealogy(run)
-    assert rows == support.genealogy(own.evolved(tmp_path / "here", code, above, **settings))
-
-    def notes(kind):
-        lines = map(str.split, (tmp_path / "there" / kind).read_text().splitlines())
-        return [(9 * int(generation) + int(slot), node, pid) for generation, slot, node, pid in lines]
-
-    makers = {individual: place for individual, *place in notes("made")}
-    assert notes("read")
-    assert all(makers[parent][0] == node and makers[parent][1] != pid for parent, node, pid in notes("read"))
-    assert any(makers[row["id"]][0] != makers[row["parent_id"]][0] for row in rows[9:])

@@ -26,9 +26,6 @@ class Timed:
     def ready(self):
         return ["first", "second"]
 
-    def share_a_disk(self, worker, other):
-        return False
-
     def start(self, worker, batch, lenders):
         self.handed.append((worker, batch.births, lenders))
         outcomes = [Outcome(Measurement({}), train_seconds=birth.traits["length"]) for birth in batch.births]
