@@ -43,7 +43,7 @@ class FrozenTensors:
         if not self._writer.run.store.exists(name):
             self._writer.store.create(name, common.write)
         self._writer.store.flush(SHARED)
-        self._hold(common)
+        self._hold(common, is_a_models=True)
         return Shared(common.sha256, common.digests)
 
     def lend(self, model: torch.nn.Module, shared: Shared, names: Collection[str]) -> Tensors:
@@ -76,11 +76,12 @@ class FrozenTensors:
         tensors = _named(model, shared.digests.keys() & names)
         return shared.only({name for name, tensor in tensors if is_equal(name, tensor)})
 
-    def _hold(self, common: Checkpoint) -> None:
+    def _hold(self, common: Checkpoint, *, is_a_models: bool = False) -> None:
+        """A model's own tensors are copied, as it may go on to change them."""
         self._file, self._lent = common.sha256, set()
         # A file's tensors are mapped from it at any alignment, on which the bits of a result may depend.
         self._held = {
-            name: tensor.to(self.device, copy=bool(tensor.data_ptr() % 64))
+            name: tensor.to(self.device, copy=is_a_models or bool(tensor.data_ptr() % 64))
             for name, tensor in common.weights.items()
         }
         if self._file not in self._checksums:
