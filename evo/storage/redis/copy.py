@@ -145,6 +145,7 @@ class RedisCopy:
                         self._describe(epoch, current)
                     return
             except _Unclaimed:
+                self._note_loss()
                 self._claim(epoch)
         raise InputError("its copy keeps changing while it is written")
 
@@ -182,7 +183,9 @@ class RedisCopy:
     def _append_missing(self, epoch: int, last: int | None) -> bool:
         """False if Redis changed under us, so that the position must be read again."""
         count, (generation, best_id) = self._call(_POSITION, epoch)
-        self._note_losses(count)
+        if count < self._sent:
+            self._note_loss()
+        self._sent = count
         start = int(generation) + 1 if count else 0
         if last is None or start > last:
             return True
@@ -208,15 +211,10 @@ class RedisCopy:
                 self._sent = count = count + len(batch)
         return True
 
-    def _note_losses(self, count: int) -> None:
+    def _note_loss(self) -> None:
         """A server that was emptied or restarted is filled again, but not one that evicts again and again."""
-        if count < self._sent or self._evicted_keys is None:
-            before, self._evicted_keys = (
-                self._evicted_keys,
-                server_fact(self._client, "stats", "evicted_keys"),
-            )
-            self._evictions += before is not None and self._evicted_keys > before
-            self._sent = count
+        before, self._evicted_keys = self._evicted_keys, server_fact(self._client, "stats", "evicted_keys")
+        self._evictions += before is not None and self._evicted_keys > before
         if self._evictions >= _MOST_EVICTIONS:
             self._give_up()
 
