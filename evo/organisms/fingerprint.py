@@ -54,6 +54,18 @@ def values(organism: type) -> dict[str, object]:
     return walk.values
 
 
+def reader(organism: type, method: str) -> Callable[[], list[object]]:
+    """Return a function that gives the present values of the globals and class attributes that it names."""
+    walk, words = _Walk(), sorted(mentioned(organism, method))
+    walk.start(organism)
+    homes = {
+        id(home): vars(home) if isinstance(home, type) else home
+        for same in walk.homes.values()
+        for home in same
+    }
+    return lambda: [home[word] for home in homes.values() for word in words if word in home]
+
+
 def assign(organism: type, name: str, value: object) -> None:
     """Set such a global or class attribute. A pickled class's functions may each have their own globals."""
     walk = _Walk()

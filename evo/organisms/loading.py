@@ -22,7 +22,7 @@ from evo.organisms import attributes
 from evo.organisms.blame import blaming
 from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism
-from evo.organisms.sources import imported_sources, package_files, root_of, top
+from evo.organisms.sources import check_late_imports, imported_sources, package_files, root_of, top
 from evo.population.traits import Traits, TraitValues
 from evo.settings import Settings
 from evo.storage import migrate, task_secrets
@@ -91,10 +91,13 @@ def checked(candidate: object) -> type[Organism]:
 
 def stored(name: str, code: Path) -> type[Organism]:
     """The class of a run, from the run's own copy of its code where it has one."""
-    if not (code / PICKLED_CLASS).exists():
-        return find(name, [code])[0]
-    with _explaining(name, code), _importing_from(code, code.rglob("*.py")):
-        return checked(_unpickled((code / PICKLED_CLASS).read_bytes()))
+    if (code / PICKLED_CLASS).exists():
+        with _explaining(name, code), _importing_from(code, code.rglob("*.py")):
+            kind = checked(_unpickled((code / PICKLED_CLASS).read_bytes()))
+    else:
+        kind = find(name, [code])[0]
+    check_late_imports(code)
+    return kind
 
 
 def imported_anew(name: str, root: Path, files: Mapping[str, bytes]) -> type[Organism]:
@@ -131,6 +134,7 @@ def open_organism(
 ) -> Organism:
     """An instance of a run's organism, by default under the settings of its next generation."""
     settings = settings or run.record.settings
+    run.check_inputs([settings.code])
     code = run.store.local(settings.code)
     kind = stored(settings.config.organism, code)
     secrets = task_secrets.of_run(run.record.id)

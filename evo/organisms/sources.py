@@ -13,6 +13,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from ecology import InputError
 from evo.errors import warn
 
 _OUR_PACKAGES = {"ecology", "evo", "actors", "evoctl"}
@@ -139,13 +140,38 @@ def imported_sources(root: Path, modules: Iterable[str]) -> list[Path]:
     return found
 
 
+def check_late_imports(code: Path) -> None:
+    """Raise InputError if an import inside a function would get other code than this copy of a run has.
+
+    It runs long after loading, when this process's own modules and path come first.
+    """
+    late = (_imported_packages(path.read_bytes(), in_functions=True) for path in code.rglob("*.py"))
+    for package in sorted(frozenset[str]().union(*late)):
+        own = package_files(code, package)
+        home = own and (root_of(package) if package in sys.modules else _home_on_path(package))
+        if not home or home == code:
+            continue
+        others = (home / path.relative_to(code) for path in own)
+        if any(not b.is_file() or a.read_bytes() != b.read_bytes() for a, b in zip(own, others, strict=True)):
+            raise InputError(
+                f"a function imports {package}, and would get the one in {home}, which differs from the "
+                "run's copy: start from another folder, or take the new code with `resume --update-code`"
+            )
+
+
+def _home_on_path(package: str) -> Path | None:
+    return next((home for home in map(Path, sys.path) if package_files(home.absolute(), package)), None)
+
+
 @lru_cache(1024)
-def _imported_packages(source: bytes) -> frozenset[str]:
+def _imported_packages(source: bytes, *, in_functions: bool = False) -> frozenset[str]:
     """Return what a file imports, also inside functions. One that does not parse imports nothing."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
         return frozenset()
+    if in_functions:
+        nodes = [inner for node in nodes if isinstance(node, ast.FunctionDef) for inner in ast.walk(node)]
     plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     absolute = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     return frozenset(map(top, plain + absolute))

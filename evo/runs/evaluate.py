@@ -67,6 +67,7 @@ def evaluate(
     latest = max(row["generation"] for _, row, _ in found)
     in_force = stored.config.at(latest).model_copy(update={"eras": ()})
     stored = StoredRun(stored.path, stored.record.model_copy(update={"config": in_force}))
+    stored.check_inputs([stored.record.code])
     kind = loading.stored(stored.config.organism, stored.code)
     config, secrets = _config(stored, kind, overrides or {})
     device, mode, scores = choose_device(config.resources), DeterministicMode(), []

@@ -29,7 +29,7 @@ Row = dict[str, Any]
 ERROR = pa.field("error", pa.string())
 DONORS = pa.field("donor_ids", pa.list_(pa.field("element", pa.int64())))
 ERA = pa.field("era", pa.int64())
-_TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: pa.string()}
+_TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
 class DamagedTable(InputError):

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ecology import InputError
-from evo.config import Config
+from evo.config import Config, differences
 from evo.errors import warn
 from evo.locations import Location
 from evo.organisms import fingerprint, loading
@@ -28,6 +29,7 @@ class Replicates:
 
     def add(self, definition: Definition, path: Location) -> None:
         """Make the run. Raises InputError, and leaves nothing, if the code or the data has changed."""
+        definition = self._like_its_replicates(definition)
         source = _source(definition.config)
         if source not in self._fields:
             self._fields[source] = self._from_siblings(definition)
@@ -45,6 +47,15 @@ class Replicates:
                 f"a file that this study reads has changed since {twins[0].path} was made: "
                 "the new runs are not pooled with the old"
             )
+
+    def _like_its_replicates(self, definition: Definition) -> Definition:
+        """They may spell out a default of `[development]`, and so overrule the organism's own optimiser."""
+        config = definition.config
+        for old in self._siblings:
+            if differences(old.config, config).keys() <= {"seed", "generations"}:
+                same = config.model_copy(update={"development": old.config.development})
+                return replace(definition, config=same)
+        return definition
 
     def _from_siblings(self, definition: Definition) -> dict[str, object]:
         name = definition.config.organism

@@ -27,7 +27,7 @@ from evo.trainers import shapes
 from evo.trainers.blueprint import Blueprint, Memory, NoBlueprint
 from evo.trainers.frozen import Checksum, FrozenTensors, checksum, frozen_names
 from evo.trainers.process import seed_globals
-from evo.trainers.snapshots import Snapshot, is_same, snapshot
+from evo.trainers.snapshots import Snapshot, is_same, snapshot, snapshot_of
 
 _LENT_FROM_BYTES = 2**16
 """A birth gets its own copy of a smaller frozen tensor, so that changing it costs no read of the file."""
@@ -57,8 +57,10 @@ class Models:
         frozen: FrozenTensors,
         *,
         is_shaped: bool,
+        globals_of_build: Callable[[], list[object]] = list,
     ) -> None:
         """`is_shaped` says that the model's shapes may follow the traits."""
+        self._globals_of_build = globals_of_build
         self._organism, self._build, self._config, self._frozen = organism, build, config, frozen
         self._device, self.is_shaped = frozen.device, is_shaped
         self._memory: dict[Hashable, Memory] = {}
@@ -67,6 +69,7 @@ class Models:
         self._resident: WeakSet[nn.Module] = WeakSet()
         self._constants: Shared | None = None
         self._after_build: Snapshot = []
+        self._globals_after_build: Snapshot = []
 
     @property
     def has_blueprint(self) -> bool:
@@ -80,7 +83,10 @@ class Models:
         """Return what `build` gives, on the CPU."""
         seed_globals(rng, self._device)
         module = self._build(traits)
-        self._after_build = snapshot(self._organism)
+        self._after_build, self._globals_after_build = (
+            snapshot(self._organism),
+            snapshot_of(self._globals_of_build()),
+        )
         return module
 
     def new(
@@ -111,8 +117,9 @@ class Models:
         """Return a model with a checkpoint's weights, ready to train."""
         if not self.has_blueprint:
             return self._filled(self.built(traits, rng()), checkpoint, position, is_alone)
-        if not is_same(self._after_build, snapshot(self._organism)):
-            self.built(traits, rng())  # Training has changed the organism, and `build` may be what resets it.
+        now = snapshot(self._organism) + snapshot_of(self._globals_of_build())
+        if not is_same(self._after_build + self._globals_after_build, now):
+            self.built(traits, rng())  # Training has changed something that `build` may reset.
         return self._resident_with(checkpoint, position, is_alone)
 
     def teacher(

@@ -55,7 +55,7 @@ def snapshot(owner: object, depth: int = 0) -> Snapshot:
     state: Any = object.__getstate__(owner) or {}
     if isinstance(state, tuple):  # It has slots.
         state = {**(state[0] or {}), **state[1]}
-    return _noted([value for name, value in state.items() if name not in _CACHED[kind]], depth)
+    return snapshot_of([value for name, value in state.items() if name not in _CACHED[kind]], depth)
 
 
 def model_snapshot(model: torch.nn.Module, organism: object) -> dict[str, object]:
@@ -103,7 +103,7 @@ def is_same(before: Snapshot, now: Snapshot) -> bool:
     )
 
 
-def _noted(values: Iterable[Any], depth: int) -> Snapshot:
+def snapshot_of(values: Iterable[Any], depth: int = 0) -> Snapshot:
     noted: Snapshot = []
     for value in values:
         if type(value) in _PLAIN:
@@ -116,5 +116,5 @@ def _noted(values: Iterable[Any], depth: int) -> Snapshot:
         if not isinstance(value, list | tuple | dict | deque):
             noted += snapshot(value, depth - 1)
         elif len(value) <= _MOST_ENTRIES:
-            noted += _noted(value.values() if isinstance(value, dict) else value, depth - 1)
+            noted += snapshot_of(value.values() if isinstance(value, dict) else value, depth - 1)
     return noted

@@ -74,7 +74,14 @@ class Instance:
     def _new_trainer(self) -> Trainer:
         organism, config = self.organism, self.settings.config
         build = partial(loading.build_model, organism)
-        models = Models(organism, build, config, self._frozen, is_shaped=loading.is_shaped(organism))
+        models = Models(
+            organism,
+            build,
+            config,
+            self._frozen,
+            is_shaped=loading.is_shaped(organism),
+            globals_of_build=fingerprint.reader(type(organism), "build"),
+        )
         if isinstance(organism, BuiltIn) and (trainer := organism.trainer(models, self._cores)):
             return trainer
         if isinstance(organism, Stacked) and self._rows:

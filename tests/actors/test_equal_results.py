@@ -56,7 +56,7 @@ def test_with_recorded_errors_a_time_limit_warnings_and_a_callback(tmp_path):
     """
     widths = {"kind": "choice", "choices": [[4, 4], [64]], "grid": [[4, 4], [64]], "resample": 0.5}
     settings = {"traits.widths": widths, "population.size": 6, "development.on_error": "record"}
-    settings |= {"development.warmup": 9}
+    settings |= {"development.warmup": 9, "development.schedule_over": "birth"}
     here = own.evolved(tmp_path / "here", members, **settings)
     there, seen = own.create(tmp_path / "there", members, **settings, **{"stopping.hours": 1e-9}), []
     assert actors.evolve(there, workers=2, on_generation=seen.append) == "stopped"

@@ -83,5 +83,3 @@ def test_parents_come_from_the_worker_that_has_them(cluster, tmp_path, size):
     actors.evolve(run, workers=2, address=cluster.address)
     assert support.genealogy(run) == support.genealogy(own.evolved(tmp_path / "here", code, **settings))
     assert evo.open_genealogy(run).status()["time_shares"]["training"] > 0
-
-

@@ -11,7 +11,7 @@ import pytest
 
 import evo
 from evo.storage.run import StoredRun
-from tests import support
+from tests import own, support
 
 ORGANISM = """
 from pathlib import Path
@@ -173,3 +173,19 @@ def test_a_wrong_organism_gets_one_message_and_leaves_no_run(tmp_path, text, ove
     with pytest.raises(evo.InputError, match=message):
         evo.create(project(tmp_path / "project", {"mine.py": text}), tmp_path / "run", overrides=overrides)
     assert [path.name for path in tmp_path.iterdir()] == ["project"]
+
+
+def test_an_import_in_a_method_never_gets_other_code_than_the_run_has(tmp_path, monkeypatch):
+    (project := tmp_path / "project").mkdir()
+    (project / "late_helper.py").write_text("LOSS = 1")
+    members = (
+        "def evaluate(self, model, traits):\n    import late_helper\n    return {'loss': late_helper.LOSS}"
+    )
+    run = own.create(tmp_path, members)
+    (project / "late_helper.py").write_text("LOSS = 2")
+    monkeypatch.syspath_prepend(project)
+    with pytest.raises(evo.InputError, match="a function imports late_helper"):
+        evo.evolve(run)
+    sys.path.remove(str(project))
+    evo.evolve(run)
+    assert {row["metric_loss"] for row in support.genealogy(run)} == {1}

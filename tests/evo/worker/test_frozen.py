@@ -68,6 +68,11 @@ ORGANISMS = {
     ),
     "a part that the organism holds": ("self.head = model.head", "self.head.bias.data.add_(0.1)"),
     "a counter that build resets": ("self.step = 0", "self.step += 1; model.scale = 1 / self.step"),
+    "a global that build resets": ("global STEP; STEP = 0", "global STEP; STEP += 1; model.scale = 1 / STEP"),
+    "a class attribute that build resets": (
+        "Net.seen = []",
+        "Net.seen.append(1); model.scale = 1 / len(Net.seen)",
+    ),
     "a generator that build resets": (
         "self.rng = np.random.default_rng(0)",
         "model.scale = self.rng.random()",

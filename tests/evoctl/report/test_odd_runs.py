@@ -12,7 +12,7 @@ from evo.runs import export
 from evoctl.output import shown
 from evoctl.report import style, trees, write_report
 from evoctl.report.data import ReportData
-from tests import language, support
+from tests import language, own, support
 from tests.evoctl import odd_runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -44,7 +44,13 @@ def test_without_selection_all_is_drift_and_luck(page, tmp_path):
 
 def test_the_winners_lead_and_its_ancestors_ranks_are_those_of_the_table(page, tmp_path):
     traits = {"traits.lr": {"kind": "log", "low": 0.001, "high": 0.1}, "generations": 6}
-    evo.evolve(run := evo.create(support.tiny(**traits), tmp_path / "run"))
+    # Each generation beats the last and parents are drawn by chance, so the winner's line is long and mixed.
+    members = """
+    def build(self): return Plain.build(self).append(nn.BatchNorm1d(1))
+    def evaluate(self, model, traits):
+        return {"loss": Plain.evaluate(self, model, traits)["loss"] - 100 * model[-1].num_batches_tracked}
+    """
+    run = own.evolved(tmp_path, members, population={"size": 6}, selection={"strength": 0}, **traits)
     text, rows, line = opened(page, run), support.genealogy(run), evo.open_genealogy(run).ancestors("best")
 
     def peers(member):

@@ -292,4 +292,7 @@ def test_a_model_is_used_without_its_reward_and_never_scored_on_other_data_than_
         with pytest.raises(evo.InputError, match=cause):
             evo.evaluate(run, overrides={f"task.{key}": value})
     (run / "code" / "scoring.py").write_text("import a_judge_that_is_not_here")
+    with pytest.raises(evo.InputError, match=r"scoring\.py"):
+        evo.load_model(run)
+    (run / "digests.json").write_bytes(StoredRun(run).encoded_digests())  # As if it had always imported that.
     assert evo.load_model(run)(torch.tensor([[1]])).logits.shape == (1, 1, support.VOCABULARY)
