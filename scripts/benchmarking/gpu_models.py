@@ -45,7 +45,8 @@ class ResNet(Sized):
         }
 
     def build(self):
-        width = 4 if self.settings.tiny else 64
+        # With 4 channels last, torch 2.13's backward pass of a strided 1 × 1 convolution crashes on AVX2.
+        width = 16 if self.settings.tiny else 64
         layers = [*_convolution(3, width, 3), nn.ReLU()]
         for growth in (1, 1, 2, 1, 2, 1, 2, 1):
             layers.append(Residual(width, width * growth))
