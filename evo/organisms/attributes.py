@@ -23,8 +23,8 @@ FILE = "attributes.pickle"
 ENVIRONMENT = "os.environ"
 """The key of the variables. One that was removed has the value None."""
 _SELF = "self"
-_RESTORED: dict[int, tuple[str, ...]] = {}
-"""The names that each instance has been given, by its id, as a user's class need not be hashable."""
+_RESTORED: dict[int, tuple[tuple[str, ...], dict[str, object]]] = {}
+"""The attributes' names and the globals of each instance, by id, as its class need not be hashable."""
 _REPLACED: dict[str, tuple[str | None, str | None]] = {}
 """The variables that the last organism has set in this process: the value before, and its own."""
 
@@ -36,7 +36,8 @@ def encoded(organism: Organism, attributes: Mapping[str, object]) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, part: object) -> str | None:
-            if type(part) is str and task_secrets.is_in(part):
+            text = part.decode("latin-1") if type(part) is bytes else part
+            if type(text) is str and task_secrets.is_in(text):
                 raise pickle.PicklingError("it holds a secret of [task]")
             return names.get(id(part))
 
@@ -60,16 +61,18 @@ def restore(organism: Organism) -> None:
     for name, value in kept.pop(ENVIRONMENT, {}).items():
         note_variable(name, os.environ.get(name), value)
         _set_variable(name, value)
-    for name in [name for name in kept if "." in name]:
-        fingerprint.assign(type(organism), name, kept.pop(name))
+    shared = {name: kept.pop(name) for name in list(kept) if "." in name}
+    for name, value in shared.items():
+        fingerprint.assign(type(organism), name, value)
     vars(organism).update(kept)
-    _RESTORED[id(organism)] = tuple(kept)
+    _RESTORED[id(organism)] = tuple(kept), shared
     weakref.finalize(organism, _RESTORED.pop, id(organism))
 
 
-def prepared_names(organism: Organism) -> tuple[str, ...]:
-    """Return the attributes of this instance that come from `prepare`."""
-    return _RESTORED.get(id(organism), ())
+def prepared_values(organism: Organism) -> dict[str, object]:
+    """Return what this instance has from `prepare`, by the names that its code uses."""
+    names, shared = _RESTORED.get(id(organism), ((), {}))
+    return {f"self.{name}": getattr(organism, name, None) for name in names} | shared
 
 
 def note_variable(name: str, before: str | None, value: str | None) -> None:

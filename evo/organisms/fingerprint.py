@@ -4,12 +4,17 @@ Two classes with equal fingerprints are taken for the same organism. Comments, l
 play no part. Installed libraries' code counts by name, and their objects by what a pickle would keep.
 """
 
+import dis
 import hashlib
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -18,7 +23,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from evo.organisms.sources import is_users
+from evo.organisms.sources import is_installed, is_users, top
 
 BASES = "the bases of "
 """With the name of a class, the name under which a fingerprint has its bases."""
@@ -47,11 +52,11 @@ def definitions(organism: type) -> dict[str, object]:
     return walk.definitions
 
 
-def values(organism: type) -> dict[str, object]:
-    """Return the globals and class attributes themselves, by the names that a fingerprint has."""
-    walk = _Walk()
+def state(organism: type) -> tuple[dict[str, str], dict[str, object]]:
+    """Return the digests and the values of all that the class can reach, also through a late import."""
+    walk = _WalkThroughImports()
     walk.start(organism)
-    return walk.values
+    return walk.found, walk.values
 
 
 def reader(organism: type, method: str) -> Callable[[], list[object]]:
@@ -68,7 +73,7 @@ def reader(organism: type, method: str) -> Callable[[], list[object]]:
 
 def assign(organism: type, name: str, value: object) -> None:
     """Set such a global or class attribute. A pickled class's functions may each have their own globals."""
-    walk = _Walk()
+    walk = _WalkThroughImports()
     walk.start(organism)
     place, _, key = name.rpartition(".")
     for home in walk.homes[place]:
@@ -79,9 +84,9 @@ def assign(organism: type, name: str, value: object) -> None:
 
 
 def mentioned(organism: type, method: str) -> set[str]:
-    """The names and texts in a method of the user's, and in the methods and functions that those name."""
+    """The names and texts in a method of the user's, and in the user's code that those name."""
     words: set[str] = set()
-    pending, seen = [inspect.getattr_static(organism, method)], set()
+    pending, seen = [inspect.getattr_static(organism, method)], set[object]()
     while pending:
         value = pending.pop()
         function = _WRAPPERS[type(value)](value) if type(value) in _WRAPPERS else value
@@ -90,8 +95,15 @@ def mentioned(organism: type, method: str) -> set[str]:
             seen.add(function)
             words |= (names := set(_names(function.__code__)))
             words |= {text for text in function.__code__.co_consts if isinstance(text, str)}
-            homes = [function.__globals__, *map(vars, organism.__mro__)]
+            modules = [value for name in names if (value := _users_module(function.__globals__.get(name)))]
+            modules += filter(None, map(_users_module, map(sys.modules.get, _imports(function.__code__))))
+            homes = [function.__globals__, *map(vars, (*organism.__mro__, *modules))]
             pending += [home[name] for home in homes for name in names if name in home]
+        elif (
+            isinstance(value, type) and is_users(value.__module__) and value not in {*seen, *organism.__mro__}
+        ):
+            seen.add(value)
+            pending += [*vars(value).values(), *value.__bases__]
     return words
 
 
@@ -200,6 +212,26 @@ class _Walk:
         if name not in self.found:
             self.found[name], self.values[name] = "", value
             self.found[name] = _sha256(self.text(value))
+
+
+class _WalkThroughImports(_Walk):
+    """It also loads and enters the user's modules that a function imports in its body."""
+
+    def _function(self, function: FunctionType) -> str:
+        for name in filter(None, _imports(function.__code__)):
+            with suppress(Exception):  # The function itself will meet the error, if it gets that far.
+                origin = getattr(find_spec(top(name)), "origin", None)
+                if origin and is_users(name) and not is_installed(origin):
+                    self._attributes(import_module(name), set(_names(function.__code__)), set())
+        return super()._function(function)
+
+
+def _users_module(value: object) -> ModuleType | None:
+    return value if isinstance(value, ModuleType) and is_users(value.__name__) else None
+
+
+def _imports(code: CodeType) -> list[str]:
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
 
 
 def _is_authors(key: str, value: object) -> bool:

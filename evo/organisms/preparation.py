@@ -21,7 +21,7 @@ from evo.storage.arrays import write_arrays
 # Each instance gets these anew, from its run and its worker.
 _GIVEN = {"config", "settings", "folder", "device", "heartbeat"}
 _CREDENTIAL = re.compile(
-    r"(.*_)?(KEY|APIKEY|TOKEN|PASSWORD|PASS|PWD|SECRET|AUTH|CREDENTIALS)(_.*)?", re.IGNORECASE
+    r"(PASSWORD|PASSWD|SECRET|TOKEN|APIKEY|CREDENTIALS|(\b|_)(KEY|KEY_ID|PASS|PWD|AUTH))(_\d+)?$"
 )
 _SET_EARLIER: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
 """The globals that a class's `prepare` has set in this process. Setting them again changes nothing here."""
@@ -34,7 +34,7 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
     """
     kind = type(organism)
     attributes.reset_environment()
-    class_before, before = fingerprint.fingerprint(kind), _attribute_digests(organism)
+    class_before, before = fingerprint.state(kind)[0], _attribute_digests(organism)
     environment, torch_before = dict(os.environ), _torch_settings()
     arrays = organism.prepare(rng)
     if not isinstance(arrays, Mapping | None):
@@ -51,14 +51,13 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
     cached = {name for name in changed if isinstance(getattr(kind, name, None), cached_property)}
     if not arrays:
         cached.discard("data")  # It was assigned, in place of being returned.
-    kept = {name: vars(organism)[name] for name in sorted(changed - cached)} | _changed_globals(
-        kind, class_before
-    )
-    had_a_value = {*before, *dir(kind), *class_before}
-    kept = {
-        name: value for name, value in kept.items() if _can_keep(organism, name, value, name in had_a_value)
-    }
-    if variables := _changed_variables(kind, environment):
+    kept = {name: vars(organism)[name] for name in sorted(changed - cached)}
+    kept |= _changed_globals(kind, class_before)
+    later = {word for name in dir(kind) if name != "prepare" for word in fingerprint.mentioned(kind, name)}
+    # A worker that lacks a new name fails if it needs it. With an old value it would go on wrong.
+    stale = {*before, *dir(kind), *(name for name in class_before if name.rpartition(".")[2] in later)}
+    kept = {name: value for name, value in kept.items() if _can_keep(organism, name, value, name in stale)}
+    if variables := _changed_variables(organism, environment, later):
         kept[attributes.ENVIRONMENT] = variables
     if kept:
         (organism.folder / attributes.FILE).write_bytes(attributes.encoded(organism, kept))
@@ -79,7 +78,7 @@ def _torch_settings() -> dict[str, str]:
 def _changed_globals(kind: type[Organism], before: Mapping[str, str]) -> dict[str, object]:
     """Return the globals and class attributes that `prepare` has set, by names such as `module.K`."""
     names = _SET_EARLIER.setdefault(kind, set())
-    now, values = fingerprint.fingerprint(kind), fingerprint.values(kind)
+    now, values = fingerprint.state(kind)
     names |= {name for name in now if now[name] != before.get(name) and _was_there(name, before, now)}
     changed = {name: values[name] for name in sorted(names & values.keys()) if not name.endswith(".prepare")}
     defined = {id(value) for value in fingerprint.definitions(kind).values()}
@@ -99,45 +98,46 @@ def _was_there(name: str, before: Mapping[str, str], now: Mapping[str, str]) -> 
     return bases in before or bases not in now
 
 
-def _changed_variables(kind: type[Organism], before: Mapping[str, str]) -> dict[str, str | None]:
-    """Return those that the user's code sets or reads. A library that sets its own does so on workers too."""
-    in_prepare = fingerprint.mentioned(kind, "prepare")
-    elsewhere = {
-        word for name in dir(kind) if name != "prepare" for word in fingerprint.mentioned(kind, name)
-    }
+def _changed_variables(
+    organism: Organism, before: Mapping[str, str], later: set[str]
+) -> dict[str, str | None]:
+    """Return those that the user's code sets or reads. A library that sets its own does so on workers too.
+
+    `later` has the words in the code that workers run.
+    """
+    in_prepare = fingerprint.mentioned(type(organism), "prepare")
     kept: dict[str, str | None] = {}
     for name in fingerprint.differing(before, os.environ):
-        value = os.environ.get(name)
-        if not (name in in_prepare | elsewhere or "environ" in in_prepare):
+        if not (name in in_prepare | later or "environ" in in_prepare):
             continue
-        attributes.note_variable(name, before.get(name), value)
-        is_credential = _CREDENTIAL.fullmatch(name) or "load_dotenv" in in_prepare
-        if not (value and (is_credential or task_secrets.is_in(value) or task_secrets.is_in_url(value))):
-            kept[name] = value
-        elif name in elsewhere:
-            raise InputError(
-                f"prepare() sets the variable {name}, but a run stores no secret: set it in __init__"
-            )
+        attributes.note_variable(name, before.get(name), value := os.environ.get(name))
+        is_credential = _CREDENTIAL.search(name.upper()) or "load_dotenv" in in_prepare
+        is_secret = value and (is_credential or task_secrets.is_in_url(value))
+        if cause := "a run stores no secret" if is_secret else _obstacle(organism, value):
+            _do_without(f"the variable {name}", cause, "set it in __init__", is_needed=name in later)
         else:
-            warn(f"prepare() sets the variable {name}. A run stores no secret, so workers go without it")
+            kept[name] = value
     return kept
 
 
-def _can_keep(organism: Organism, name: str, value: object, had_a_value: bool) -> bool:
-    """A worker that lacks a new name fails if it needs it. With an old value it would go on wrong."""
+def _can_keep(organism: Organism, name: str, value: object, is_needed: bool) -> bool:
+    if cause := _obstacle(organism, value):
+        _do_without(name if "." in name else f"self.{name}", cause, "make it a cached_property", is_needed)
+    return not cause
+
+
+def _obstacle(organism: Organism, value: object) -> str | None:
+    """Return why a value cannot be stored, if it cannot."""
     try:
-        pickled = attributes.encoded(organism, {name: value})
+        pickled = attributes.encoded(organism, {"value": value})
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
-        cause = str(error)
-    else:
-        if organism.folder.parent.name.encode() not in pickled:  # The name of a draft is random.
-            return True
-        cause = "it names self.folder, which moves with the run"
-    message = (
-        f"prepare() sets {name if '.' in name else f'self.{name}'}, which cannot be kept for the workers "
-        f"({cause}): make it a cached_property"
-    )
-    if had_a_value:
-        raise InputError(message)
-    warn(message)
-    return False
+        return str(error)
+    is_moving = organism.folder.parent.name.encode() in pickled  # The name of a draft is random.
+    return "it names self.folder, which moves with the run" if is_moving else None
+
+
+def _do_without(what: str, cause: str, remedy: str, is_needed: bool) -> None:
+    message = f"prepare() sets {what}, which cannot be kept for the workers ({cause})"
+    if is_needed:
+        raise InputError(f"{message}: {remedy}")
+    warn(f"{message}. If they need it, {remedy}")

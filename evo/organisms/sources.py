@@ -171,7 +171,9 @@ def _imported_packages(source: bytes, *, in_functions: bool = False) -> frozense
     except (SyntaxError, ValueError):
         return frozenset()
     if in_functions:
-        nodes = [inner for node in nodes if isinstance(node, ast.FunctionDef) for inner in ast.walk(node)]
+        # Workers never run `prepare`.
+        functions = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.name != "prepare"]
+        nodes = [inner for node in functions for inner in ast.walk(node)]
     plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     absolute = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     return frozenset(map(top, plain + absolute))

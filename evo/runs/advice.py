@@ -23,10 +23,10 @@ def config_warnings(config: Config) -> list[str]:
         if message.partition(" ")[0] in era.set and message not in idle
     ]
     harmful = [m for own in configs for m in (*_schedules(own), *_selection(own), *_traits(own))]
+    starts = [era.start for era in config.eras if era.start > config.generations]
     late = [
-        f"the era from generation {era.start} has no effect within generations = {config.generations}"
-        for era in config.eras
-        if era.start > config.generations
+        f"no era from generation {start} on has an effect within generations = {config.generations}"
+        for start in starts[:1]
     ]
     return list(dict.fromkeys([*idle, *harmful, *late]))
 

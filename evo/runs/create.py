@@ -21,6 +21,7 @@ from evo.randomness import stream
 from evo.runs import identity
 from evo.runs.definition import Definition, Source, check_with_data, in_each_era, load_definition
 from evo.runs.founders import copy_starting_weights
+from evo.runs.task import mean_the_same
 from evo.settings import fields_by_key
 from evo.storage import task_secrets
 from evo.storage.drafts import new_run, write_files
@@ -60,8 +61,12 @@ def check_same(run: StoredRun, definition: Definition, as_typed: Location) -> No
     """Raise InputError unless the run has this definition, or had it before it was mended."""
     stretches = [run.record, *run.record.changes]
     kind, secrets = definition.organism.Settings, definition.secrets
-    hidden = ({"task": task_secrets.hidden(kind, stretch.config.task)[0]} for stretch in stretches)
-    configs = [one.config.model_copy(update=task) for one, task in zip(stretches, hidden, strict=True)]
+
+    def comparable(config: Config) -> Config:
+        task, new = task_secrets.hidden(kind, config.task)[0], definition.config.task
+        return config.model_copy(update={"task": new if mean_the_same(kind, task, new) else task})
+
+    configs = [comparable(stretch.config) for stretch in stretches]
     if all(differences(config, definition.config) for config in configs):
         changed = differences(configs[0], definition.config).items()
         listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed)
@@ -111,7 +116,11 @@ def prepared_anew(kind: type[Organism], config: Config, secrets: Secrets) -> Ite
 
 def check_data_holds(old: Config, new: Iterable[Config], kind: type[Organism], secrets: Secrets) -> None:
     """Raise InputError if `prepare`, which runs only once, would make other data under a new config."""
-    read = sorted(fingerprint.mentioned(kind, "prepare") & fields_by_key(kind.Settings).keys())
+    words, at_start = (fingerprint.mentioned(kind, method) for method in ("prepare", "__init__"))
+    if words & at_start - {"settings", "config", "folder", "device"}:  # It may read a copy of a setting.
+        words |= at_start
+    fields = fields_by_key(kind.Settings)
+    read = sorted(key for key in fields if any(fields[key] is fields.get(word) for word in words))
 
     def data_of(config: Config) -> list[str]:
         with prepared_anew(kind, config, secrets) as organism:

@@ -1,7 +1,7 @@
 """The `[task]` table that a run stores.
 
 Each instance of the organism validates it, so it must give just what the user's own values give. It therefore
-holds what pydantic made of a value only where that makes no difference.
+holds those as they were given, and a default only where spelling it out makes no difference.
 """
 
 import os
@@ -41,6 +41,7 @@ def with_task(
     else:
         table = _completed(model, given | _absolute_paths(settings, given))
     table, secrets = task_secrets.hidden(model, table)
+    task_secrets.check_gone(settings, table)
     return config.model_copy(update={"task": table}), secrets
 
 
@@ -93,25 +94,48 @@ def _absolute_paths(settings: Settings, given: Mapping[str, Any]) -> dict[str, A
 
 
 def _completed(model: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Spell out each value and each default, unless validating it again would give other settings."""
+    """Add each default, unless it follows another key, is a secret, or changes when it is validated."""
     settings, table = validated(model, given, "task."), dict(given)
-    wanted = _digest(settings)
-    for name, field in model.model_fields.items():
-        value, key = getattr(settings, name), key_of(name, field)
-        if name in settings.model_fields_set and key not in given:
-            continue  # It has another name there, or a validator has worked it out.
+    fields = model.model_fields
+    drawn = {
+        name for name, field in fields.items() if field.default_factory and key_of(name, field) not in given
+    }
+    # A factory may give another value each time. Until that is spelt out, it cannot be compared.
+    for name in sorted(fields, key=lambda name: name not in drawn):
+        field, value = fields[name], getattr(settings, name)
+        key, compared = key_of(name, field), {name} if name in drawn else fields.keys()
         is_own_default = field.default_factory or _digest(field.default) == _digest(value)
-        if key not in given and (field.default_factory_takes_validated_data or not is_own_default):
-            continue  # It may follow another key, which a later change can set.
+        is_derived = name in settings.model_fields_set or field.default_factory_takes_validated_data
+        if key not in given and (is_derived or not is_own_default):
+            continue
         try:
-            spelt = {key: to_jsonable_python(value, by_alias=True)}
-            is_same = _digest(model.model_validate(table | spelt)) == wanted
+            spelt = {key: _with_defaults(given.get(key, ...), to_jsonable_python(value, by_alias=True))}
+            again = model.model_validate(table | spelt)
         except Exception:  # A user's validator may refuse its own result in any way.
             continue
-        if is_same and (key in given or not task_secrets.hidden(model, spelt)[1]):
+        is_same = all(_digest(getattr(again, one)) == _digest(getattr(settings, one)) for one in compared)
+        if (
+            is_same
+            and task_secrets.hidden(model, spelt)[1].keys() <= task_secrets.hidden(model, given)[1].keys()
+        ):
             table |= spelt
     order = list(fields_by_key(model))
     return dict(sorted(table.items(), key=lambda item: [*order, item[0]].index(item[0])))
+
+
+def _with_defaults(given: Any, whole: Any) -> Any:
+    """Return a given value with the keys that its tables leave out. An ellipsis stands for none given."""
+    if isinstance(given, dict) and isinstance(whole, dict):
+        return given | {key: _with_defaults(given.get(key, ...), item) for key, item in whole.items()}
+    return whole if given is ... else given
+
+
+def mean_the_same(model: type[Settings], first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Return whether two tables give the same settings, however they spell them."""
+    try:
+        return _digest(model.model_validate(first)) == _digest(model.model_validate(second))
+    except ValidationError:
+        return False
 
 
 def _digest(value: Any) -> str:

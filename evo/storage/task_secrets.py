@@ -6,10 +6,11 @@ A secret is a value of one of pydantic's secret types, or the password or a toke
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, get_args, get_origin
+from dataclasses import is_dataclass
+from typing import Any, NewType, get_args, get_origin, get_type_hints
 from urllib.parse import unquote
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr, ValidationError
 
 from ecology import InputError
 from evo.config import Config
@@ -19,11 +20,14 @@ Secrets = dict[str, Any]
 """The whole values that have a secret in them, by the name of the variable that can give each."""
 
 STARS = "*" * 10
-_IN_URL = re.compile(
-    r"(?P<before>://[^/\s:@]*:(?=[^/\s]*@)"
-    r"|[?&;][\w.-]*?(?:token|api[_-]?key|secret|password|pwd|signature|\bsig)=)"
-    r"(?P<secret>(?<=:)[^/\s]+(?=@)|[^&;#\s]+)",
-    re.IGNORECASE,
+# Each has what comes before the secret, and the secret.
+_IN_URLS = (
+    re.compile(r"(://[^/\s:@]*:)(?!\d*[/?#])(\S+?)(?=@[^@/\s]*(?:[/?#\s]|$))"),
+    re.compile(r"(https?://)([^/\s:@?#]+)(?=@)"),
+    re.compile(
+        r"(?i)([?&;](?:[\w.-]*(?:token|secret|password|pwd|signature|(?:api|access|auth)[_-]?key)|key|sig)=)"
+        r"([^&;#\s]+)"
+    ),
 )
 _TELLING_LENGTH = 8
 """A shorter secret may well be a part of an innocent text."""
@@ -31,6 +35,8 @@ _TELLING_LENGTH = 8
 _by_run: dict[str, Secrets] = {}
 _seen: set[str] = set()
 """The secret parts of all values that this process has met."""
+_whole: set[str] = set()
+"""Those values themselves."""
 
 
 def hidden(settings: type[BaseModel], task: Mapping[str, Any]) -> tuple[dict[str, Any], Secrets]:
@@ -70,7 +76,27 @@ def with_secrets(
 ) -> Config:
     """Return the config as an organism gets it. It must not be stored."""
     task = revealed(settings, config.task, secrets, are_needed=are_needed)
+    if not are_needed:
+        try:
+            settings.model_validate(task)
+        except ValidationError:  # A validator refuses the stars, so this raises with the remedy.
+            revealed(settings, config.task, secrets)
     return config.model_copy(update={"task": task})
+
+
+def check_gone(settings: BaseModel, table: Mapping[str, Any]) -> None:
+    """Raise InputError if a value that became a secret in `settings` stands in the table to be stored."""
+    pending, secrets = [settings.model_dump(warnings=False)], set[str]()
+    while pending:
+        value: Any = pending.pop()
+        if isinstance(value, SecretStr) and len(text := value.get_secret_value()) >= _TELLING_LENGTH:
+            secrets.add(text)
+        elif isinstance(value, dict | list | tuple | set):
+            pending += value.values() if isinstance(value, dict) else value
+    for key in (key for key, value in table.items() if any(secret in str(value) for secret in secrets)):
+        raise InputError(
+            f"task.{key} holds a secret, and would be stored: declare it as a pydantic.SecretStr"
+        )
 
 
 def variable(key: str) -> str:
@@ -99,7 +125,7 @@ def scrubbed(message: str) -> str:
 
 def is_in(text: str) -> bool:
     """Return whether this text gives a secret away."""
-    return text in _seen or any(len(secret) >= _TELLING_LENGTH and secret in text for secret in _seen)
+    return text in _whole or any(len(secret) >= _TELLING_LENGTH and secret in text for secret in _seen)
 
 
 def is_in_url(text: str) -> bool:
@@ -110,12 +136,9 @@ def _mapped(change: Callable[[str, Any, Any], Any], annotation: Any, value: Any,
     """Replace each value that has a place for a secret by `change(its key, it, it with stars)`."""
     kinds = list(_classes(annotation))
     if isinstance(value, Mapping):
-        models = [kind for kind in kinds if issubclass(kind, BaseModel)]
-        fields = {name: field for model in models for name, field in fields_by_key(model).items()}
+        members = {name: own for kind in kinds for name, own in _members(kind).items()}
         return {
-            name: _mapped(
-                change, fields[name].annotation if name in fields else annotation, item, f"{key}.{name}"
-            )
+            name: _mapped(change, members.get(name, annotation), item, f"{key}.{name}")
             for name, item in value.items()
         }
     if isinstance(value, list):
@@ -126,18 +149,35 @@ def _mapped(change: Callable[[str, Any, Any], Any], annotation: Any, value: Any,
     return change(key, value, _starred(value, is_whole=is_whole))
 
 
-def _classes(annotation: Any) -> Iterator[type]:
+def _classes(annotation: Any, aliases: tuple[object, ...] = ()) -> Iterator[type]:
     if isinstance(kind := get_origin(annotation) or annotation, type):
         yield kind
     for argument in get_args(annotation):
-        yield from _classes(argument)
+        yield from _classes(argument, aliases)
+    if isinstance(annotation, NewType):
+        yield from _classes(annotation.__supertype__)
+    elif type(annotation).__name__ == "TypeAliasType" and annotation not in aliases:  # It may name itself.
+        yield from _classes(annotation.__value__, (*aliases, annotation))
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """Return the type of each key in a table that is a model, a dataclass or a TypedDict."""
+    if issubclass(kind, BaseModel):
+        return {key: field.annotation for key, field in fields_by_key(kind).items()}
+    try:
+        return get_type_hints(kind) if is_dataclass(kind) or issubclass(kind, dict) else {}
+    except NameError:  # Only pydantic can resolve a name that is local to a class. `check_gone` covers it.
+        return {}
 
 
 def _secret_parts(text: str) -> list[str]:
-    return [found["secret"] for found in _IN_URL.finditer(text)] if re.match(r"\S+://", text) else []
+    return [found[2] for pattern in _IN_URLS for found in pattern.finditer(text)] if "://" in text else []
 
 
 def _starred(value: Any, *, is_whole: bool) -> str:
     parts = [*_secret_parts(text := str(value)), *([text] if is_whole else [])]
     _seen.update({*parts, *map(unquote, parts)} - {STARS})
-    return STARS if is_whole else _IN_URL.sub(rf"\g<before>{STARS}", text)
+    _whole.update({text} if parts and STARS not in text else ())
+    for pattern in _IN_URLS:
+        text = pattern.sub(rf"\g<1>{STARS}", text)
+    return STARS if is_whole else text

@@ -24,6 +24,7 @@ MakeOptimizer = Callable[[Any, Traits], Any]
 """`Organism.optimizer`"""
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_ROUNDING = 1e-9
 _LEAST_PEAK, _MOST_PEAK = 0.1, 1.001
 """A schedule that peaks outside these shares of the optimiser's learning rate gives absolute rates."""
 _STEPS_TO_PEAK = 100_000
@@ -201,6 +202,13 @@ class UserOptimizer:
         groups = self.optimizer.param_groups
         authors_rates = [group.get("lr") for group in groups]
         self._highest = max(self._highest, self._authors_rate())
+        if self.scheduler and any(
+            isinstance(own, float) and own < -_ROUNDING * self.peak for own in authors_rates
+        ):
+            raise RunFailed(
+                f"the scheduler of optimizer() gives a rate below 0 at its step {self.scheduler.last_epoch}. "
+                f"It goes on from the parent's step, and a line takes {self._config.steps_of_a_line} in all"
+            )
         if self._is_rescaled and self._highest > _MOST_PEAK * self.peak:
             raise RunFailed(self._misplaced_peak(self._highest))
         for group in groups:

@@ -8,7 +8,7 @@ import torch
 
 from evo.errors import RunFailed
 from evo.organisms import fingerprint, loading
-from evo.organisms.attributes import prepared_names
+from evo.organisms.attributes import prepared_values
 from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism, overrides
 from evo.organisms.stacked import Stacked
@@ -126,10 +126,10 @@ class Instance:
         organism = self.organism
         if organism.config.organism in loading.BUILT_IN:
             return {}
-        names = {*prepared_names(organism), *(["data"] if type(organism).data is Organism.data else [])}
+        data = {"self.data": organism.data} if type(organism).data is Organism.data else {}
         checksums: dict[str, Checksum] = {}
-        for name in sorted(names):
-            for path, array in _arrays(f"self.{name}", getattr(organism, name, None)):
+        for name, value in (data | prepared_values(organism)).items():
+            for path, array in _arrays(name, value):
                 # NumPy can write to a tensor on the host, and torch does not count that as a change.
                 if isinstance(array, torch.Tensor) and not (array.is_cpu and is_ordinary(array)):
                     checksums[path] = id(array), changes_in_place(array)

@@ -23,10 +23,13 @@ class _Steps:
 
     def __init__(self) -> None:
         self.groups: dict[int, Group] = {}
+        self.defaults: dict[str, Any] = {}
+        """The hyperparameters with which the optimisers were made."""
         self.rates: dict[int, set[float | None]] = {}
         """A rate that is a tensor is noted as None, as reading it would wait for the device."""
 
     def note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.defaults |= optimizer.defaults
         for index, group in enumerate(optimizer.param_groups):
             # A loop may make an optimiser for each step, so groups are known by their first parameter.
             key, rate = id(group["params"][0]) if group["params"] else index, group.get("lr")
@@ -42,14 +45,16 @@ def watching_own_loop(group: Sequence[Work]) -> Iterator[None]:
         yield
         return
     steps = _Steps()
+    has_inherited = any(any(_saved_groups(work.life.optimizer_state)) for work in group)
     with register_optimizer_step_pre_hook(steps.note):
         yield
     for work in (work for work in group if not work.life.took_default_loop):
-        _check_traits_stand(work)
+        _check_traits_stand(work, steps.defaults)
         # An installed class shows no words, and nothing can be said of what it does not mention.
         if words := fingerprint.mentioned(type(organism), "train"):
             work.warnings += _idle_rates(work.config, work.life, steps, words)
             work.warnings += _idle_optimizer(work.config, work.life, list(steps.groups.values()), words)
+            work.warnings += _idle_inheritance(work.config, words, has_inherited)
 
 
 def untaken_settings(config: Config, groups: Sequence[Group]) -> Iterator[str]:
@@ -102,7 +107,18 @@ def _idle_optimizer(config: Config, life: Life, groups: Sequence[Group], words: 
         )
 
 
-def _check_traits_stand(work: Work) -> None:
+def _idle_inheritance(config: Config, words: set[str], has_inherited: bool) -> Iterator[str]:
+    if has_inherited and not words & {"load_state_dict", "state"}:
+        yield "optimizer.inherit has no effect, as train() does not load life.optimizer_state"
+    has_scheduler = any(word == "lr_scheduler" or word.endswith("LR") for word in words)
+    if has_scheduler and config.development.schedule_over == "run" and "scheduler_steps" not in words:
+        yield (
+            "development.schedule_over has no effect on the scheduler that train() steps: advance it by "
+            "life.scheduler_steps, and add the birth's steps to that"
+        )
+
+
+def _check_traits_stand(work: Work, defaults: Group) -> None:
     """`load_state_dict` also restores the parent's hyperparameters, over those that the child has set."""
     parent, life = work.birth.parent, work.life
     if parent is None or not work.config.optimizer.inherit:
@@ -116,15 +132,24 @@ def _check_traits_stand(work: Work) -> None:
     ]
     for name, value in work.birth.traits.items():
         former, trait = parent.traits.get(name), work.config.traits[name]
-        # A round value, as a choice or a bound is, may be in a group by chance, unless the names agree too.
+        # A round value, as a choice or a bound is, may be in a group by chance. So it needs another sign.
         is_round = isinstance(former, float) and float(f"{former:.6g}") == former
-        keys = [key for key, one in held if one == former and (not is_round or key == name.split(".")[-1])]
+        signs = {name.split(".")[-1], *(key for key, made in defaults.items() if _has(made, value))}
+        is_other_rate = _has(defaults.get("lr"), former) or _has(tuple(life.learning_rates.tolist()), former)
+        if name in getattr(life.traits, "read", ()) and not is_other_rate:
+            signs.add("lr")
+        keys = [key for key, one in held if one == former and (not is_round or key in signs)]
         if trait.type is float and keys and all(one != value for _, one in held):
             raise RunFailed(
                 f"{work.birth} has {name} = {value:g}, but train() has stepped with its parent's {former:g}, "
                 f"as load_state_dict also restores the groups' {keys[0]}. Keep the child's groups: "
                 'optimizer.load_state_dict(optimizer.state_dict() | {"state": life.optimizer_state["state"]})'
             )
+
+
+def _has(hyperparameter: object, value: object) -> bool:
+    parts = hyperparameter if isinstance(hyperparameter, tuple) else (hyperparameter,)
+    return any(isinstance(part, float) and part == value for part in parts)
 
 
 def _saved_groups(state: object) -> Iterator[Group]:

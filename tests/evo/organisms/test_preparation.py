@@ -53,6 +53,38 @@ def test_what_prepare_sets_reaches_a_new_process_from_each_of_two_runs(tmp_path,
     assert evo.replay(run, 5)["equal"]
 
 
+HELPER = """
+import os
+K = 1
+def set_up(): os.environ["MINE_MAX_TOKEN_LEN"] = "5"
+class Reader:
+    def read(self): return os.environ.get("MINE_MAX_TOKEN_LEN", 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("above", "prepare", "shown"),
+    [
+        ("import prepared_helper as helper\n", "helper.set_up()", "helper.Reader().read()"),
+        (
+            "def k():\n    from prepared_helper import K\n    return K\n",
+            "import prepared_helper; prepared_helper.K = 5",
+            "k()",
+        ),
+    ],
+)
+def test_so_does_what_it_sets_through_another_module(tmp_path, above, prepare, shown):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/prepared_helper.py").write_text(HELPER)
+    run = own.evolved(tmp_path, organism(prepare, shown), ABOVE + above)
+    assert {row["metric_shown"] for row in support.genealogy(run)} == {5}
+
+
+def test_a_global_that_only_prepare_uses_need_not_be_kept(tmp_path):
+    (said,) = own.warnings(tmp_path, organism("SCALE = threading.Lock()", "1"), ABOVE)
+    assert "If they need it" in said
+
+
 LATE = 1.0
 
 
@@ -83,6 +115,8 @@ def test_so_does_it_from_a_class_in_memory_whose_prepare_has_run_before(tmp_path
         ("self.gain = threading.Lock()", "bool(self.gain)", r"self\.gain, which cannot be kept"),
         ("self.settings = None", "1", r"changes self\.settings"),
         ("os.environ['MINE_TOKEN'] = 'x'", "len(os.environ.get('MINE_TOKEN', ''))", "stores no secret"),
+        ("os.environ['MINE_DIR'] = str(self.folder)", "len(os.environ['MINE_DIR'])", "names self.folder"),
+        ("os.environ['MINE_PGPASSWORD'] = 'x'", "len(os.environ['MINE_PGPASSWORD'])", "stores no secret"),
         ("noted(5)", "noted()", "a closure or a default argument of mine.noted"),
     ],
 )
@@ -105,15 +139,16 @@ def test_warnings_while_a_run_is_made_or_changed_reach_its_log(tmp_path):
     assert RunView(run).warnings()[0] == [said, forked]
 
 
-def test_a_prepared_tensor_that_is_changed_through_numpy_is_read_anew(tmp_path):
-    members = """
-    def prepare(self, rng): self.x = torch.linspace(-2, 2, 200).reshape(50, 4)
+@pytest.mark.parametrize("x", ["self.x", "X"])
+def test_a_prepared_tensor_that_is_changed_through_numpy_is_read_anew(tmp_path, x):
+    members = f"""
+    def prepare(self, rng): global X; {x} = torch.linspace(-2, 2, 200).reshape(50, 4)
     def loss(self, model, traits, rng):
-        rng.shuffle(self.x.numpy())
-        return model(self.x[:4]).square().mean()
+        rng.shuffle({x}.numpy())
+        return model({x}[:4]).square().mean()
     """
     (said,) = own.warnings(tmp_path, members)
-    assert "changes self.x in place" in said
+    assert f"{x} in place" in said
     assert all(evo.replay(tmp_path / "run", individual)["equal"] for individual in range(6))
 
 

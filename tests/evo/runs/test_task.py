@@ -91,9 +91,20 @@ def test_a_value_that_follows_another_goes_on_following_it(tmp_path):
     assert shown(run) == [32, 16]
 
 
+def test_a_value_that_a_validator_bounds_by_another_is_kept_as_given(tmp_path):
+    fields = "scale: int\n@field_validator('scale')\n@classmethod\n"
+    fields += "def bound(cls, x, info): return min(x, info.data['batch'])"
+    run = own.evolved(tmp_path, organism(fields, "s.scale"), ABOVE, generations=0, task={"scale": 100})
+    evo.amend(run, overrides={"task.batch": 50})
+    evo.evolve(run, generations=1)
+    assert shown(run) == [16, 50]
+
+
 def test_a_default_that_is_drawn_is_the_same_for_every_instance(tmp_path):
     fields = "scale: int = Field(default_factory=lambda: __import__('secrets').randbits(40))"
+    fields += "\n" + fields.replace("scale", "other")
     run = own.evolved(tmp_path, organism(fields, "s.scale"), ABOVE, generations=0)
+    evo.amend(run, overrides={"development.lr": 0.1})
     evo.evolve(run, generations=1)
     assert shown(run) == [StoredRun(run).config.task["scale"]] * 2
 
@@ -141,7 +152,7 @@ def test_secrets_reach_the_organism_and_nothing_that_the_run_writes(tmp_path):
     rows = support.genealogy(fork)
     assert rows[0]["metric_shown"] == ALL and "postgres://ann:**********@db.example" in rows[1]["error"]
     assert evo.replay(run, 0)["equal"]
-    assert StoredRun(run).config.task["db"] == {"password": "**********"}
+    assert StoredRun(run).config.task["db"] == {"user": "ann", "password": "**********"}
     assert leaks(run, fork) == []
 
 
@@ -165,6 +176,47 @@ def test_each_start_is_given_the_secrets_anew(tmp_path, forget, monkeypatch):
         )
     )
     assert leaks(run) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "stored"),
+    [
+        ("https://host/a?key=S3CRET&page=2", "https://host/a?key=@@&page=2"),
+        ("https://host/a?access_key=S3CRET", "https://host/a?access_key=@@"),
+        ("https://S3CRET@host/a", "https://@@@host/a"),
+        ("--db postgresql://ann:S3/C@RET@host/db --fast", "--db postgresql://ann:@@@host/db --fast"),
+        ("https://host:8080/a@b?sort_key=1", None),
+        ("ssh://git@host/a", None),
+        ("what?key=this", None),
+    ],
+)
+def test_the_secret_in_a_url_is_hidden_and_the_rest_stays(text, stored):
+    table, secrets = task_secrets.hidden(evo.Settings, {"url": text})
+    assert table["url"] == (stored or text).replace("@@", task_secrets.STARS, 1)
+    assert task_secrets.revealed(evo.Settings, table, secrets) == {"url": text}
+
+
+@pytest.mark.parametrize(
+    ("kind", "inner"),
+    [
+        ("@pydantic.dataclasses.dataclass\nclass Db: password: pydantic.SecretStr", "s.db.password"),
+        ("class Db(extra.TypedDict): password: pydantic.SecretBytes", "s.db['password']"),
+        ("Db = extra.TypeAliasType('Db', dict[str, pydantic.SecretStr])", "s.db['password']"),
+    ],
+)
+def test_a_secret_is_hidden_in_any_kind_of_table_and_not_kept_by_prepare(tmp_path, kind, inner):
+    above = f"{ABOVE}import pydantic.dataclasses, typing_extensions as extra\n{kind}\n"
+    members = organism("db: Db", f"len({inner}.get_secret_value())")
+    members += f"def prepare(self, rng): s = self.settings; self.kept = {inner}.get_secret_value()"
+    (said,) = own.warnings(tmp_path, members, above, task={"db": {"password": "swordfish1"}})
+    assert "holds a secret" in said and shown(tmp_path / "run") == [10] * 3 and leaks(tmp_path / "run") == []
+
+
+def test_a_value_that_only_a_validator_makes_a_secret_is_refused(tmp_path):
+    fields = "token: object\n@field_validator('token')\n@classmethod\n"
+    fields += "def wrap(cls, x): return pydantic.SecretStr(x)"
+    with pytest.raises(evo.InputError, match=r"task\.token holds a secret"):
+        own.create(tmp_path, organism(fields, "0"), ABOVE, task={"token": TOKEN})
 
 
 def test_two_runs_of_one_process_keep_their_own_secrets(tmp_path):
