@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -57,6 +57,13 @@ def state(organism: type) -> tuple[dict[str, str], dict[str, object]]:
     walk = _WalkThroughImports()
     walk.start(organism)
     return walk.found, walk.values
+
+
+def reached_after(organism: type, method: str, made: object) -> set[str]:
+    """Return the names that the class reaches without this method, and that what the method `made` does."""
+    walk = _WalkThroughImports([vars(kind)[method] for kind in organism.__mro__ if method in vars(kind)])
+    walk.start((organism, made))
+    return set(walk.found)
 
 
 def reader(organism: type, method: str) -> Callable[[], list[object]]:
@@ -118,13 +125,13 @@ def digest(value: object) -> str:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, skipped: Iterable[object] = ()) -> None:
         self.found: dict[str, str] = {}
         self.definitions: dict[str, object] = {}
         self.values: dict[str, object] = {}
         self.homes: dict[str, list[type | dict[str, Any]]] = defaultdict(list)
         """The classes and the modules' globals that were met, by name."""
-        self._seen: dict[int, tuple[object, str]] = {}
+        self._seen: dict[int, tuple[object, str]] = {id(value): (value, "") for value in skipped}
         """The values and their texts, by id. Each value is held, so that no other gets its id."""
 
     def start(self, value: object) -> str:

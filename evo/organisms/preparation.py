@@ -52,10 +52,10 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
     if not arrays:
         cached.discard("data")  # It was assigned, in place of being returned.
     kept = {name: vars(organism)[name] for name in sorted(changed - cached)}
-    kept |= _changed_globals(kind, class_before)
+    kept |= _changed_globals(kind, class_before, fingerprint.reached_after(kind, "prepare", kept))
     later = {word for name in dir(kind) if name != "prepare" for word in fingerprint.mentioned(kind, name)}
     # A worker that lacks a new name fails if it needs it. With an old value it would go on wrong.
-    stale = {*before, *dir(kind), *(name for name in class_before if name.rpartition(".")[2] in later)}
+    stale = {*before, *dir(kind), *class_before}
     kept = {name: value for name, value in kept.items() if _can_keep(organism, name, value, name in stale)}
     if variables := _changed_variables(organism, environment, later):
         kept[attributes.ENVIRONMENT] = variables
@@ -75,12 +75,14 @@ def _torch_settings() -> dict[str, str]:
     }
 
 
-def _changed_globals(kind: type[Organism], before: Mapping[str, str]) -> dict[str, object]:
-    """Return the globals and class attributes that `prepare` has set, by names such as `module.K`."""
+def _changed_globals(kind: type[Organism], before: Mapping[str, str], needed: set[str]) -> dict[str, object]:
+    """Return the `needed` globals and class attributes that `prepare` has set, as under `module.K`."""
     names = _SET_EARLIER.setdefault(kind, set())
     now, values = fingerprint.state(kind)
     names |= {name for name in now if now[name] != before.get(name) and _was_there(name, before, now)}
-    changed = {name: values[name] for name in sorted(names & values.keys()) if not name.endswith(".prepare")}
+    changed = {
+        name: values[name] for name in sorted(names & needed & values.keys()) if not name.endswith(".prepare")
+    }
     defined = {id(value) for value in fingerprint.definitions(kind).values()}
     for name, value in changed.items():
         is_own_function = inspect.isfunction(value) and id(value) in defined

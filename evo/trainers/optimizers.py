@@ -207,7 +207,8 @@ class UserOptimizer:
         ):
             raise RunFailed(
                 f"the scheduler of optimizer() gives a rate below 0 at its step {self.scheduler.last_epoch}. "
-                f"It goes on from the parent's step, and a line takes {self._config.steps_of_a_line} in all"
+                f"It goes on from the parent's step, and a line takes {self._config.steps_of_a_line} in all: "
+                'lay it over those, or set development.schedule_over = "birth" to start it anew in each birth'
             )
         if self._is_rescaled and self._highest > _MOST_PEAK * self.peak:
             raise RunFailed(self._misplaced_peak(self._highest))

@@ -38,6 +38,7 @@ def own_environment():
         ("NEW = 5.0", "NEW"),
         ("TABLE['a'] = 5", "TABLE.get('a', 1)"),
         ("type(self).gain = 5", "self.gain"),
+        ("SCALE = 5.0; self.read = lambda: SCALE", "self.read()"),
         ("Plain.fresh = 5", "getattr(self, 'fresh', 1)"),
         ("os.environ['MINE_SCALE'] = '5'", "os.environ.get('MINE_SCALE', 1)"),
         ("os.environ.setdefault('MINE_' + str(SCALE), '5')", "os.environ.get('MINE_' + str(SCALE), 1)"),
@@ -81,8 +82,7 @@ def test_so_does_what_it_sets_through_another_module(tmp_path, above, prepare, s
 
 
 def test_a_global_that_only_prepare_uses_need_not_be_kept(tmp_path):
-    (said,) = own.warnings(tmp_path, organism("SCALE = threading.Lock()", "1"), ABOVE)
-    assert "If they need it" in said
+    assert own.warnings(tmp_path, organism("SCALE = threading.Lock()", "1"), ABOVE) == []
 
 
 LATE = 1.0
@@ -113,6 +113,7 @@ def test_so_does_it_from_a_class_in_memory_whose_prepare_has_run_before(tmp_path
     [
         ("SCALE = threading.Lock()", "bool(SCALE)", r"mine\.SCALE, which cannot be kept"),
         ("self.gain = threading.Lock()", "bool(self.gain)", r"self\.gain, which cannot be kept"),
+        ("self.device = 'cuda'", "1", r"changes self\.device"),
         ("self.settings = None", "1", r"changes self\.settings"),
         ("os.environ['MINE_TOKEN'] = 'x'", "len(os.environ.get('MINE_TOKEN', ''))", "stores no secret"),
         ("os.environ['MINE_DIR'] = str(self.folder)", "len(os.environ['MINE_DIR'])", "names self.folder"),

@@ -136,16 +136,13 @@ def test_what_prepare_sets_on_self_is_there_in_evaluate(tmp_path, members):
 @pytest.mark.parametrize(
     ("statement", "named"),
     [
-        ("global K; K = 7", "changes mine.K"),
-        ("Mine.k = 7", "changes mine.Mine.k"),
-        ("self.device = 'cuda'", "changes self.device"),
         ("self.lock = threading.Lock()", "sets self.lock, which cannot be kept"),
         ("self.file = self.folder / 'x'", "sets self.file, which cannot be kept"),
     ],
 )
 def test_what_prepare_sets_and_cannot_be_kept_is_named(tmp_path, statement, named):
     members = f"def prepare(self, rng): {statement}"
-    (message,) = support.warnings_of(own.create, tmp_path, members, "import threading\nK = 1\n")
+    (message,) = support.warnings_of(own.create, tmp_path, members, "import threading\n")
     assert named in message
 
 
