@@ -25,7 +25,8 @@ def config_warnings(config: Config) -> list[str]:
     harmful = [m for own in configs for m in (*_schedules(own), *_selection(own), *_traits(own))]
     starts = [era.start for era in config.eras if era.start > config.generations]
     late = [
-        f"no era from generation {start} on has an effect within generations = {config.generations}"
+        f"the era from generation {start} has no effect within generations = {config.generations}"
+        + (", and nor have the later ones" if starts[1:] else "")
         for start in starts[:1]
     ]
     return list(dict.fromkeys([*idle, *harmful, *late]))
