@@ -62,8 +62,8 @@ def restore(organism: Organism) -> None:
         note_variable(name, os.environ.get(name), value)
         _set_variable(name, value)
     shared = {name: kept.pop(name) for name in list(kept) if "." in name}
-    for name, value in shared.items():
-        fingerprint.assign(type(organism), name, value)
+    if shared:
+        fingerprint.assign(type(organism), shared)
     vars(organism).update(kept)
     _RESTORED[id(organism)] = tuple(kept), shared
     weakref.finalize(organism, _RESTORED.pop, id(organism))

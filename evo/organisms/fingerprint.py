@@ -78,16 +78,17 @@ def reader(organism: type, method: str) -> Callable[[], list[object]]:
     return lambda: [home[word] for home in homes.values() for word in words if word in home]
 
 
-def assign(organism: type, name: str, value: object) -> None:
-    """Set such a global or class attribute. A pickled class's functions may each have their own globals."""
+def assign(organism: type, values: Mapping[str, object]) -> None:
+    """Set globals and class attributes. A pickled class's functions may each have their own globals."""
     walk = _WalkThroughImports()
     walk.start(organism)
-    place, _, key = name.rpartition(".")
-    for home in walk.homes[place]:
-        if isinstance(home, type):
-            setattr(home, key, value)
-        else:
-            home[key] = value
+    for name, value in values.items():
+        place, _, key = name.rpartition(".")
+        for home in walk.homes[place]:
+            if isinstance(home, type):
+                setattr(home, key, value)
+            else:
+                home[key] = value
 
 
 def mentioned(organism: type, method: str) -> set[str]:

@@ -96,7 +96,8 @@ def _absolute_paths(settings: Settings, given: Mapping[str, Any]) -> dict[str, A
 def _completed(model: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
     """Add each default, unless it follows another key, is a secret, or changes when it is validated."""
     settings, table = validated(model, given, "task."), dict(given)
-    fields = model.model_fields
+    fields, given_secrets = model.model_fields, task_secrets.hidden(model, given)[1].keys()
+    wanted = {name: _digest(getattr(settings, name)) for name in fields}
     drawn = {
         name for name, field in fields.items() if field.default_factory and key_of(name, field) not in given
     }
@@ -104,7 +105,7 @@ def _completed(model: type[Settings], given: Mapping[str, Any]) -> dict[str, Any
     for name in sorted(fields, key=lambda name: name not in drawn):
         field, value = fields[name], getattr(settings, name)
         key, compared = key_of(name, field), {name} if name in drawn else fields.keys()
-        is_own_default = field.default_factory or _digest(field.default) == _digest(value)
+        is_own_default = field.default_factory or _digest(field.default) == wanted[name]
         is_derived = name in settings.model_fields_set or field.default_factory_takes_validated_data
         if key not in given and (is_derived or not is_own_default):
             continue
@@ -113,11 +114,8 @@ def _completed(model: type[Settings], given: Mapping[str, Any]) -> dict[str, Any
             again = model.model_validate(table | spelt)
         except Exception:  # A user's validator may refuse its own result in any way.
             continue
-        is_same = all(_digest(getattr(again, one)) == _digest(getattr(settings, one)) for one in compared)
-        if (
-            is_same
-            and task_secrets.hidden(model, spelt)[1].keys() <= task_secrets.hidden(model, given)[1].keys()
-        ):
+        is_same = all(_digest(getattr(again, one)) == wanted[one] for one in compared)
+        if is_same and task_secrets.hidden(model, spelt)[1].keys() <= given_secrets:
             table |= spelt
     order = list(fields_by_key(model))
     return dict(sorted(table.items(), key=lambda item: [*order, item[0]].index(item[0])))
