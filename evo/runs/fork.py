@@ -95,10 +95,11 @@ def _complete_weights(source: StoredRun, draft: StoredRun, rows: list[Row], repl
     try:
         _make_again(source, draft, [best])
     except (RunFailed, InputError) as error:
-        warn(
-            f"the fork cannot export individual {best['id']}, its best so far. {source.name} no longer has "
-            f"its weights, and a replay fails: {error}"
-        )
+        raise InputError(
+            f"cannot fork at generation {at}: {source.name} no longer has the weights of individual "
+            f"{best['id']}, the best until then, and a replay fails ({error}). Fork at the newest "
+            "generation, or start a new run from individuals of this one with founders.checkpoints"
+        ) from error
 
 
 def _copy_sound(source: StoredRun, draft: StoredRun, rows: Iterable[Row]) -> list[Row]:

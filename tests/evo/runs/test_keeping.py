@@ -192,13 +192,14 @@ def test_a_fork_has_the_weights_of_its_best_individual(tmp_path):
     assert stored(fork) == {weights_of(row) for row in (best, *support.genealogy(fork)[-2:])}
 
 
-def test_a_fork_whose_best_cannot_be_made_again_says_so_and_exports_no_other(tmp_path):
+def test_a_fork_whose_best_cannot_be_made_again_is_refused_with_remedies_that_work(tmp_path):
     noise = "import os\nNOISE = lambda: int.from_bytes(os.urandom(4)) * 1e-19\n"
     run = own.evolved(tmp_path, STEPPED, noise, **SPARSE)
-    (warning,) = support.warnings_of(evo.fork, run, 3, tmp_path / "fork")
-    assert "cannot export individual 3" in warning and "came out with other weights" in warning
-    with pytest.raises(evo.InputError, match="were not kept"):
-        evo.load_model(tmp_path / "fork")
+    with pytest.raises(evo.InputError, match=r"individual 3, the best .* other weights.* newest generation"):
+        evo.fork(run, 3, tmp_path / "fork")
+    assert not (tmp_path / "fork").exists()
+    assert evo.load_model(run, 6).age == 3
+    assert evo.load_model(evo.fork(run, 4, tmp_path / "fork")).age == 4
 
 
 @pytest.mark.parametrize(("lost", "new"), [(9, 6), (6, 6), (6, 9), (3, 3)])
