@@ -154,10 +154,12 @@ def with_columns_for(table: pa.Table, config: Config) -> pa.Table:
 
 def objectives(table: pa.Table, selection: Selection) -> NDArray[np.float64]:
     """[row, objective], with lower values better. Without any, the risk is the one."""
-    signs = {f"metric_{name}": 1 if way == "min" else -1 for name, way in selection.objectives.items()}
-    return np.column_stack(
-        [sign * table[column].to_numpy() for column, sign in (signs or {"risk": 1}).items()]
-    )
+    signs = _signs(selection) or {"risk": 1}
+    return np.column_stack([sign * table[column].to_numpy() for column, sign in signs.items()])
+
+
+def _signs(selection: Selection) -> dict[str, int]:
+    return {f"metric_{name}": 1 if way == "min" else -1 for name, way in selection.objectives.items()}
 
 
 def fertility(table: pa.Table, selection: Selection) -> NDArray[np.bool_]:
@@ -175,7 +177,11 @@ def comparable(table: pa.Table, record: Record) -> pa.Table:
 
 
 def best_row(table: pa.Table, record: Record, so_far: Row | None = None) -> Row | None:
-    """The comparable row of lowest finite risk, the latest on a tie, in a table and an earlier best."""
+    """Return the comparable row of lowest finite risk, in a table and an earlier best.
+
+    A tie goes to the better objectives, in their order, so that none of the tied rows dominates the best.
+    Then it goes to the latest.
+    """
     table = comparable(table, record)
     if (
         so_far
@@ -188,8 +194,23 @@ def best_row(table: pa.Table, record: Record, so_far: Row | None = None) -> Row 
     lowest = risks.min(initial=math.inf)
     if lowest == math.inf or (so_far and so_far["risk"] < lowest):
         return so_far
-    row: Row = table.slice(np.flatnonzero(risks == lowest)[-1], 1).to_pylist()[0]
-    return row
+    tied = np.flatnonzero(risks == lowest)
+    configs = [stretch.config for stretch in (*record.past, record)]
+    if not any(config.selection.objectives or config.eras for config in configs):
+        tied = tied[-1:]
+    earlier = [so_far] if so_far and so_far["risk"] == lowest else []
+    return _first_on_objectives([*earlier, *table.take(tied).to_pylist()], record)
+
+
+def _first_on_objectives(rows: list[Row], record: Record) -> Row:
+    """Each row is ranked on its own generation's objectives, so no later setting changes who was the best."""
+    selections = {g: record.settings_at(g).config.selection for g in {row["generation"] for row in rows}}
+
+    def rank(row: Row) -> tuple[list[float], int]:
+        values = [sign * row[column] for column, sign in _signs(selections[row["generation"]]).items()]
+        return [*(value if math.isfinite(value) else math.inf for value in values), math.inf], -row["id"]
+
+    return min(rows, key=rank)
 
 
 def front_rows(table: pa.Table, record: Record) -> pa.Table:
