@@ -3,7 +3,6 @@
 import inspect
 import os
 import pickle
-import re
 from collections.abc import Mapping
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -20,9 +19,6 @@ from evo.storage.arrays import write_arrays
 
 # Each instance gets these anew, from its run and its worker.
 _GIVEN = {"config", "settings", "folder", "device", "heartbeat"}
-_CREDENTIAL = re.compile(
-    r"(PASSWORD|PASSWD|SECRET|TOKEN|APIKEY|CREDENTIALS|(\b|_)(KEY|KEY_ID|PASS|PWD|AUTH))(_\d+)?$"
-)
 _SET_EARLIER: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
 """The globals that a class's `prepare` has set in this process. Setting them again changes nothing here."""
 
@@ -113,7 +109,7 @@ def _changed_variables(
         if not (name in in_prepare | later or "environ" in in_prepare):
             continue
         attributes.note_variable(name, before.get(name), value := os.environ.get(name))
-        is_credential = _CREDENTIAL.search(name.upper()) or "load_dotenv" in in_prepare
+        is_credential = task_secrets.names_a_secret(name) or "load_dotenv" in in_prepare
         is_secret = value and (is_credential or task_secrets.is_in_url(value))
         if cause := "a run stores no secret" if is_secret else _obstacle(organism, value):
             _do_without(f"the variable {name}", cause, "set it in __init__", is_needed=name in later)

@@ -12,9 +12,9 @@ from evo.locations import located
 from evo.storage.backends.folder_writer import epoch_folder
 from evo.storage.backends.keeper import WRITERS
 from evo.storage.stores import open_store
+from evo.storage.task_secrets import names_a_secret
 
 _SERVICE_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|MLFLOW|DATABRICKS|WANDB)_.*|.*_PROXY", re.IGNORECASE)
-_SECRET_NAME = re.compile(r".*(KEY|KEY_ID|TOKEN|PASSWORD|PWD|SECRET|SIG|SIGNATURE)", re.IGNORECASE)
 
 
 def access_fault(run: str, epoch: int) -> str | None:
@@ -52,7 +52,7 @@ def _secrets() -> list[str]:
         if not _SERVICE_VARIABLE.fullmatch(name):
             continue
         settings = [(name, value), *re.findall(r"[?&;](\w+)=([^&;]*)", value)]
-        secrets += [setting.strip() for key, setting in settings if _SECRET_NAME.fullmatch(key)]
+        secrets += [setting.strip() for key, setting in settings if names_a_secret(key)]
         user, _, password = value.split("://", 1)[-1].rpartition("@")[0].partition(":")
         if password or "://" in value:
             # A parser cuts a password that is not escaped at these characters, and may quote any piece.

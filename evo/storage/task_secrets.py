@@ -20,21 +20,23 @@ Secrets = dict[str, Any]
 """The whole values that have a secret in them, by the name of the variable that can give each."""
 
 STARS = "*" * 10
+_SECRET_NAME = (
+    r"(?:[\w.-]*(?:token|secret|passw(?:or)?d|pwd|signature|(?<!application_)credentials"
+    r"|(?:api|access|account|auth|private|secret)[_-]?key)|key|key_id|sig|pass|auth)(?:_\d+)?"
+)
+"""What a secret is called. GOOGLE_APPLICATION_CREDENTIALS only names a file."""
 # Each has what comes before the secret, and the secret.
 _IN_URLS = (
     re.compile(r"(://[^/\s:@]*:)(?!\d*[/?#])(\S+?)(?=@[^@/\s]*(?:[/?#\s]|$))"),
     re.compile(r"(https?://)([^/\s:@?#]+)(?=@)"),
-    re.compile(
-        r"(?i)([?&;](?:[\w.-]*(?:token|secret|password|pwd|signature|(?:api|access|auth)[_-]?key)|key|sig)=)"
-        r"([^&;#\s]+)"
-    ),
+    re.compile(rf"(?i)([?&;]{_SECRET_NAME}=)([^&;#\s]+)"),
 )
 _TELLING_LENGTH = 8
 """A shorter secret may well be a part of an innocent text."""
 
 _by_run: dict[str, Secrets] = {}
 _seen: set[str] = set()
-"""The secret parts of all values that this process has met."""
+"""The secret parts of all values that `revealed` has returned in this process."""
 _whole: set[str] = set()
 """Those values themselves."""
 
@@ -54,14 +56,17 @@ def hidden(settings: type[BaseModel], task: Mapping[str, Any]) -> tuple[dict[str
 def revealed(
     settings: type[BaseModel], task: Mapping[str, Any], secrets: Secrets, *, are_needed: bool = True
 ) -> dict[str, Any]:
-    """Return the table with its secrets, from `secrets` or else from the environment. Raises InputError."""
+    """Return the table with its secrets, from `secrets` or else from the environment. Raises InputError.
+
+    Every secret passes through here on its way to a user's code, so `scrubbed` and `is_in` learn of it here.
+    """
 
     def reveal(key: str, value: Any, starred: Any) -> Any:
         if value != starred:
-            return value
+            return _noted(value, is_whole=starred == STARS)
         for given in (secrets.get(name := variable(key)), os.environ.get(name)):
             if given and _starred(given, is_whole=starred == STARS) == starred:
-                return given
+                return _noted(given, is_whole=starred == STARS)
         if are_needed:
             what = key if starred == STARS else f"the secret in {key}, {starred}"
             raise InputError(f"a run does not store {what}: give that value with --set {key}=…, or in {name}")
@@ -132,6 +137,11 @@ def is_in_url(text: str) -> bool:
     return bool(_secret_parts(text))
 
 
+def names_a_secret(variable: str) -> bool:
+    """Return whether a variable's name, or its last words, are those of a secret."""
+    return bool(re.search(rf"(?i)(?:^|_){_SECRET_NAME}$", variable))
+
+
 def _mapped(change: Callable[[str, Any, Any], Any], annotation: Any, value: Any, key: str) -> Any:
     """Replace each value that has a place for a secret by `change(its key, it, it with stars)`."""
     kinds = list(_classes(annotation))
@@ -174,10 +184,15 @@ def _secret_parts(text: str) -> list[str]:
     return [found[2] for pattern in _IN_URLS for found in pattern.finditer(text)] if "://" in text else []
 
 
-def _starred(value: Any, *, is_whole: bool) -> str:
+def _noted(value: Any, *, is_whole: bool) -> Any:
     parts = [*_secret_parts(text := str(value)), *([text] if is_whole else [])]
     _seen.update({*parts, *map(unquote, parts)} - {STARS})
     _whole.update({text} if parts and STARS not in text else ())
+    return value
+
+
+def _starred(value: Any, *, is_whole: bool) -> str:
+    text = str(value)
     for pattern in _IN_URLS:
         text = pattern.sub(rf"\g<1>{STARS}", text)
     return STARS if is_whole else text

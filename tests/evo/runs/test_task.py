@@ -196,6 +196,19 @@ def test_the_secret_in_a_url_is_hidden_and_the_rest_stays(text, stored):
     assert task_secrets.revealed(evo.Settings, table, secrets) == {"url": text}
 
 
+def test_a_secret_is_known_once_it_is_revealed_and_not_from_hiding_it():
+    table, secrets = task_secrets.hidden(evo.Settings, {"url": "https://host/a?passwd=0nly-in-this-test"})
+    assert not task_secrets.is_in("0nly-in-this-test")
+    task_secrets.revealed(evo.Settings, table, secrets)
+    assert task_secrets.scrubbed("no 0nly-in-this-test") == f"no {task_secrets.STARS}"
+
+
+def test_one_rule_says_which_variables_are_secrets():
+    secret = ["HF_TOKEN", "AWS_ACCESS_KEY_ID", "OPENAI_KEY_2", "PGPASSWORD", "DB_PASS", "AccountKey", "sig"]
+    plain = ["MONKEY", "BYPASS", "MAX_TOKEN_LEN", "GOOGLE_APPLICATION_CREDENTIALS"]
+    assert list(filter(task_secrets.names_a_secret, secret + plain)) == secret
+
+
 @pytest.mark.parametrize(
     ("kind", "inner"),
     [
