@@ -2,6 +2,9 @@
 
 Two classes with equal fingerprints are taken for the same organism. Comments, line numbers and file names
 play no part. Installed libraries' code counts by name, and their objects by what a pickle would keep.
+
+An installed organism is no part of a run's copy, so `fingerprint` and `digest` take it for a library too.
+The other functions ask what its code reads and sets, and enter its packages as they do the user's modules.
 """
 
 import dis
@@ -9,12 +12,12 @@ import hashlib
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.util import find_spec, resolve_name
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -23,6 +26,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
+from evo.organisms.interface import Organism
 from evo.organisms.sources import is_installed, is_users, top
 
 BASES = "the bases of "
@@ -47,28 +51,29 @@ def fingerprint(organism: type) -> dict[str, str]:
 
 def definitions(organism: type) -> dict[str, object]:
     """The user's classes and functions that the class can reach, by module and qualified name."""
-    walk = _Walk()
+    walk = _Walk(_packages(organism))
     walk.start(organism)
     return walk.definitions
 
 
 def state(organism: type) -> tuple[dict[str, str], dict[str, object]]:
     """Return the digests and the values of all that the class can reach, also through a late import."""
-    walk = _WalkThroughImports()
+    walk = _WalkThroughImports(_packages(organism))
     walk.start(organism)
     return walk.found, walk.values
 
 
 def reached_after(organism: type, method: str, made: object) -> set[str]:
     """Return the names that the class reaches without this method, and that what the method `made` does."""
-    walk = _WalkThroughImports([vars(kind)[method] for kind in organism.__mro__ if method in vars(kind)])
+    skipped = [vars(kind)[method] for kind in organism.__mro__ if method in vars(kind)]
+    walk = _WalkThroughImports(_packages(organism), skipped)
     walk.start((organism, made))
     return set(walk.found)
 
 
 def reader(organism: type, method: str) -> Callable[[], list[object]]:
     """Return a function that gives the present values of the globals and class attributes that it names."""
-    walk, words = _Walk(), sorted(mentioned(organism, method))
+    walk, words = _Walk(_packages(organism)), sorted(mentioned(organism, method))
     walk.start(organism)
     homes = {
         id(home): vars(home) if isinstance(home, type) else home
@@ -80,7 +85,7 @@ def reader(organism: type, method: str) -> Callable[[], list[object]]:
 
 def assign(organism: type, values: Mapping[str, object]) -> None:
     """Set globals and class attributes. A pickled class's functions may each have their own globals."""
-    walk = _WalkThroughImports()
+    walk = _WalkThroughImports(_packages(organism))
     walk.start(organism)
     for name, value in values.items():
         place, _, key = name.rpartition(".")
@@ -95,21 +100,20 @@ def mentioned(organism: type, method: str) -> set[str]:
     """The names and texts in a method of the user's, and in the user's code that those name."""
     words: set[str] = set()
     pending, seen = [inspect.getattr_static(organism, method)], set[object]()
+    is_own = partial(is_users, packages=_packages(organism))
     while pending:
         value = pending.pop()
         function = _WRAPPERS[type(value)](value) if type(value) in _WRAPPERS else value
         function = inspect.unwrap(function) if inspect.isroutine(function) else function
-        if isinstance(function, FunctionType) and is_users(function.__module__) and function not in seen:
+        if isinstance(function, FunctionType) and is_own(function.__module__) and function not in seen:
             seen.add(function)
             words |= (names := set(_names(function.__code__)))
             words |= {text for text in function.__code__.co_consts if isinstance(text, str)}
-            modules = [value for name in names if (value := _users_module(function.__globals__.get(name)))]
-            modules += filter(None, map(_users_module, map(sys.modules.get, _imports(function.__code__))))
+            named = [*map(function.__globals__.get, names), *map(sys.modules.get, _imports(function))]
+            modules = [one for one in named if isinstance(one, ModuleType) and is_own(one.__name__)]
             homes = [function.__globals__, *map(vars, (*organism.__mro__, *modules))]
             pending += [home[name] for home in homes for name in names if name in home]
-        elif (
-            isinstance(value, type) and is_users(value.__module__) and value not in {*seen, *organism.__mro__}
-        ):
+        elif isinstance(value, type) and is_own(value.__module__) and value not in {*seen, *organism.__mro__}:
             seen.add(value)
             pending += [*vars(value).values(), *value.__bases__]
     return words
@@ -126,7 +130,9 @@ def digest(value: object) -> str:
 
 
 class _Walk:
-    def __init__(self, skipped: Iterable[object] = ()) -> None:
+    def __init__(self, packages: Collection[str] = (), skipped: Iterable[object] = ()) -> None:
+        self._packages = packages
+        """The installed packages that it enters."""
         self.found: dict[str, str] = {}
         self.definitions: dict[str, object] = {}
         self.values: dict[str, object] = {}
@@ -167,19 +173,21 @@ class _Walk:
             return value.__name__
         if isinstance(value, CodeType):
             return _sha256(f"{value.co_code!r} {value.co_names} {self.text(value.co_consts)}")
-        if isinstance(value, type | FunctionType) and is_users(value.__module__):
+        if isinstance(value, type | FunctionType) and is_users(value.__module__, self._packages):
             self.definitions.setdefault(f"{value.__module__}:{value.__qualname__}", value)
-        if isinstance(value, type) and is_users(value.__module__):
+        if isinstance(value, type) and is_users(value.__module__, self._packages):
             return self._class(value)
         if inspect.isroutine(value) or isinstance(value, type):
             function = inspect.unwrap(value)
-            if isinstance(function, FunctionType) and is_users(function.__module__):
+            if isinstance(function, FunctionType) and is_users(function.__module__, self._packages):
                 return self._function(function)
             return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
         try:
             reduced = value.__reduce_ex__(4)
         except Exception:  # A lock or a file, say: each library has its own error for it.
-            own = getattr(value, "__dict__", None) if is_users(type(value).__module__) else None
+            own = (
+                getattr(value, "__dict__", None) if is_users(type(value).__module__, self._packages) else None
+            )
             return f"{self.text(type(value))} {self.text(own)}"
         if isinstance(reduced, str):
             return reduced
@@ -198,7 +206,7 @@ class _Walk:
 
     def _attributes(self, module: ModuleType, names: set[str], seen: set[ModuleType]) -> None:
         """Note the attributes of a module that a function may read, as in `helper.K`."""
-        if module not in seen and is_users(module.__name__):
+        if module not in seen and is_users(module.__name__, self._packages):
             self.homes[module.__name__].append(vars(module))
             for name in sorted(names & vars(module).keys()):
                 self._note(f"{module.__name__}.{name}", value := vars(module)[name])
@@ -226,20 +234,28 @@ class _WalkThroughImports(_Walk):
     """It also loads and enters the user's modules that a function imports in its body."""
 
     def _function(self, function: FunctionType) -> str:
-        for name in filter(None, _imports(function.__code__)):
+        for name in _imports(function):
             with suppress(Exception):  # The function itself will meet the error, if it gets that far.
                 origin = getattr(find_spec(top(name)), "origin", None)
-                if origin and is_users(name) and not is_installed(origin):
+                is_own = top(name) in self._packages or (origin and not is_installed(origin))
+                if is_own and is_users(name, self._packages):
                     self._attributes(import_module(name), set(_names(function.__code__)), set())
         return super()._function(function)
 
 
-def _users_module(value: object) -> ModuleType | None:
-    return value if isinstance(value, ModuleType) and is_users(value.__name__) else None
+def _packages(organism: type) -> set[str]:
+    """Return the installed packages that define the class or an organism that it inherits from."""
+    modules = (kind.__module__ for kind in organism.__mro__ if issubclass(kind, Organism))
+    return {top(module) for module in modules if not is_users(module)}
 
 
-def _imports(code: CodeType) -> list[str]:
-    return [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+def _imports(function: FunctionType) -> Iterator[str]:
+    """Yield the full names of the modules that a function imports in its body."""
+    steps = [step for step in dis.get_instructions(function.__code__) if step.opname != "EXTENDED_ARG"]
+    for level, step in zip(steps, steps[2:], strict=False):  # Between them stand the imported names.
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):
+                yield resolve_name("." * level.argval + step.argval, function.__globals__.get("__package__"))
 
 
 def _is_authors(key: str, value: object) -> bool:

@@ -52,6 +52,8 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
     later = {word for name in dir(kind) if name != "prepare" for word in fingerprint.mentioned(kind, name)}
     # A worker that lacks a new name fails if it needs it. With an old value it would go on wrong.
     stale = {*before, *dir(kind), *class_before}
+    if later & {"getattr", "hasattr"}:  # So it would with a default.
+        stale |= {name for name in kept if name.rpartition(".")[2] in later}
     kept = {name: value for name, value in kept.items() if _can_keep(organism, name, value, name in stale)}
     if variables := _changed_variables(organism, environment, later):
         kept[attributes.ENVIRONMENT] = variables

@@ -23,12 +23,15 @@ _FINDABLE = (
 )
 
 
-def is_users(module: str | None) -> bool:
-    """Whether a module is neither installed nor ours. One that is not loaded is a stored copy of a user's."""
+def is_users(module: str | None, packages: Collection[str] = ()) -> bool:
+    """Return whether a module is neither ours nor installed, where these `packages` count as not installed.
+
+    One that is not loaded is a stored copy of a user's.
+    """
     if not module or top(module) in _OUR_PACKAGES or top(module) in sys.stdlib_module_names:
         return False
     file = getattr(sys.modules.get(module) or sys.modules.get(top(module)), "__file__", None)
-    return module == "__main__" or file is None or not is_installed(file)
+    return top(module) in ("__main__", *packages) or file is None or not is_installed(file)
 
 
 @cache

@@ -81,6 +81,53 @@ def test_so_does_what_it_sets_through_another_module(tmp_path, above, prepare, s
     assert {row["metric_shown"] for row in support.genealogy(run)} == {5}
 
 
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """Return a function that installs the package `theirs`, and one that forgets it as a new process has."""
+    site = tmp_path / "site"
+    (site / "theirs-1.0.dist-info").mkdir(parents=True)
+    (site / "theirs-1.0.dist-info/RECORD").write_text("theirs/__init__.py,,\n")
+    monkeypatch.syspath_prepend(site)
+
+    def install(members):
+        own.write(site / "theirs", members, ABOVE)
+        (site / "theirs/__init__.py").touch()
+        (site / "theirs/helper.py").write_text(HELPER)
+
+    def forget():
+        attributes.reset_environment()
+        for name in [name for name in sys.modules if sources.top(name) == "theirs"]:
+            del sys.modules[name]
+
+    yield install, forget
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("prepare", "shown"),
+    [
+        ("SCALE = 5.0", "SCALE"),
+        ("type(self).gain = 5", "self.gain"),
+        ("os.environ['MINE_SCALE'] = '5'", "os.environ.get('MINE_SCALE', 1)"),
+        ("from .helper import set_up; set_up()", "os.environ.get('MINE_MAX_TOKEN_LEN', 1)"),
+    ],
+)
+def test_so_does_what_an_installed_organism_sets(tmp_path, installed, prepare, shown):
+    install, forget = installed
+    install(organism(prepare, shown))
+    run = evo.create(own.CONFIG | {"organism": "theirs.mine:Mine"}, tmp_path / "run")
+    assert not (run / "code").exists()
+    forget()
+    assert support.warnings_of(evo.evolve, run) == []
+    assert {row["metric_shown"] for row in support.genealogy(run)} == {5}
+
+
+def test_an_installed_organisms_global_that_cannot_be_kept_is_refused(tmp_path, installed):
+    installed[0](organism("SCALE = threading.Lock()", "SCALE"))
+    with pytest.raises(evo.InputError, match=r"theirs\.mine\.SCALE, which cannot be kept"):
+        evo.create(own.CONFIG | {"organism": "theirs.mine:Mine"}, tmp_path / "run")
+
+
 def test_a_global_that_only_prepare_uses_need_not_be_kept(tmp_path):
     assert own.warnings(tmp_path, organism("SCALE = threading.Lock()", "1"), ABOVE) == []
 
@@ -113,6 +160,7 @@ def test_so_does_it_from_a_class_in_memory_whose_prepare_has_run_before(tmp_path
     [
         ("SCALE = threading.Lock()", "bool(SCALE)", r"mine\.SCALE, which cannot be kept"),
         ("self.gain = threading.Lock()", "bool(self.gain)", r"self\.gain, which cannot be kept"),
+        ("self.lock = threading.Lock()", "hasattr(self, 'lock')", r"self\.lock, which cannot be kept"),
         ("self.device = 'cuda'", "1", r"changes self\.device"),
         ("self.settings = None", "1", r"changes self\.settings"),
         ("os.environ['MINE_TOKEN'] = 'x'", "len(os.environ.get('MINE_TOKEN', ''))", "stores no secret"),
