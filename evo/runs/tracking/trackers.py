@@ -1,4 +1,8 @@
-"""The three trackers. Each finds its copy of a run by the run's id, so a resume continues it."""
+"""The three trackers. Each finds its copy of a run by the run's id, so a resume continues it.
+
+A run that is restored from a backup keeps its id and goes on otherwise. MLflow and W&B cannot take steps
+back, so a copy of the lost history is renamed, and the run gets a new one.
+"""
 
 import hashlib
 import json
@@ -13,6 +17,7 @@ from typing import Any, Protocol
 from ecology.writing import write_whole
 from evo.locations import Location
 from evo.settings import flattened
+from evo.storage import individuals
 from evo.storage.individuals import Row
 from evo.storage.record import Record
 from evo.storage.run import StoredRun
@@ -20,6 +25,7 @@ from evo.strict_json import strict
 
 FOLDER = "tracking"
 """Within a run, for the trackers' local files. Nothing of the run depends on it."""
+_ABANDONED = "{} (abandoned history)"
 
 
 class Tracker(Protocol):
@@ -34,7 +40,16 @@ class Tracker(Protocol):
 def opened(name: str, run: Location, record: Record, notice: Callable[[str], None]) -> Tracker:
     if name == "tensorboard":
         return TensorBoard(StoredRun(run).local_notes / FOLDER / name, record)
-    return MLflow(run, record, notice) if name == "mlflow" else WeightsAndBiases(run, record)
+    return (MLflow if name == "mlflow" else WeightsAndBiases)(run, record, notice)
+
+
+def _is_of_this_history(run: Location, step: int, milliseconds: int | None) -> bool:
+    """Return whether the run has this generation, committed at this time if the tracker knows one."""
+    stored = StoredRun(run)
+    if (last := individuals.last_generation(stored)) is None or last < step:
+        return False
+    committed = individuals.read_generation(stored, step)["time_committed"][0].as_py()
+    return milliseconds in (None, int(1000 * committed))
 
 
 def settings(record: Record) -> dict[str, object]:
@@ -75,6 +90,13 @@ class MLflow:
             notice(f"MLflow's experiment {wanted} is deleted, so this run is in {experiment.name}.")
         place = experiment.experiment_id
         found = client.search_runs([place], f"tags.evo_run_id = '{record.id}'")
+        marks = client.get_metric_history(found[0].info.run_id, self._MARK) if found else []
+        newest = max(marks, key=lambda mark: mark.step, default=None)
+        if newest and not _is_of_this_history(run, newest.step, newest.timestamp):
+            lost, found = found[0].info.run_id, []
+            client.update_run(lost, "KILLED", name := _ABANDONED.format(run.name))
+            client.set_tag(lost, "evo_run_id", f"{record.id}-abandoned")
+            notice(f"MLflow has steps that this run does not. They stay as {name!r}, beside a new copy.")
         tracked = (
             found[0] if found else client.create_run(place, tags={"evo_run_id": record.id}, run_name=run.name)
         )
@@ -134,31 +156,45 @@ class MLflow:
 class WeightsAndBiases:
     """As WANDB_MODE, WANDB_ENTITY and the other variables say; the project is `evo-ecology` by default."""
 
-    def __init__(self, run: Location, record: Record) -> None:
+    _MARK, _TIME = "generation", "committed_ms"
+
+    def __init__(self, run: Location, record: Record, notice: Callable[[str], None]) -> None:
         import wandb
 
         folder = StoredRun(run).local_notes / FOLDER
         folder.mkdir(exist_ok=True)
         # Not every version of wandb resumes offline. So each start writes the whole run, in a new folder.
         is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
-        self._run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "evo-ecology"),
-            id=record.id,
-            name=run.name,
-            dir=os.environ.get("WANDB_DIR", folder),
-            resume=None if is_offline else "allow",
-            settings=wandb.Settings(
-                console="off", x_disable_stats=True, x_disable_meta=True, disable_git=True
-            ),
-        )
+        for number in count(1):
+            self._run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "evo-ecology"),
+                id=record.id if number == 1 else f"{record.id}-{number}",
+                name=run.name,
+                dir=os.environ.get("WANDB_DIR", folder),
+                resume=None if is_offline else "allow",
+                settings=wandb.Settings(
+                    console="off", x_disable_stats=True, x_disable_meta=True, disable_git=True
+                ),
+            )
+            # A resumed run's `step` can be 0, and its summary loses `_step` in a start that logs nothing.
+            # If the summary lags behind the history, wandb drops the steps that come twice.
+            summary = self._run.summary
+            step = summary.get(self._MARK, summary.get("_step", -1))
+            milliseconds = summary.get(self._TIME)
+            if step < 0 or _is_of_this_history(run, step, milliseconds):
+                break
+            self._run.name = name = _ABANDONED.format(run.name)
+            summary.update({self._MARK: step, self._TIME: milliseconds or 0})  # It must not pass later.
+            self._run.finish()
+            notice(f"W&B has steps that this run does not. They stay as {name!r}, beside a new copy.")
+        self.next_step = step + 1
         self._run.config.update(settings(record), allow_val_change=True)
-        self.next_step = self._run.step
         current = Path(self._run.dir).parent
         offline_folders = set(current.parent.glob(f"offline-run-*-{record.id}"))
         self._superseded = offline_folders - {current} if is_offline else set()
 
     def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
-        self._run.log(dict(scalars), step=step, commit=True)
+        self._run.log({**scalars, self._MARK: step, self._TIME: int(1000 * time)}, step=step, commit=True)
 
     def finish(self, state: str, winner: Row | None) -> None:
         self._run.summary.update(winner_fields(winner))

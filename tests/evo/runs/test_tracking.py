@@ -1,14 +1,20 @@
-"""The trackers, on a real MLflow store, in W&B's offline mode, and through TensorBoard's own reader."""
+"""A real MLflow store, W&B offline and on a mock of its server, and TensorBoard's own reader."""
 
+import gzip
 import json
+import shutil
 import socket
 import struct
 import subprocess
 import sys
+import threading
+from collections import defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import evo
+from evo.genealogy import scalars
 from evo.runs.tracking import process, trackers
 from evo.storage.access import without_credentials
 from tests import support
@@ -65,15 +71,131 @@ def test_mlflow_goes_on_beside_a_deleted_experiment_and_keeps_like_names_apart(
     client, run, notices = mlflow.MlflowClient(), evolved(generations=0), []
     client.delete_experiment(client.create_experiment("evo-ecology"))
     names = ["c#", "c+", "c_", "x" * 300 + "a", "x" * 300 + "b"]
+    committed = evo.open_genealogy(run).table()["time_committed"][0].as_py()
     for step in range(2):
         tracker = trackers.opened("mlflow", run, evo.open_genealogy(run).record, notices.append)
         assert tracker.next_step == step
-        tracker.log(step, 0, {f"metrics/{name}": 10 + number for number, name in enumerate(names)})
+        tracker.log(step, committed, {f"metrics/{name}": 10 + number for number, name in enumerate(names)})
     (tracked,) = client.search_runs([client.get_experiment_by_name("evo-ecology-2").experiment_id])
     assert sorted(tracked.data.metrics.values()) == [1, 10, 11, 12, 13, 14]
     assert tracked.data.metrics["metrics/c_"] == 12
     assert "is in evo-ecology-2" in notices[0]
     assert client.get_experiment_by_name("evo-ecology").lifecycle_stage == "deleted"
+
+
+def send(tracker_name, run):
+    """Do in this process what the follower does. Return the run's mean risks, and the notices."""
+    genealogy, notices = evo.open_genealogy(run), []
+    tracker = trackers.opened(tracker_name, run, genealogy.record, notices.append)
+    steps = scalars.steps(genealogy.table(), genealogy.record)
+    for step in steps[tracker.next_step :]:
+        tracker.log(*step)
+    tracker.finish("finished", genealogy.best())
+    return [values["risk/mean"] for _, _, values in steps], notices
+
+
+def restored(tracker_name, run, total):
+    """Track 2 generations, and then another history from the founders. Return the risks by tracked name."""
+    backup = shutil.copytree(run, run.with_name("backup"))
+    evo.evolve(run, generations=2)
+    lost, _ = send(tracker_name, run)
+    shutil.rmtree(run)
+    backup.rename(run)
+    evo.amend(run, overrides={"seed": 2})
+    evo.evolve(run, generations=total)
+    assert "abandoned history" in send(tracker_name, run)[1][0]
+    evo.evolve(run, generations=total + 1)
+    return {"run (abandoned history)": lost, "run": send(tracker_name, run)[0]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("total", [1, 3])
+def test_mlflow_shows_one_history_after_a_backup_is_restored(evolved, tmp_path, monkeypatch, total):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+    import mlflow
+
+    expected, client = restored("mlflow", evolved(generations=0), total), mlflow.MlflowClient()
+    shown = {
+        one.info.run_name: [m.value for m in client.get_metric_history(one.info.run_id, "risk/mean")]
+        for one in client.search_runs([client.get_experiment_by_name("evo-ecology").experiment_id])
+    }
+    assert shown == expected
+
+
+class WandbServer(BaseHTTPRequestHandler):
+    """As much of W&B's server as its client needs to log a run and to resume it."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        sent = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+        if self.path.endswith("file_stream"):
+            for name, file in sent.get("files", {}).items():
+                self.server.runs[self.path.split("/")[-2]][name] += file["content"]
+        self.answer({"data": self.data(sent.get("query", ""), sent.get("variables"))})
+
+    def do_PUT(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.answer({})
+
+    def answer(self, fields):
+        answer = json.dumps(fields).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    def data(self, query, variables):
+        project = {"name": "evo-ecology", "entity": {"name": "ada"}}
+        if "createRunFiles" in query:
+            url = f"http://127.0.0.1:{self.server.server_port}/upload"
+            return {"createRunFiles": {"files": [{"name": n, "uploadUrl": url} for n in variables["files"]]}}
+        if "upsertBucket" in query:
+            name = variables["name"]
+            self.server.runs[name]["names"] += filter(None, [variables["displayName"]])
+            return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
+        if "RunResumeStatus" in query and (files := self.server.runs.get(variables["name"])):
+            history = files["wandb-history.jsonl"]
+            bucket = {
+                "summaryMetrics": files["wandb-summary.json"][-1],
+                "historyLineCount": len(history),
+                "historyTail": json.dumps(history[-1:]),
+                "eventsLineCount": 0,
+                "eventsTail": "[]",
+                "logLineCount": 0,
+                "config": "{}",
+                "wandbConfig": '{"t": 1}',
+            }
+            return {"model": project | {"bucket": bucket}}
+        return {"viewer": {"id": "ada", "entity": "ada", "username": "ada"}, "model": project}
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.slow
+def test_wandb_online_shows_one_history_after_a_backup_is_restored(evolved, tmp_path, monkeypatch):
+    import wandb
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), WandbServer) as server:
+        server.runs = defaultdict(lambda: defaultdict(list))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR", "DIR"):
+            monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", "5e5a3" * 8)
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        try:
+            expected = restored("wandb", evolved(generations=0), 3)
+        finally:
+            wandb.teardown()
+            server.shutdown()
+    shown = {
+        files["names"][-1]: [json.loads(line)["risk/mean"] for line in files["wandb-history.jsonl"]]
+        for files in server.runs.values()
+    }
+    assert shown == expected
 
 
 def wandb_records(file):
