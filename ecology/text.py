@@ -9,7 +9,7 @@ from ecology.errors import InputError
 _SELF_EVIDENT = ("utf-16", "utf-32", "iso2022")
 """The bytes of these encodings show which they are. Those of a code page do not."""
 _NO_EVIDENCE = 0.1
-"""Below this confidence, chardet names any code page for a few Western names."""
+"""Below this confidence, chardet takes a few Western names for ISO's, the Mac's or DOS's."""
 # Nearly all bytes are valid Windows-1252, but Western text does not have these.
 _NOT_WESTERN = re.compile(
     rb"""
@@ -46,13 +46,20 @@ def detected_encoding(raw: bytes, name: str, warn: Callable[[str], None]) -> str
     )
     if (found := guess["encoding"] or "utf-8").startswith(_SELF_EVIDENT):
         return found
-    if raw.isascii() or found.startswith("utf-8") or _NOT_WESTERN.search(raw):
+    if _is_mostly_utf_8(raw) or _NOT_WESTERN.search(raw):
         return "utf-8"
-    is_confident = guess["confidence"] >= _NO_EVIDENCE
-    if is_confident and raw.decode(found, "replace") != raw.decode("cp1252", "replace"):
+    is_credible = found.startswith("cp125") or guess["confidence"] >= _NO_EVIDENCE
+    if is_credible and raw.decode(found, "replace") != raw.decode("cp1252", "replace"):
         return "utf-8"
     warn(f"{name} is read as Windows-1252, which only has Western Europe's letters: prefer UTF-8")
     return "cp1252"
+
+
+def _is_mostly_utf_8(raw: bytes) -> bool:
+    """Return whether stray bytes do not outnumber the characters beyond ASCII. chardet allows none."""
+    sound = raw.decode("utf-8", "ignore")
+    strays = len(raw.decode("utf-8", "replace")) - len(sound)
+    return strays <= len(sound) - len(sound.encode("ascii", "ignore"))
 
 
 def decoded(raw: bytes, name: str, encoding: str, remedy: str) -> str:

@@ -56,6 +56,19 @@ def test_a_stray_byte_is_refused_by_its_line(tmp_path, name, text, encoding, end
         read(tmp_path, name, raw)
 
 
+@pytest.mark.parametrize("char", ["─", "ə", "从", "頻"])
+def test_one_stray_byte_does_not_garble_a_files_only_other_character(tmp_path, char):
+    raw = f"world,context,token,count\n{char},toss,heads,5\n".encode() + b"it\x92s,toss,heads,5\n"
+    with pytest.raises(evo.InputError, match="byte 0x92 in line 3"):
+        read(tmp_path, "worlds.csv", raw)
+
+
+@pytest.mark.parametrize("town", ["Plzeň", "Kraków Gdańsk"])
+def test_a_few_bytes_that_look_like_another_of_windows_code_pages_are_refused(tmp_path, town):
+    with pytest.raises(evo.InputError, match="in line 2: save it as UTF-8"):
+        read(tmp_path, "worlds.csv", f"world,context,token,count\n{town},toss,heads,5\n".encode("cp1250"))
+
+
 @pytest.mark.parametrize("name", READERS)
 @pytest.mark.parametrize(
     ("text", "encoding"),
