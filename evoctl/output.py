@@ -65,7 +65,9 @@ def quantity_name(quantity: str) -> str:
 
 
 def quantity_title(quantity: str) -> str:
-    """`trait_NAME=VALUE` is a share."""
+    """`trait_NAME=VALUE` is a share, and `geometric_NAME` a log trait's geometric mean."""
+    if quantity.startswith("geometric_"):
+        return f"geometric mean {quantity_name(quantity)}"
     is_share = quantity.startswith("trait_") and "=" in quantity
     return f"share of {quantity_name(quantity)}" if is_share else quantity_name(quantity)
 

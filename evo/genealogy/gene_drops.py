@@ -7,6 +7,7 @@ as likely as the real one, and rides along with winning lines just as much.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,7 @@ class Test:
     direction: float
     """Positive if fitness went with higher values."""
     favoured: Value | None
-    """Of a choice."""
+    """Of a choice: the value whose share has the largest sum of Price terms."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,10 @@ class _Drops:
                         offsets = feature - feature[:, :1]  # So equal values have a variance of exactly 0.
                         part[0, place] += offsets @ (fitness - 1) / len(fitness)
                         part[1, place] += offsets.var(1) / len(fitness)
-            return [self._ranked(*part) for part in (sums.sum(0), *sums)]
+            edges = starts[np.minimum([*stretches, len(starts) - 1], len(starts) - 1)]
+            members_of = [slice(None), *(slice(first, end) for first, end in pairwise(edges))]
+            parts = zip((sums.sum(0), *sums), members_of, strict=True)
+            return [self._ranked(prices, variances, members) for (prices, variances), members in parts]
 
     def _inherited(self, values: Floats, generation: int, rng: np.random.Generator) -> Floats:
         settings = self._record.settings_at(generation)
@@ -135,16 +139,18 @@ class _Drops:
             features.append(np.argsort(np.argsort(np.array(self._listed))).astype(float)[values.astype(int)])
         return features
 
-    def _ranked(self, prices: Floats, variances: Floats) -> Test | None:
+    def _ranked(self, prices: Floats, variances: Floats, members: slice) -> Test | None:
         """Each is [feature, drop]. The statistic is the largest sum of Price terms over its drift sd."""
         if not variances[:, 0].any():
             return None
         scores = np.nan_to_num(prices / np.sqrt(variances), posinf=0, neginf=0)
         sizes = np.abs(scores).max(0)
         p_value, least_p = (float(np.mean(sizes >= size - ROUNDING)) for size in (sizes[0], sizes.max()))
-        favoured = (
-            self._listed[scores[: min(len(self._listed), _MOST_CHOICES), 0].argmax()]
-            if self._listed
-            else None
-        )
-        return Test(p_value, least_p, float(scores[-1, 0]), favoured)
+        return Test(p_value, least_p, float(scores[-1, 0]), self._favoured(members) if self._listed else None)
+
+    def _favoured(self, members: slice) -> Value:
+        sizes = np.diff(self._starts)
+        gains = (self._fitness - 1) / sizes.repeat(sizes)
+        held, places = np.unique(self._real[members].astype(int), return_inverse=True)
+        favoured: Value = self._listed[held[np.bincount(places, gains[members]).argmax()]]
+        return favoured

@@ -13,6 +13,7 @@ import pyarrow as pa
 from ecology import InputError
 from evo.genealogy import donations, exports, filters, statistics, verdicts
 from evo.genealogy.pedigree import Ids, Pedigree
+from evo.genealogy.snapshot import Snapshot, revision
 from evo.locations import Located
 from evo.storage.individuals import Row, front_rows
 from evo.storage.readers import RunReader, TableReader
@@ -43,7 +44,7 @@ class Genealogy:
 
     def __init__(self, reader: TableReader) -> None:
         self._reader = reader
-        self._analysed: tuple[object, pa.Table, dict[str, Any]] | None = None
+        self._snapshot: Snapshot | None = None
         self._analysing = threading.Lock()
 
     def reopened(self) -> "Genealogy":
@@ -74,7 +75,7 @@ class Genealogy:
         return self._reader.table()
 
     def best(self) -> Row | None:
-        """The lowest finite risk, the highest id on a tie. None before the founders are committed."""
+        """The lowest finite risk, then the better objectives, then the highest id. None before founders."""
         return self._reader.best()
 
     def individual(self, individual: Individual) -> Row:
@@ -184,12 +185,21 @@ class Genealogy:
 
     def analysis(self) -> tuple[pa.Table, dict[str, Any]]:
         """`statistics` and `summary`, of the same generations."""
+        if (snapshot := self.snapshot()) is None:
+            rows = statistics.SCHEMA.empty_table()
+            return rows, verdicts.summary(self.table().slice(0, 0), self.record, rows)
+        with self._analysing:  # A server's clients ask at once.
+            return snapshot.rows, copy.deepcopy(snapshot.summary)
+
+    def snapshot(self) -> Snapshot | None:
+        """Return the run as it is now, or None before the founders. It is kept until the run changes."""
         table, record = self.table(), self.record
-        with self._analysing:  # A server's clients ask again and again.
-            if self._analysed is None or self._analysed[0] != (len(table), record):
-                rows = statistics.per_generation(table, record)
-                self._analysed = (len(table), record), rows, verdicts.summary(table, record, rows)
-            return self._analysed[1], copy.deepcopy(self._analysed[2])
+        if not len(table):
+            return None
+        snapshot = self._snapshot
+        if snapshot is None or snapshot.revision != revision(table, record):
+            snapshot = self._snapshot = Snapshot(table, record)
+        return snapshot
 
     def wait(self, after: int, seconds: float) -> dict[str, Any]:
         """The status, once there is a generation after `after`, the run is not running, or time is up."""

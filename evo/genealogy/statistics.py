@@ -4,6 +4,7 @@ A generation's row describes the step that made it from the one before, so it ne
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from evo.genealogy import averages
+from evo.genealogy.history import History
 from evo.storage.individuals import parent_ids
 from evo.storage.record import Record
 
@@ -27,6 +30,8 @@ SCHEMA = pa.schema(
     ]
 )
 _BEFORE_MUTATION = "metric_risk_before_mutation"
+_ROUNDING = 1e-12
+"""A sum that is this small beside its terms is what rounding left of 0."""
 
 
 def numeric_traits(table: pa.Table) -> list[str]:
@@ -45,6 +50,16 @@ def group_means(values: Floats, groups: np.ndarray) -> Floats:
     known = ~np.isnan(values)
     with np.errstate(invalid="ignore"):
         return np.bincount(groups, np.where(known, values, 0)) / np.bincount(groups, known)
+
+
+def net(terms: Sequence[float] | Floats) -> float:
+    """Return the sum of the terms that are not NaN. It is 0 where they cancel but for rounding."""
+    with np.errstate(all="ignore"):
+        return float(_without_rounding(np.nansum(terms), np.nansum(_ROUNDING * np.abs(terms))))
+
+
+def _without_rounding(values: Any, error: Any) -> Floats:
+    return np.where(np.abs(values) <= error, 0.0, values)
 
 
 class _Generations:
@@ -84,52 +99,55 @@ class _Generations:
     def steps(self, values: Floats, before_mutation: Floats) -> dict[str, Floats]:
         """The columns of `_STEP`, for generation 1 and later."""
         # Measured from a member of the generation, equal values have a variance of exactly 0.
-        reference = values[self.fittest]
+        reference = np.nan_to_num(values[self.fittest])
         offsets = values - reference[self.of]
-        plain, expected = self.mean(offsets), self.sum(self.chances * offsets)
+        known_chances = self.sum(np.where(np.isnan(values), 0, self.chances))
+        plain, expected = self.mean(offsets), self.sum(self.chances * offsets) / known_chances
         drawn, children = self.mean(offsets[self.parents])[1:], self.sizes[1:]
         sd = np.sqrt(self.within_islands(offsets, self.chances)[:-1] / children)
         inherited, developed, final = (
             self.mean(v)[1:] for v in (values[self.parents], before_mutation, values)
         )
+        spread, size = self.mean(_ROUNDING * np.abs(offsets))[:-1], 8 * np.spacing(np.abs(inherited))
         return {
-            "change": np.diff(reference) + np.diff(plain),
-            "price": (expected - plain)[:-1],
-            "selection": drawn - plain[:-1],
+            "change": _without_rounding(np.diff(reference) + np.diff(plain), spread),
+            "price": _without_rounding((expected - plain)[:-1], spread),
+            "selection": _without_rounding(drawn - plain[:-1], spread),
+            "transmission": _without_rounding(final - inherited, size),
+            "development": _without_rounding(developed - inherited, size),
+            "mutation": _without_rounding(final - developed, size),
             "sd": sd,
             "z": np.where(sd > 0, (drawn - expected[:-1]) / sd, np.nan),
             "drift_sd": np.sqrt(self.within_islands(offsets, np.ones(len(offsets)))[:-1] / children),
-            "transmission": final - inherited,
-            "development": developed - inherited,
-            "mutation": final - developed,
         }
 
 
-def per_generation(table: pa.Table, record: Record) -> pa.Table:
-    if not len(table):
+def per_generation(table: pa.Table, record: Record, quantities: Sequence[str] | None = None) -> pa.Table:
+    """Return a row for each generation and quantity: by default the risk and the numeric traits."""
+    quantities = ["risk", *numeric_traits(table)] if quantities is None else quantities
+    if not (len(table) and quantities):
         return SCHEMA.empty_table()
     generations = _Generations(table)
     count = len(generations.starts)
-    independent = np.array(
-        [record.settings_at(g).config.selection.independent for g in range(1, count)], bool
-    )
-    turns = {*record.era_starts(count - 1), *(one.generation + 1 for one in record.past if one.config.eras)}
-    # The steps across which an era has changed what the risk means.
-    shifts = [g - 1 for g in turns if 0 < g < count and record.shifts_evaluation(g)]
+    history, independent = History(record, count - 1), np.zeros(count - 1, bool)
+    for stretch in history.when(lambda config: config.selection.independent):
+        independent[stretch.start - 1 : stretch.stop - 1] = True
+    # The steps across which an era has changed what the risk and the metrics mean.
+    shifts = [generation - 1 for generation in history.evaluation_shifts()]
     parts = []
     with np.errstate(all="ignore"):  # What is undefined or overflows becomes null.
         effective_size = 1 / generations.sum(generations.chances**2)[:-1]
-        for quantity in ("risk", *numeric_traits(table)):
-            values = floats(table, quantity)
-            if quantity != "risk":
+        for quantity in quantities:
+            values, is_trait = floats(table, quantity), not quantity.startswith(("risk", "metric_"))
+            if is_trait:
                 before = values[generations.parents]  # Training does not change a trait.
-            elif _BEFORE_MUTATION in table.column_names:
+            elif quantity == "risk" and _BEFORE_MUTATION in table.column_names:
                 before = floats(table, _BEFORE_MUTATION)
             else:
                 before = np.full(len(table), np.nan)
             steps = generations.steps(values, before) | {"effective_size": effective_size}
             steps |= {name: np.where(independent, steps[name], np.nan) for name in ("sd", "z")}
-            for name in ("change", "transmission", "development") if quantity == "risk" else ():
+            for name in () if is_trait else ("change", "transmission", "development"):
                 steps[name][shifts] = np.nan
             columns = {name: np.append(np.nan, column) for name, column in steps.items()}
             columns["mean"] = generations.mean(values)
@@ -137,6 +155,26 @@ def per_generation(table: pa.Table, record: Record) -> pa.Table:
             fields |= {"generation": np.arange(count), "quantity": [quantity] * count}
             parts.append(pa.table(fields | {"independent": [None, *independent.tolist()]}, SCHEMA))
     return pa.concat_tables(parts).sort_by("generation")
+
+
+def parts_of_change(rows: pa.Table, shifts: Sequence[int]) -> dict[str, Floats]:
+    """Split each generation's change in a quantity's mean into parts that add up to it, by their names.
+
+    `shifts` are the generations with a new evaluation ecology, whose effect cannot be told from training's.
+    """
+    price, selection = floats(rows, "price"), floats(rows, "selection")
+    with np.errstate(all="ignore"):
+        luck = _without_rounding(selection - price, _ROUNDING * (np.abs(price) + floats(rows, "drift_sd")))
+        parts = {"selection (the Price term)": price, "the luck of the draw": luck}
+        if rows["mutation"].null_count < len(rows):
+            parts |= {name: floats(rows, name) for name in ("development", "mutation")}
+        else:
+            parts["development and mutation"] = floats(rows, "transmission")
+        if shifts:
+            rest = np.diff(floats(rows, "mean"), prepend=np.nan) - np.nansum(list(parts.values()), 0)
+            is_shift = np.isin(np.arange(len(rows)), shifts)
+            parts["steps into a new evaluation"] = np.where(is_shift, rest, 0)
+    return parts
 
 
 def signed(rows: pa.Table, sign: int) -> pa.Table:
@@ -148,12 +186,12 @@ def signed(rows: pa.Table, sign: int) -> pa.Table:
 
 def of_logarithms(table: pa.Table, record: Record) -> pa.Table:
     """As `per_generation`, with the log traits alone, on their own scale."""
-    columns = [f"trait_{name}" for name, trait in record.config.traits.items() if trait.kind == "log"]
-    logged = table.select(["generation", "parent_id", "fitness", "risk"]).slice(0, None if columns else 0)
-    with np.errstate(all="ignore"):
-        for column in columns:
-            logged = logged.append_column(column, pa.array(np.log(floats(table, column))))
-    return per_generation(logged, record)
+    traits = record.config.traits.items()
+    columns = [f"trait_{name}" for name, trait in traits if averages.scale(table, name, trait) == "log"]
+    for column in columns:
+        logarithms = pa.array(np.log(floats(table, column)))
+        table = table.set_column(table.column_names.index(column), column, logarithms)
+    return per_generation(table, record, columns)
 
 
 def by_quantity(statistics: pa.Table) -> dict[str, pa.Table]:
@@ -166,20 +204,21 @@ def summary(statistics: pa.Table) -> dict[str, Any]:
     quantities = by_quantity(statistics)
     risk = quantities.pop("risk", statistics)
     sizes = floats(risk, "effective_size")[1:]
-    traits = {name.removeprefix("trait_"): _totals(rows) for name, rows in quantities.items()}
+    traits = {name.removeprefix("trait_"): totals(rows) for name, rows in quantities.items()}
     return {
         "generations": len(sizes),
         "independent": False not in risk["independent"].to_pylist(),
         "effective_size": float(1 / np.mean(1 / sizes)) if len(sizes) else None,
-        "risk": _totals(risk),
+        "risk": totals(risk),
         "traits": traits,
     }
 
 
-def _totals(rows: pa.Table) -> dict[str, Any]:
+def totals(rows: pa.Table) -> dict[str, Any]:
+    """Return the sums of one quantity's rows."""
     means = rows["mean"].to_pylist() or [None]
     sums = {
-        name: pc.sum(rows[name]).as_py()
+        name: net(floats(rows, name)) if rows[name].null_count < len(rows) else None
         for name in ("price", "selection", "transmission", "development", "mutation")
     }
     z = rows["z"].drop_null().to_numpy()
@@ -192,5 +231,5 @@ def _totals(rows: pa.Table) -> dict[str, Any]:
         "rms_z": math.hypot(*z) / math.sqrt(len(z)) if len(z) else None,
         "coverage": float(np.mean(np.abs(z) <= Z_95)) if len(z) else None,
         "drift_sd": drift_sd,
-        "drift_z": sums["selection"] / drift_sd if drift_sd else None,
+        "drift_z": sums["selection"] / drift_sd if drift_sd and sums["selection"] is not None else None,
     }

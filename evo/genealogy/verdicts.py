@@ -1,144 +1,216 @@
-"""A run's summary: its statistics' totals, and what selection did to the risk and each trait, in words."""
+"""A run's summary: its totals, and what selection did to the risk, each objective and each trait."""
 
 import json
 import math
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from evo.genealogy import gene_drops, statistics
+from evo.genealogy import averages, gene_drops, statistics
 from evo.genealogy.gene_drops import Test
-from evo.population.selection import Goal
+from evo.genealogy.history import History
 from evo.storage.record import Record
 
 LEVEL = 0.05
 """Of a false verdict on any of a run's traits."""
 _FEW_PARENTS = 24
 """With fewer individuals that could be parents, not even a strong effect shows reliably."""
-
-Totals = dict[str, Any]
 _MOST_ERAS = 8
 """More are judged together: each would be too short to tell, and some would pass by chance."""
+
+Totals = dict[str, Any]
+
+
+def cause(p_value: float, traits: int, is_off: bool) -> Literal["selection", "divergence"] | None:
+    """Return what a test shows to have moved a trait, if anything, in a run or a study with so many traits.
+
+    Where selection is off, fitness still varies, as a model that has diverged has no children.
+    """
+    if p_value > LEVEL / traits:
+        return None
+    return "divergence" if is_off else "selection"
 
 
 def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
     """`rows` are the table's statistics."""
-    goal = record.config.selection.goal
-    found: dict[str, Any] = statistics.summary(rows) | {
-        "goal": asdict(goal),
+    totals: dict[str, Any] = statistics.summary(rows) | {
+        "goal": asdict(record.config.selection.goal),
         "individuals": len(table),
         "diverged": int(np.isnan(statistics.floats(table, "risk")).sum()),
     }
     if not len(table):
-        return found | {"tested_generations": 0, "evaluation_shifts": 0, "stretches": []}
-    last, generations = table["generation"][-1].as_py(), table["generation"].to_numpy()
-    turns = {0, *(one.generation for one in record.past if 0 < one.generation < last)}
-    with_eras = turns | {start - 1 for start in record.era_starts(last)}
-    firsts = sorted(with_eras if len(with_eras - turns) <= _MOST_ERAS else turns)
-    tests = gene_drops.tests(table, record, firsts)
-    selects = np.abs(table["fitness"].to_numpy() - 1) > gene_drops.ROUNDING
-    log_rows = statistics.of_logarithms(table, record)
-
-    def judged(first: int, end: int, by_trait: dict[str, Test | None]) -> dict[str, Any]:
-        """Of the steps from generation `first` to generation `end`."""
-        totals, log_totals = (_totals_between(part, first, end) for part in (rows, log_rows))
-        parents = (generations >= first) & (generations < end)
-        is_off = all(record.settings_at(g + 1).config.selection.is_off for g in with_eras if first <= g < end)
-        stretch = _Stretch(
-            len(by_trait), int(parents.sum()), is_off, bool(selects[parents].any()), first < tests.generations
-        )
-        traits = {}
-        for name, test in by_trait.items():
-            is_choice = name not in totals["traits"] or record.config.traits[name].type is bool
-            moves = _factors(log_totals["traits"].get(name)) or _moves(totals["traits"].get(name), is_choice)
-            verdict = stretch.trait_verdict(name, test, is_choice, moves)
-            traits[name] = {"p_value": test and test.p_value, "verdict": verdict}
-        return {"risk": {"verdict": stretch.risk_verdict(goal, totals["risk"])}, "traits": traits}
-
-    whole, no_totals = judged(0, last, tests.whole), dict.fromkeys(found["risk"])
-    stretches = zip(firsts, [*firsts[1:], last], tests.by_stretch, strict=True) if len(firsts) > 1 else ()
-    return found | {
-        "risk": found["risk"] | whole["risk"],
-        "traits": {name: found["traits"].get(name, no_totals) | one for name, one in whole["traits"].items()},
-        "tested_generations": tests.generations,
-        "evaluation_shifts": sum(record.shifts_evaluation(g + 1) for g in with_eras if g < last),
-        "stretches": [{"first": a + 1, "last": b} | judged(a, b, part) for a, b, part in stretches],
+        return totals | {"objectives": {}, "tested_generations": 0, "evaluation_shifts": 0, "stretches": []}
+    run = _Run(table, record, rows)
+    whole = _Stretch(run, 0, run.last).judged(run.tests.whole)
+    ends = [*run.firsts[1:], run.last]
+    stretches = zip(run.firsts, ends, run.tests.by_stretch, strict=True) if len(ends) > 1 else ()
+    no_totals = dict.fromkeys(totals["risk"])
+    return totals | {
+        "risk": totals["risk"] | whole["risk"],
+        "objectives": {
+            name: statistics.totals(run.quantities[f"metric_{name}"]) | one
+            for name, one in whole["objectives"].items()
+        },
+        "traits": {
+            name: totals["traits"].get(name, no_totals) | one for name, one in whole["traits"].items()
+        },
+        "tested_generations": run.tests.generations,
+        "evaluation_shifts": len(run.history.evaluation_shifts()),
+        "stretches": [
+            {"first": first + 1, "last": end} | _Stretch(run, first, end).judged(tests)
+            for first, end, tests in stretches
+        ],
     }
 
 
-def _totals_between(rows: pa.Table, first: int, end: int) -> Totals:
-    generations = rows["generation"].to_numpy()
-    return statistics.summary(rows.filter(pa.array((generations > first) & (generations <= end), pa.bool_())))
+class _Run:
+    """What the verdicts on all of a run's stretches share."""
+
+    def __init__(self, table: pa.Table, record: Record, rows: pa.Table) -> None:
+        self.table, self.config = table, record.config
+        self.generations = table["generation"].to_numpy()
+        self.last = int(self.generations[-1])
+        self.history = History(record, self.last)
+        turns = {0, *(one.generation for one in record.past if 0 < one.generation < self.last)}
+        with_eras = turns | {start - 1 for start in record.era_starts(self.last)}
+        self.firsts = sorted(with_eras if len(with_eras - turns) <= _MOST_ERAS else turns)
+        """The first generation of parents of each stretch."""
+        self.tests = gene_drops.tests(table, record, self.firsts)
+        names = {name for config in self.history.configs() for name in config.selection.objectives}
+        objectives = statistics.per_generation(table, record, [f"metric_{name}" for name in names])
+        self.quantities = statistics.by_quantity(rows) | statistics.by_quantity(objectives)
+        self.logarithms = statistics.by_quantity(statistics.of_logarithms(table, record))
 
 
-@dataclass(frozen=True)
 class _Stretch:
-    traits: int
-    parents: int
-    is_off: bool
-    """By the settings. Even then, a model that has diverged has no children."""
-    selects: bool
-    """Whether fitness varied."""
-    is_tested: bool
+    """The steps from generation `first` to generation `end`."""
 
-    def risk_verdict(self, goal: Goal, totals: Totals) -> str:
-        what = f"the {goal.name}"
-        if not self.parents:
+    def __init__(self, run: _Run, first: int, end: int) -> None:
+        self._run, self._first, self._end = run, first, end
+        self._selections = [config.selection for config in run.history.configs(first + 1, end)]
+        parents = (run.generations >= first) & (run.generations < end)
+        self._parents = int(parents.sum())
+        self._is_off = all(selection.is_off for selection in self._selections)
+        self._fitness_varied = bool(
+            (np.abs(run.table["fitness"].to_numpy()[parents] - 1) > gene_drops.ROUNDING).any()
+        )
+
+    def judged(self, tests: dict[str, Test | None]) -> dict[str, Any]:
+        objectives = {name: way for one in self._selections for name, way in one.objectives.items()}
+        return {
+            "risk": {"verdict": self._risk_verdict()},
+            "objectives": {
+                name: {"direction": way, "verdict": self._objective_verdict(name, way)}
+                for name, way in objectives.items()
+            },
+            "traits": {
+                name: {"p_value": test and test.p_value, "verdict": self._trait_verdict(name, test)}
+                for name, test in tests.items()
+            },
+        }
+
+    def _steps(self, rows: pa.Table) -> Totals:
+        return statistics.totals(rows.slice(self._first + 1, self._end - self._first))
+
+    def _risk_verdict(self) -> str:
+        goal = self._run.config.selection.goal
+        if not self._is_off and all(selection.scheme == "pareto" for selection in self._selections):
+            return f"Selection went by the Pareto front of the objectives, and not by the {goal.name} alone."
+        is_alone = not any(
+            selection.scheme == "pareto" or selection.sharing for selection in self._selections
+        )
+        return self._price_verdict("risk", f"the {goal.name}", goal.sign, is_alone)
+
+    def _objective_verdict(self, name: str, way: str) -> str:
+        column = f"metric_{name}"
+        means = statistics.floats(self._run.quantities[column], "mean")[[self._first, self._end]]
+        verdict = self._price_verdict(column, f"{name} ({way})", 1, is_alone=False)
+        if np.isnan(means).any():
+            return verdict
+        shifts = [g for g in self._run.history.evaluation_shifts() if self._first < g <= self._end]
+        across = ", across a change of the evaluation ecology" if shifts else ""
+        return f"{verdict} Its mean went from {means[0]:.5g} to {means[1]:.5g}{across}."
+
+    def _price_verdict(self, column: str, what: str, sign: int, is_alone: bool) -> str:
+        """A small Price term shows weak selection only if the quantity alone was selected for."""
+        if not self._parents:
             return f"Selection has not yet acted on {what}."
-        if self.is_off:
+        if self._is_off:
             return f"Selection was off, so what the choice of parents did to {what} is drift."
-        if not (self.selects and totals["price"]):
+        totals = self._steps(self._run.quantities[column])
+        if not totals["drift_sd"] and not totals["price"]:
             return f"Selection has had no differences in {what} to act on."
-        change, reach = goal.sign * totals["price"], statistics.Z_95 * totals["drift_sd"]
+        if not totals["price"]:
+            return f"Fitness did not go with {what}: the Price term is 0."
+        change, reach = sign * totals["price"], statistics.Z_95 * totals["drift_sd"]
         did = (
             f"Selection {'raised' if change > 0 else 'lowered'} {what} by {abs(change):.3g} (the Price term)"
         )
+        luck = f"the ±{reach:.3g} that the luck of the draw gives (95%)"
         if abs(change) > reach:
-            return f"{did}, beyond the ±{reach:.3g} that the luck of the draw gives (95%)."
-        return f"{did}, which is within the ±{reach:.3g} that the luck of the draw gives (95%): it was weak."
+            return f"{did}, beyond {luck}."
+        if is_alone:
+            return f"{did}, which is within {luck}: it was weak."
+        return f"Selection did not clearly move {what}: the Price term, {change:+.3g}, is within {luck}."
 
-    def trait_verdict(self, name: str, test: Test | None, is_choice: bool, moves: str) -> str:
-        if not self.parents:
+    def _trait_verdict(self, name: str, test: Test | None) -> str:
+        if not self._parents:
             return f"Selection has not yet acted on {name}."
-        if not self.selects:
-            why = "Selection was off" if self.is_off else "All were equally fit"
-            return f"{why}, so {name} changed by no more than drift and mutation.{moves}"
-        if not self.is_tested:
-            return f"Selection on {name} is not tested this late in a run.{moves}"
-        if test is None:
+        if not self._fitness_varied:
+            why = "Selection was off" if self._is_off else "All were equally fit"
+            verdict = f"{why}, so {name} changed by no more than drift and mutation."
+        elif self._first >= self._run.tests.generations:
+            verdict = f"Selection on {name} is not tested this late in a run."
+        elif test is None:
             return f"Selection has had no variation in {name} to act on."
-        p, level = f"p = {test.p_value:.2g}", LEVEL / self.traits
-        did = f"{'raised' if test.direction > 0 else 'lowered'} {name}"
-        if is_choice:
-            did = f"favoured {name} = {json.dumps(test.favoured, ensure_ascii=False)}"
-        if self.is_off and test.p_value <= level:
-            return f"Selection was off, but the loss of diverged models {did} ({p}).{moves}"
-        if self.is_off:
-            return f"Selection was off, so {name} changed by no more than drift and mutation ({p}).{moves}"
-        if test.p_value <= level:
-            return f"Selection {did}, more than drift and riding along with winners would ({p}).{moves}"
-        if test.p_value <= LEVEL:
-            doubt = f"among {self.traits} traits chance often does as much"
-            return f"Selection may have {did} ({p}), but {doubt}.{moves}"
-        if test.least_p > level or self.parents < _FEW_PARENTS:
-            return f"The run is too small to tell whether selection acted on {name} ({p}).{moves}"
-        return f"Fitness went with {name} no more than drift and riding along explain ({p}).{moves}"
+        else:
+            verdict = tested_verdict(name, test, len(self._run.config.traits), self._parents, self._is_off)
+        return f"{verdict}{self._moves(name, test)}"
+
+    def _moves(self, name: str, test: Test | None) -> str:
+        """Return a sentence on how the trait's average changed."""
+        run, column = self._run, f"trait_{name}"
+        trait = run.config.traits[name]
+        scale = averages.scale(run.table, name, trait)
+        if scale == "choice":
+            if test is None or test.favoured is None:
+                return ""
+            holds = run.table[column].to_numpy() == trait.to_cell(test.favoured)
+            before, after = (holds[run.generations == g].mean() for g in (self._first, self._end))
+            return f" The share of {_quoted(test.favoured)} went from {before:.0%} to {after:.0%}."
+        totals = self._steps((run.logarithms if scale == "log" else run.quantities)[column])
+        parents, mutation = totals["selection"], totals["transmission"]
+        if parents is None or mutation is None:
+            return ""
+        if scale == "log":
+            parts = (
+                f"×{math.exp(parents):.3g} by the choice of parents, ×{math.exp(mutation):.3g} by mutation"
+            )
+            return f" Its geometric mean changed ×{math.exp(parents + mutation):.3g}: {parts}."
+        parts = f"{parents:+.3g} by the choice of parents, {mutation:+.3g} by mutation"
+        return f" Its mean moved by {statistics.net([parents, mutation]):+.3g}: {parts}."
 
 
-def _moves(totals: Totals | None, is_share: bool) -> str:
-    if totals is None or totals["selection"] is None or totals["transmission"] is None:
-        return ""
-    parents, mutation = totals["selection"], totals["transmission"]
-    parts = f"{parents:+.3g} by the choice of parents, {mutation:+.3g} by mutation"
-    return f" {'The share of true' if is_share else 'Its mean'} moved by {parents + mutation:+.3g}: {parts}."
+def tested_verdict(name: str, test: Test, traits: int, parents: int, is_off: bool) -> str:
+    """Return a test's outcome in words. The run has so many traits, and individuals that could be parents."""
+    p, did = f"p = {test.p_value:.2g}", f"{'raised' if test.direction > 0 else 'lowered'} {name}"
+    if test.favoured is not None:
+        did = f"favoured {name} = {_quoted(test.favoured)}"
+    match cause(test.p_value, traits, is_off):
+        case "selection":
+            return f"Selection {did}, more than drift and riding along with winners would ({p})."
+        case "divergence":
+            return f"Selection was off, but the loss of diverged models {did} ({p})."
+    if is_off:
+        return f"Selection was off, so {name} changed by no more than drift and mutation ({p})."
+    if test.p_value <= LEVEL:
+        return f"Selection may have {did} ({p}), but among {traits} traits chance often does as much."
+    if test.least_p > LEVEL / traits or parents < _FEW_PARENTS:
+        return f"The run is too small to tell whether selection acted on {name} ({p})."
+    return f"Fitness went with {name} no more than drift and riding along explain ({p})."
 
 
-def _factors(totals: Totals | None) -> str:
-    """From the totals of a trait's logarithm."""
-    if totals is None or totals["selection"] is None or totals["transmission"] is None:
-        return ""
-    parents, mutation = math.exp(totals["selection"]), math.exp(totals["transmission"])
-    parts = f"×{parents:.3g} by the choice of parents, ×{mutation:.3g} by mutation"
-    return f" Its geometric mean changed ×{parents * mutation:.3g}: {parts}."
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -4,6 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+_EXACT_OBJECTIVES = 3
+_SAMPLES = 200_000
 
 
 def front(objectives: Floats) -> NDArray[np.bool_]:
@@ -33,6 +35,32 @@ def standings(objectives: Floats) -> Floats:
     found[finite] = ranks[point_of] + 0.5
     found[finite[firsts]] = ranks + 0.5 / (1 + room)
     return found
+
+
+def hypervolume(objectives: Floats, reference: Floats) -> float:
+    """Return the volume of the points below `reference` that one of these is as good as in every objective.
+
+    It is exact for up to three objectives. For more, it is estimated from a fixed sample of points.
+    """
+    points = np.unique(objectives[front(objectives) & (objectives < reference).all(1)], axis=0)
+    if not len(points):
+        return 0.0
+    if len(reference) <= _EXACT_OBJECTIVES:
+        return _swept_volume(points, reference)
+    corner = points.min(0)
+    left = np.random.default_rng(0).uniform(corner, reference, (_SAMPLES, len(reference)))
+    for point in np.random.default_rng(0).permutation(points):  # In this order, few samples are soon left.
+        left = left[(left < point).any(1)]
+    return float(np.prod(reference - corner) * (1 - len(left) / _SAMPLES))
+
+
+def _swept_volume(points: Floats, reference: Floats) -> float:
+    """Sum the slices along the first objective, each with the points that have begun by then."""
+    points = points[points[:, 0].argsort()]
+    widths = np.diff(points[:, 0], append=reference[0])
+    if len(reference) == 2:
+        return float(widths @ (reference[1] - np.minimum.accumulate(points[:, 1])))
+    return float(widths @ [_swept_volume(points[: n + 1, 1:], reference[1:]) for n in range(len(points))])
 
 
 def _undominated(points: Floats) -> NDArray[np.bool_]:

@@ -9,12 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evo.config import Config
-from evo.genealogy import gene_drops, statistics
+from evo.genealogy import averages, gene_drops, statistics
+from evo.genealogy.snapshot import Snapshot
+from evo.genealogy.statistics import Floats
 from evo.locations import Located
+from evo.population import pareto
 from evo.storage import individuals
 from evo.storage.run import StoredRun
 from evo.studies.conditions import Condition, conditions
-from evo.studies.intervals import combined_p, estimate
+from evo.studies.intervals import Estimate, combined_p, estimate, exponentiated
+
+_MARGIN = 0.1
+"""The reference point of a hypervolume lies this share of each objective's range beyond its worst value."""
 
 
 def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
@@ -24,6 +30,7 @@ def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
     """
     found = conditions([runs] if isinstance(runs, Located) else runs)
     curves = {c.label: {seed: _Curves(run) for seed, run in c.runs.items()} for c in found}
+    everyone = [run for own in curves.values() for run in own.values()]
     summaries = []
     for condition in found:
         control = next((other.label for other in found if other.controls(condition)), None)
@@ -33,10 +40,15 @@ def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
         names = [
             name for name in next(iter(own.values())).means if all(name in c.means for c in own.values())
         ]
+        twins = curves[control] if control else {}, curves[baseline] if baseline else {}
+        quantities = {
+            name: _quantity(name, own, twins[0], reached) | _best(name, own, twins[1]) for name in names
+        }
         summaries.append(
             {
                 "label": condition.label,
                 "neutral": condition.neutral,
+                "selection_off": condition.is_selection_off,
                 "control": control,
                 "baseline": baseline,
                 "selected_on": _selected_on(condition),
@@ -51,11 +63,8 @@ def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
                     name: combined_p([run.p_values[name] for run in own.values()])
                     for name in condition.config.traits
                 },
-                "quantities": {
-                    name: _quantity(name, own, curves[control] if control else {}, reached)
-                    | _best(name, own, curves[baseline] if baseline else {})
-                    for name in names
-                },
+                "quantities": _on_own_scales(quantities),
+                "front": _front(own, *twins, everyone, reached),
                 "sweep": _sweep(condition, [run.founders for run in own.values()], names),
             }
         )
@@ -69,25 +78,34 @@ class _Curves:
         table = individuals.joined(individuals.blocks(run))
         tests = gene_drops.tests(table, run.record, [0]).whole
         self.p_values = {name: test.p_value if test else None for name, test in tests.items()}
-        table = _with_shares(table, run.config)
+        table, derived = _with_derived(table, run.config)
         generations = table["generation"].to_numpy()
         self.generation = int(generations[-1])
         self._table, self._record = table, run.record
         self.founders = table.slice(0, generations.searchsorted(1))
         metrics = [name for name in table.column_names if name.startswith("metric_")]
+        with_price = ["risk", *statistics.numeric_traits(table), *derived]
         self.means = {
             name: statistics.group_means(statistics.floats(table, name), generations)
-            for name in ("risk", *statistics.numeric_traits(table), *metrics)
+            for name in (*with_price, *metrics)
         }
-        steps = statistics.by_quantity(statistics.per_generation(table, run.record))
-        # Where everybody is equally fit, the term is rounding error.
-        fitness = table["fitness"].to_numpy()
-        selects = np.append(
-            False, np.bincount(generations, np.abs(fitness - 1) > gene_drops.ROUNDING)[:-1] > 0
-        )
+        objectives = [f"metric_{name}" for name in run.config.at(self.generation).selection.objectives]
+        steps = statistics.per_generation(table, run.record, [*with_price, *objectives])
         self.price = {
-            name: np.where(selects, statistics.floats(rows, "price"), 0) for name, rows in steps.items()
+            name: statistics.floats(rows, "price") for name, rows in statistics.by_quantity(steps).items()
         }
+        self._snapshots: dict[int, Snapshot] = {}
+
+    def until(self, generation: int) -> Snapshot:
+        """Return the run as it was at a generation."""
+        if generation not in self._snapshots:
+            self._snapshots[generation] = Snapshot(self._table.slice(0, self.count(generation)), self._record)
+        return self._snapshots[generation]
+
+    def front(self, generation: int) -> Floats:
+        """Return [model, objective] of the front up to a generation, with lower values better."""
+        run = self.until(generation)
+        return individuals.objectives(run.front, self._record.config.at(generation).selection)
 
     def count(self, generation: int) -> int:
         """Of the individuals up to a generation."""
@@ -98,19 +116,80 @@ class _Curves:
 
     def best(self, name: str, generation: int) -> float:
         """A quantity of the best individual up to a generation."""
-        row = individuals.best_row(self._table.slice(0, self.count(generation)), self._record)
-        assert row is not None  # No generation is committed without a finite risk.
-        return float(row[name])
+        return float(self.until(generation).winner[name])
 
 
-def _with_shares(table: pa.Table, config: Config) -> pa.Table:
-    """With a column `trait_NAME=VALUE` of 1 and 0 for each value of a trait that is no number."""
+def _with_derived(table: pa.Table, config: Config) -> tuple[pa.Table, list[str]]:
+    """Add a column `trait_NAME=VALUE` of 1 and 0 for each value of a choice, and each log trait's logarithm.
+
+    Returns the table and the names of the logarithms' columns.
+    """
+    logarithms = []
     for name, trait in config.traits.items():
-        if trait.type not in (int, float):
-            for cell in map(trait.to_cell, trait.choices or ()):
-                label = str(cell).lower() if isinstance(cell, bool) else cell
-                table = table.append_column(f"trait_{name}={label}", pc.equal(table[f"trait_{name}"], cell))
-    return table
+        column = table[f"trait_{name}"]
+        match averages.scale(table, name, trait):
+            case "choice":
+                # A value that an era or a change has since ruled out still had its share.
+                listed = [trait.type(trait.to_cell(choice)) for choice in trait.choices or ()]
+                for cell in dict.fromkeys([*listed, *sorted(pc.unique(column).to_pylist())]):
+                    table = table.append_column(
+                        f"trait_{name}={averages.label(cell)}", pc.equal(column, cell)
+                    )
+            case "log":
+                logarithms.append(f"geometric_{name}")
+                table = table.append_column(logarithms[-1], pc.ln(column))
+    return table, logarithms
+
+
+def _on_own_scales(quantities: dict[str, Any]) -> dict[str, Any]:
+    """Means of logarithms become geometric means, and their differences ratios."""
+    return {
+        name: exponentiated(one) if name.startswith("geometric_") else one for name, one in quantities.items()
+    }
+
+
+def _front(
+    own: dict[int, _Curves],
+    control: dict[int, _Curves],
+    baseline: dict[int, _Curves],
+    everyone: list[_Curves],
+    reached: int,
+) -> dict[str, Any] | None:
+    """Compare the runs' fronts by their hypervolume, up to a point that all with these objectives share."""
+    objectives = next(iter(own.values())).until(reached).objectives
+    if not objectives:
+        return None
+
+    def is_like(run: _Curves, generation: int) -> bool:
+        return run.generation >= generation and [*run.until(generation).objectives.items()] == [
+            *objectives.items()
+        ]
+
+    fronts = {seed: run.front(reached) for seed, run in own.items()}
+    # A run's founders and its last front mark out the range that it has covered.
+    ends = [run.front(g) for run in everyone for g in {0, run.generation} if is_like(run, g)]
+    known = np.concatenate(ends if any(map(len, ends)) else [*fronts.values()])
+    if not len(known):
+        return None
+    spans = np.ptp(known, axis=0)
+    reference = known.max(0) + np.where(spans > 0, _MARGIN * spans, 1)
+    volumes = {seed: pareto.hypervolume(points, reference) for seed, points in fronts.items()}
+
+    def above(twins: dict[int, _Curves]) -> Estimate | None:
+        paired = [seed for seed in own if seed in twins and is_like(twins[seed], reached)]
+        leads = [volumes[seed] - pareto.hypervolume(twins[seed].front(reached), reference) for seed in paired]
+        return estimate(leads) if leads else None
+
+    signs = np.array([1 if way == "min" else -1 for way in objectives.values()])
+    return {
+        "objectives": objectives,
+        "reference": (signs * reference).tolist(),
+        "models": estimate(map(len, fronts.values())),
+        "hypervolume": estimate(volumes.values()),
+        "above_control": above(control),
+        "above_baseline": above(baseline),
+        "points": [(signs * points).tolist() for points in fronts.values()],
+    }
 
 
 def _selected_on(condition: Condition) -> str:
@@ -165,7 +244,7 @@ def _sweep(condition: Condition, founders: list[pa.Table], names: list[str]) -> 
     values = list(dict.fromkeys(held))
     groups = np.array([values.index(value) for value in held])
     quantities = {}
-    for name in (name for name in names if name != column and not name.startswith(f"{column}=")):
+    for name in (name for name in names if name.partition("=")[0] not in (column, f"geometric_{swept[0]}")):
         means = np.array(
             [statistics.group_means(statistics.floats(table, name), groups) for table in founders]
         )
@@ -176,5 +255,5 @@ def _sweep(condition: Condition, founders: list[pa.Table], names: list[str]) -> 
         "log": config.traits[swept[0]].kind == "log",
         "values": values,
         "diverged": np.asarray(diverged, int).tolist(),
-        "quantities": quantities,
+        "quantities": _on_own_scales(quantities),
     }

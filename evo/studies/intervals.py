@@ -1,9 +1,10 @@
 """What replicates say together: a mean with Student's 95% interval, and a p-value."""
 
 import math
+import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -26,6 +27,16 @@ def estimate(replicates: Iterable[float]) -> Estimate:
         return {"mean": mean, "low": None, "high": None, "values": values}
     margin = t_95(len(known) - 1) * float(known.std(ddof=1)) / math.sqrt(len(known))
     return {"mean": mean, "low": mean - margin, "high": mean + margin, "values": values}
+
+
+def exponentiated(part: Any) -> Any:
+    """Return an estimate of a logarithm, or whatever holds some, on the scale of the quantity itself."""
+    if isinstance(part, dict):
+        return {key: exponentiated(value) for key, value in part.items()}
+    if isinstance(part, list):
+        return [*map(exponentiated, part)]
+    # The interval of two seeds can reach past the largest float.
+    return None if part is None else math.exp(min(part, math.log(sys.float_info.max)))
 
 
 def in_words(replicates: Iterable[float], form: str = ".3f") -> str:

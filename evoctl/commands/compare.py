@@ -21,6 +21,14 @@ from evoctl.output import (
     say,
 )
 
+_COLUMNS = {
+    "first": "founders",
+    "last": "last",
+    "price": "Price term per generation",
+    "above_control": "above control",
+}
+_FRONT_KEYS = ("models", "hypervolume", "above_control", "above_baseline")
+
 
 def compare(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],
@@ -90,29 +98,35 @@ def _negated(part: Any) -> Any:
 
 def _quantities(conditions: Sequence[Summary], metrics: Sequence[str]) -> list[str]:
     held = list(dict.fromkeys(name for condition in conditions for name in condition["quantities"]))
-    held = [name for name in held if f"{name}=true" not in held]  # Its shares say as much.
+    # A choice is shown by its shares, and a log trait by its geometric mean.
+    replaced = {name.partition("=")[0] for name in held if "=" in name}
+    replaced |= {f"trait_{quantity_name(name)}" for name in held if name.startswith("geometric_")}
+    held = [name for name in held if not (name.startswith("trait_") and name in replaced)]
     known = [quantity_name(name) for name in held if name.startswith(("metric_", "goal_"))]
     asked = [name if name in known else name.removeprefix("metric_") for name in metrics]
     if unknown := [name for name in asked if name not in known]:
         raise InputError(f"no run has the metric {unknown[0]!r}; they have: {', '.join(known)}")
     if not asked and all(condition["sweep"] for condition in conditions):
         asked = known[:5]  # A sweep has little else to show.
+    asked += [
+        name for condition in conditions if condition["front"] for name in condition["front"]["objectives"]
+    ]
     return [name for name in held if not name.startswith("metric_") or name.removeprefix("metric_") in asked]
 
 
 def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
     evolved = [condition for condition in conditions if not condition["sweep"]]
-    columns = {"first": "founders", "last": "last", "price": "Price term", "above_control": "above control"}
+    _print_fronts([condition for condition in evolved if condition["front"]])
     for name in names:
         if not (rows := [(c, c["quantities"][name]) for c in evolved if name in c["quantities"]]):
             continue
-        keys = [key for key in columns if any(quantity[key] for _, quantity in rows)]
-        header = [quantity_title(name), "seeds", "generation", *(columns[key] for key in keys)]
+        keys = [key for key in _COLUMNS if any(quantity[key] for _, quantity in rows)]
+        header = [quantity_title(name), "seeds", "generation", *(_COLUMNS[key] for key in keys)]
         lines = [
-            [c["label"], len(c["seeds"]), _reached(c), *(format_estimate(q[key]) for key in keys)]
+            [c["label"], len(c["seeds"]), _reached(c), *(_formatted(name, key, q[key]) for key in keys)]
             for c, q in rows
         ]
-        if not name.startswith("trait_") and any(c["diverged"] for c, _ in rows):
+        if not name.startswith(("trait_", "geometric_")) and any(c["diverged"] for c, _ in rows):
             header.append("diverged")
             for line, (c, _) in zip(lines, rows, strict=True):
                 line.append(f"{c['diverged']:,} of {c['individuals']:,}")
@@ -120,7 +134,7 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
         typer.echo()
     if verdicts := [line for condition in evolved for line in _verdicts(condition)]:
         typer.echo("\n".join([*verdicts, ""]))
-    if paired := [condition for condition in evolved if condition["baseline"]]:
+    if paired := [condition for condition in evolved if condition["baseline"] and not condition["front"]]:
         _print_best(paired)
     for condition in (condition for condition in conditions if condition["sweep"]):
         sweep = condition["sweep"]
@@ -129,26 +143,66 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
         table = {sweep["trait"]: sweep["values"]} | (
             {"diverged": sweep["diverged"]} if condition["diverged"] else {}
         )
+        columns = [[_formatted(name, "last", one) for one in column] for name, column in shown.items()]
         print_table(
             [*table, *map(quantity_title, shown)],
-            zip(*table.values(), *(map(format_estimate, column) for column in shown.values()), strict=True),
+            zip(*table.values(), *columns, strict=True),
         )
         typer.echo()
     typer.echo("Population means, averaged over seeds, ± a 95% interval where there are two seeds or more.")
-    if any(condition["diverged"] for condition in conditions):
-        typer.echo(
-            "Means leave out the models that diverged or failed, which flatters a condition with many."
-        )
+    if goals := [condition["goal"]["name"] for condition in conditions if condition["diverged"]]:
+        from evoctl.report.findings import left_out
+
+        typer.echo(f"Some models diverged or failed, which flatters their condition. {left_out(goals[0])}")
+
+
+def _formatted(quantity: str, key: str, estimate: dict[str, Any] | None) -> str:
+    """The interval of a geometric mean is not symmetric, and its changes are factors."""
+    if not quantity.startswith("geometric_") or estimate is None or estimate["mean"] is None:
+        return format_estimate(estimate)
+    interval = "" if estimate["low"] is None else f" ({estimate['low']:.3g} to {estimate['high']:.3g})"
+    return f"{'×' * (key in ('price', 'above_control'))}{estimate['mean']:.3g}{interval}"
 
 
 def _verdicts(condition: Summary) -> Iterator[str]:
-    """A control or a baseline has none."""
-    from evo.genealogy.verdicts import LEVEL
+    """A control or a baseline has one only where the loss of diverged models has moved a trait."""
+    from evo.genealogy.verdicts import cause
 
-    tested = {name: p for name, p in condition["p_values"].items() if p is not None}
-    for name, p in tested.items() if not condition["neutral"] else ():
-        found = "acted" if p <= LEVEL / len(tested) else "is not shown to have acted"
-        yield f"{condition['label']}: selection {found} on {name} (p = {p:.2g}, all seeds together)."
+    p_values, is_off = condition["p_values"], condition["selection_off"]
+    for name, p in ((name, p) for name, p in p_values.items() if p is not None):
+        said = {
+            "selection": f"selection acted on {name}",
+            "divergence": f"selection was off, but the loss of diverged models moved {name}",
+            None: None if is_off else f"selection is not shown to have acted on {name}",
+        }[cause(p, len(p_values), is_off)]
+        if said:
+            yield f"{condition['label']}: {said} (p = {p:.2g}, all seeds together)."
+
+
+def _print_fronts(conditions: Sequence[Summary]) -> None:
+    """Fronts of other objectives cannot be compared, so each set of those has its own table."""
+    groups: dict[str, list[Summary]] = {}
+    for condition in conditions:
+        front = condition["front"]
+        bounds = zip(front["objectives"].items(), front["reference"], strict=True)
+        reference = ", ".join(f"{name} ({way}) {bound:.4g}" for (name, way), bound in bounds)
+        groups.setdefault(reference, []).append(condition)
+    for reference, group in groups.items():
+        typer.echo(f"Pareto fronts. A larger hypervolume is better; it is measured up to {reference}.")
+        keys = [key for key in _FRONT_KEYS if any(condition["front"][key] for condition in group)]
+        print_table(
+            ["front", "seeds", "generation", *(key.replace("_", " ") for key in keys)],
+            (
+                [
+                    c["label"],
+                    len(c["seeds"]),
+                    _reached(c),
+                    *(format_estimate(c["front"][key]) for key in keys),
+                ]
+                for c in group
+            ),
+        )
+        typer.echo()
 
 
 def _print_best(conditions: Sequence[Summary]) -> None:

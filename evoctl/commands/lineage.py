@@ -66,16 +66,28 @@ def ancestors(
     as_json: JsonFlag = False,
 ) -> None:
     """From an individual back to its founder: the schedule by which it was trained."""
-    _print_rows(opened(run, redis).ancestors(individual, donors=donors), as_json)
+    from evoctl.report.standing import copies_in
+
+    genealogy = opened(run, redis)
+    rows = genealogy.ancestor_table(individual, donors=donors)
+    _print_rows(rows.to_pylist(), as_json)
+    if not (as_json or donors):
+        for sentence in copies_in(rows.sort_by("id"), f"Individual {rows['id'][0]}"):
+            say(sentence)
 
 
 @app.command()
 def front(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
-    """The individuals that no other beats on all of selection.objectives."""
-    genealogy = opened(run, redis)
-    chosen = genealogy.record.config.at(genealogy.status()["generation"] or 0).selection
-    objectives = [f"metric_{name}" for name in chosen.objectives]
-    _print_rows(genealogy.front().to_pylist(), as_json, objectives)
+    """The models that no other dominates on selection.objectives. --json has their copies too."""
+    from evoctl.report.findings import findings
+
+    snapshot = opened(run, redis).snapshot()
+    if snapshot is None or as_json:
+        return _print_rows(snapshot.front_rows.to_pylist() if snapshot else [], as_json)
+    _print_rows(snapshot.front.to_pylist(), as_json, [f"metric_{name}" for name in snapshot.objectives])
+    for sentence in findings(snapshot, ["front"]):
+        say(sentence)
+    return None
 
 
 @app.command()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from evo.genealogy.queries import Genealogy
+    from evo.genealogy.snapshot import Snapshot
 
 
 def stats(
@@ -31,7 +32,8 @@ def stats(
     from evoctl.report.findings import findings
 
     genealogy = opened(run, redis)
-    table, summary = genealogy.analysis()
+    snapshot = genealogy.snapshot()
+    table, summary = (snapshot.rows, snapshot.summary) if snapshot else genealogy.analysis()
     quantities = statistics.by_quantity(table)
     numeric = [name.removeprefix("trait_") for name in quantities if name != "risk"]
     if trait is not None and trait not in numeric:
@@ -41,14 +43,14 @@ def stats(
     chosen = quantities.get("risk" if trait is None else f"trait_{trait}", table)
     if as_json:
         return print_json({"summary": summary, "rows": (table if trait is None else chosen).to_pylist()})
-    if not len(table):
+    if snapshot is None:
         return typer.echo("No individuals yet.")
     goal = genealogy.record.config.selection.goal
     if trait is None:
-        _print_generations(statistics.signed(chosen, goal.sign), goal.name, is_risk=True)
+        _print_generations(statistics.signed(chosen, goal.sign), f"mean {goal.name}", is_risk=True)
     else:
-        _print_generations(chosen, trait, is_risk=False)
-    return typer.echo("\n".join(["", *findings(summary)]))
+        _print_trait(snapshot, trait)
+    return typer.echo("\n".join(["", *findings(snapshot)]))
 
 
 def _write_scalars(genealogy: "Genealogy", folder: Path) -> None:
@@ -65,9 +67,24 @@ def _write_scalars(genealogy: "Genealogy", folder: Path) -> None:
     board.finish(genealogy.status()["state"], genealogy.best())
 
 
-def _print_generations(rows: "pa.Table", name: str, is_risk: bool) -> None:
+def _print_trait(snapshot: "Snapshot", name: str) -> None:
+    """A choice has shares, as a mean of its values would say little."""
+    from evo.genealogy.statistics import group_means
+    from evoctl.report.curves import Quantity
+
+    column, born = f"trait_{name}", snapshot.table["generation"].to_numpy()
+    trait = Quantity.of(snapshot.table, column, snapshot.record.config)
+    if not trait.labels:
+        title = f"{'arithmetic ' * trait.log}mean {name}"
+        return _print_generations(snapshot.statistics[column], title, is_risk=False)
+    shares = [group_means(1.0 * (trait.values == code), born) for code in range(len(trait.labels))]
+    rows = ([g, *(f"{share:.0%}" for share in row)] for g, row in enumerate(zip(*shares, strict=True)))
+    return print_table(["generation", *(f"{name} = {label}" for label in trait.labels)], rows)
+
+
+def _print_generations(rows: "pa.Table", title: str, is_risk: bool) -> None:
     measured = rows["mutation"].null_count < len(rows)
     split = ["development", "mutation"] if measured and is_risk else ["transmission"]
     keys = ["price", "selection", "sd", "z", *split, "effective_size"]
     columns = rows.select(["generation", "mean", *keys]).to_pydict().values()
-    print_table(["generation", f"mean {name}", *keys], zip(*columns, strict=True))
+    print_table(["generation", title, *keys], zip(*columns, strict=True))

@@ -1,80 +1,83 @@
-"""What a run's ways of breeding and scoring add to its findings, and the points of its front."""
+"""Findings on how a run was bred and scored, under the settings that each generation had."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from evo.genealogy.pedigree import Ids
-from evo.genealogy.statistics import Floats
-from evoctl.report.curves import drawable, evenly
-from evoctl.report.data import ReportData
+from evo.config import Config
+from evo.genealogy.snapshot import Snapshot
+from evo.runs.status import described_change
+from evoctl.report.standing import counted
 
-_FOUNDERS_NAMED = 8
-_POINTS = 1_000
-
-
-@dataclass(frozen=True)
-class Scatter:
-    """Some individuals, with their values of two objectives."""
-
-    names: list[str]
-    ids: Ids
-    x: Floats
-    y: Floats
-    on_front: np.ndarray
+_FOUNDERS_NAMED, _STRETCHES_NAMED = 8, 3
 
 
-def scatters(data: ReportData) -> list[Scatter]:
-    """The first objective against each other. Of the front, and of the rest, they have a bounded number."""
-    objectives = data.record.config.at(data.last).selection.objectives
-    if len(objectives) < 2:
-        return []
-    ids = np.union1d(data.front[evenly(len(data.front), _POINTS)], evenly(len(data.table), _POINTS))
-    values = {
-        f"{name} ({way})": drawable(data.table, f"metric_{name}")[ids] for name, way in objectives.items()
-    }
-    (first, x), *others = values.items()
-    kept = np.isfinite(list(values.values())).all(0)
-    on_front = np.isin(ids[kept], data.front)
-    return [Scatter([first, name], ids[kept], x[kept], y[kept], on_front) for name, y in others]
+def changes(run: Snapshot) -> Iterator[str]:
+    return (f"{described_change(turn)}." for turn in run.record.turns())
 
 
-def notes(data: ReportData) -> list[str]:
-    config, lines = data.record.config.at(data.last), []
-    if len(data.donor_links[0]):
-        lines.append(f"{len(np.unique(data.donor_links[0])):,} children had donors. {_contributions(data)}")
-    if data.islands is not None:
-        migration, count = config.population.migration, config.population.islands
-        moves = f"{migration.count} from each moving on every {migration.every} generations"
-        lines.append(
-            f"Selection was within each of {count} islands, with "
-            f"{moves if migration.every and migration.count else 'no migration'}. "
-            f"The winner is of island {data.winner['island']}."
-        )
-    if len(objectives := config.selection.objectives) > 1:
-        lines.append(f"{len(data.front):,} individuals are on the front of {', '.join(objectives)}.")
-    for number, era in enumerate(config.eras, start=1):
+def eras(run: Snapshot) -> Iterator[str]:
+    for number, era, first in run.history.eras():
         keys = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in era.set.items())
         again = f" and again every {era.every:,}" if era.every else ""
-        lines.append(f"Era {number}, from generation {era.start:,}{again}: {keys or 'no change'}.")
+        late = f" (in force since generation {first:,})" if first != era.start else ""
+        yield f"Era {number}, from generation {era.start:,}{again}{late}: {keys or 'no change'}."
+
+
+def donors(run: Snapshot) -> Iterator[str]:
+    if not (children := len(np.unique(run.donor_links[0]))):
+        return
+    had = f"{children:,} {'child' if children == 1 else 'children'} had donors."
+    if run.contributions is None:
+        yield f"{had} This way of reproducing does not define how much of the winner is each founder's."
+        return
+    shares = list(run.contributions.items())
+    parts = [f"{100 * share:.3g}% from founder {founder}" for founder, share in shares[:_FOUNDERS_NAMED]]
+    if rest := shares[_FOUNDERS_NAMED:]:
+        parts.append(f"{100 * sum(share for _, share in rest):.3g}% from {counted(len(rest), 'other')}")
+    yield f"{had} Training and noise aside, the winner's weights are {', '.join(parts)}."
+
+
+def islands(run: Snapshot) -> Iterator[str]:
+    """The table says who moved. The settings would not: they change, and a dead island is resettled."""
+    if run.islands is None:
+        return
+    children = np.arange(run.pedigree.starts[1], len(run.table))
+    migrants = children[run.islands[children] != run.islands[run.pedigree.parents[children]]]
+    moves = "no migration"
+    if len(migrants):
+        first, last = run.table["generation"].to_numpy()[migrants[[0, -1]]]
+        when = f"in generation {first:,}" if first == last else f"between generations {first:,} and {last:,}"
+        moves = f"{counted(len(migrants), 'migrant')}, {when}"
+    count = run.record.config.population.islands
+    yield f"The run had {count} islands, with {moves}. The winner is of island {run.winner['island']}."
+
+
+def scoring(run: Snapshot) -> Iterator[str]:
+    config = run.record.config
     if config.evaluation.resample:
-        lines.append(
+        yield (
             "Each generation was evaluated on cases of its own, so the winner is the best of the last, "
             "and part of each change from one generation to the next is that of the cases."
         )
-    if config.selection.sharing:
-        lines.append(
-            f"Fitness was shared over the cases of {config.selection.sharing}, so it is not the risk's alone."
+    if stretches := run.history.when(_shares_fitness):
+        yield (
+            f"Fitness was shared over the cases of {config.selection.sharing}{_during(stretches, run.last)}, "
+            f"so it is not the {run.goal.name}'s alone."
         )
-    return lines
 
 
-def _contributions(data: ReportData) -> str:
-    if data.contributions is None:
-        return "This way of reproducing does not define how much of the winner is each founder's."
-    shares = list(data.contributions.items())
-    parts = [f"{100 * share:.3g}% from founder {founder}" for founder, share in shares[:_FOUNDERS_NAMED]]
-    if rest := shares[_FOUNDERS_NAMED:]:
-        parts.append(f"{100 * sum(share for _, share in rest):.3g}% from {len(rest):,} others")
-    return f"Training and noise aside, the winner's weights are {', '.join(parts)}."
+def _shares_fitness(config: Config) -> bool:
+    return bool(config.selection.sharing) and not config.selection.is_off
+
+
+def _during(stretches: Sequence[range], last: int) -> str:
+    """Return the words that limit a statement to these of a run's generations, or none if they are all."""
+    count = sum(map(len, stretches))
+    if count == last:
+        return ""
+    if len(stretches) > _STRETCHES_NAMED:
+        return f" in {count:,} of {last:,} generations"
+    spans = (f"{one[0]:,}" if len(one) == 1 else f"{one[0]:,} to {one[-1]:,}" for one in stretches)
+    return f" in generation{'s' * (count > 1)} {' and '.join(spans)}"

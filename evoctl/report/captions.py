@@ -1,9 +1,9 @@
 """Each figure's title, and a caption that speaks only of what that figure has."""
 
-import numpy as np
-
-from evoctl.report import breeding, selection, trees, trends, worlds
+from evoctl.report import selection, trees, trends, worlds
 from evoctl.report.data import ReportData
+from evoctl.report.findings import left_out
+from evoctl.report.fronts import Scatter
 
 TITLES = {
     "traits": "Risk and traits",
@@ -21,24 +21,28 @@ def caption(figure: str, data: ReportData) -> str:
     sentences = _SENTENCES[figure](data)
     if data.marks and figure != "front":
         sentences[
-            "Any dotted line marks the last generation before a fork, an era or a change of settings."
+            "Any upright dotted line marks the last generation before a fork, an era or a change of settings."
         ] = True
-    return " ".join(sentence for sentence, holds in sentences.items() if holds)
+    return " ".join(sentence for sentence, holds in sentences.items() if holds and sentence)
 
 
 def _traits(data: ReportData) -> dict[str, bool]:
     quantities = [data.quantity(column) for column in ["risk", *data.traits][: trends.MAX_PANELS]]
+    schedule = ": the schedule by which it was trained" if data.inherits_weights else ""
     return {
         "The blue line is the population's mean.": True,
         "For a log trait it is the geometric mean.": any(quantity.log for quantity in quantities),
         "The band runs from the 10th to the 90th percentile.": any(
             not quantity.labels and data.spread(quantity).has_band for quantity in quantities
         ),
-        "The red line runs through the winner's ancestors: the schedule by which it was trained.": (
-            len(data.line) > 1
+        f"The red line runs through the winner's ancestors{schedule}.": not data.line_copies[1:].all(),
+        "Along a dotted red line, a model was copied unchanged, and not trained.": bool(
+            data.line_copies.any()
         ),
         "The star is the winner.": True,
-        "A cross marks a generation in which some diverged, who are left out.": bool(data.diverged.any()),
+        f"A cross marks a generation in which some diverged. {left_out(data.goal.name)}": bool(
+            data.diverged.any()
+        ),
         f"Of {len(data.traits)} traits, these are the {len(quantities) - 1} most surely selected.": (
             len(data.traits) >= len(quantities)
         ),
@@ -46,17 +50,16 @@ def _traits(data: ReportData) -> dict[str, bool]:
 
 
 def _genealogy(data: ReportData) -> dict[str, bool]:
-    as_cells = np.diff(data.pedigree.starts).max() > trees.MAX_DOTS
+    window, donations = trees.around_the_winner(data)
+    as_cells = window.rows > trees.MAX_DOTS
     return {
         f"Each {'cell' if as_cells else 'dot'} is an individual.": True,
         f"A {'white gap' if as_cells else 'cross'} is one that diverged or failed.": bool(
-            data.diverged.any()
+            data.diverged[window.ids].any()
         ),
         "Dark lines lead from parent to child into the last generation.": data.last > 0,
         "The red one leads to the winner.": len(data.line) > 1,
-        "Dashed orange lines come from donors; where there are many, only those of the winner's line.": bool(
-            len(data.donor_links[0])
-        ),
+        donations.caption: True,
         "Blue lines part the islands, with island 0 at the bottom.": bool(data.shores),
         "Otherwise height has no meaning." if data.shores else "Height has no meaning.": True,
     }
@@ -78,19 +81,22 @@ def _founders(data: ReportData) -> dict[str, bool]:
 
 
 def _front(data: ReportData) -> dict[str, bool]:
+    points = Scatter.of(data)
     return {
-        "No individual of the run beats one of the front on all objectives.": True,
-        "Of a large run, some are drawn.": len(breeding.scatters(data)[0].ids) < (~data.diverged).sum(),
+        points.caption if points else "": True,
+        f"These are the first {1 + trends.MAX_PANELS} of {len(data.objectives)} objectives.": (
+            len(data.objectives) > 1 + trends.MAX_PANELS
+        ),
     }
 
 
 def _selection(data: ReportData) -> dict[str, bool]:
     return {
         "The Price term is the change that fitness leads one to expect among the drawn parents.": True,
-        "z tests the draw against it.": bool(data.totals["risk"]["draws"]),
+        "z tests the draw against it.": bool(data.summary["risk"]["draws"]),
         "A trait can leave the grey band of plain drift by riding along with a winning line, which the "
         "verdicts above allow for.": any(
-            data.totals["traits"][column.removeprefix("trait_")]["drift_sd"]
+            data.summary["traits"][column.removeprefix("trait_")]["drift_sd"]
             for column in selection.drawn_traits(data)
         ),
     }

@@ -9,10 +9,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from evo.config import Config
+from evo.genealogy import averages
 from evo.genealogy.pedigree import Ids
 from evo.genealogy.statistics import Floats, floats
 
 MAX_POINTS = 300
+KINDS = 8
+"""So many of a choice's values have a colour of their own."""
 _LARGEST = 1e100  # Axes overflow well before floats do.
 
 
@@ -21,13 +24,20 @@ def evenly(count: int, most: int = MAX_POINTS) -> Ids:
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
+def clipped(values: Floats) -> Floats:
+    return np.clip(values, -_LARGEST, _LARGEST)
+
+
 def drawable(table: pa.Table, column: str) -> Floats:
-    return np.clip(floats(table, column), -_LARGEST, _LARGEST)
+    return clipped(floats(table, column))
 
 
 @dataclass(frozen=True)
 class Quantity:
-    """A column as numbers, by id. A column of text or of true and false has codes into `labels`."""
+    """A column as numbers, by id. A choice, or a column of text, has codes into `labels`.
+
+    A code also stands for the value's colour in every figure, so the first `KINDS` are the commonest values.
+    """
 
     name: str
     values: Floats
@@ -38,17 +48,19 @@ class Quantity:
     @classmethod
     def of(cls, table: pa.Table, column: str, config: Config) -> Self:
         name = column.partition("_")[2] if column.startswith(("trait_", "metric_")) else column
-        if table[column].type in (pa.string(), pa.bool_()):
-            choices = pc.unique(table[column]).drop_null().sort()
-            codes = pc.index_in(table[column], choices).cast(pa.float64()).to_numpy()
-            return cls(name, codes, choices.cast(pa.string()).to_pylist())
+        is_trait = column.startswith("trait_")
+        scale = averages.scale(table, name, config.traits[name]) if is_trait else "linear"
+        if scale == "choice" or table[column].type == pa.string():
+            counts = pc.value_counts(table[column].drop_null()).to_pylist()
+            cells = [one["values"] for one in sorted(counts, key=lambda one: -one["counts"])]
+            cells = [*sorted(cells[:KINDS]), *sorted(cells[KINDS:])]
+            codes = pc.index_in(table[column], pa.array(cells, table[column].type))
+            return cls(name, codes.cast(pa.float64()).to_numpy(), list(map(averages.label, cells)))
         values = drawable(table, column)
         if column == "risk":
             goal = config.selection.goal
             return cls(goal.name, goal.sign * values)
-        trait = column.startswith("trait_")
-        log = trait and config.traits[name].kind == "log" and bool((values > 0).all())
-        return cls(name, values, log=log, bounded=trait)
+        return cls(name, values, log=scale == "log", bounded=is_trait)
 
     def extent(self, shown: Floats) -> tuple[float, float]:
         """The ends of a colour scale. A few diverged individuals must not leave all others one colour."""

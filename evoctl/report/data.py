@@ -1,15 +1,14 @@
 """A snapshot of a run, with what its figures share."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from evo.genealogy.pedigree import Ids
 from evo.genealogy.snapshot import Snapshot
-from evo.genealogy.statistics import floats
-from evo.population.selection import Goal
 from evoctl.report.curves import Census, Quantity, Spread
+from evoctl.report.findings import findings
 from evoctl.report.layout import Window
 
 MOST_DONATIONS = 400
@@ -17,7 +16,20 @@ MOST_DONATIONS = 400
 _MOST_ERAS_MARKED = 60
 
 
+@dataclass(frozen=True)
+class Donations:
+    """The links from donors that a drawing shows, as places in its window."""
+
+    children: Ids
+    donors: Ids
+    caption: str
+
+
 class ReportData(Snapshot):
+    @cached_property
+    def findings(self) -> list[str]:
+        return findings(self)
+
     @cached_property
     def census(self) -> Census:
         return Census(self.table)
@@ -27,20 +39,6 @@ class ReportData(Snapshot):
 
     def spread(self, quantity: Quantity) -> Spread:
         return self.census.spread(quantity.values, quantity.log)
-
-    @property
-    def goal(self) -> Goal:
-        return self.record.config.selection.goal
-
-    @cached_property
-    def diverged(self) -> NDArray[np.bool_]:
-        """By id."""
-        return np.isnan(floats(self.table, "risk"))
-
-    @cached_property
-    def islands(self) -> Ids | None:
-        """By id."""
-        return self.table["island"].to_numpy() if "island" in self.table.column_names else None
 
     @cached_property
     def shores(self) -> list[float]:
@@ -53,13 +51,23 @@ class ReportData(Snapshot):
     def window(self, last: int, width: int, also: int | None = None) -> Window:
         return Window.of(self.pedigree, self.winner["id"], last, width, also, self.islands)
 
-    def donations(self, window: Window, line: Ids) -> tuple[Ids, Ids]:
-        """The places in the window of children and of their donors: all, or if they are many, this line's."""
+    def donations(self, window: Window, line: Ids, whose: str) -> Donations:
+        """Return all links within the window, or if they are many, those into this line, which is `whose`."""
         children, donors = self.donor_links
-        shown = np.isin(children, window.ids) & np.isin(donors, window.ids)
+        starts, (first, last) = self.pedigree.starts, window.generations[[0, -1]]
+        count = int(((children >= starts[first + 1]) & (children < starts[last + 1])).sum())
+        shown, which = (
+            np.isin(children, window.ids) & np.isin(donors, window.ids),
+            "between drawn individuals",
+        )
         if shown.sum() > MOST_DONATIONS:
-            shown &= np.isin(children, line)
-        return window.ids.searchsorted(children[shown]), window.ids.searchsorted(donors[shown])
+            shown, which = shown & np.isin(children, line), f"into {whose} line"
+        caption = "Dashed orange lines come from donors." if count else ""
+        if shown.sum() < count:
+            caption += f" {shown.sum():,} of the {count:,} such links here are drawn: those {which}."
+        return Donations(
+            window.ids.searchsorted(children[shown]), window.ids.searchsorted(donors[shown]), caption
+        )
 
     @cached_property
     def marks(self) -> dict[int, str]:

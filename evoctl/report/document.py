@@ -13,13 +13,13 @@ from matplotlib.figure import Figure
 from ecology import InputError
 from evo.genealogy.queries import open_genealogy
 from evo.locations import Location
-from evo.runs.status import RunView, described_change, described_times, read_file, remove_file, write_file
+from evo.runs.status import RunView, described_times, read_file, remove_file, write_file
 from evo.settings import flattened
 from evoctl.output import shown
-from evoctl.report import PAGE, breeding, captions, selection, standing, style, trees, trends, worlds
+from evoctl.report import PAGE, captions, selection, standing, style, trees, trends, worlds
 from evoctl.report.curves import evenly
 from evoctl.report.data import ReportData
-from evoctl.report.findings import findings
+from evoctl.report.findings import early_end
 
 _TABLE_ROWS = 30
 _MOST_WARNINGS = 10
@@ -93,32 +93,34 @@ def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str])
     common = pedigree.mrca(pedigree.living.tolist())
     born = None if common is None else data.table["generation"][common].as_py()
     goal, ancestor = data.goal, "common ancestor of the last generation"
+    state = " ".join(filter(None, [status["state"], early_end(data, status)]))
     facts = {
-        f"generations, {status['state']}": f"{data.last:,} of {status['generations']:,}",
+        f"generations, {state}": f"{data.last:,} of {status['generations']:,}",
         f"individuals, {len(pedigree.living):,} in the last generation": f"{len(pedigree):,}",
         f"{goal.best} {goal.name}: individual {winner['id']}, generation {winner['generation']:,}": shown(
             goal.sign * winner["risk"] + 0
         ),
     }
+    if data.objectives:
+        facts[f"models on the front of {', '.join(data.objectives)}"] = f"{len(data.front):,}"
     facts |= (
         {ancestor: "none yet"}
         if common is None
         else {f"{ancestor}, born in generation {born:,}": f"id {common}"}
     )
-    notes = [*standing.notes(data), *(f"{described_change(turn)}." for turn in data.record.turns())]
-    if "error" in data.table.column_names and len(errors := data.table["error"].drop_null()):
-        notes.append(f"{len(errors):,} individuals failed. The first error: {errors[0]}")
+    notes = list(data.findings)
     if shares := status["time_shares"]:
         notes.append(f"The workers' time: {described_times(shares)}.")
     notes += [f"Warning: {message}." for message in warnings[:_MOST_WARNINGS]]
-    notes += [f"It failed: {status['error']}"] if status["error"] else []
+    if status["error"]:
+        notes.insert(0, f"The run failed: {status['error']}")
     return [
         f'<p class="note">{escape(status["organism"])}, run {escape(status["id"])}, as it stood on '
         f"{time.strftime('%Y-%m-%d at %H:%M %Z')}. <code>evoctl report</code> brings this up to date.</p>",
         '<div class="facts">',
         *(f"<p><b>{escape(value)}</b>{escape(label)}</p>" for label, value in facts.items()),
         "</div><ul>",
-        *(f"<li>{escape(line)}</li>" for line in [*notes, *breeding.notes(data), *findings(data.summary)]),
+        *(f"<li>{escape(line)}</li>" for line in notes),
         "</ul>",
     ]
 
@@ -161,9 +163,13 @@ def _tables(data: ReportData) -> list[str]:
     rows += [["partition", None, None, data.winner["partition"]]] if "partition" in data.winner else []
     sources = [key for key in ("donor_ids", "island", "era") if key in data.winner]
     keys = ["generation", "id", *sources, "risk", "fitness", *data.traits]
-    line = data.table.select(keys).take(data.line[evenly(len(data.line), _TABLE_ROWS)]).to_pylist()
-    ranks = {member: f"{place:,} of {size:,}" for member, (place, size) in standing.ranks(data).items()}
+    members, ranks = evenly(len(data.line), _TABLE_ROWS), standing.ranks(data)
+    line = data.table.select(keys).take(data.line[members]).to_pylist()
+    for row, generation in zip(line, members, strict=True):
+        row |= {"risk": data.goal.sign * row["risk"], "rank": "{:,} of {:,}".format(*ranks[generation])}
+        row["id"] = f"{row['id']} (copy)" if data.line_copies[generation] else row["id"]
     some = f"{len(line)} of its {len(data.line):,} members. " if len(line) < len(data.line) else ""
+    some += "A copy is its parent's model, unchanged. " if data.line_copies.any() else ""
     return [
         "<h2>First, last and best</h2>",
         _table(["", "founders' mean", "last generation's mean", "winner"], rows),
@@ -171,13 +177,13 @@ def _tables(data: ReportData) -> list[str]:
         f'<p class="note">{some}<code>evoctl lineage ancestors RUN best --json</code> has every column.</p>',
         _table(
             [data.goal.name if key == "risk" else key.removeprefix("trait_") for key in keys] + ["rank"],
-            ([*(row | {"risk": data.goal.sign * row["risk"]}).values(), ranks[row["id"]]] for row in line),
+            (row.values() for row in line),
         ),
     ]
 
 
 def _first_last_and_best(data: ReportData, column: str) -> list[list[object]]:
-    """A choice has a row of shares for each of its values."""
+    """A choice has a row of shares for each value of the founders, the last generation or the winner."""
     quantity = data.quantity(column)
     if column == f"metric_{data.goal.name}" and data.goal.sign < 0:
         return []
@@ -192,13 +198,19 @@ def _first_last_and_best(data: ReportData, column: str) -> list[list[object]]:
     return [
         [f"{quantity.name} = {label}", f"{share[0]:.0%}", f"{share[-1]:.0%}", "yes" if code == own else "no"]
         for code, (label, share) in enumerate(zip(quantity.labels, shares, strict=True))
+        if share[0] or share[-1] or code == own
     ]
 
 
 def _table(header: Sequence[str], rows: Iterable[Iterable[object]], kind: str = "table") -> str:
-    def line(tag: str, cells: Iterable[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(shown(cell))}</{tag}>" for cell in cells) + "</tr>\n"
+    """On a narrow screen each row is a block of labelled cells, so that none is cut off."""
 
-    return (
-        f'<div class="{kind}"><table>{line("th", header)}{"".join(line("td", r) for r in rows)}</table></div>'
-    )
+    def line(cells: Iterable[object]) -> str:
+        pairs = zip(header, cells, strict=True)
+        return "".join(
+            f'<td data-label="{escape(title)}">{escape(shown(cell))}</td>' for title, cell in pairs
+        )
+
+    titles = "".join(f"<th>{escape(title)}</th>" for title in header)
+    lines = "".join(f"<tr>{line(row)}</tr>\n" for row in rows)
+    return f'<div class="{kind}"><table><tr class="titles">{titles}</tr>\n{lines}</table></div>'

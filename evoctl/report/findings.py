@@ -1,69 +1,110 @@
-"""The summary of a run's statistics, in sentences."""
+"""What a run shows, in sentences. The terminal, the report and the page all take theirs from here.
 
+To add a finding, write a function that yields its sentences for a snapshot, and none where it does not apply.
+Give it its place in `TOPICS`, and its literal twin in tests/evoctl/report/test_findings.py.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from evo.genealogy import statistics
+from evo.genealogy.snapshot import Snapshot
+from evoctl.report import breeding, standing
 
-def findings(summary: dict[str, Any]) -> list[str]:
-    risk, lines = summary["risk"], []
-    if summary["diverged"]:
-        lines.append(
-            f"{summary['diverged']:,} of {summary['individuals']:,} individuals diverged or failed: their "
-            f"{summary['goal']['name']} is not finite. They had no children, and means leave them out."
+
+def findings(run: Snapshot, topics: Iterable[str] | None = None) -> list[str]:
+    """Return the sentences on these topics, by default on all."""
+    return [sentence for topic in topics or TOPICS for sentence in TOPICS[topic](run)]
+
+
+def early_end(run: Snapshot, status: Mapping[str, Any]) -> str | None:
+    """Return how a run finished before its last generation, as in "at its target", if it did."""
+    config = run.record.config
+    if status["state"] != "finished" or status["generation"] != run.last or run.last >= config.generations:
+        return None
+    target = config.stopping.target
+    is_met = target is not None and run.winner["risk"] <= run.goal.sign * target
+    return "at its target" if is_met else "on a plateau"
+
+
+def left_out(goal: str) -> str:
+    """Return what a run's or a study's means do with the models that diverged."""
+    return f"The mean {goal} leaves them out, and the means of the traits count them."
+
+
+def _diverged(run: Snapshot) -> Iterator[str]:
+    if count := int(run.diverged.sum()):
+        yield (
+            f"{count:,} of {len(run.table):,} individuals diverged or failed: their {run.goal.name} is not "
+            f"finite, and they had no children. {left_out(run.goal.name)}"
         )
-    if not summary["generations"]:
-        return [*lines, "There has been no selection yet."]
-    lines += [
-        _course(risk, **summary["goal"]),
-        f"The effective population size was {summary['effective_size']:.3g} (harmonic mean).",
-    ]
-    if shifts := summary["evaluation_shifts"]:
-        lines.append(
-            f"Eras changed the evaluation ecology {'once' if shifts == 1 else f'{shifts:,} times'}. Risks on "
-            "the two sides of such a change cannot be compared, so the parts above leave those steps out, "
-            "and the winner is the best since the last."
+
+
+def _errors(run: Snapshot) -> Iterator[str]:
+    if "error" in run.table.column_names and len(errors := run.table["error"].drop_null()):
+        yield f"{len(errors):,} of them failed. The first error: {errors[0]}"
+
+
+def _course(run: Snapshot) -> Iterator[str]:
+    """Yield how the mean risk changed, in parts that add up."""
+    if not run.last:
+        yield "There has been no selection yet."
+        return
+    rows, shifts = statistics.signed(run.statistics["risk"], run.goal.sign), run.history.evaluation_shifts()
+    parts = statistics.parts_of_change(rows, shifts)
+    split = ", ".join(f"{statistics.net(steps):+.3g} by {name}" for name, steps in parts.items())
+    means = (rows["mean"][generation].as_py() for generation in (0, -1))
+    ends = " to ".join("an undefined value" if mean is None else f"{mean:.5g}" for mean in means)
+    yield f"Mean {run.goal.name} went from {ends}: {split}."
+    if shifts:
+        times = "once" if len(shifts) == 1 else f"{len(shifts):,} times"
+        yield (
+            f"Eras changed the evaluation ecology {times}. "
+            "In such a step, what training did cannot be told from what the change did. The winner is the "
+            f"best of {standing.compared_generations(run)}."
         )
+
+
+def _sampling(run: Snapshot) -> Iterator[str]:
+    summary, risk = run.summary, run.summary["risk"]
+    if not run.last:
+        return
+    yield f"The effective population size was {summary['effective_size']:.3g} (harmonic mean)."
     if risk["draws"]:
-        lines.append(
+        yield (
             f"Parents against their odds: rms z {risk['rms_z']:.2f} and 95% coverage {risk['coverage']:.2f} "
             f"in {risk['draws']} generation{'s' * (risk['draws'] > 1)} (fair draws give about 1 and 0.95)."
         )
     if not summary["independent"]:
-        lines.append(
-            "With elites or truncation, parents are not independent draws: such generations have no exact sd "
-            "or z, and drift is that of a Wright-Fisher population of the same size."
+        yield (
+            "Where some keep their place for sure, parents are not independent draws: such generations have "
+            "no exact sd or z, and drift is that of a Wright-Fisher population of the same size."
         )
-    if summary["traits"] and summary["tested_generations"] < summary["generations"]:
-        lines.append(f"The tests of the traits take the first {summary['tested_generations']:,} generations.")
-    return lines + verdicts(summary)
 
 
-def verdicts(summary: dict[str, Any]) -> list[str]:
-    """On the risk and on each trait. Where the settings have changed, for each stretch."""
-
-    def of(part: dict[str, Any]) -> list[str]:
-        return [one["verdict"] for one in (part["risk"], *part["traits"].values())]
-
-    return [
-        f"Generations {stretch['first']} to {stretch['last']}: {verdict}"
-        for stretch in summary["stretches"]
-        for verdict in of(stretch)
-    ] or of(summary)
+def _verdicts(run: Snapshot) -> Iterator[str]:
+    """Where the settings have changed, each stretch has its own verdicts."""
+    summary = run.summary
+    if summary["traits"] and summary["tested_generations"] < run.last:
+        yield f"The tests of the traits take the first {summary['tested_generations']:,} generations."
+    for part in summary["stretches"] or ([summary] if run.last else []):
+        lead = f"Generations {part['first']} to {part['last']}: " if summary["stretches"] else ""
+        for judged in (part["risk"], *part["objectives"].values(), *part["traits"].values()):
+            yield f"{lead}{judged['verdict']}"
 
 
-def _course(risk: dict[str, Any], name: str, sign: int) -> str:
-    """How the mean changed, in parts that add up."""
-    parts = {}
-    if risk["price"] is not None and risk["selection"] is not None:
-        # Where all are equally fit, the term is rounding error.
-        price = risk["price"] if abs(risk["price"]) > 1e-12 * risk["drift_sd"] else 0
-        parts = {"selection (the Price term)": price, "the luck of the draw": risk["selection"] - price}
-    if risk["mutation"] is None:
-        parts["development and mutation"] = risk["transmission"]
-    else:
-        parts |= {part: risk[part] for part in ("development", "mutation")}
-    split = ", ".join(f"{sign * v + 0:+.3g} by {part}" for part, v in parts.items() if v is not None)
-    ends = " to ".join(
-        "an undefined value" if risk[end] is None else f"{sign * risk[end] + 0:.5g}"
-        for end in ("first", "last")
-    )
-    return f"Mean {name} went from {ends}: {split}."
+TOPICS: dict[str, Callable[[Snapshot], Iterable[str]]] = {
+    "copies": standing.copies,
+    "front": standing.front,
+    "standing": standing.lead_and_ranks,
+    "changes": breeding.changes,
+    "eras": breeding.eras,
+    "donors": breeding.donors,
+    "islands": breeding.islands,
+    "scoring": breeding.scoring,
+    "diverged": _diverged,
+    "errors": _errors,
+    "course": _course,
+    "sampling": _sampling,
+    "verdicts": _verdicts,
+}

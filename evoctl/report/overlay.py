@@ -23,12 +23,16 @@ def write_overlay(conditions: Sequence[Summary], names: Sequence[str], file: Loc
     if sweeps:
         names = [name for name in names if any(name in c["sweep"]["quantities"] for c in conditions)]
     names = names[:_MOST_PANELS]
+    pairs = list(dict.fromkeys(_first_objectives(c) for c in conditions if c["front"] and not sweeps))
     with style.styled():
-        figure, panels = style.panels(len(names), height=3.4)
-        for axes, name in zip(panels, names, strict=True):
+        figure, panels = style.panels(len(pairs) + len(names), height=3.4)
+        for axes, objectives in zip(panels, pairs, strict=False):
+            draw_fronts(axes, conditions, objectives)
+        for axes, name in zip(panels[len(pairs) :], names, strict=True):
             (draw_sweeps if sweeps else draw_curves)(axes, conditions, name)
         keys = [Line2D([], [], **look) for look in _looks(conditions)]
-        labels = [f" {style.short(c['label'], 70)}{_diverged(c)}" for c in conditions]
+        titles = style.distinct([condition["label"] for condition in conditions], 70)
+        labels = [f" {title}{_diverged(c)}" for title, c in zip(titles, conditions, strict=True)]
         figure.legend(keys, labels, loc="outside lower center", ncols=2)
         figure.set_figheight(figure.get_figheight() + 0.1 * len(conditions))
         contents = style.rendered(figure)[Path(file.name).suffix.lower().lstrip(".")]
@@ -43,6 +47,20 @@ def _diverged(condition: Summary) -> str:
     )
 
 
+def _first_objectives(condition: Summary) -> tuple[str, ...]:
+    return tuple(f"{name} ({way})" for name, way in condition["front"]["objectives"].items())[:2]
+
+
+def draw_fronts(axes: Axes, conditions: Sequence[Summary], objectives: tuple[str, ...]) -> None:
+    """Draw every seed's front, in its first two objectives."""
+    for condition, look in zip(conditions, _looks(conditions), strict=True):
+        if condition["front"] and _first_objectives(condition) == objectives:
+            points = [point[:2] for front in condition["front"]["points"] for point in front]
+            axes.plot(*np.reshape(points, (-1, 2)).T, "o", color=look["color"], markersize=2.5, alpha=0.6)
+    across, up = style.distinct(objectives)
+    axes.set(title="Pareto fronts", xlabel=across, ylabel=up)
+
+
 def draw_curves(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
     title = quantity_title(name)
     style.over_generations(
@@ -54,10 +72,12 @@ def draw_curves(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
             curve = condition["quantities"][name]["curve"]
             marker = {"marker": "o"} if len(curve) == 1 else {}
             _draw(axes, range(len(curve)), curve, look | marker | {"label": condition["label"]}, singly)
+    if name.startswith("geometric_"):
+        style.log_scale(axes)
 
 
 def draw_sweeps(axes: Axes, conditions: Sequence[Summary], name: str) -> None:
-    axes.set_title(style.short(quantity_name(name)))
+    axes.set_title(style.short(quantity_title(name), 40))
     for condition, look in zip(conditions, _looks(conditions), strict=True):
         sweep = condition["sweep"]
         if name in sweep["quantities"]:

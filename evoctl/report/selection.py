@@ -6,27 +6,31 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evo.genealogy.pedigree import Ids
-from evo.genealogy.statistics import Z_95, Floats, by_quantity, of_logarithms, signed
+from evo.genealogy.statistics import Z_95, Floats, by_quantity, of_logarithms, parts_of_change, signed
 from evoctl.report import style
-from evoctl.report.curves import drawable, evenly
+from evoctl.report.curves import clipped, drawable, evenly
 from evoctl.report.data import ReportData
 
 _TRAITS = 5
 
 
 def drawn_traits(data: ReportData) -> list[str]:
-    return [column for column in data.traits if column in data.statistics][:_TRAITS]
+    """A choice has no mean to draw, unless it is the share of true."""
+    traits = {f"trait_{name}": trait for name, trait in data.record.config.traits.items()}
+    return [column for column in data.traits if not traits[column].choices or traits[column].type is bool][
+        :_TRAITS
+    ]
 
 
 def diagnostics(data: ReportData) -> Figure | None:
     if not data.last:
         return None
     traits = drawn_traits(data)
-    figure, panels = style.panels(4 + len(traits))
+    figure, panels = style.panels(4 + len(traits), height=3.5)
     risk, shown = signed(data.statistics["risk"], data.goal.sign), 1 + evenly(data.last)
     _draws(panels[0], risk, shown, style.short(data.goal.name, 14))
     _residuals(panels[1], risk, shown)
-    _split(panels[2], risk, style.short(data.goal.name, 14))
+    _split(panels[2], risk, data.history.evaluation_shifts(), style.short(data.goal.name, 14))
     sizes = np.diff(data.pedigree.starts)
     panels[3].plot(shown, sizes[shown - 1], color=style.GREY, linestyle="--", linewidth=1, label="census")
     marker = "o" if len(shown) == 1 else None
@@ -38,7 +42,7 @@ def diagnostics(data: ReportData) -> Figure | None:
         label="effective",
     )
     panels[3].set_ylim(0, 1.08 * sizes.max())
-    panels[3].legend(loc="lower right")
+    style.legend(panels[3])
     style.over_generations(panels[3], "Population size")
     logs = by_quantity(of_logarithms(data.table, data.record))
     for axes, column in zip(panels[4:], traits, strict=True):
@@ -62,7 +66,7 @@ def _draws(axes: Axes, risk: pa.Table, shown: Ids, name: str) -> None:
         label=label,
     )
     axes.plot(shown, drawn, "o", color=style.INK, markersize=_dot(shown), label="drawn parents")
-    axes.legend()
+    style.legend(axes)
     style.over_generations(axes, f"Change in {name} by choice of parents")
 
 
@@ -75,7 +79,7 @@ def _residuals(axes: Axes, risk: pa.Table, shown: Ids) -> None:
         why = (
             "the draws are not independent"
             if risk["sd"].null_count == len(risk)
-            else "the risks are all equal"
+            else "the possible parents are all alike"
         )
         axes.text(0.5, 0.5, f"No z: {why}", ha="center", va="center", transform=axes.transAxes)
         style.over_generations(axes, "z of the draw")
@@ -84,18 +88,12 @@ def _residuals(axes: Axes, risk: pa.Table, shown: Ids) -> None:
         style.over_generations(axes, "z of the draw (95% in the band)")
 
 
-def _split(axes: Axes, risk: pa.Table, name: str) -> None:
-    price = _total(risk, "price")
-    parts = {"selection (Price term)": price, "luck of the draw": _total(risk, "selection") - price}
-    if risk["mutation"].null_count < len(risk):
-        parts |= {column: _total(risk, column) for column in ("development", "mutation")}
-    else:
-        parts["development and mutation"] = _total(risk, "transmission")
-    shown = evenly(len(risk))
-    for (label, total), colour in zip(parts.items(), style.COLOURS, strict=False):
-        axes.plot(shown, total[shown], color=colour, label=label)
-    axes.plot(shown, _total(risk, "change")[shown], color=style.INK, label="total")
-    axes.legend()
+def _split(axes: Axes, risk: pa.Table, shifts: list[int], name: str) -> None:
+    shown, means = evenly(len(risk)), drawable(risk, "mean")
+    for (label, steps), colour in zip(parts_of_change(risk, shifts).items(), style.COLOURS, strict=False):
+        axes.plot(shown, np.nancumsum(clipped(steps))[shown], color=colour, label=label)
+    axes.plot(shown, means[shown] - means[0], color=style.INK, label="total")
+    style.legend(axes)
     style.over_generations(axes, f"Change in {name}, summed")
 
 
@@ -106,7 +104,7 @@ def _against_drift(axes: Axes, rows: pa.Table, name: str) -> None:
     axes.plot(
         shown, _total(rows, "selection")[shown], color=style.COLOURS[0], label="choice of parents, summed"
     )
-    axes.legend(loc="upper left")
+    style.legend(axes)
     style.over_generations(axes, f"{style.short(name, 18)} against drift")
 
 

@@ -3,6 +3,7 @@
 import io
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from colorsys import hsv_to_rgb
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import Formatter, MaxNLocator, NullLocator
+from matplotlib.transforms import offset_copy
 
 from evo.genealogy.statistics import Floats
 from evoctl.report.curves import Spread
@@ -22,6 +24,8 @@ INK, GREY, FAINT, WINNER, DONOR = "#20242b", "#79808a", "#d9dce1", "#d7263d", "#
 COLOURS = ("#2f6db3", "#e8912d", "#2a9d74", "#9467bd", "#56b4e9", "#a6611a", "#d677b0", "#9aa53a")
 WIDTH_INCHES = 10.5
 _PANELS_IN_A_ROW = 3
+_CHARACTERS_IN_A_ROW = 160
+"""Of a legend, across the whole figure."""
 
 _STYLE = {
     "font.size": 9,
@@ -43,8 +47,8 @@ _STYLE = {
     "ytick.labelcolor": INK,
     "lines.linewidth": 1.5,
     "legend.fontsize": 8,
-    "legend.framealpha": 0.8,
-    "legend.edgecolor": "none",
+    "legend.frameon": False,
+    "legend.columnspacing": 1,
     "legend.handlelength": 1.4,
     "savefig.dpi": 140,
     "svg.fonttype": "none",
@@ -60,7 +64,7 @@ def styled() -> Iterator[None]:
         yield
 
 
-def panels(count: int, height: float = 2.8) -> tuple[Figure, list[Axes]]:
+def panels(count: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
     """A figure of the report's width. `height` is that of a row, in inches."""
     rows = math.ceil(count / _PANELS_IN_A_ROW)
     figure = Figure((WIDTH_INCHES, rows * height), layout="constrained")
@@ -72,6 +76,19 @@ def short(name: str, most: int = 32) -> str:
     """A user's name for something, on one line and short enough for a label."""
     name = "".join(character if character.isprintable() else " " for character in name)
     return name if len(name) <= most else f"{name[: most // 2]}…{name[-(most // 2 - 1) :]}"
+
+
+def distinct(names: Sequence[str], most: int = 32) -> list[str]:
+    """Shorten each name. Those that would then look alike show where they differ, or get a number."""
+    labels = [short(name, most) for name in names]
+    for label in (label for label, count in Counter(labels).items() if count > 1):
+        places = [place for place, other in enumerate(labels) if other == label]
+        columns = enumerate(zip(*(names[place] for place in places), strict=False))
+        start = max(next((at for at, column in columns if len(set(column)) > 1), 0) - most // 4, 0)
+        parts = [f"…{short(names[place][start : start + most - 2], most)}…" for place in places]
+        for place, part in zip(places, parts, strict=True):
+            labels[place] = part if parts.count(part) == 1 else f"{label} ({place + 1})"
+    return labels
 
 
 def palette(count: int) -> list[str]:
@@ -106,11 +123,25 @@ def log_scale(axes: Axes) -> None:
     plain_log_ticks(axes.yaxis, *axes.get_ylim())
 
 
+class _PlainTicks(Formatter):
+    """Labels with as few digits as tell the ticks apart, and say where each one is."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:.3g}"
+
+    def format_ticks(self, values: list[float]) -> list[str]:
+        gaps = np.diff(np.sort(values)) / np.abs(np.sort(values)[1:])
+        digits = max(3, 2 - math.floor(math.log10(gaps.min(initial=1) or 1)))
+        return [f"{value:.{min(digits, 17)}g}" for value in values]
+
+
 def plain_log_ticks(axis: Any, low: float, high: float) -> None:
     """Matplotlib's own labels on a log axis need the math parser."""
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+    axis.set_major_formatter(_PlainTicks())
     axis.set_minor_locator(NullLocator())
-    if high < 100 * low:
+    if high < 3 * low:
+        axis.set_ticks([tick for tick in MaxNLocator(5).tick_values(low, high) if low <= tick <= high])
+    elif high < 100 * low:
         axis.set_ticks(sorted({float(f"{tick:.2g}") for tick in np.geomspace(low, high, 6)[1:-1]}))
 
 
@@ -126,9 +157,28 @@ def band(axes: Axes, spread: Spread, colour: str = COLOURS[0]) -> None:
     axes.plot(spread.generations, spread.mean, color=colour, label=label, marker=marker)
 
 
-def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **placing: Any) -> None:
-    """For users' names: a label that is merely set on a line is dropped if it starts with an underscore."""
-    axes.legend(handles, [f" {short(name)}" for name in names], **placing)
+def legend(
+    axes: Axes, handles: Sequence[Any] = (), names: Sequence[str] = (), beside: str | None = None
+) -> None:
+    """Draw a legend where it covers nothing: below the axes, or with a title `beside` them.
+
+    By default it has the labels of what is drawn. Users' names must be given, as a label that starts with an
+    underscore is dropped.
+    """
+    if not handles:
+        handles, names = axes.get_legend_handles_labels()
+    labels = [f" {name}" for name in distinct(names)]
+    if beside is not None:
+        axes.legend(handles, labels, title=beside, loc="upper left", bbox_to_anchor=(1, 1))
+        return
+    spec = axes.get_subplotspec()
+    assert spec is not None and isinstance(axes.figure, Figure)
+    characters = _CHARACTERS_IN_A_ROW // spec.get_gridspec().ncols
+    below = offset_copy(axes.transAxes, axes.figure, y=-28, units="points")
+    columns = max(characters // (max(map(len, labels), default=0) + 6), 1)
+    axes.legend(
+        handles, labels, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, ncols=columns
+    )
 
 
 def rendered(figure: Figure) -> dict[str, bytes]:

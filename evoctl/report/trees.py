@@ -13,9 +13,9 @@ from matplotlib.patches import Patch
 
 from evo.genealogy.pedigree import NOBODY
 from evo.genealogy.statistics import Floats
-from evoctl.report import style
+from evoctl.report import standing, style
 from evoctl.report.curves import Quantity, evenly
-from evoctl.report.data import ReportData
+from evoctl.report.data import Donations, ReportData
 from evoctl.report.layout import MAX_ROWS, Window, traced
 
 _GENERATIONS, MAX_DOTS = 61, 60
@@ -33,9 +33,13 @@ def genealogy(data: ReportData, quantity: Quantity) -> Figure:
     return figure
 
 
+def around_the_winner(data: ReportData) -> tuple[Window, Donations]:
+    window = data.window(data.winner["generation"] + _GENERATIONS // 6, _GENERATIONS)
+    return window, data.donations(window, data.line, "the winner's")
+
+
 def draw_genealogy(axes: Axes, data: ReportData, quantity: Quantity) -> None:
-    born = data.winner["generation"]
-    window = data.window(born + _GENERATIONS // 6, _GENERATIONS)
+    window, donations = around_the_winner(data)
     first, last = window.generations[[0, -1]]
     places = np.column_stack([window.generations, window.heights])
     edges = np.stack([np.column_stack([window.generations - 1, window.parent_heights]), places], axis=1)
@@ -55,8 +59,8 @@ def draw_genealogy(axes: Axes, data: ReportData, quantity: Quantity) -> None:
         pieces = edges[chosen & (window.generations > first)]
         path = np.pad(pieces, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2)
         axes.plot(*path.T, color=colour, linewidth=width)
-    if len((links := data.donations(window, data.line))[0]):
-        pieces = list(np.stack([places[ends] for ends in links], axis=1))
+    if len(donations.children):
+        pieces = list(np.stack([places[donations.children], places[donations.donors]], axis=1))
         axes.add_collection(
             LineCollection(pieces, colors=style.DONOR, linewidths=0.7, linestyles="--", zorder=1.9)
         )
@@ -151,7 +155,7 @@ def muller(data: ReportData) -> Figure:
     ]
     role = "winner" if len(data.line) == 1 else "the winner's founder"
     names = [f"{one} ({role})" if one == data.line[0] else str(one) for one in by_area[:named]]
-    style.legend(axes, areas[:named], names, title="founder", loc="upper left", bbox_to_anchor=(1, 1))
+    style.legend(axes, areas[:named], names, beside="founder")
     if fixation:
         axes.axvline(fixation, color=style.INK, linewidth=1, linestyle="--")
     outcome = "no founder has taken over" if fixation is None else f"fixation in generation {fixation:,}"
@@ -168,7 +172,7 @@ def _colour_scale(axes: Axes, quantity: Quantity, values: Floats) -> ScalarMappa
         palette = ListedColormap(style.COLOURS[:count]).with_extremes(over=style.GREY, bad=style.GREY)
         labels = [*quantity.labels[:count], *(["others"] if len(quantity.labels) > count else [])]
         patches = [Patch(color=colour) for colour in (*style.COLOURS, style.GREY)[: len(labels)]]
-        style.legend(axes, patches, labels, title=name, loc="upper left", bbox_to_anchor=(1, 1))
+        style.legend(axes, patches, labels, beside=name)
         return ScalarMappable(Normalize(-0.5, count - 0.5), palette)
     low, high = quantity.extent(values)
     colours = ScalarMappable((LogNorm if quantity.log else Normalize)(low, high), _RAMP)
@@ -182,7 +186,9 @@ def _colour_scale(axes: Axes, quantity: Quantity, values: Floats) -> ScalarMappa
 def _star(axes: Axes, data: ReportData, x: float, y: float) -> None:
     look: dict[str, Any] = {"color": style.WINNER, "markersize": 15, "markeredgecolor": "white", "zorder": 5}
     axes.plot(x, y, "*", clip_on=False, **look)
-    axes.set_title(f"★ winner: {data.winner['id']}", loc="right", color=style.WINNER, size=9)
+    original = data.line[standing.original_generation(data.line_copies)]
+    copied = "" if original == data.winner["id"] else f", a copy of {original}"
+    axes.set_title(f"★ winner: {data.winner['id']}{copied}", loc="right", color=style.WINNER, size=9)
 
 
 def _without_heights(axes: Axes) -> None:

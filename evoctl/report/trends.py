@@ -9,10 +9,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from evo.genealogy.statistics import Floats
-from evoctl.report import breeding, style
-from evoctl.report.curves import Quantity, evenly
+from evoctl.report import style
+from evoctl.report.curves import KINDS, Quantity, evenly
 from evoctl.report.data import ReportData
+from evoctl.report.fronts import Scatter
 
 MAX_PANELS = 12
 _SEPARATOR = "[/.]"
@@ -20,17 +20,17 @@ _SEPARATOR = "[/.]"
 
 def risk_and_traits(data: ReportData) -> Figure:
     columns = ["risk", *data.traits][:MAX_PANELS]
-    figure, panels = style.panels(len(columns), height=3.1 if len(columns) < 4 else 2.6)
+    figure, panels = style.panels(len(columns), height=3.5 if len(columns) < 4 else 3.1)
     for axes, column in zip(panels, columns, strict=True):
         quantity = data.quantity(column)
         (shares if quantity.labels else curve)(axes, data, quantity)
     _count_diverged(panels[0], data)
-    panels[0].legend()
+    style.legend(panels[0])
     return figure
 
 
 def _count_diverged(axes: Axes, data: ReportData) -> None:
-    """A cross at the top of each generation whose mean leaves somebody out."""
+    """A cross at the top of each generation whose mean risk leaves somebody out."""
     if len(born := np.unique(data.table["generation"].to_numpy()[data.diverged])):
         born = born[evenly(len(born))]
         look: dict[str, Any] = {
@@ -48,47 +48,54 @@ def curve(axes: Axes, data: ReportData, quantity: Quantity) -> None:
     generations = np.append(spread.generations[spread.generations < born], born)
     line = quantity.values[data.line[generations]]
     width = 1.2 if len(generations) < 100 else 0.6
-    axes.plot(generations, line, color=style.WINNER, linewidth=width, label="winner's line", zorder=1.9)
+    look: dict[str, Any] = {"color": style.WINNER, "linewidth": width, "zorder": 1.9}
+    # Between two drawn generations, the line is dotted if it was only copied.
+    is_copied = np.diff(np.cumsum(~data.line_copies)[generations]) == 0
+    for steps, dashes, label in ((is_copied, ":", "copied unchanged"), (~is_copied, "-", "winner's line")):
+        if steps.any():
+            gaps = np.flatnonzero(~steps) + 1
+            x, y = (np.insert(values.astype(float), gaps, np.nan) for values in (generations, line))
+            axes.plot(x, y, linestyle=dashes, label=label, **look)
     axes.plot(born, line[-1], "*", color=style.WINNER, markersize=10)
     style.over_generations(axes, style.short(quantity.name), data.marks)
     if quantity.log or style.spans_decades(np.concatenate([spread.mean, spread.low, line])):
         style.log_scale(axes)
 
 
-def commonest(shares: Floats) -> list[int]:
-    """As many kinds as there are colours, from shares [kind, generation]."""
-    return [int(kind) for kind in np.argsort(-shares.sum(1), kind="stable")[: len(style.COLOURS)]]
-
-
-def shares(axes: Axes, data: ReportData, quantity: Quantity, **placing: Any) -> None:
+def shares(axes: Axes, data: ReportData, quantity: Quantity) -> None:
     """The commonest values, stacked."""
     labels = quantity.labels or []
     found = data.census.shares(quantity.values, len(labels))
-    common = commonest(found)
-    layers, names = list(found[common]), [labels[index] for index in common]
-    if len(labels) > len(common):
-        layers, names = [*layers, found.sum(0) - found[common].sum(0)], [*names, "others"]
+    layers, names = list(found[:KINDS]), labels[:KINDS]
+    if len(labels) > KINDS:
+        layers, names = [*layers, found[KINDS:].sum(0)], [*names, "others"]
     generations = data.census.generations
     if len(generations) == 1:  # An area needs a width.
         generations, layers = np.array([-0.5, 0.5]), [layer.repeat(2) for layer in layers]
-    areas = axes.stackplot(generations, layers, colors=[*style.COLOURS, style.FAINT], linewidth=0)
-    style.legend(axes, areas[::-1], names[::-1], fontsize=7, **(placing or {"loc": "lower right"}))
+    areas = axes.stackplot(generations, layers, colors=[*style.COLOURS, style.GREY], linewidth=0)
+    style.legend(axes, areas, names)
     style.over_generations(axes, f"{style.short(quantity.name, 24)}: shares", data.marks)
     axes.set(ylim=(0, 1), xmargin=0)
 
 
 def front(data: ReportData) -> Figure | None:
-    if not (drawn := breeding.scatters(data)[:MAX_PANELS]):
+    """The first objective against each of the others."""
+    if (points := Scatter.of(data)) is None:
         return None
-    figure, panels = style.panels(len(drawn), height=4 if len(drawn) < 3 else 3)
-    for axes, points in zip(panels, drawn, strict=True):
-        for chosen, colour, label in (
-            (~points.on_front, style.FAINT, "dominated"),
-            (points.on_front, style.COLOURS[0], "front"),
-        ):
-            axes.plot(points.x[chosen], points.y[chosen], "o", color=colour, markersize=4, label=label)
-        axes.set(xlabel=style.short(points.names[0]), ylabel=style.short(points.names[1]))
-    panels[0].legend()
+    labels = style.distinct(list(points.objectives))
+    (first, x), *others = list(zip(labels, points.objectives.values(), strict=True))[: 1 + MAX_PANELS]
+    figure, panels = style.panels(len(others), height=4.4 if len(others) < 3 else 3.4)
+    kinds = {
+        "dominated": (~points.on_front, "o", style.FAINT, 4),
+        "front": (points.on_front, "o", style.COLOURS[0], 4),
+        "winner": (points.ids == data.winner["id"], "*", style.WINNER, 12),
+    }
+    for axes, (label, y) in zip(panels, others, strict=True):
+        for kind, (chosen, marker, colour, size) in kinds.items():
+            if chosen.any():
+                axes.plot(x[chosen], y[chosen], marker, color=colour, markersize=size, label=kind)
+        axes.set(xlabel=first, ylabel=label)
+    style.legend(panels[0])
     return figure
 
 
@@ -132,8 +139,8 @@ def _means(axes: Axes, data: ReportData, stem: str, quantities: list[Quantity]) 
         axes.plot(data.census.generations, mean, color=colour, linewidth=1.2, marker=marker)[0]
         for mean, colour in zip(means, style.COLOURS, strict=False)
     ]
-    labels = [style.short(q.name.replace(stem, "", 1).strip("_/.") or q.name, 20) for q in quantities]
-    style.legend(axes, lines, labels, fontsize=7, ncols=2 if len(lines) > 4 else 1, columnspacing=0.8)
+    labels = style.distinct([q.name.replace(stem, "", 1).strip("_/.") or q.name for q in quantities], 20)
+    style.legend(axes, lines, labels)
     style.over_generations(axes, f"{style.short(stem, 24)}: means", data.marks)
     if style.spans_decades(np.concatenate(means)):
         style.log_scale(axes)

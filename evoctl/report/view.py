@@ -8,18 +8,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ecology import InputError
+from evo.genealogy.copies import are_copies
 from evo.genealogy.queries import Genealogy
-from evo.runs.status import described_change
-from evoctl.report import breeding
+from evo.genealogy.snapshot import revision
 from evoctl.report.data import ReportData
-from evoctl.report.findings import findings
+from evoctl.report.findings import early_end
+from evoctl.report.fronts import Scatter
 from evoctl.report.layout import MAX_ROWS
 
 _MARKS, _GENERATIONS = 6_000, 50
 
 
 class Views:
-    """It keeps what it has worked out for each run until the run goes on."""
+    """It keeps what it has worked out for each run until the run changes."""
 
     def __init__(self) -> None:
         self._data: WeakKeyDictionary[Genealogy, ReportData] = WeakKeyDictionary()
@@ -33,14 +34,30 @@ class Views:
         By default they are the newest, or those around `individual`, whose line is traced.
         """
         chosen = None if individual is None else genealogy.individual(individual)
+        data = self._data_of(genealogy)
+        return None if data is None else _view(data, column, last, chosen)
+
+    def standing(self, genealogy: Genealogy) -> dict[str, Any]:
+        """Return the `revision` that a view must have to be up to date, and any `early_end`."""
+        status, data = genealogy.status(), self._data_of(genealogy)
+        return {"revision": data and data.revision, "early_end": data and early_end(data, status)}
+
+    def _data_of(self, genealogy: Genealogy) -> ReportData | None:
         table, record = genealogy.table(), genealogy.record
         if not len(table):
             return None
         with self._reading:
             data = self._data.get(genealogy)
-            if data is None or (len(data.table), data.record) != (len(table), record):
+            if data is None or data.revision != revision(table, record):
                 data = self._data[genealogy] = ReportData(table, record)
-        return _view(data, column, last, chosen)
+        return data
+
+
+def ancestry(genealogy: Genealogy, individual: str, limit: int) -> dict[str, Any]:
+    """Return so many `rows` from an individual back to its founder, and for each whether it is a copy."""
+    line = genealogy.ancestor_table(individual, limit + 1)
+    is_copy = are_copies(line.take(np.arange(len(line))[::-1]))[::-1]
+    return {"rows": line.slice(0, limit).to_pylist(), "copies": is_copy[:limit].tolist()}
 
 
 def _view(
@@ -60,21 +77,20 @@ def _view(
     traced = (chosen or data.winner)["id"]
     window = data.window(last, width, also=traced)
     values = colour.values[window.ids]
-    flags = {"diverged": data.diverged[window.ids], "traced": np.isin(window.ids, data.pedigree.line(traced))}
+    line, front = data.pedigree.line(traced), Scatter.of(data, traced)
+    flags = {"diverged": data.diverged[window.ids], "traced": np.isin(window.ids, line)}
+    donations = data.donations(window, line, "the traced")
     return {
+        "revision": data.revision,
         "generation": data.last,
         "winner": data.winner["id"],
         "chosen": traced,
         "goal": asdict(data.goal),
-        "findings": [
-            *(f"{described_change(turn)}." for turn in data.record.turns()),
-            *breeding.notes(data),
-            *findings(data.summary),
-        ],
+        "findings": data.findings,
         "marks": list(data.marks),
         "shores": data.shores,
-        "donations": np.transpose(data.donations(window, data.pedigree.line(traced))).tolist(),
-        "scatters": [_lists(asdict(points)) for points in breeding.scatters(data)[:2]],
+        "donations": _lists(asdict(donations)),
+        "front": front and _lists(asdict(front)) | {"objectives": list(_lists(front.objectives).items())},
         "columns": columns,
         "colour": {
             "column": column,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 from string import ascii_uppercase
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,19 +12,16 @@ from ecology import parse_partition
 from evo.genealogy.pedigree import Ids
 from evo.genealogy.statistics import Floats
 from evoctl.report import style, trends
-from evoctl.report.curves import evenly
+from evoctl.report.curves import KINDS, evenly
 from evoctl.report.data import ReportData
 
 _MEMBERS = 200
 _LABELLED_WORLDS, _LABELLED_PAIRS = 30, 21
-_BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}
 
 
 def short_names(data: ReportData) -> dict[str, str]:
     """For those of the legend's partitions that it has no room for. A table beside it has them in full."""
-    partitions = data.quantity("partition")
-    labels = partitions.labels or []
-    common = [labels[index] for index in trends.commonest(data.census.shares(partitions.values, len(labels)))]
+    common = (data.quantity("partition").labels or [])[:KINDS]
     long = [label for label in common if style.short(label) != label]
     sizes = (len(parse_partition(label)) for label in long)
     return {
@@ -35,10 +31,10 @@ def short_names(data: ReportData) -> dict[str, str]:
 
 
 def behaviour(data: ReportData, worlds: Sequence[str], tau: float) -> Figure:
-    figure, panels = style.panels(3 if len(worlds) > 1 else 1, height=4.4)
+    figure, panels = style.panels(3 if len(worlds) > 1 else 1, height=4.8)
     partitions, short = data.quantity("partition"), short_names(data)
     labels = [short.get(label, label) for label in partitions.labels or ()]
-    trends.shares(panels[0], data, replace(partitions, labels=labels), **_BELOW)
+    trends.shares(panels[0], data, replace(partitions, labels=labels))
     if len(worlds) == 1:
         return figure
     _, over_time, matrix = panels
@@ -51,13 +47,10 @@ def behaviour(data: ReportData, worlds: Sequence[str], tau: float) -> Figure:
     dashes = ["-", "-.", ":"] if few else ["-"]
     over_time.set_prop_cycle(color=colours * len(dashes), linestyle=np.repeat(dashes, len(colours)).tolist())
     lines = over_time.plot(generations, means, linewidth=1.2 if few else 0.7, alpha=1 if few else 0.5)
-    names = [f"{style.short(a, 12)} – {style.short(b, 12)}" for a, b in combinations(worlds, 2)]
+    names = [f"{a} – {b}" for a, b in combinations(style.distinct(worlds, 12), 2)]
     threshold = over_time.axhline(tau, color=style.INK, linestyle="--", linewidth=1)
     lines, names = (lines, names) if few else (lines[:1], ["a pair of worlds"])
-    columns = 3 if max(map(len, names)) < 14 else 2
-    style.legend(
-        over_time, [*lines, threshold], [*names, f"τ = {tau:.2g}"], fontsize=7, ncols=columns, **_BELOW
-    )
+    style.legend(over_time, [*lines, threshold], [*names, f"τ = {tau:.2g}"])
     over_time.set_ylim(bottom=0)
     style.over_generations(over_time, "Mean distance (JS, nats)", data.marks)
 
@@ -67,7 +60,7 @@ def behaviour(data: ReportData, worlds: Sequence[str], tau: float) -> Figure:
     figure.colorbar(image, ax=matrix, fraction=0.045).ax.axhline(tau, color=style.WINNER)
     merged = np.nonzero(distances <= tau)
     matrix.plot(*merged, ".", color=style.WINNER, markersize=min(8, 60 / len(worlds)))
-    labels = [style.short(world, 14) for world in worlds] if len(worlds) <= _LABELLED_WORLDS else []
+    labels = style.distinct(worlds, 14) if len(worlds) <= _LABELLED_WORLDS else []
     size = 8 if len(worlds) <= 14 else 5
     matrix.set_xticks(range(len(labels)), labels, rotation=90 if len("".join(labels)) > 24 else 0, size=size)
     matrix.set_yticks(range(len(labels)), labels, size=size)

@@ -10,6 +10,7 @@ from importlib.metadata import version
 
 import uvicorn
 from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from ecology import Ecology, InputError
@@ -19,6 +20,7 @@ from evoctl.server.description import completed
 from evoctl.server.ecology_routes import ecology_router
 from evoctl.server.guards import Guard, is_loopback
 from evoctl.server.reference import reference_page
+from evoctl.server.runs import is_unreachable
 
 
 def create_app(
@@ -43,10 +45,18 @@ def create_app(
     vars(app)["openapi"] = cache(lambda: completed(plain()))
 
     @app.exception_handler(InputError)
-    @app.exception_handler(RunFailed)  # A run's store does not answer.
+    @app.exception_handler(RunFailed)
     async def refuse(request: Request, error: Exception) -> JSONResponse:
         detail = str(error).encode(errors="backslashreplace").decode()
-        return JSONResponse({"detail": detail}, 400 if isinstance(error, InputError) else 503)
+        return JSONResponse({"detail": detail}, 503 if is_unreachable(error) else 400)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_parameter(request: Request, error: RequestValidationError) -> JSONResponse:
+        faults = (
+            f"{fault['loc'][1]} = {fault['input']!r:.100} is not allowed: {fault['msg']}"
+            for fault in error.errors()
+        )
+        return await refuse(request, InputError("; ".join(faults)))
 
     @app.get("/docs", include_in_schema=False)
     def docs() -> HTMLResponse:

@@ -9,8 +9,11 @@ from typing import Any
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem; }
 :root { color-scheme: light dark; }
-section { border-top: 1px solid #8886; }
-h2 { font: bold 1rem ui-monospace, monospace; overflow-wrap: anywhere; }
+nav ul { columns: 19rem; padding: 0; list-style: none; font: 0.9rem/1.7 ui-monospace, monospace; }
+nav li { overflow-wrap: anywhere; break-inside: avoid; }
+details { padding: 0.3rem 0; border-top: 1px solid #8886; }
+summary { font: bold 1rem ui-monospace, monospace; overflow-wrap: anywhere; cursor: pointer; }
+details > div { scroll-margin-top: 3rem; }
 table, pre { display: block; margin: 0.6rem 0; overflow-x: auto; }
 pre { padding: 0.6rem; background: #8882; }
 th, td { text-align: left; vertical-align: top; padding: 0 1rem .3rem 0; }
@@ -34,17 +37,31 @@ def reference_page(openapi: dict[str, Any]) -> str:
         for method, operation in operations.items()
     ]
     routes.sort(key=lambda route: route[1].get("x-order", -1))
+    contents = "".join(
+        f'<li><a href="#{_anchor(heading)}">{escape(_short(heading))}</a>' for heading, _ in routes
+    )
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>"
         f'<p>{_text(openapi["info"]["description"])} For programs: <a href="openapi.json">openapi.json</a>.'
         "<p>The examples run in this order, with <code>$URL</code> as this server and a run called first."
-        f"{''.join(_section(*route) for route in routes)}</html>"
+        f"<nav><h2>Contents</h2><ul>{contents}</ul></nav>"
+        f"<h2>Routes</h2>{''.join(_section(*route) for route in routes)}</html>"
     )
 
 
+def _short(heading: str) -> str:
+    """Leave out the start that many routes share."""
+    return re.sub(r" /\w+/\{\w+\}(/\w+/\{\w+\})?(?=/)", " …", heading)
+
+
+def _anchor(heading: str) -> str:
+    return "-".join(re.findall(r"\w+", heading.lower()))
+
+
 def _section(heading: str, operation: dict[str, Any]) -> str:
+    """A route is folded away. A link to its contents unfolds it."""
     body = _json_schema(operation.get("requestBody", {}))
     inputs = [(p["name"], p["in"], p["required"], p["schema"]) for p in operation.get("parameters", [])]
     inputs += [(k, "body", k in body.get("required", []), v) for k, v in body.get("properties", {}).items()]
@@ -56,11 +73,15 @@ def _section(heading: str, operation: dict[str, Any]) -> str:
     keys = [
         (key, one["description"]) for key, one in answer.get("items", answer).get("properties", {}).items()
     ]
-    example = f"<pre>{escape(operation['x-example'])}</pre>" if "x-example" in operation else ""
+    # The CSV comes first, as the later examples need the ecology that the JSON has.
+    commands = [operation[key] for key in ("x-csv-example", "x-example") if key in operation]
+    example = "".join(f"<pre>{escape(command)}</pre>" for command in commands)
     return (
-        f"<section><h2>{escape(heading)}</h2><p>{_text(operation.get('description', ''))}</p>"
+        f'<section><details><summary>{escape(heading)}</summary><div id="{_anchor(heading)}">'
+        f"<p>{_text(operation.get('description', ''))}</p>"
         f"{_table(['Name', 'In', 'Default', 'Allowed', 'Meaning'], rows)}{example}"
-        f"{_table(['Each of the answer’s items' if 'items' in answer else 'Answer', ''], keys)}</section>"
+        f"{_table(['Each of the answer’s items' if 'items' in answer else 'Answer', ''], keys)}"
+        "</div></details></section>"
     )
 
 

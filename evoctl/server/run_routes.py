@@ -1,5 +1,6 @@
 """The genealogy's queries over HTTP, and the page that follows a run."""
 
+import json
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import Annotated
@@ -9,20 +10,23 @@ import pyarrow as pa
 from fastapi import APIRouter, Depends, Path, Query, Response
 
 from ecology import InputError
+from evo.errors import RunFailed
 from evo.genealogy import exports
 from evo.genealogy.formats import Format
 from evo.genealogy.queries import Genealogy
 from evo.strict_json import strict_text
-from evoctl.report.view import Views
+from evoctl.report.view import Views, ancestry
 from evoctl.server.runs import Runs, Sized, Sizes
 from evoctl.server.turns import Turns
 
 _WAIT_SECONDS = 2
 _WAITING_AT_ONCE = 200
+_MOST_PROBLEMS = 5
+_SCRIPTS = ("page", "address", "drawing", "fronts", "panel")
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "address", "drawing", "panel")},
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _MEDIA = {"json": "application/json", "csv": "text/csv", "alife": "text/csv"}
 
@@ -49,8 +53,18 @@ def run_router(runs: Runs) -> APIRouter:
 
     @router.get("/runs")
     def list_runs() -> Response:
-        """The status of each run. Other routes take a run's name or its id."""
-        return _json(runs.statuses())
+        """The status of each run. Other routes take a run's name or its id.
+
+        Where a store does not answer, the header `Evo-Unreachable` has a JSON list of the causes.
+        """
+        listing = runs.listing()
+        problems = list(dict.fromkeys(problem for problem, _ in listing.unreachable))
+        if problems and not listing.runs:
+            raise RunFailed("; ".join(problems))
+        response = _json([status for status, _ in listing.runs])
+        if problems:
+            response.headers["Evo-Unreachable"] = json.dumps(problems[:_MOST_PROBLEMS])
+        return response
 
     @router.get("/runs/{run}")
     async def status(
@@ -174,6 +188,16 @@ def run_router(runs: Runs) -> APIRouter:
     ) -> Response:
         return await turns.answer(
             run.individuals, lambda: [_text(views.of(run.genealogy, column, last, individual))]
+        )
+
+    @router.get("/runs/{run}/view/standing", include_in_schema=False)
+    def standing(genealogy: Run) -> Response:
+        return _json(views.standing(genealogy))
+
+    @router.get("/runs/{run}/view/ancestry", include_in_schema=False)
+    async def line(run: Large, individual: str, limit: Annotated[int, Query(ge=1, lt=2**53)]) -> Response:
+        return await turns.answer(
+            min(limit, run.generations), lambda: [_text(ancestry(run.genealogy, individual, limit))]
         )
 
     return router

@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 import threading
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import HTTPException
@@ -18,64 +19,170 @@ from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
 
 Status = dict[str, Any]
 
+PATIENCE_SECONDS = 4
+"""So long does the list of runs wait for a Redis server or a bucket. The page waits twice as long."""
+
+
+def is_unreachable(error: BaseException) -> bool:
+    """Whether a store did not answer, as opposed to one that lacks what was asked for."""
+    return isinstance(error, RunFailed) or type(error.__cause__).__module__.startswith("redis.")
+
+
+class _Given:
+    """A place that was named at the start, and whichever run is there now."""
+
+    def __init__(self, genealogy: Genealogy) -> None:
+        self.genealogy, self.id, self.place = genealogy, genealogy.record.id, genealogy.place
+        self.name = self.place.rpartition("/")[2]
+        self.former_keys: list[str] = []
+        self.has_key = False
+        """Once a copy has shared its id, it keeps a key of its own, so that its address stays the same."""
+        self._reopening = threading.Lock()
+
+    @property
+    def key(self) -> str:
+        digest = hashlib.sha256(self.place.encode(errors="replace")).hexdigest()
+        return f"{self.id}-{digest[:6]}" if self.has_key else self.id
+
+    def statuses(self) -> list[Status]:
+        """Return the status of the run that is there, or none if it has been deleted."""
+        for read in (self.genealogy.status, self._reopened_status):
+            try:
+                status = read()
+            except InputError as error:
+                if is_unreachable(error):
+                    raise
+            else:
+                self.name = status["name"]
+                return [status]
+        return []
+
+    def _reopened_status(self) -> Status:
+        with self._reopening:
+            newer = self.genealogy.reopened()
+            if (run_id := newer.record.id) != self.id:
+                self.former_keys.append(self.key)
+            self.genealogy, self.id = newer, run_id
+        return newer.status()
+
+
+class _Source:
+    """Where statuses come from. One across the network is asked in a thread, so that it holds up no other."""
+
+    def __init__(self, read: Callable[[], list[Status]], name: str, is_remote: bool) -> None:
+        self._read, self._name, self._is_remote = read, name, is_remote
+        self._pending: tuple[Future[list[Status]], float] | None = None
+        self._asking = threading.Lock()
+
+    def ask(self) -> Callable[[], list[Status]]:
+        """Return a function that gives the statuses, or raises RunFailed or InputError."""
+        if not self._is_remote:
+            return self._read
+        with self._asking:  # A server that hangs is asked once, however many clients wait for it.
+            if self._pending is None or self._pending[0].done():
+                self._pending = Future(), time.monotonic() + PATIENCE_SECONDS
+                threading.Thread(target=self._fill, args=self._pending[:1], daemon=True).start()
+            future, deadline = self._pending
+
+        def answer() -> list[Status]:
+            try:
+                return future.result(max(deadline - time.monotonic(), 0))
+            except TimeoutError:
+                raise RunFailed(f"{self._name} does not answer") from None
+
+        return answer
+
+    def _fill(self, future: Future[list[Status]]) -> None:
+        try:
+            future.set_result(self._read())
+        except Exception as error:
+            future.set_exception(error)
+
+
+@dataclass
+class Listing:
+    runs: list[tuple[Status, _Given | None]] = field(default_factory=list)
+    """Each with its place, unless it is one of the Redis server's."""
+    unreachable: list[tuple[str, _Given | None]] = field(default_factory=list)
+    """Why each place, or the Redis server, could not be read."""
+
 
 class Runs:
     def __init__(self, genealogies: Sequence[Genealogy], redis: str | None = None) -> None:
         """These runs; and with `redis`, all that it holds, also those that start later."""
-        self._given = {genealogy.place: genealogy for genealogy in genealogies}
-        self._ids = {place: genealogy.record.id for place, genealogy in self._given.items()}
+        self._given = list({genealogy.place: _Given(genealogy) for genealogy in genealogies}.values())
+        self._sources: dict[_Given | None, _Source] = {
+            given: _Source(given.statuses, given.place, "://" in given.place) for given in self._given
+        }
+        if redis:
+            self._sources[None] = _Source(lambda: list_runs(redis), "The Redis server", is_remote=True)
         self._redis = redis
         self._from_redis: dict[str, Genealogy] = {}
-        self._reopening = threading.Lock()
 
-    def statuses(self) -> list[Status]:
-        """A copied folder has its original's id. Each of the two then has a `key` of its own."""
-        return [status for status, _ in self._all()]
+    def listing(self) -> Listing:
+        """Return the runs that can be read now. One that is deleted or does not answer hides no other."""
+        listing = Listing()
+        for given, answer in [(given, source.ask()) for given, source in self._sources.items()]:
+            try:
+                statuses = answer()
+            except (InputError, RunFailed) as error:
+                listing.unreachable.append((str(error), given))
+            else:
+                # Redis comes last. Its copy of a run that is also served from its folder is left out.
+                served = set() if given else {status["id"] for status, _ in listing.runs}
+                listing.runs += [(dict(one), given) for one in statuses if one["id"] not in served]
+        self._tell_apart(listing.runs)
+        return listing
 
     def find(self, run: str) -> Genealogy:
         """By id, key or name. Nothing that a request says is ever taken for a path."""
         if run in self._from_redis:
             return self._from_redis[run]
-        if len(places := [place for place, run_id in self._ids.items() if run_id == run]) == 1:
-            with suppress(InputError, RunFailed):
-                if self._given[places[0]].record.id == run:
-                    return self._given[places[0]]
-        found = [(s, place) for s, place in self._all() if run in (s.get("key"), s["id"], s["name"])]
+        if len(places := [given for given in self._given if run in (given.id, given.key)]) == 1:
+            try:
+                if places[0].genealogy.record.id == places[0].id:
+                    return places[0].genealogy
+            except InputError as error:
+                if is_unreachable(error):
+                    raise
+        listing = self.listing()
+        found = [(s, given) for s, given in listing.runs if run in (s.get("key"), s["id"], s["name"])]
         if not found:
+            for problem, given in listing.unreachable:
+                if given is None or run in (given.id, given.key, given.name):
+                    raise RunFailed(problem)
             raise HTTPException(404, f"There is no run {run!r:.100} here. /runs lists them.")
         if len(found) > 1:
-            keys = ", ".join(status.get("key") or status["id"] for status, _ in found)
+            keys = ", ".join(f"{s.get('key', s['id'])} ({s.get('label', s['name'])})" for s, _ in found)
             raise InputError(f"several runs go by {run}; give one of these ids: {keys}")
-        ((status, place),) = found
-        if place:
-            return self._given[place]
+        ((status, given),) = found
+        if given:
+            return given.genealogy
         return self._from_redis.setdefault(status["id"], open_genealogy(status["id"], self._redis))
 
-    def _all(self) -> list[tuple[Status, str | None]]:
-        """Each with its place, unless it is one of the Redis server's."""
-        given = [(status, place) for place in self._given if (status := self._status(place))]
-        copies = Counter(status["id"] for status, _ in given)
-        for status, place in given:
-            if copies[status["id"]] > 1:
-                digest = hashlib.sha256(place.encode(errors="replace")).hexdigest()
-                status["key"] = f"{status['id']}-{digest[:6]}"
-        held: list[Status] = []
-        try:
-            held = list_runs(self._redis) if self._redis else []
-        except InputError:
-            if not given:  # Otherwise the folders are still there to be shown.
-                raise
-        return [*given, *((status, None) for status in held if status["id"] not in copies)]
+    def _tell_apart(self, runs: list[tuple[Status, _Given | None]]) -> None:
+        """Add a `key` where ids are shared, a `label` where names are, and what a new run `replaces`."""
+        ids, places = Counter(given.id for given in self._given), defaultdict(list)
+        for one in self._given:  # Also the deleted ones, so that the others keep their labels.
+            one.has_key |= ids[one.id] > 1
+            places[one.name].append(one.place)
+        in_redis = Counter(status["name"] for status, given in runs if given is None)
+        for status, given in runs:
+            name = status["name"]
+            if given and given.has_key:
+                status["key"] = given.key
+            if given and given.former_keys:
+                status["replaces"] = list(given.former_keys)
+            if len(places[name]) + in_redis[name] > 1:
+                path = given.place if given and given.place.endswith(f"/{name}") else None
+                status["label"] = _tail(path, places[name]) if path else f"{name} (Redis, {status['id']})"
 
-    def _status(self, place: str) -> Status | None:
-        """Of the run that is there now. One that is deleted must not hide the others."""
-        with suppress(InputError, RunFailed):
-            return self._given[place].status()
-        with self._reopening, suppress(InputError, RunFailed):
-            newer = self._given[place].reopened()
-            self._given[place], self._ids[place] = newer, newer.record.id
-            return newer.status()
-        return None
+
+def _tail(place: str, places: Sequence[str]) -> str:
+    """Return the last folders of a place: at least two, and as many as tell it from the other places."""
+    parts = place.split("/")
+    tails = ("/".join(parts[-count:]) for count in range(2, len(parts)))
+    return next((tail for tail in tails if sum(other.endswith(f"/{tail}") for other in places) == 1), place)
 
 
 @dataclass(frozen=True)

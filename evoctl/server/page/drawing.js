@@ -13,29 +13,41 @@ export function element(tag, ...children) {
 export function shown(value, digits = 5) {
   if (value === null) return "–";
   if (typeof value !== "number" || Number.isSafeInteger(value)) return String(value);
-  return String(Number(value.toPrecision(digits)));
+  const rounded = Number(value.toPrecision(digits));
+  return Math.abs(rounded) < 1e-3 ? rounded.toExponential() : String(rounded);
 }
 
-function shape(tag, attributes = {}, ...children) {
+/** Labels for an axis, with as few digits as tell its values apart and say where each one is. */
+export function labelsOf(values) {
+  const gap = Math.min(...values.slice(1).map((value, i) => Math.abs(1 - values[i] / value) || Infinity));
+  const digits = Math.min(Math.max(3, 2 - Math.floor(Math.log10(gap))), 17);
+  return values.map((value) => (Math.abs(value) >= 1e7 ? Number(value.toPrecision(digits)).toExponential() : shown(value, digits)));
+}
+
+/** The pixels that the widest of these labels takes, with a gap. */
+export const widthOf = (labels) => 10 + 7 * Math.max(...labels.map((label) => label.length));
+
+export function shape(tag, attributes = {}, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   made.append(...children);
   return made;
 }
 
-function scale(low, high, from, to, log = false) {
+export function scale(low, high, from, to, log = false) {
   const along = log ? Math.log : (value) => value;
   const span = along(high) - along(low);
   return (value) => from + (to - from) * (span ? (along(value) - along(low)) / span : 0.5);
 }
 
-function ticks(low, high, most, whole = false) {
+export function ticks(low, high, most, whole = false) {
   const rough = Math.max((high - low) / Math.max(most, 1), whole ? 1 : 0);
-  if (rough <= 1e-12 * Math.abs(high)) return [low];
+  if (rough <= 1e-14 * Math.abs(high)) return [low];
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((multiple) => multiple * power >= rough);
   const first = Math.ceil(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
+  const steps = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
+  return steps.length || whole ? steps : [low, high];
 }
 
 function generationLabels(first, last, x, y, width) {
@@ -66,44 +78,24 @@ function drawCurve(svg, { generations, mean, low, high, log }, marks) {
   const values = known.flatMap((i) => [mean[i], low[i], high[i]]);
   const [least, most] = [Math.min(...values), Math.max(...values)];
   log ||= least > 0 && most > 1000 * least;
-  const x = scale(0, generations.at(-1), 50, width - 10);
+  const levels = log && most > 3 * least ? [least, Math.sqrt(least * most), most] : ticks(least, most, 5);
+  const labels = labelsOf(levels);
+  const left = widthOf(labels);
+  const x = scale(0, generations.at(-1), left, width - 10);
   const y = scale(least, most, height - 22, 8, log);
   const points = (series, order) => order.map((i) => `${x(generations[i])},${y(series[i])}`).join("L");
-  for (const value of log ? [least, Math.sqrt(least * most), most] : ticks(least, most, 5)) {
+  levels.forEach((value, i) =>
     svg.append(
-      shape("path", { class: "grid", d: `M50,${y(value)}H${width - 10}` }),
-      shape("text", { x: 44, y: y(value) + 4, "text-anchor": "end" }, shown(value, log ? 2 : 5)),
-    );
-  }
+      shape("path", { class: "grid", d: `M${left},${y(value)}H${width - 10}` }),
+      shape("text", { class: "level", x: left - 6, y: y(value) + 4, "text-anchor": "end" }, labels[i]),
+    ),
+  );
   svg.append(
     shape("path", { class: "band", d: `M${points(low, known)}L${points(high, known.toReversed())}Z` }),
     shape("path", { class: "mean", d: `M${points(mean, known)}h0` }),
     ...turns(marks, 0, generations.at(-1), x, height),
     ...generationLabels(0, generations.at(-1), x, height - 4, width),
   );
-}
-
-/** Two objectives against each other, with the front in blue. */
-export function drawFronts(parent, scatters, choose) {
-  const frames = scatters.map(() => shape("svg"));
-  const title = ({ names }) => element("h2", `Front: ${names[1]} against ${names[0]}`);
-  parent.hidden = !scatters.length;
-  parent.replaceChildren(...scatters.flatMap((points, i) => [title(points), frames[i]]));
-  scatters.forEach(({ ids, x, y, on_front }, frame) => {
-    const { width, height } = frames[frame].getBoundingClientRect();
-    const [across, up] = [x, y].map((values) => [Math.min(...values), Math.max(...values)]);
-    const [left, top] = [scale(...across, 50, width - 16), scale(...up, height - 26, 8)];
-    const dot = (i) => {
-      const made = shape("circle", { class: on_front[i] ? "front" : "dominated", r: 3.5, cx: left(x[i]), cy: top(y[i]) });
-      return Object.assign(made, { onclick: () => choose(ids[i]) });
-    };
-    if (!ids.length) return;
-    frames[frame].append(
-      ...ticks(...across, width / 80).map((value) => shape("text", { x: left(value), y: height - 4, "text-anchor": "middle" }, shown(value))),
-      ...ticks(...up, 5).map((value) => shape("text", { x: 42, y: top(value) + 4, "text-anchor": "end" }, shown(value))),
-      ...[...ids.keys()].sort((a, b) => on_front[a] - on_front[b]).map(dot),
-    );
-  });
 }
 
 function painter({ labels, range, log }) {
@@ -125,7 +117,7 @@ export function drawKey(parent, { labels, range }) {
   };
   const parts = labels
     ? labels.slice(0, KINDS.length + 1).flatMap((label, code) => (KINDS[code] ? [swatch(KINDS[code]), label] : [swatch(GREY), "others"]))
-    : [shown(range[0], 3), swatch(`linear-gradient(to right, ${RAMP})`, "ramp"), shown(range[1], 3)];
+    : labelsOf(range).toSpliced(1, 0, swatch(`linear-gradient(to right, ${RAMP})`, "ramp"));
   parent.replaceChildren(...parts);
 }
 
@@ -156,7 +148,7 @@ export function drawTree(svg, { window: tree, colour, winner, chosen, marks, sho
     ...turns(marks, first, last, x, height),
     edges("traced", (i) => tree.traced[i]),
     ...shores.map((height) => shape("path", { class: "shore", d: `M0,${y(height)}H${width}` })),
-    shape("path", { class: "donation", d: donations.map(([a, b]) => `M${at(a)}L${at(b)}`).join("") }),
+    shape("path", { class: "donation", d: donations.children.map((child, i) => `M${at(child)}L${at(donations.donors[i])}`).join("") }),
     edges("dead", (i) => !tree.surviving[i]),
     edges("surviving", (i) => tree.surviving[i]),
     edges("winning", (i) => tree.winning[i]),

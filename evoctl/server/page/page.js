@@ -1,8 +1,9 @@
 // Follows the run that the address names. Controls change the address, and the page follows from that.
 
 import { hashOf, queryOf, readAddress } from "./address.js";
-import { drawCurves, drawFronts, drawKey, drawTree, element } from "./drawing.js";
-import { showAncestry, showDetails } from "./panel.js";
+import { drawCurves, drawKey, drawTree, element } from "./drawing.js";
+import { drawFronts } from "./fronts.js";
+import { fitAncestry, showAncestry, showDetails } from "./panel.js";
 
 const ANCESTORS = 200;
 const NEWEST = Number.MAX_SAFE_INTEGER;
@@ -15,9 +16,10 @@ const keyOf = (status) => status.key ?? status.id;
 let runs = [];
 // What is on show. Another run replaces it whole, so that late answers about the last one go nowhere.
 let current = null;
-let lastShown = null;
+// Whether the next individual that is shown should be scrolled to. One that is chosen on the front is marked there.
+let scrollsToPanel = true;
 let isDragging = false;
-const problems = { listing: "", status: "", view: "", typed: "" };
+const problems = { stores: "", listing: "", status: "", view: "", typed: "" };
 
 async function get(path, query = {}, seconds = STATUS_WAIT) {
   let response, answer;
@@ -27,9 +29,12 @@ async function get(path, query = {}, seconds = STATUS_WAIT) {
   } catch {
     throw new Error("The server does not answer, so what is shown may be out of date.");
   }
-  if (response.ok) return answer;
-  const detail = typeof answer.detail === "string" ? answer.detail : "The address has a value that is not allowed.";
-  throw Object.assign(new Error(detail), { status: response.status });
+  if (!response.ok) throw Object.assign(new Error(answer.detail), { status: response.status });
+  if (path === "runs") {
+    const causes = JSON.parse(response.headers.get("Evo-Unreachable") ?? "[]");
+    complain("stores", causes.map((cause) => `Some runs cannot be listed: ${cause.replace(/\.?$/, ".")}`).join(" "));
+  }
+  return answer;
 }
 
 function complain(about, message = "") {
@@ -50,16 +55,17 @@ function offer(select, options, value) {
 }
 
 function offerRuns() {
-  const twice = ({ name }) => runs.filter((other) => other.name === name).length > 1;
-  const options = runs.map((run) => [twice(run) ? `${run.name} (${keyOf(run)})` : run.name, keyOf(run)]);
+  const options = runs.map((run) => [run.label ?? run.name, keyOf(run)]);
+  // A run whose store does not answer stays on show.
+  if (current && !runs.some((run) => keyOf(run) === current.key)) options.push([current.label, current.key]);
   offer($("run"), current ? options : [["Choose a run", ""], ...options], current?.key ?? "");
 }
 
-function showStatus({ name, state, generation, generations, error }) {
-  document.title = `${name} · ${state}`;
+function showStatus(label, { state, generation, generations, error }, earlyEnd) {
+  document.title = `${label} · ${state}`;
   $("state").textContent = $("state").className = state;
   const reached = generation === null ? "no individuals yet" : `generation ${generation} of ${generations}`;
-  $("progress").textContent = error ? `${reached}: ${error}` : reached;
+  $("progress").textContent = state === "unknown" ? "" : `${reached}${earlyEnd ? `, ${earlyEnd}` : ""}${error ? `: ${error}` : ""}`;
 }
 
 function showNothing() {
@@ -76,8 +82,13 @@ function show() {
   let found = runs.filter((run) => keyOf(run) === address.run);
   if (!found.length) found = runs.filter((run) => [run.id, run.name].includes(address.run));
   if (!address.run) found = [runs.find(({ state }) => state === "running") ?? runs[0]].filter(Boolean);
-  const hasGone = !found.length && lastShown?.key === address.run;
-  const anew = hasGone ? runs.filter(({ name }) => name === lastShown.name) : [];
+  const anew = found.length ? [] : runs.filter(({ replaces }) => replaces?.includes(address.run));
+  if (!found.length && !anew.length && problems.stores) {
+    // It may well be there, behind the store that does not answer.
+    if (current?.key !== address.run) showNothing();
+    complain("listing");
+    return offerRuns();
+  }
   if (found.length !== 1 && anew.length !== 1) {
     showNothing();
     const cause = found.length ? "Several runs go by" : "There is no run";
@@ -86,13 +97,13 @@ function show() {
     return offerRuns();
   }
   const [status] = [...anew, ...found];
-  const key = keyOf(status);
+  const [key, label] = [keyOf(status), status.label ?? status.name];
   history.replaceState(null, "", hashOf(anew.length ? { run: key } : { ...address, run: key }));
   complain("listing");
   if (current?.key !== key) {
     showNothing();
-    current = lastShown = { key, name: status.name, path: `runs/${encodeURIComponent(key)}`, ticket: 0, ancestors: [] };
-    if (anew.length) complain("typed", `${status.name} has been made anew, and this is the new run.`);
+    current = { key, label, path: `runs/${encodeURIComponent(key)}`, ticket: 0 };
+    if (anew.length) complain("typed", `${label} has been made anew, and this is the new run.`);
     followStatus(current);
   }
   offerRuns();
@@ -105,62 +116,74 @@ async function followStatus(run) {
     try {
       const status = await get(run.path, { after });
       if (run !== current) return;
-      showStatus(status);
+      showStatus(run.label, status, status.state === "finished" && run.earlyEnd);
       complain("status");
-      // The same generation may have other settings, and so other verdicts.
-      const seen = JSON.stringify([status.generation, status.changes]);
-      run.isBehind ||= seen !== (run.seen ?? seen) || (status.generation !== null && !run.view && !run.isRefused);
-      run.seen = seen;
-      if (run.isBehind && !run.isLoading) showView(run);
       after = status.generation ?? -1;
       isLive = status.state === "running";
+      if (!run.isLoading || !isLive) await catchUp(run, status);
     } catch (error) {
       if (run !== current) return;
-      showStatus({ ...runs.find((one) => keyOf(one) === run.key), name: run.name, state: "unknown" });
-      $("progress").textContent = "";
+      showStatus(run.label, { state: "unknown" });
       complain("status", error.message);
       if (error.status) await listRuns();
     }
-    await sleep(isLive ? 0.5 : 3); // A run that has ended may be resumed.
+    await sleep(isLive ? 0.5 : 3); // A run that has ended may be resumed, or restored from a copy.
   }
 }
 
-async function showView(run) {
+/** Draws the run again if it is not what the view was made from. */
+async function catchUp(run, status) {
+  // This reads the table, which the first time may take as long as a view.
+  const { revision, early_end } = await get(`${run.path}/view/standing`, {}, run.view ? STATUS_WAIT : VIEW_WAIT);
+  if (run !== current) return;
+  showStatus(run.label, status, (run.earlyEnd = early_end));
+  if (!run.isLoading && (run.hasFailed || revision !== run.revision)) showView(run, revision);
+}
+
+async function showView(run, revision) {
   const { individual, column, last } = readAddress();
   const ticket = ++run.ticket;
   const isOutdated = () => run !== current || ticket !== run.ticket;
   const isNewAddress = run.asked !== location.hash;
-  Object.assign(run, { asked: location.hash, isLoading: true, isBehind: false, isRefused: false });
+  Object.assign(run, { asked: location.hash, revision, isLoading: true, hasFailed: false, isRefused: false });
   try {
     const query = { column, individual, last: last === "newest" ? NEWEST : last };
     const view = await get(`${run.path}/view`, query, VIEW_WAIT);
-    if (isOutdated() || !view) return;
-    const isAnother = run.ancestors[0]?.id !== view.chosen;
-    const ancestors = isAnother ? await ancestorsOf(run, view.chosen) : run.ancestors;
     if (isOutdated()) return;
-    Object.assign(run, { view, ancestors });
+    run.revision = view?.revision ?? null;
+    if (!view) return void (document.querySelector("main").hidden = true);
+    // A new best is no reason to lose one's place in the ancestry, but a choice of another individual is.
+    const keepPlace = run.view && (!isNewAddress || view.chosen === run.view.chosen);
+    const isBeingRead = keepPlace && $("ancestry").parentElement.scrollTop > 0;
+    const gained = isBeingRead && view.chosen !== run.view.chosen ? view.generation - run.ancestry.rows[0].generation : 0;
+    const count = Math.max(ANCESTORS, keepPlace ? run.ancestry.rows.length + gained : 0);
+    const ancestry = await ancestryOf(run, view.chosen, count);
+    if (isOutdated()) return;
+    Object.assign(run, { view, ancestry });
     complain("view");
     document.querySelector("main").hidden = false;
+    const frontAt = $("fronts").getBoundingClientRect().top;
     showControls(view);
     draw(run);
-    showDetails(ancestors[0], (individual ?? "best") === "best", view.goal);
-    if (isAnother) showAncestry(ancestors, view.goal, choose);
-    if (isAnother) $("ancestry").parentElement.scrollTop = 0;
-    if (isAnother && isNewAddress && individual) $("panel").scrollIntoView({ block: "nearest" });
+    showDetails(ancestry, (individual ?? "best") === "best", view.goal, choose);
+    showAncestry(ancestry, view.goal, choose, keepPlace);
+    if (!scrollsToPanel) scrollBy(0, $("fronts").getBoundingClientRect().top - frontAt);
+    else if (!keepPlace && isNewAddress && individual) $("panel").scrollIntoView({ block: "nearest" });
+    scrollsToPanel = true;
   } catch (error) {
     if (isOutdated()) return;
-    run.isRefused = [400, 422].includes(error.status);
+    run.isRefused = error.status === 400;
+    run.hasFailed = !run.isRefused;
     complain("view", error.message);
-    run.isBehind = !run.isRefused;
-    // What is drawn belongs to another address.
-    if (isNewAddress) document.querySelector("main").hidden = true;
+    // What is drawn belongs to another address, or to individuals that the run no longer has.
+    if (isNewAddress || run.isRefused) document.querySelector("main").hidden = true;
   } finally {
     if (!isOutdated()) run.isLoading = false;
   }
 }
 
-function ancestorsOf(run, id) {
-  return get(`${run.path}/individuals/${encodeURIComponent(id)}/ancestors`, { limit: ANCESTORS }, VIEW_WAIT);
+function ancestryOf(run, individual, limit) {
+  return get(`${run.path}/view/ancestry`, { individual, limit }, VIEW_WAIT);
 }
 
 function showControls({ columns, colour, findings, generation, goal, shores, donations, window: tree }) {
@@ -173,7 +196,7 @@ function showControls({ columns, colour, findings, generation, goal, shores, don
   $("drawn").textContent = [
     last - first < generation && `Generations ${first} to ${last} of ${generation} are drawn.`,
     tree.rows > tree.most_rows && `Only about ${tree.most_rows} of a generation's ${tree.rows} individuals are drawn.`,
-    donations.length && "Dashed lines come from donors.",
+    donations.caption,
     shores.length && "Blue lines part the islands.",
     tree.diverged.includes(true) && "A cross is one that diverged or failed.",
   ].filter(Boolean).join(" ");
@@ -183,7 +206,10 @@ function draw({ view }) {
   drawCurves($("curves"), view.curves, view.marks);
   drawKey($("key"), view.colour);
   drawTree($("tree"), view, choose);
-  drawFronts($("fronts"), view.scatters, choose);
+  drawFronts($("fronts"), view, (id) => {
+    scrollsToPanel = String(id) === readAddress().individual;
+    choose(id);
+  });
 }
 
 function go(changes) {
@@ -203,7 +229,10 @@ async function listRuns() {
     runs = await get("runs");
     show();
   } catch (error) {
-    if (!current) complain("listing", error.message);
+    if (error.status !== 503) return current || complain("listing", error.message);
+    runs = [];
+    complain("stores", error.message);
+    show();
   }
 }
 
@@ -228,17 +257,20 @@ $("find").onsubmit = async (event) => {
   }
 };
 $("earlier").onclick = async () => {
-  const [run, known] = [current, current.ancestors];
+  const [run, known] = [current, current.ancestry];
   try {
-    const earlier = await ancestorsOf(run, known.at(-1).parent_id);
-    if (run !== current || known !== run.ancestors) return;
-    run.ancestors = [...known, ...earlier];
-    showAncestry(run.ancestors, run.view.goal, choose);
+    const longer = await ancestryOf(run, known.rows[0].id, known.rows.length + ANCESTORS);
+    if (run !== current || known.rows[0].id !== run.ancestry.rows[0].id) return;
+    showAncestry((run.ancestry = longer), run.view.goal, choose, true);
   } catch (error) {
     if (run === current) complain("typed", error.message);
   }
 };
-onresize = () => current?.view && !document.querySelector("main").hidden && draw(current);
+onresize = () => {
+  if (!current?.view || document.querySelector("main").hidden) return;
+  draw(current);
+  fitAncestry();
+};
 onhashchange = () => {
   const isKnown = runs.some((run) => keyOf(run) === readAddress().run);
   if (isKnown) return show();

@@ -67,7 +67,7 @@ def test_idle_traits_pass_at_the_tests_level_however_strong_selection_is(monkeyp
         ("linear", lambda value: 30 * value, "lowered linear"),
         ("log", lambda value: -3 * math.log(value), "raised log"),
         ("text", lambda value: -9 * (value == "c"), 'favoured text = "c"'),
-        ("number", lambda value: 2 * value, "lowered number"),
+        ("number", lambda value: 2 * value, "favoured number = 2"),
     ],
 )
 @pytest.mark.slow
@@ -80,10 +80,8 @@ def test_a_trait_that_matters_is_found(name, effect, words):
 
 
 def test_the_words_allow_for_the_number_of_traits_and_for_a_small_run():
-    test = gene_drops.Test(0.03, 0.001, 1, None)
-    said = [
-        verdicts._Stretch(count, 99, False, True, True).trait_verdict("x", test, True, "") for count in (1, 5)
-    ]
+    test = gene_drops.Test(0.03, 0.001, 1, "a")
+    said = [verdicts.tested_verdict("x", test, count, 99, is_off=False) for count in (1, 5)]
     assert said[0].startswith("Selection favoured") and "may have" in said[1] and "among 5 traits" in said[1]
     small = summary(*simulated.evolved(0, {"x": TRAITS["linear"]}, {}, size=2, generations=1))
     assert small["traits"]["x"]["verdict"].startswith("The run is too small to tell")
@@ -91,8 +89,10 @@ def test_the_words_allow_for_the_number_of_traits_and_for_a_small_run():
 
 def test_a_long_run_is_tested_on_its_first_generations(tmp_path, monkeypatch):
     monkeypatch.setattr(gene_drops, "MOST_VALUES", 100)
-    found = evo.open_genealogy(made_up.run(tmp_path / "run", [10] * 30)).summary()
-    assert found["tested_generations"] == 10 and "take the first 10 generations" in findings(found)[-3]
+    found = evo.open_genealogy(made_up.run(tmp_path / "run", [10] * 30)).snapshot()
+    assert (
+        found.summary["tested_generations"] == 10 and "take the first 10 generations" in findings(found)[-3]
+    )
 
 
 def test_a_fork_without_selection_gets_a_verdict_of_its_own(evolved, tmp_path):

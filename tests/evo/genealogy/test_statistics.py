@@ -89,7 +89,7 @@ def test_equal_values_have_no_z_and_huge_ones_do_no_harm(tmp_path):
         table = table.set_column(table.column_names.index(column), column, pa.array(values))
     genealogy = evo.open_genealogy(made_up.write(tmp_path / "run", config, table))
     assert genealogy.statistics()["z"].null_count == 8
-    assert "no variation in alpha" in findings(genealogy.summary())[-1]
+    assert "no variation in alpha" in findings(genealogy.snapshot())[-1]
 
 
 def test_the_split_of_a_real_run_and_a_fork_that_adds_elites(tmp_path):
@@ -107,5 +107,5 @@ def test_the_split_of_a_real_run_and_a_fork_that_adds_elites(tmp_path):
         assert step["selection"] + step["development"] + step["mutation"] == pytest.approx(step["change"])
         assert step["price"] == pytest.approx(literal(rows, step["generation"], "risk")["price"])
         assert (step["sd"] is not None) == (step["z"] is not None) == step["independent"]
-    said = "\n".join(findings(genealogy.summary()))
+    said = "\n".join(findings(genealogy.snapshot()))
     assert "by development, " in said and "not independent draws" in said

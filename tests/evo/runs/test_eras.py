@@ -112,7 +112,7 @@ def test_the_best_and_the_statistics_respect_a_change_of_the_evaluation_ecology(
     assert all(step["price"] is not None for step in steps)
     summary = genealogy.summary()
     assert [(one["first"], one["last"]) for one in summary["stretches"]] == [(1, 1), (2, 3), (4, 5), (6, 7)]
-    assert any("changed the evaluation ecology 3 times" in line for line in findings(summary))
+    assert any("changed the evaluation ecology 3 times" in line for line in findings(genealogy.snapshot()))
 
 
 def test_patience_starts_anew_with_another_evaluation_ecology(tmp_path, corpus):

@@ -8,12 +8,17 @@ import numpy as np
 import pytest
 
 import evo
+from evo.locations import located
 from evo.runs import export
+from evo.runs.status import read_file
 from evoctl.output import shown
 from evoctl.report import style, trees, write_report
 from evoctl.report.data import ReportData
+from evoctl.report.findings import findings
 from tests import language, own, support
+from tests.evo.genealogy import made_up
 from tests.evoctl import odd_runs
+from tests.evoctl.report import random_runs, test_findings
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -158,8 +163,9 @@ def test_donors_islands_and_the_front_are_told_and_drawn(page, tmp_path):
     text, genealogy = opened(page, run), evo.open_genealogy(run)
     founder, share = next(iter(genealogy.contributions().items()))
     assert f"the winner's weights are {100 * share:.3g}% from founder {founder}" in text
-    assert "Selection was within each of 2 islands, with 1 from each moving on every 3 generations" in text
-    assert f"{len(genealogy.front())} individuals are on the front of loss, size" in text
+    assert "The run had 2 islands, with 4 migrants, between generations 3 and 6" in text
+    models = set(genealogy.front()["weights_sha256"].to_pylist())
+    assert f"the front of loss, size has {len(models)} models" in text
     assert "Dashed orange lines come from donors" in text
     assert {"loss (min)", "size (max)", "front"} <= set(words_in(page, "Pareto front"))
     plain = opened(page, odd_runs.neutral(tmp_path))
@@ -179,3 +185,30 @@ def test_the_winners_answers_stand_beside_the_base_models_as_text(page, tmp_path
     for prompt, (expected, base, answer) in answered.items():
         assert expected == " kani" and base != answer
         assert prompt + answer == export.sample(run, "best", prompt, 4, 0, 0)
+
+
+def test_a_winner_that_is_a_copy_of_a_founder_is_not_shown_as_trained(page, tmp_path):
+    record = test_findings.with_settings(generations=5, population={"size": 4}, selection={"elites": 1})
+    run, _ = random_runs.evolved(record, gain=-9)
+    page.set_viewport_size({"width": 375, "height": 700})
+    text = opened(page, made_up.write(tmp_path / "run", record.config, run.table))
+    assert f"The winner is an unchanged copy of founder {run.line[0]}, and has not been trained" in text
+    assert not re.search("schedule by which|its ancestors had", text) and text.count("(copy)") == 5
+    assert "copied unchanged" in words_in(page, "Risk and traits")
+    assert "winner's line" not in words_in(page, "Risk and traits")
+    assert page.evaluate(
+        "[...document.querySelectorAll('.table')].every(t => t.scrollWidth <= t.clientWidth)"
+    )
+
+
+def test_a_run_on_ray_in_a_bucket_ends_with_a_true_report(page, tmp_path, s3):
+    config = support.write_config(
+        tmp_path / "tiny.toml", support.tiny(generations=2, selection={"elites": 1})
+    )
+    support.evoctl("run", config, "--out", run := f"{s3.address()}/run", "--workers", 1)
+    (tmp_path / "report.html").write_bytes(read_file(located(run) / "report" / "report.html"))
+    page.goto((tmp_path / "report.html").as_uri())
+    test_findings.check(snapshot := evo.open_genealogy(run).snapshot())
+    said = findings(snapshot)
+    assert page.locator("li").all_inner_texts()[: len(said)] == said
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5

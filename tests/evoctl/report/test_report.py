@@ -11,7 +11,7 @@ from evoctl.report import selection, style, trees, trends, write_report
 from evoctl.report.data import ReportData
 from evoctl.report.layout import MAX_ROWS, Window, heights, traced
 from tests.evo.genealogy import made_up, naive
-from tests.evoctl import browsing
+from tests.evoctl import browsing, odd_runs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -137,3 +137,40 @@ def test_related_metrics_share_a_panel():
         "grad": names[5:7],
         "lossy": ["lossy"],
     }
+
+
+def test_a_choice_has_one_set_of_colours_and_no_legend_covers_a_curve(tmp_path):
+    traits = {"w": {"kind": "choice", "choices": [8, 16, 32, 512]}} | odd_runs.CHOICES
+    data = subject_of(made_up.run(tmp_path / "run", [12] * 6, {"traits": traits}, metrics=["a_1", "a_2"]))
+    with style.styled():
+        figures = [trends.risk_and_traits(data), trees.genealogy(data, data.quantity("trait_w"))]
+        keys = []
+        for figure in (*figures, selection.diagnostics(data), trends.metrics(data)):
+            figure.draw_without_rendering()
+            for legend in filter(None, (axes.get_legend() for axes in figure.axes)):
+                box = legend.get_window_extent()
+                assert not any(box.overlaps(axes.get_window_extent()) for axes in figure.axes)
+                assert all(figure.bbox.contains(*corner) for corner in box.get_points())
+                if " 32" in (names := [text.get_text() for text in legend.texts]):
+                    keys.append(
+                        dict(zip(names, (one.get_facecolor() for one in legend.legend_handles), strict=True))
+                    )
+    assert len(keys) == 2 and keys[0] == keys[1]
+
+
+@pytest.mark.parametrize(("low", "high"), [(1e-3, 1.0001e-3), (0.5, 0.9), (2e-5, 7e-4), (1e-9, 1e3)])
+def test_the_labels_of_a_log_axis_differ_and_say_where_they_are(low, high):
+    with style.styled():
+        _, (axes,) = style.panels(1)
+        axes.set_ylim(low, high)
+        style.log_scale(axes)
+        labels = [float(label.get_text()) for label in axes.get_yticklabels()]
+    assert len(labels) > 1 and labels == pytest.approx(axes.get_yticks(), rel=1e-9)
+
+
+def test_long_names_stay_distinct():
+    names = [f"a-very-long-start-{middle}-and-a-very-long-end" for middle in ("one", "two")] + [
+        "b" * 40,
+        "b" * 41,
+    ]
+    assert len(set(style.distinct(names, 14))) == 4 and "two" in style.distinct(names, 14)[1]

@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 
+import pyarrow as pa
 import pytest
 from playwright.sync_api import expect
 
@@ -12,6 +13,7 @@ from evo.storage import individuals
 from tests import support
 from tests.evo.genealogy import made_up, naive
 from tests.evoctl import odd_runs
+from tests.evoctl.report import random_runs, test_findings
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=120_000)
@@ -190,7 +192,7 @@ def test_odd_runs_on_a_phone(page, serving, tmp_path):
 
 def test_donors_islands_and_the_front_are_drawn(page, serving, tmp_path):
     run = odd_runs.bred(tmp_path)
-    rows, front = support.genealogy(run), evo.open_genealogy(run).front()["id"].to_pylist()
+    rows, front = support.genealogy(run), evo.open_genealogy(run).snapshot().front["id"].to_pylist()
     page.goto(serving(run))
     shows(page, "run", 90)
     expect(page.locator("#tree .shore")).to_have_count(1)
@@ -202,3 +204,127 @@ def test_donors_islands_and_the_front_are_drawn(page, serving, tmp_path):
     expect(page.locator("#fronts circle.front")).to_have_count(len(front))
     page.locator("#fronts circle.front").last.dispatch_event("click")
     expect(page).to_have_url(re.compile(rf"={front[-1]}\b"))
+    child = next(row for row in reversed(rows) if row["donor_ids"])
+    for table in ("#details", "#ancestry"):
+        page.click(f"#tree [data-id='{child['id']}']")
+        expect(page.locator("#chosen")).to_have_text(f"Individual {child['id']}")
+        page.locator(f"{table} .donor").first.click()
+        expect(page.locator("#chosen")).to_have_text(f"Individual {child['donor_ids'][0]}")
+
+
+def with_column(table, name, values):
+    return table.set_column(table.column_names.index(name), name, pa.array(values))
+
+
+def test_a_crowded_pareto_run_on_a_phone(page, serving, tmp_path):
+    names, sizes = ["a", "b", "c", "d"], [60] * 20
+    selection = {"scheme": "pareto", "objectives": dict.fromkeys(names, "min"), "risk": "a"}
+    traits = random_runs.TRAITS | {"lr": {"kind": "log", "low": 4.259e-5, "high": 4.2591e-5}}
+    config = made_up.configured(sizes, selection=selection, reproduction={"parents": 2}, traits=traits)
+    table = made_up.table(config, sizes, metrics=[*names, *(f"other{n}" for n in range(20))])
+    table = with_column(table, "metric_b", -table["metric_a"].to_numpy())  # So nobody is dominated.
+    table = with_column(table, "donor_ids", [[i - 60] * (i >= 60) for i in range(1200)])
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.goto(f"{serving(made_up.write(tmp_path / 'run', config, table))}/#run?column=trait_lr")
+    expect(page.locator("#fronts svg")).to_have_count(3)
+    links = page.get_attribute("#tree .donation", "d").count("M")
+    expect(page.locator("#drawn")).to_contain_text(f"{links} of the 1,140 such links")
+    dots = page.locator("#fronts svg").first.locator(".front")
+    expect(page.locator("#fronts")).to_contain_text(
+        f"{dots.count():,} of the 1,200 models on the front are drawn"
+    )
+
+    dots.last.scroll_into_view_if_needed()
+    place, chosen = dots.last.bounding_box(), dots.last.get_attribute("data-id")
+    dots.last.click()
+    expect(page.locator("#marked")).to_contain_text(f"Individual {chosen}, in the blue ring, is on the front")
+    ring = page.locator(f"#fronts .chosen[data-id='{chosen}']").first.bounding_box()
+    assert ring["y"] + ring["height"] / 2 == pytest.approx(place["y"] + place["height"] / 2, abs=2)
+
+    assert "4.259e-5" in page.inner_text("#ancestry")
+    for axis in (*page.locator("#curves svg").all(), *page.locator("#fronts svg").all()):
+        labels = axis.locator(".level").all_text_contents()
+        assert len(set(labels)) == len(labels) > 1
+    cut = """() => [...document.querySelectorAll('td, svg text')].filter(one => {
+        const [own, frame] = [one, one.closest('section')].map(part => part.getBoundingClientRect());
+        const isBelow = own.bottom > frame.bottom && !one.closest('.scrolling');
+        return own.left < frame.left || own.right > frame.right || isBelow;
+    }).map(one => one.textContent)"""
+    assert page.evaluate(cut) == []
+
+
+def test_a_deleted_run_is_not_taken_for_another_of_its_name(page, serving, tmp_path):
+    first, second = (
+        made_up.run(tmp_path / "exp1/seed0", [3] * 2),
+        made_up.run(tmp_path / "exp2/seed0", [5] * 2),
+    )
+    page.goto(serving(first, second))
+    expect(page.locator("#run option")).to_have_text(["exp1/seed0", "exp2/seed0"])
+    shows(page, "exp1/seed0", 6)
+    shutil.rmtree(first)
+    expect(page.locator("#problem")).to_contain_text("There is no run")
+    expect(page.locator("main")).to_be_hidden()
+    made_up.run(first, [2] * 2)
+    shows(page, "exp1/seed0", 4)
+    expect(page.locator("#problem")).to_contain_text("exp1/seed0 has been made anew")
+
+
+def test_a_redis_that_hangs_or_is_down_is_named_and_blanks_nothing(page, serving, tmp_path, redis_server):
+    remote = made_up.publish(made_up.run(tmp_path / "remote", [4] * 2), redis_server.url)
+    url = serving(made_up.run(tmp_path / "local", [3] * 2), "--redis", redis_server.url)
+    redis_server.process.send_signal(signal.SIGSTOP)
+    page.goto(url)
+    shows(page, "local", 6)
+    expect(page.locator("#problem")).to_contain_text("Redis")
+    redis_server.kill()
+    page.goto(f"{url}/#{id_of(remote)}")
+    expect(page.locator("main")).to_be_hidden()
+    expect(page.locator("#problem")).to_contain_text(f"Redis at {redis_server.url} cannot be read")
+    assert "There is no run" not in page.inner_text("#problem")
+
+
+def test_the_page_follows_a_change_of_settings_and_a_restored_folder(page, serving, evolved, tmp_path):
+    run = evolved(**{"task.by_hand": True, "stopping.target": 1e9, "selection.strength": 50})
+    backup = shutil.copytree(run, tmp_path / "backup")
+    page.goto(serving(run))
+    expect(page.locator("#progress")).to_have_text("generation 0 of 5, at its target")
+    fitness = page.locator("#details tr", has_text="fitness")
+    expect(fitness).not_to_have_text("fitness1")
+    evo.amend(run, overrides={"selection.strength": 0, "stopping.target": None})
+    expect(fitness).to_have_text("fitness1")
+    evo.evolve(run)
+    page.click("#tree [data-id='30']")
+    expect(page.locator("#chosen")).to_have_text("Individual 30")
+    shutil.copytree(backup, run, dirs_exist_ok=True)
+    expect(page.locator("#problem")).to_contain_text("no individual 30")
+    expect(page.locator("main")).to_be_hidden()
+    page.click("#problem a")
+    shows(page, "run", 6)
+
+
+def test_the_ancestry_keeps_its_place_for_a_new_best_and_marks_copies(page, serving, tmp_path):
+    run = Growing(tmp_path / "run", [2] * 99, first=60)
+    run.rows = made_up.with_risks(run.rows, {120: -1, 196: -2})
+    run.grow(60)
+    record = test_findings.with_settings(generations=3, population={"size": 4}, selection={"elites": 1})
+    copied = made_up.write(tmp_path / "copied", record.config, random_runs.evolved(record, gain=-9)[0].table)
+    page.goto(serving(run.path, copied))
+    expect(page.locator("#chosen")).to_have_text("Best: 120")
+    page.evaluate("document.querySelector('.scrolling').scrollTop = 500")
+    place = page.locator("#ancestry tr[data-generation='35']").bounding_box()
+    run.grow(98)
+    expect(page.locator("#chosen")).to_have_text("Best: 196")
+    assert page.locator("#ancestry tr[data-generation='35']").bounding_box()["y"] == pytest.approx(
+        place["y"], abs=1
+    )
+    page.select_option("#run", label="copied")
+    expect(page.locator("#ancestry td", has_text="(copy)")).to_have_count(3)
+    expect(page.locator("#details")).to_contain_text("an unchanged copy of its parent")
+
+
+def test_the_reference_is_short_and_its_contents_lead_to_each_route(page, serving, tmp_path):
+    page.goto(f"{serving(made_up.run(tmp_path / 'run', [2]))}/docs")
+    assert page.evaluate("document.documentElement.scrollHeight") < 3000
+    assert page.locator("nav a").count() == page.locator("section").count()
+    page.click("nav a:text-is('PUT /ecologies/{name}')")
+    expect(page.locator("pre", has_text="text/csv")).to_be_in_viewport()

@@ -27,11 +27,15 @@ def test_each_route_has_an_example_that_gives_the_keys_it_lists(client):
     sections = client.get("/docs").text.split("<section>")[1:]
     assert len(sections) == sum(map(len, client.get("/openapi.json").json()["paths"].values())) > 30
     for section in sections:
-        words = shlex.split(html.unescape(re.search("(?s)<pre>(.*)</pre>", section)[1]).replace("\\\n", ""))
-        options = dict(itertools.pairwise(words))
-        (url,) = (word.removeprefix("$URL") for word in words if word.startswith("$URL"))
-        response = client.request(options.get("-X", "GET"), url, content=options.get("-d"))
-        assert response.is_success, (url, response.text)
+        for command in re.findall("(?s)<pre>(.*?)</pre>", section):
+            words = shlex.split(html.unescape(command).replace("\\\n", ""))
+            options = dict(itertools.pairwise(words))
+            (url,) = (word.removeprefix("$URL") for word in words if word.startswith("$URL"))
+            headers = dict([options["-H"].split(": ")]) if "-H" in options else {}
+            response = client.request(
+                options.get("-X", "GET"), url, content=options.get("-d"), headers=headers
+            )
+            assert response.is_success, (url, response.text)
         listed = dict(re.findall("<tr><td>(.*?)<td>(.*?)(?=<tr>|</table>)", section.partition("</pre>")[2]))
         answer = response.json() if response.content else {}
         assert isinstance(answer, list) == ("Each of the answer" in section), url

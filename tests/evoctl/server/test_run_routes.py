@@ -1,5 +1,7 @@
 import asyncio
 import re
+import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
@@ -10,7 +12,9 @@ from playwright.sync_api import expect
 
 import evo
 from evo.errors import StoreUnreachable
+from evo.storage import individuals
 from evo.strict_json import strict
+from evoctl.server import runs as offered
 from evoctl.server import turns
 from evoctl.server.app import create_app
 from evoctl.server.run_routes import run_router
@@ -51,7 +55,7 @@ def test_the_routes_give_what_python_gives(tmp_path, redis_url, store):
     assert len(client.get(f"/runs/{genealogy.record.id}/tree?format=csv&all=true").text.splitlines()) == 121
     assert client.get("/runs").json() == [genealogy.status()]
     assert "/runs/{run}/mrca" in client.get("/docs").text
-    refusals = {"other": 404, "run/individuals/120": 400, "run/view?column=id": 400, "run/tree?format=x": 422}
+    refusals = {"other": 404, "run/individuals/120": 400, "run/view?column=id": 400, "run/tree?format=x": 400}
     assert {path: client.get(f"/runs/{path}").status_code for path in refusals} == refusals
 
 
@@ -124,7 +128,7 @@ def test_the_page_follows_a_live_run(page, serving, tmp_path, redis_url, store):
     expect(page.locator("#tree [data-id]")).to_have_count(54)
 
     rows = support.genealogy(run)
-    assert page.locator("#ancestry button").all_inner_texts() == list(map(str, naive.line(rows, 15)))
+    assert page.locator("#ancestry td:first-child").all_inner_texts() == list(map(str, naive.line(rows, 15)))
     details = dict(line.split("\t") for line in page.locator("#details tr").all_inner_texts())
     assert float(details["alpha"]) == pytest.approx(rows[15]["trait_alpha"], rel=1e-4)
     assert float(details["loss"]) == pytest.approx(rows[15]["metric_loss"], rel=1e-4)
@@ -171,3 +175,52 @@ def test_a_store_that_does_not_answer_hides_no_other_run(evolved, monkeypatch):
         assert "sound" in (listed := client.get("/runs").text) and '"lost"' not in listed
         answer = client.get(f"/runs/{lost.record.id}/best")
     assert (answer.status_code, answer.json()) == (503, {"detail": "the bucket has not answered"})
+
+
+def test_a_bad_parameter_is_refused_like_any_bad_input(tmp_path):
+    client = client_of(Runs([evo.open_genealogy(made_up.run(tmp_path / "run", [2]))]))
+    for path in ("?after=x", "/individuals?limit=-1", "/individuals?descending=perhaps", "/tree?format=x"):
+        answer = client.get(f"/runs/run{path}")
+        assert answer.status_code == 400 and re.search(r"\?(\w+)", path)[1] in answer.json()["detail"], path
+    assert "422" not in client.get("/openapi.json").text
+
+
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["hung", "down"])
+def test_a_redis_that_does_not_answer_is_named_and_hides_no_folder(
+    tmp_path, redis_server, monkeypatch, fault
+):
+    made_up.publish(made_up.run(tmp_path / "remote", [2]), redis_server.url)
+    client = client_of(Runs([evo.open_genealogy(made_up.run(tmp_path / "local", [2]))], redis_server.url))
+    _, remote = client.get("/runs").json()
+    assert client.get("/runs/remote").is_success
+    monkeypatch.setattr(offered, "PATIENCE_SECONDS", 0.2)
+    redis_server.process.send_signal(fault)
+    listed = client.get("/runs")
+    assert [run["name"] for run in listed.json()] == ["local"] and "Redis" in listed.headers[
+        "Evo-Unreachable"
+    ]
+    assert client.get("/runs/local/best").is_success
+    for name in ("remote", *[remote["id"]] * (fault == signal.SIGKILL)):
+        answer = client.get(f"/runs/{name}")
+        assert answer.status_code == 503 and "Redis" in answer.json()["detail"]
+
+
+def test_a_copy_keeps_its_key_when_its_original_is_deleted(tmp_path):
+    original = made_up.run(tmp_path / "a" / "x" / "run", [2])
+    copy = shutil.copytree(original, tmp_path / "b" / "x" / "run")
+    client = client_of(Runs([evo.open_genealogy(run) for run in (original, copy)]))
+    first, second = client.get("/runs").json()
+    assert [first["label"], second["label"]] == ["a/x/run", "b/x/run"]
+    shutil.rmtree(original)
+    assert client.get("/runs").json() == [second] and client.get(f"/runs/{first['key']}").status_code == 404
+
+
+def test_a_restored_folder_is_answered_for_anew_even_at_the_same_size(tmp_path):
+    run = made_up.run(tmp_path / "run", [4] * 3)
+    client, config = client_of(Runs([evo.open_genealogy(run)])), made_up.configured([4] * 3)
+    paths = ["/runs/run/stats", "/runs/run/view", "/runs/run/view/standing", "/runs/run/individuals"]
+    before = [client.get(path).json() for path in paths]
+    (run / individuals.block_name(0)).write_bytes(individuals.encoded(made_up.table(config, [4] * 3, seed=1)))
+    fresh = client_of(Runs([evo.open_genealogy(run)]))
+    for path, old in zip(paths, before, strict=True):
+        assert old != client.get(path).json() == fresh.get(path).json()
