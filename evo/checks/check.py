@@ -6,15 +6,18 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from ecology import InputError
 from evo.checks.stages import Findings, Problem, try_stages
 from evo.config import Config
 from evo.errors import InputWarning, RunFailed
 from evo.organisms.blame import described
+from evo.organisms.loading import open_organism
 from evo.runs.advice import config_warnings
 from evo.runs.create import create
 from evo.runs.definition import load_definition
@@ -32,11 +35,17 @@ _REPEAT = (
 )
 
 
-def check(config: str, overrides: Mapping[str, Any]) -> Findings:
+@dataclass
+class Checked(Findings):
+    example: list[dict[str, Any]] = field(default_factory=list)
+    """One sequence as a language model sees it: parts, each with its `text` and whether it is `learnt`."""
+
+
+def check(config: str, overrides: Mapping[str, Any]) -> Checked:
     """A config that `create` would refuse raises InputError. Nothing is left on disk."""
     whole = load_definition(config, overrides).config
     overrides = {**overrides, **_shrunk(whole)}
-    findings = Findings(whole.organism, notes=config_warnings(whole))
+    findings = Checked(whole.organism, notes=config_warnings(whole))
     with (
         scratch_folder("evo-check-") as scratch,
         warnings.catch_warnings(record=True) as caught,
@@ -45,6 +54,7 @@ def check(config: str, overrides: Mapping[str, Any]) -> Findings:
         run = StoredRun(create(config, scratch / "run", overrides=overrides))
         device = choose_device(whole.resources)
         try:
+            findings.example = _example(run)
             evolve(run.path)
             findings.passed.append(
                 "a few founders and their children train, and report the metrics of the risk"
@@ -65,6 +75,13 @@ def check(config: str, overrides: Mapping[str, Any]) -> Findings:
     for other in (w for w in caught if w.category is not InputWarning):
         warnings.showwarning(other.message, other.category, other.filename, other.lineno)
     return findings
+
+
+def _example(run: StoredRun) -> list[dict[str, Any]]:
+    if run.config.organism != "huggingface":
+        return []
+    organism: Any = open_organism(run, torch.device("cpu"))
+    return [{"text": text, "learnt": learnt} for text, learnt in organism.example()]
 
 
 def _shrunk(config: Config) -> dict[str, object]:

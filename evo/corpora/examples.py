@@ -4,16 +4,16 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from ecology import InputError
+from evo.corpora import layouts
+from evo.corpora.layouts import Chat, Message, Row
 from evo.corpora.tables import read_rows
 from evo.errors import warn
-
-COLUMNS = ("text", "prompt", "completion", "messages", "world")
-Chat = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,16 @@ class Example:
     """Such as "line 7"."""
     prompt: str | Chat
     """Empty for a text, which is all completion."""
-    completion: str | None
-    """Of a chat, the assistant's last message."""
-    world: str
+    completion: str | None = None
+    """Of a chat, the content of `answer`, unless that is not to be learnt."""
+    world: str = ""
     """Empty where the file has no worlds."""
-    fields: Mapping[str, Any]
+    fields: Row = field(default_factory=dict)
     """The whole row."""
+    answer: Message | None = None
+    """A chat's last message, if that is the assistant's."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """What the chat template gets besides the messages, such as `tools`."""
 
     @property
     def question(self) -> str:
@@ -38,11 +42,27 @@ class Example:
         return " ".join(asked.casefold().split())
 
 
-def read_examples(path: Path, encoding: str | None) -> list[Example]:
-    examples = []
-    for place, row in read_rows(path, encoding, COLUMNS):
+def read_examples(
+    path: Path,
+    encoding: str | None,
+    columns: Mapping[str, str] = MappingProxyType({}),
+    *,
+    has_template: bool = True,
+    has_reward: bool = False,
+) -> list[Example]:
+    """`columns` is `task.columns`. With `has_reward`, a user's function reads the columns that are left."""
+    examples, columns = [], {role: name.strip().lower() for role, name in columns.items()}
+    for place, fields in read_rows(
+        path, encoding, layouts.COLUMNS, (*layouts.MAIN_COLUMNS, *columns.values())
+    ):
         try:
-            examples.append(Example(place, *_parts(row), _text(row, "world").strip(), row))
+            row = _renamed(_without_nulls(fields) if path.suffix.lower() == ".parquet" else fields, columns)
+            content = layouts.content_of(row, has_template)
+            if not (columns or has_reward):
+                layouts.check_nothing_is_lost(row, content)
+            examples.append(_example(place, content, row, fields))
+        except RecursionError:
+            raise InputError(f"{path}: {place} is nested too deeply") from None
         except ValueError as error:
             raise InputError(f"{path}: {place} {error}") from None
     if not examples:
@@ -72,58 +92,47 @@ def held_out_questions(examples: Sequence[Example], share: float, seed: int) -> 
     return {question: keys[question] for question, held in is_held.items() if held}
 
 
-def _parts(row: Mapping[str, Any]) -> tuple[str | Chat, str | None]:
-    """The prompt and the completion. Raises ValueError with the rest of a sentence about the row."""
-    if row.get("messages") not in (None, ""):
-        chat = _chat(row["messages"], "messages")
-    elif isinstance(row.get("prompt"), list):
-        chat, answer = _chat(row["prompt"], "prompt"), row.get("completion")
-        if isinstance(answer, list):
-            chat += _chat(answer, "completion")
-        elif answer := _text(row, "completion"):
-            chat.append({"role": "assistant", "content": answer})
-    elif (prompt := _text(row, "prompt")).strip():
-        return prompt, _text(row, "completion") or None
-    elif (text := _text(row, "text")).strip():
-        return "", text
-    else:
-        has = ", ".join(name for name, value in row.items() if value not in (None, "")) or "nothing"
-        raise ValueError(f"needs text, a prompt or messages, and has: {has}")
-    if chat[-1]["role"] != "assistant":
-        return chat, None
-    if len(chat) == 1:
-        raise ValueError("has no message before the assistant's")
-    return chat[:-1], chat[-1]["content"]
-
-
-def _chat(given: object, column: str) -> Chat:
-    """In a CSV file it is JSON."""
+def _example(place: str, content: Chat | tuple[str, str | None], row: Row, fields: Row) -> Example:
+    world, variables = layouts.text_of(row, "world").strip(), layouts.template_variables(row)
     try:
-        chat = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError):
-        chat = None
-    if not (chat and isinstance(chat, list) and all(isinstance(one, dict) for one in chat)):
-        raise ValueError(f'needs its {column} as a list such as [{{"role": "user", "content": "Hello"}}]')
-    for number, one in enumerate(chat, start=1):
-        if not _text(one, "role") or one.get("content") is None:
-            raise ValueError(f"lacks the role or the content of message {number}")
-    # Parquet gives each message the keys of all.
-    present = [{key: value for key, value in one.items() if value is not None} for one in chat]
-    return [
-        one | {"role": _text(one, "role").strip().lower(), "content": _text(one, "content")}
-        for one in present
-    ]
-
-
-def _text(row: Mapping[str, Any], column: str) -> str:
-    value = row.get(column)
-    if value is None or value != value:  # A missing value, as pandas writes it.
-        return ""
-    if not isinstance(value, str | int | float):
-        raise ValueError(f"has a {type(value).__name__} as its {column}, where text is needed")
-    text = value if isinstance(value, str) else json.dumps(value)
-    try:
-        text.encode()
+        json.dumps([content, world, variables], ensure_ascii=False, default=str).encode()
     except UnicodeError:
-        raise ValueError(f"has half of a character (a lone surrogate) in its {column}") from None
-    return text
+        raise ValueError("has half of a character (a lone surrogate)") from None
+    if isinstance(content, tuple):
+        if variables:
+            raise ValueError(f"has {min(variables)}, which only a chat can have")
+        return Example(place, *content, world, fields)
+    *prompt, last = content
+    if last["role"] != "assistant":
+        return Example(place, content, None, world, fields, None, variables)
+    return Example(
+        place, prompt, last["content"] if last.get("weight", 1) else None, world, fields, last, variables
+    )
+
+
+def _renamed(fields: Row, columns: Mapping[str, str]) -> Row:
+    """Return the row with names in lower case, and with the user's columns in place of the usual ones."""
+    row = {name.strip().lower(): value for name, value in fields.items()}
+    if not columns:
+        return row
+    if lacking := [role for role, name in columns.items() if name not in row]:
+        raise ValueError(
+            f"lacks the column {columns[lacking[0]]}, which task.columns.{lacking[0]} names. "
+            f"It has: {', '.join(fields)}"
+        )
+    named = {role: row.get(name) for role, name in columns.items()}
+    if columns.get("prompt") == "instruction":  # Alpaca's input belongs to it.
+        named["instruction"] = named.pop("prompt")
+    replaced = set(columns.values())
+    if columns.keys() - {"completion"}:
+        replaced |= set(layouts.MAIN_COLUMNS) - {"completion"}
+    elif not row.keys() & {"prompt", "instruction", "messages"} and "text" in row.keys() - replaced:
+        raise ValueError("has a text, which has no completion: if it is the prompt, set task.columns.prompt")
+    return {name: value for name, value in row.items() if name not in replaced} | named
+
+
+def _without_nulls(value: Any, is_row: bool = True) -> Any:
+    """Parquet gives each object in a column the keys of all."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(one, False) for key, one in value.items() if is_row or one is not None}
+    return [_without_nulls(one, False) for one in value] if isinstance(value, list) else value

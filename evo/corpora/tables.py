@@ -13,6 +13,7 @@ from ecology import InputError
 from ecology.parquet import read_table
 from ecology.text import decoded, detected_encoding
 from evo.corpora.files import MAX_BYTES
+from evo.corpora.layouts import NAME_THEM
 from evo.errors import warn
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -22,8 +23,8 @@ _HEADER_WITHIN = 100
 _REMEDY = "save it as UTF-8, or set task.encoding"
 
 
-def read_rows(path: Path, encoding: str | None, known: Collection[str]) -> Rows:
-    """The columns that are `known` may be spelt in any case. A CSV's header is the first line with one."""
+def read_rows(path: Path, encoding: str | None, known: Collection[str], main: Collection[str]) -> Rows:
+    """The `known` columns may be spelt in any case. A CSV's header is the first line with a `main` one."""
     suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
@@ -41,7 +42,7 @@ def read_rows(path: Path, encoding: str | None, known: Collection[str]) -> Rows:
         encoding = encoding or ("utf-8" if "json" in suffix else detected_encoding(raw, str(path), warn))
         text = decoded(raw, str(path), encoding, _REMEDY)
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-        rows = _json(text) if "json" in suffix else _csv(text, known)
+        rows = _json(text) if "json" in suffix else _csv(text, main, "\t,;|" if suffix == ".tsv" else ",;\t|")
     del raw
     try:
         for place, row in rows:
@@ -82,16 +83,22 @@ def _parsed(text: str, first_line: int) -> Any:
         raise InputError(f"line {first_line} cannot be read: {error}") from None
 
 
-def _csv(text: str, known: Collection[str]) -> Rows:
+def _csv(text: str, main: Collection[str], delimiters: str) -> Rows:
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(text, newline="")
-    before, delimiter, header, is_padded = _header(lines, known)
+    before, delimiter, header, is_padded = _header(lines, main, delimiters)
     reader, start = (
         csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, strict=True),
         before + 1,
     )
     try:
         for cells in reader:
+            if _joins_rows(cells, delimiter, len(header)):
+                raise InputError(
+                    f"line {start} opens a quote that takes in the rows up to line "
+                    f"{before + reader.line_num}: put quotes around that cell and double those within it, "
+                    "or save the file as JSON Lines"
+                )
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(
                     f"line {start} has {len(cells)} cells, but the header has {len(header)}: "
@@ -104,14 +111,29 @@ def _csv(text: str, known: Collection[str]) -> Rows:
         raise InputError(f"line {start} has a quote out of place ({error})") from None
 
 
-def _header(lines: Iterator[str], known: Collection[str]) -> tuple[int, str, list[str], bool]:
+def _joins_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Return whether each line of a record looks like a whole row, as after a quote that was not closed."""
+    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line.strip()]
+    # Prose has commas too, with a space after them, and code begins its lines with tabs.
+    if width < 2 or len(lines) < (2 if delimiter == "\t" else 3):
+        return False
+    is_prose = delimiter != "\t" and any(cell.startswith(" ") for line in lines for cell in line)
+    return not is_prose and all(len(line) == width and line[0].strip() for line in lines)
+
+
+def _header(lines: Iterator[str], main: Collection[str], delimiters: str) -> tuple[int, str, list[str], bool]:
     """Its line's number, the delimiter, its cells, and whether a space follows each delimiter."""
+    first = ""
     for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), start=1):
-        for delimiter in ",;\t|":
+        first = first or line.strip()
+        for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if set(_names(cells, known, f"line {number}")) & set(known):
+            if set(_names(cells, main, f"line {number}")) & set(main):
                 return number, delimiter, cells, 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-    raise InputError(f"none of the first {_HEADER_WITHIN} lines is a header with one of: {', '.join(known)}")
+    raise InputError(
+        f"none of the first {_HEADER_WITHIN} lines is a header with one of: {', '.join(main)}. "
+        f"It begins with {first[:100]!r}. For other columns, {NAME_THEM}"
+    )
 
 
 def _parquet(raw: bytes) -> Rows:

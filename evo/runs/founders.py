@@ -5,8 +5,9 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ _IN_A_FOLDER = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
@@ -58,7 +60,9 @@ def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
     hashes, names = [], draft.config.founders.checkpoints
     saved = map(_read, names)
     states = iter(
-        organism.adopted(saved) if names and isinstance(organism, BuiltIn) else (one.tensors for one in saved)
+        _adopted(organism, saved)
+        if names and isinstance(organism, BuiltIn)
+        else (one.tensors for one in saved)
     )
     for slot, given in enumerate(names):
         model = build_model(organism, founder_traits(draft.config.traits, draft.config.seed, slot))
@@ -79,6 +83,12 @@ def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
             part.write(draft.folder / name)
         hashes.append(checkpoint.sha256)
     return hashes
+
+
+def _adopted(organism: BuiltIn, saved: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
+    config = organism.config
+    names = set(build_model(organism, founder_traits(config.traits, config.seed, 0)).state_dict())
+    return organism.adopted(replace(one, tensors=_unwrapped(one.tensors, names)) for one in saved)
 
 
 @contextmanager
@@ -118,7 +128,7 @@ def _file(path: Location) -> Path:
 def _tensors(path: Path) -> Mapping[str, Any]:
     if path.name.endswith(".index.json"):
         shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-        return {name: tensor for shard in shards for name, tensor in load_file(path.with_name(shard)).items()}
+        return {name: tensor for shard in shards for name, tensor in _tensors(path.with_name(shard)).items()}
     if path.suffix.lower() == ".safetensors":
         return {name: tensor for name, tensor in load_file(path).items() if not name.startswith("optimizer/")}
     saved, odd = None, None
@@ -139,15 +149,19 @@ def _tensors(path: Path) -> Mapping[str, Any]:
 def _named_as_in(model: torch.nn.Module, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Return the tensors with the model's names and types. A tied one may come under any name."""
     state = model.state_dict()
-    while prefix := next((p for p in _PREFIXES if _all_start(saved, p) and not _all_start(state, p)), None):
-        saved = {name.removeprefix(prefix): value for name, value in saved.items()}
+    saved = _unwrapped(saved, state.keys())
     firsts = model_state.first_names(state)
     tensors: dict[str, torch.Tensor] = {}
     for name, value in saved.items():
         built = state.get(name)
         if isinstance(value, torch.Tensor) and isinstance(built, torch.Tensor) and not is_lazy(built):
             value = value.to(built.dtype)
-        tensors |= nested.packed(firsts.get(name, str(name)), value)
+        first = firsts.get(name, str(name))
+        if first in tensors and not torch.allclose(tensors[first], value, 0, 0, equal_nan=True):
+            raise ValueError(
+                f"the model ties {name} to another tensor, from which it differs in the checkpoint"
+            )
+        tensors |= nested.packed(first, value)
     if saved and state and not saved.keys() & state.keys():
         raise ValueError(
             f"it has names such as {next(iter(saved))}, and the model such as {next(iter(state))}"
@@ -155,5 +169,12 @@ def _named_as_in(model: torch.nn.Module, saved: Mapping[str, Any]) -> dict[str, 
     return tensors
 
 
-def _all_start(names: Mapping[str, Any], prefix: str) -> bool:
-    return bool(names) and all(str(name).startswith(prefix) for name in names)
+def _unwrapped(saved: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
+    """Take off as many prefixes as makes the most names the model's, which may begin with `model.` too."""
+    forms = [saved]
+    while saved and (
+        prefix := next((p for p in _PREFIXES if all(str(n).startswith(p) for n in saved)), None)
+    ):
+        saved = {name.removeprefix(prefix): value for name, value in saved.items()}
+        forms.append(saved)
+    return max(forms, key=lambda form: sum(name in names for name in form))

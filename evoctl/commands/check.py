@@ -19,6 +19,11 @@ def check(config: ConfigArgument, overrides: Overrides = None, as_json: JsonFlag
     if as_json:
         print_json({"ok": not findings.problem, **asdict(findings)})
     else:
+        if findings.example:
+            parts = (f"⟦{part['text']}⟧" if part["learnt"] else part["text"] for part in findings.example)
+            typer.echo(
+                f"An example as the model sees it. It learns what is between ⟦ and ⟧:\n{''.join(parts)}\n"
+            )
         for line in findings.passed:
             typer.echo(f"ok: {line}")
         for line in findings.notes:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +24,69 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 """How the names of a layer's two factors end. Its update is scale × UP @ DOWN."""
 
 
+@dataclass(frozen=True)
+class Layer:
+    """One of PEFT's layers. For fused experts, its two tensors hold a pair of factors for each expert."""
+
+    name: str
+    """As in an adapter's file."""
+    module: Any
+
+    @property
+    def rank(self) -> int:
+        return int(self.module.r["default"])
+
+    @property
+    def scale(self) -> float:
+        return float(self.module.scaling["default"])
+
+    def by_rank(self, down: torch.Tensor, up: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return views of its factors: [expert, rank, input] and [output, rank, expert]."""
+        return down.unflatten(0, (-1, self.rank)), up.unflatten(1, (self.rank, -1))
+
+
+def with_lora(model: Any, config: Any) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # Of the settings that PEFT itself corrects.
+        return peft.get_peft_model(model, config)
+
+
+def lora_layers(model: Any) -> dict[str, Layer]:
+    """Return a PeftModel's layers, by the name of the weight that each one changes."""
+    layers = {}
+    for name, module in model.named_modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            owner = name.removeprefix("base_model.model.").replace(".base_layer", "")
+            layers[f"{owner}.{getattr(module, 'parameter_name', 'weight')}"] = Layer(name, module)
+    return layers
+
+
 class Base:
     """A frozen model with PEFT's layers in it, which compute with whichever adapter was put in last."""
 
     def __init__(self, model: Any, settings: Adapter) -> None:
-        modules = list(settings.modules or ())
+        modules = [name for name in settings.modules or () if name != "all-linear"]
+        _check_modules(model, modules)
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=settings.rank,
             lora_alpha=settings.scale * settings.rank,  # type: ignore[arg-type]
-            lora_dropout=settings.dropout,
-            target_modules="all-linear" if modules in ([], ["all-linear"]) else modules,
+            target_modules=modules or "all-linear",
+            exclude_modules=_unreachable(model) or None,
         )
-        _check_modules(model, [name for name in modules if name != "all-linear"])
-        with warnings.catch_warnings(action="ignore"):  # Of the settings that PEFT itself corrects.
-            self._peft: Any = peft.get_peft_model(model, config)
+        self.settings, self._peft = settings, with_lora(model, config)
+        self.layers = lora_layers(self._peft)
         self._factors = {
-            f"{name.removesuffix('.default')}.weight": layer
-            for name, layer in self._peft.named_modules()
-            if name.endswith((".lora_A.default", ".lora_B.default"))
+            layer.name + end: part["default"]
+            for layer in self.layers.values()
+            for end, part in ((DOWN, layer.module.lora_A), (UP, layer.module.lora_B))
         }
         """By their names in an adapter's file."""
+        # PEFT adds the update of fused experts to their weights, so it has no dropout for them.
+        plain = [one.module for one in self.layers.values() if not hasattr(one.module, "parameter_name")]
+        for module in plain if settings.dropout else ():
+            module.lora_dropout["default"] = torch.nn.Dropout(settings.dropout)
+        if len(plain) == len(self.layers):
+            self._peft.peft_config["default"].lora_dropout = settings.dropout
         self._peft.eval()
 
     def new_factors(self, rng: np.random.Generator) -> dict[str, torch.Tensor]:
@@ -103,10 +146,17 @@ class Adapted(torch.nn.Module):
         )  # safetensors lets only the owner read.
 
 
+def _unreachable(model: Any) -> list[str]:
+    """Mamba's mixers use these layers' weights without calling the layers, which bypasses an adapter."""
+    is_mamba = model.config.model_type in ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+    return ["out_proj", "dt_proj"] if is_mamba else []
+
+
 def _check_modules(model: Any, wanted: list[str]) -> None:
     """PEFT passes over a name that matches nothing, as long as another does."""
     head = model.get_output_embeddings()
     linear = [n for n, layer in model.named_modules() if library.is_linear(layer) and layer is not head]
+    linear = [name for name in linear if name.rpartition(".")[2] not in _unreachable(model)]
     for name in wanted:
         if not any(f".{own}".endswith(f".{name}") for own in linear):
             known = ", ".join(dict.fromkeys(own.rpartition(".")[2] for own in linear))

@@ -1,8 +1,8 @@
 """A file of examples: the loss on their completions, and a reward for the model's own answers."""
 
+import inspect
 import json
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecology import InputError
-from evo.corpora.examples import Example, held_out_questions, read_examples
+from evo.corpora.examples import held_out_questions
 from evo.corpora.mixtures import with_world_scores
-from evo.errors import warn
-from evo.organisms.huggingface import library
+from evo.organisms.huggingface.generation import Answer, Reader, generated
+from evo.organisms.huggingface.intake import chosen_examples, fitting_examples
 from evo.organisms.huggingface.task import IGNORED, Batch, Task, Tokens, mean_loss
-from evo.organisms.huggingface.tokens import TooLong, tokenised
+from evo.organisms.huggingface.tokens import Encoder, Tokenised
 from evo.organisms.interface import Arrays
 
 _HELD_OUT = "held_out.json"
@@ -26,23 +26,17 @@ class Examples(Task):
     """An entry of its data is an example's index. Without a column `world`, there is one with no name."""
 
     def prepare(self, tokenizer: Any, positions: int) -> tuple[Arrays, Tokens]:
-        examples = self._read()
+        encoder = Encoder(tokenizer, self.settings.template_options or {})
+        examples = chosen_examples(self.settings, has_template=bool(tokenizer.chat_template))
         worlds = sorted({one.world for one in examples})
         self.settings.check(self.config, list(filter(None, worlds)))
         # Before any is left out for its length, so that the split does not depend on task.context.
         held = held_out_questions(examples, self.settings.held_out_share, self.config.seed)
-        fitting, tokens, learnt, prompt_lengths = zip(
-            *self._fitting(examples, tokenizer, positions), strict=True
-        )
-        examples = list(fitting)
-        arrays: dict[str, NDArray[Any]] = {
+        fitting = fitting_examples(examples, encoder, self.settings, positions)
+        examples, encoded = [one for one, _ in fitting], [one for _, one in fitting]
+        arrays = _packed(encoded) | {
             "worlds": np.array(worlds),
-            "tokens": np.concatenate(tokens),
-            "learnt": np.concatenate(learnt),
-            "starts": np.cumsum([0, *map(len, tokens)]),
-            "prompt_lengths": np.array(prompt_lengths),
             "has_prompt": np.array([bool(one.prompt) for one in examples]),
-            "has_completion": np.array([one.completion is not None for one in examples]),
             "has_chats": np.array(any(isinstance(one.prompt, list) for one in examples)),
         }
         sides: dict[tuple[str, bool], list[int]] = {(w, side): [] for w in worlds for side in (False, True)}
@@ -55,69 +49,14 @@ class Examples(Task):
             arrays[f"training_{index}"], arrays[f"held_out_{index}"] = (
                 np.array(sides[world, side], np.intp) for side in (False, True)
             )
-        kept = {
-            i: [one.prompt, one.completion, one.fields]
-            for i, one in enumerate(examples)
-            if one.question in held
-        }
+        reader, kept = Reader(encoder.template), {}
+        for index, (one, tokens) in enumerate(fitting):
+            if one.question in held:
+                is_written = tokens.answer is not None and isinstance(one.prompt, list)
+                expected = reader.read(tokens.answer or "") if is_written else tokens.answer
+                kept[index] = [one.prompt, expected, one.fields]
         (self.organism.folder / _HELD_OUT).write_text(json.dumps(kept, default=str))
         return arrays, arrays["tokens"]
-
-    def _read(self) -> list[Example]:
-        settings, path = self.settings, self.settings.data
-        assert path is not None
-        examples = read_examples(path, settings.encoding)
-        if settings.worlds:
-            if unknown := set(settings.worlds) - {one.world for one in examples}:
-                raise InputError(
-                    f"task.worlds names {min(unknown)}, which is the world of no example of {path}"
-                )
-            examples = [one for one in examples if one.world in settings.worlds]
-        for one in examples:
-            if settings.reward and not one.prompt:
-                raise InputError(f"{path}: {one.place} has no prompt, which task.reward needs")
-            if one.completion is None and settings.reward in (None, "exact_match"):
-                last = (
-                    "an answer of the assistant's at its end"
-                    if isinstance(one.prompt, list)
-                    else "a completion"
-                )
-                raise InputError(f"{path}: {one.place} lacks {last}")
-        return examples
-
-    def _fitting(
-        self, examples: Sequence[Example], tokenizer: Any, positions: int
-    ) -> Iterator[tuple[Example, Tokens, NDArray[np.bool_], int]]:
-        """With their tokens, which of those are learnt, and how many are the prompt's."""
-        settings, too_long = self.settings, list[tuple[float, str]]()
-        room = positions - settings.longest_answer if settings.reward else positions
-        for one in examples:
-            try:
-                found = tokenised(tokenizer, one.prompt, one.completion, settings.context)
-            except TooLong:
-                too_long.append((math.inf, one.place))
-                continue
-            except ValueError as error:
-                raise InputError(f"{settings.data}: {one.place} cannot be used, as {error}") from None
-            if one.completion is not None and not any(found.learnt[1:]):
-                raise InputError(f"{settings.data}: {one.place} has no token to predict")
-            if len(found.tokens) > settings.context or found.prompt_length > room:
-                too_long.append((len(found.tokens), one.place))
-            else:
-                yield one, np.array(found.tokens, np.int32), np.array(found.learnt, bool), found.prompt_length
-        if too_long:
-            limit = f"task.context = {settings.context}"
-            if room < settings.context:
-                limit += f", or leave no room for task.answer_tokens within the model's {positions}"
-            longest = max(too_long)[0]
-            length = f"{longest:,}" if longest < math.inf else f"over {2 * settings.context:,}"
-            message = (
-                f"{len(too_long):,} of the {len(examples):,} examples of {settings.data} are too long for "
-                f"{limit}. The first is {too_long[0][1]}, and the longest has {length} tokens"
-            )
-            if len(too_long) == len(examples):
-                raise InputError(message)
-            warn(f"{message}. They are left out")
 
     def check(self) -> None:
         super().check()
@@ -140,16 +79,25 @@ class Examples(Task):
                     "it needs two different prompts, and task.held_out below 1"
                 )
 
+    def sequence(self, entry: Any) -> tuple[Tokens, NDArray[np.bool_]]:
+        data = self.organism.data
+        span = slice(data["starts"][entry], data["starts"][entry + 1])
+        return data["tokens"][span], data["learnt"][span]
+
     def batch(self, drawn: Iterable[Any]) -> Batch:
         """Padding comes last, where a causal model does not see it."""
-        data, starts = self.organism.data, self.organism.data["starts"]
-        spans = [slice(starts[entry], starts[entry + 1]) for entry in drawn]
-        tokens = np.zeros((len(spans), max(span.stop - span.start for span in spans)), np.int32)
+        sequences = list(map(self.sequence, drawn))
+        tokens = np.zeros((len(sequences), max(len(own) for own, _ in sequences)), np.int32)
         targets = np.full_like(tokens, IGNORED)
-        for row, span in enumerate(spans):
-            own = tokens[row, : span.stop - span.start] = data["tokens"][span]
-            targets[row, : len(own)] = np.where(data["learnt"][span], own, IGNORED)
+        for row, (own, learnt) in enumerate(sequences):
+            tokens[row, : len(own)], targets[row, : len(own)] = own, np.where(learnt, own, IGNORED)
         return self.tensor(tokens[:, :-1]), self.tensor(targets[:, 1:])
+
+    def prompt(self, entry: int) -> list[int]:
+        """Return the tokens from which the model answers."""
+        data = self.organism.data
+        start = data.get("prompt_starts", data["starts"])[entry]
+        return list(data["tokens"][start : start + data["prompt_lengths"][entry]].tolist())
 
     def evaluate(self, model: Any) -> Mapping[str, Any]:
         entries = {world: self.evaluated(index) for index, world in enumerate(self._all_worlds)}
@@ -186,17 +134,27 @@ class Examples(Task):
             prompt = "\n".join(f"{one['role']}: {one['content']}" for one in prompt)
         return {"prompt": prompt, "expected": completion}
 
-    def answers(self, model: Any, entries: NDArray[np.intp]) -> list[str]:
-        data, found = self.organism.data, dict[int, str]()
+    def answers(self, model: Any, entries: NDArray[np.intp]) -> list[Answer]:
+        lengths, new = self.organism.data["prompt_lengths"], dict[int, list[int]]()
         # Prompts of like length need the least padding.
-        by_length = entries[np.argsort(data["prompt_lengths"][entries], kind="stable")]
-        for part in self.pieces(by_length, self.settings.batch_size):
-            prompts = [
-                data["tokens"][data["starts"][e] :][: data["prompt_lengths"][e]].tolist() for e in part
-            ]
-            answers = library.generated(model, self.tokenizer, prompts, self.settings.longest_answer)
-            found |= zip(part, self.tokenizer.batch_decode(answers, skip_special_tokens=True), strict=True)
-        return [found[entry] for entry in entries]
+        for part in self.pieces(
+            entries[np.argsort(lengths[entries], kind="stable")], self.settings.batch_size
+        ):
+            prompts = list(map(self.prompt, part))
+            new |= zip(
+                part, generated(model, self.tokenizer, prompts, self.settings.longest_answer), strict=True
+            )
+        return [self._answer(entry, new[entry]) for entry in entries]
+
+    def _answer(self, entry: int, tokens: list[int]) -> Answer:
+        prompt, raw = self._held_out[str(entry)][0], self.tokenizer.decode(tokens)
+        asked = self.tokenizer.decode(self.prompt(entry))
+        if isinstance(prompt, list):
+            is_cut_off = len(tokens) >= self.settings.longest_answer
+            return Answer(self.reader.read(raw, asked, is_cut_off=is_cut_off), raw)
+        # The model writes a space at the prompt's end itself, where that is part of the next token.
+        space = prompt[len(prompt.rstrip()) :] if asked == asked.rstrip() else ""
+        return Answer(self.tokenizer.decode(tokens, skip_special_tokens=True).removeprefix(space), raw)
 
     def _loss(self, model: Any, entries: NDArray[np.intp]) -> float:
         total = count = 0.0
@@ -209,12 +167,14 @@ class Examples(Task):
     def _rewards(self, model: Any, entries: NDArray[np.intp]) -> NDArray[np.float64]:
         rewards, function = [], self.organism.functions.get("reward")
         for entry, answer in zip(entries, self.answers(model, entries), strict=True):
-            _, completion, fields = self._held_out[str(entry)]
+            _, expected, fields = self._held_out[str(entry)]
             if self.settings.reward == "exact_match":
-                rewards.append(float(answer.strip() == completion.strip()))
+                rewards.append(float(answer.text.strip() == expected.strip()))
                 continue
             assert function is not None
-            given = function(answer, json.loads(json.dumps(fields)))  # It may do what it likes with its copy.
+            raw = {"raw": answer.raw} if "raw" in inspect.signature(function).parameters else {}
+            # It may do what it likes with its copy of the row.
+            given = function(answer.text, json.loads(json.dumps(fields)), **raw)
             if isinstance(given, str) or not hasattr(given, "__float__"):
                 raise TypeError(f"task.reward must return a number, not {given!r:.100}")
             rewards.append(float(given))
@@ -247,8 +207,27 @@ class Examples(Task):
 
     @cached_property
     def _held_out(self) -> dict[str, list[Any]]:
-        """By index: the prompt, the completion and the whole row."""
+        """By index: the prompt, the expected answer and the whole row."""
         return dict(json.loads((self.organism.folder / _HELD_OUT).read_bytes()))
 
     def _named(self, world: str) -> str:
         return f"the world {world!r} of {self.settings.data}" if world else str(self.settings.data)
+
+
+def _packed(examples: Sequence[Tokenised]) -> dict[str, NDArray[Any]]:
+    """Put all tokens in one row. A prompt with which its example does not begin is added at the end."""
+    rows = [one.tokens for one in examples]
+    starts = np.cumsum([0, *map(len, rows)])
+    prompt_starts, end = starts[:-1].copy(), starts[-1]
+    for index, one in enumerate(examples):
+        if not np.array_equal(one.tokens[: len(one.prompt)], one.prompt):
+            rows.append(one.prompt)
+            prompt_starts[index], end = end, end + len(one.prompt)
+    return {
+        "tokens": np.concatenate(rows),
+        "learnt": np.concatenate([one.learnt for one in examples]),
+        "starts": starts,
+        "prompt_starts": prompt_starts,
+        "prompt_lengths": np.array([len(one.prompt) for one in examples]),
+        "has_completion": np.array([one.learnt.any() for one in examples]),
+    }

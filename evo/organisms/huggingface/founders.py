@@ -1,118 +1,128 @@
 """Adapters that were made elsewhere, as founders: each keeps its update, at the run's rank and scale."""
 
-import json
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import PurePath
 from typing import Any
 
+import peft
 import torch
 
 from ecology import InputError
-from evo.errors import warn
 from evo.organisms.built_in import Saved
-from evo.organisms.huggingface.adapters import DOWN, UP
-from evo.organisms.huggingface.library import ADAPTER_CONFIG
-from evo.organisms.huggingface.settings import Adapter
+from evo.organisms.huggingface import library
+from evo.organisms.huggingface.adapters import DOWN, UP, Base, Layer, lora_layers, with_lora
+from evo.organisms.huggingface.origins import Origin
 
 Factors = dict[str, torch.Tensor]
+Update = dict[str, tuple[torch.Tensor, torch.Tensor]]
+"""For each weight that an adapter changes, its factors as `Layer.by_rank` has them, at the run's scale."""
 _OTHER_KINDS = (
     "use_dora",
-    "alpha_pattern",
-    "rank_pattern",
     "modules_to_save",
+    "trainable_token_indices",
     "lora_bias",
     "alora_invocation_tokens",
     "layer_replication",
 )
 """With any of these, an adapter's update is not its scaled product alone."""
-_CHANGING_THE_BASE = ("pissa", "olora", "loftq", "corda")
+_KEEPING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+"""Other values of `init_lora_weights`, such as PiSSA, change the base model's weights."""
 
 
 def adopted(
-    models: Iterable[Saved], new: Factors, settings: Adapter, base: str, *, merges: bool
+    models: Iterable[Saved], base: Base, new: Factors, origin: Origin, *, merges: bool
 ) -> Iterator[Factors]:
     """`new` is an adapter of the run's with an update of 0.
 
     Where the rank has room, each gets rows of its own in one DOWN factor that all have alike. A mean of
     their factors is then the mean of their updates.
     """
-    given = [(saved.name, *_factors(saved, new, settings, base)) for saved in models]
-    ranks = {name: rank for name, _, rank in given}
-    starts = {name: sum(list(ranks.values())[:place]) for place, name in enumerate(ranks)}
-    side_by_side = sum(ranks.values()) <= settings.rank
-    common = {name: factor.clone() for name, factor in new.items()}
-    for name, factors, rank in given if side_by_side else ():
-        for key in (key for key in factors if key.endswith(DOWN)):
-            common[key][starts[name] : starts[name] + rank] = factors[key]
-    downs = [[factor for key, factor in sorted(own.items()) if key.endswith(DOWN)] for _, own, _ in given]
-    if merges and not side_by_side and not all(_equal(downs[0], other) for other in downs):
+    given = [(saved.name, _update(saved, base, origin)) for saved in models]
+    updates, rank = dict(given), base.settings.rank
+    starts, used = dict[tuple[str, str], int](), dict.fromkeys(base.layers, 0)
+    for name, update in updates.items():
+        for weight, (down, _) in update.items():
+            starts[name, weight], used[weight] = used[weight], used[weight] + down.shape[1]
+    needed = max(math.ceil(used[weight] * rank / layer.rank) for weight, layer in base.layers.items())
+    side_by_side = needed <= rank
+    if merges and not side_by_side and not all(_same_downs(given[0][1], one) for one in updates.values()):
         raise InputError(
-            f"task.adapter.rank = {settings.rank} has no room for founders.checkpoints side by side, so a "
-            f"merge of their factors would not merge their updates: set it to {sum(ranks.values())} or more"
+            f"task.adapter.rank = {rank} has no room for founders.checkpoints side by side, so a "
+            f"merge of their factors would not merge their updates: set it to {needed} or more"
         )
-    for name, factors, rank in given:
-        state, start = {key: factor.clone() for key, factor in common.items()}, starts[name] * side_by_side
-        for key, factor in factors.items():
-            state[key].narrow(0 if key.endswith(DOWN) else 1, start, rank).copy_(factor)
+    for founder, _ in given:
+        state = {key: factor.clone() for key, factor in new.items()}
+        for name in updates if side_by_side else [founder]:
+            for weight, (down, up) in updates[name].items():
+                layer, start = base.layers[weight], starts[name, weight] * side_by_side
+                downs, ups = layer.by_rank(state[layer.name + DOWN], state[layer.name + UP])
+                downs[:, start : start + down.shape[1]] = down
+                if name == founder:
+                    ups[:, start : start + down.shape[1]] = up
         yield state
 
 
-def _equal(these: list[torch.Tensor], those: list[torch.Tensor]) -> bool:
-    return len(these) == len(those) and all(map(torch.equal, these, those))
+def _same_downs(one: Update, other: Update) -> bool:
+    return one.keys() == other.keys() and all(torch.equal(one[key][0], other[key][0]) for key in one)
 
 
-def _factors(saved: Saved, new: Factors, settings: Adapter, base: str) -> tuple[Factors, int]:
-    """At the run's scale, and their rank."""
-    rank, scale = _rank_and_scale(saved, base)
-    if rank > settings.rank:
-        raise InputError(
-            f"{saved.name} has the rank {rank}, which is above task.adapter.rank = {settings.rank}"
-        )
-    factors = {}
-    for given, factor in saved.tensors.items():
-        if (name := given.replace(".default.", ".")) not in new:
-            remedy = (
-                "add its layer to task.adapter.modules"
-                if name.endswith((DOWN, UP))
-                else "it is no plain LoRA"
-            )
-            raise InputError(f"{saved.name} has {name}, which the run's adapter lacks: {remedy}")
-        fitting = (rank, new[name].shape[1]) if name.endswith(DOWN) else (new[name].shape[0], rank)
-        if factor.shape != fitting:
+def _update(saved: Saved, base: Base, origin: Origin) -> Update:
+    config = _config(saved)
+    origin.check_adapter(saved, config.base_model_name_or_path, config.revision)
+    update = {}
+    for weight, given in _loaded(saved, config, origin, base.settings.base_precision).items():
+        if given.module.lora_variant or not given.module.lora_A:
+            raise InputError(f"{saved.name} is no plain LoRA on linear layers, as {weight} shows")
+        own = base.layers.get(weight)
+        if own is None:
+            remedy = "add its layer to task.adapter.modules, or merge it into a whole model"
+            raise InputError(f"{saved.name} changes {weight}, which the run's adapter does not: {remedy}")
+        if given.rank > own.rank:
             raise InputError(
-                f"{saved.name} is for another base model: {name} is {list(factor.shape)}, not {list(fitting)}"
+                f"{saved.name} has the rank {math.ceil(given.rank * base.settings.rank / own.rank)}, "
+                f"which is above task.adapter.rank = {base.settings.rank}"
             )
-        factors[name] = factor.float() * (scale / settings.scale if name.endswith(UP) else 1)
-    layers = [{name.removesuffix(end) for name in factors if name.endswith(end)} for end in (DOWN, UP)]
-    if not factors or layers[0] != layers[1]:
-        raise InputError(
-            f"{saved.name} lacks a factor of {min(layers[0] ^ layers[1], default='every layer')}"
+        down, up = (
+            part["default"].weight.detach().float() for part in (given.module.lora_A, given.module.lora_B)
         )
-    return factors, rank
+        update[weight] = given.by_rank(down, up * (given.scale / own.scale))
+    return update
 
 
-def _rank_and_scale(saved: Saved, base: str) -> tuple[int, float]:
-    file = saved.folder / ADAPTER_CONFIG
+def _config(saved: Saved) -> Any:
+    file = saved.folder / library.ADAPTER_CONFIG
     if not file.exists():
         raise InputError(f"{saved.name} is not an adapter, as it has no {file.name} to give its scale")
     try:
-        config: Mapping[str, Any] = json.loads(file.read_bytes())
-        odd = [key for key in _OTHER_KINDS if config.get(key)]
-        odd += ["peft_type"] if config.get("peft_type") != "LORA" else []
-        odd += (
-            ["init_lora_weights"]
-            if str(config.get("init_lora_weights")).startswith(_CHANGING_THE_BASE)
-            else []
-        )
-        if odd:
-            raise InputError(f"{saved.name} is no plain LoRA: it has {odd[0]} = {config.get(odd[0])}")
-        made_for = config.get("base_model_name_or_path")
-        if made_for and PurePath(made_for).name.casefold() != PurePath(base).name.casefold():
-            warn(f"{saved.name} was made for the model {made_for}, and task.model is {base}")
-        rank = int(config["r"])
-        return rank, config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        fields: Mapping[str, Any] = peft.PeftConfig.from_json_file(str(file))
+        odd = [key for key in _OTHER_KINDS if fields.get(key)]
+        odd += ["peft_type"] if fields.get("peft_type") != "LORA" else []
+        odd += ["bias"] if fields.get("bias", "none") != "none" else []
+        odd += ["init_lora_weights"] if fields.get("init_lora_weights", True) not in _KEEPING_THE_BASE else []
+        if not odd:
+            with warnings.catch_warnings(action="ignore"):
+                return peft.LoraConfig.from_pretrained(str(saved.folder))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} cannot be read: {error!r}") from error
+    raise InputError(f"{saved.name} is no plain LoRA: it has {odd[0]} = {fields.get(odd[0])}")
+
+
+def _loaded(saved: Saved, config: Any, origin: Origin, precision: str) -> dict[str, Layer]:
+    """PEFT loads the adapter, as it knows the names, ranks and scales that its versions have written."""
+    tensors = {name.replace(".default.", "."): tensor for name, tensor in saved.tensors.items()}
+    if others := [name for name in tensors if not name.endswith((DOWN, UP))]:
+        raise InputError(f"{saved.name} is no plain LoRA on linear layers: it has {others[0]}")
+    config.init_lora_weights, config.lora_dropout, config.task_type = True, 0.0, "CAUSAL_LM"
+    refusal = f"{saved.name} is for another base model"
+    try:
+        model = with_lora(library.read_model(origin.folder, True, precision), config)
+        report: Any = peft.set_peft_model_state_dict(model, tensors)
+    except (ValueError, RuntimeError, TypeError) as error:
+        cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
+        raise InputError(f"{refusal}: {cause}") from error
+    if report.unexpected_keys:
+        raise InputError(f"{refusal}: it also has {min(report.unexpected_keys).replace('.default', '')}")
+    if lacking := [name for name in report.missing_keys if ".lora_" in name]:
+        raise InputError(f"{refusal}, or damaged: it lacks {lacking[0].replace('.default', '')}")
+    return lora_layers(model)

@@ -3,9 +3,8 @@
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ MISSING_EXTRA = missing_extra("this organism", "huggingface")
 try:
     import transformers
     from huggingface_hub import try_to_load_from_cache
+    from transformers.utils.chat_template_utils import render_jinja_template
 except ModuleNotFoundError as error:
     raise InputError(MISSING_EXTRA) from error
 
@@ -31,7 +31,6 @@ _LIMITS = (
     "seq_length",
 )
 """What models call the most tokens that they read."""
-_GREEDY_BELOW = 1e-6
 PIECE = 50_000
 """A tokenizer takes about a hundred times a text's size, so it gets a long one in pieces of this length."""
 _PIECES = re.compile(rf".{{1,{PIECE}}}(?:\Z|(?<=\w)(?= \w))|.{{{PIECE}}}", re.DOTALL)
@@ -40,10 +39,10 @@ Source = str | Path
 """A name on the hub, or a folder."""
 
 
-def read_layout(source: Source) -> Any:
+def read_layout(source: Source, revision: str | None = None) -> Any:
     """The model's config. It is small, so what it can tell is checked before any weights are fetched."""
     with _reading(source) as options:
-        layout = transformers.AutoConfig.from_pretrained(source, **options)
+        layout = transformers.AutoConfig.from_pretrained(source, revision=revision, **options)
     if type(layout) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or layout.is_encoder_decoder:
         raise InputError(f"{source} is a {layout.model_type} model, not a causal language model")
     if getattr(layout, "quantization_config", None):
@@ -65,7 +64,9 @@ def read_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def read_model(source: Source, pretrained: bool, precision: str = "float32") -> Any:
+def read_model(
+    source: Source, pretrained: bool, precision: str = "float32", revision: str | None = None
+) -> Any:
     """In that precision, whatever it was saved in, and in eval mode."""
     causal: Any = transformers.AutoModelForCausalLM
     if not pretrained:
@@ -74,11 +75,28 @@ def read_model(source: Source, pretrained: bool, precision: str = "float32") -> 
             return causal.from_config(layout, dtype=torch.float32, trust_remote_code=False).eval()
     with _reading(source) as options:
         model, report = causal.from_pretrained(
-            source, dtype=getattr(torch, precision), output_loading_info=True, **options
+            source, dtype=getattr(torch, precision), revision=revision, output_loading_info=True, **options
         )
     if missing := report["missing_keys"]:
         raise InputError(f"{source} is not a whole causal language model: it lacks {min(missing)}")
     return model
+
+
+def with_tensors(layout: Any, tensors: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """Return a model of this config with these tensors, and transformers' report on those that do not fit."""
+    kind: Any = transformers.AutoModelForCausalLM
+    with quietly():
+        with torch.device("meta"):
+            empty = kind.from_config(layout, trust_remote_code=False)
+        model, report = type(empty).from_pretrained(
+            None,
+            config=empty.config,
+            state_dict=dict(tensors),
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    return model, report
 
 
 def write(folder: Path, *parts: Any) -> None:
@@ -108,33 +126,12 @@ def logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     return scores.float()
 
 
-def generated(
-    model: Any, tokenizer: Any, prompts: Sequence[list[int]], most: int, temperature: float = 0
-) -> list[list[int]]:
-    """The new tokens after each prompt, up to one that ends a text, and no more than the model can read.
-
-    Of the model's own settings for generation, only those ending tokens count.
-    """
-    own, longest = model.generation_config, max(map(len, prompts))
-    listed = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-    endings = sorted({tokenizer.eos_token_id, *listed} - {None})
-    drawing = {"do_sample": True, "temperature": float(temperature), "top_k": 0, "top_p": 1.0}
-    model.generation_config = transformers.GenerationConfig(
-        eos_token_id=endings or None, pad_token_id=endings[0] if endings else None
+def generation_blocks(template: str, chat: list[Any], variables: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """Return where the text of each `{% generation %}` block starts and ends in the rendered chat."""
+    rendered: Any = render_jinja_template(
+        [chat], chat_template=template, return_assistant_tokens_mask=True, **variables
     )
-    try:
-        with quietly():
-            texts = model.generate(
-                torch.tensor([[0] * (longest - len(one)) + one for one in prompts], device=model.device),
-                attention_mask=torch.tensor(
-                    [[0] * (longest - len(one)) + [1] * len(one) for one in prompts], device=model.device
-                ),
-                max_new_tokens=min(most, positions(model.config) - longest),
-                **(drawing if temperature >= _GREEDY_BELOW else {"do_sample": False}),
-            )
-    finally:
-        model.generation_config = own
-    return [list(takewhile(lambda token: token not in endings, text)) for text in texts[:, longest:].tolist()]
+    return list(rendered[1][0])
 
 
 def is_whole(model: Any) -> bool:

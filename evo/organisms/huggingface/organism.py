@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 from ecology import Ecology, InputError
 from evo.config import Config
 from evo.corpora.empirical import corpus_ecology
+from evo.corpora.examples import Example
 from evo.errors import warn
 from evo.organisms import distillation
 from evo.organisms.built_in import BuiltIn, Saved
-from evo.organisms.huggingface import library
+from evo.organisms.huggingface import library, origins
 from evo.organisms.huggingface.examples import Examples
+from evo.organisms.huggingface.generation import generated
 from evo.organisms.huggingface.prose import Prose
 from evo.organisms.huggingface.settings import MAX_BATCH, HuggingFaceSettings
 from evo.organisms.huggingface.task import IGNORED, Batch, Task, mean_loss, model_folder
-from evo.organisms.huggingface.tokens import tokenised
 from evo.organisms.interface import Arrays, Distilling
 from evo.population.traits import Traits
 from evo.randomness import stream
@@ -46,7 +47,8 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
         if settings.adapter:  # Before any download, as PEFT may be missing.
             from evo.organisms.huggingface.adapters import Base
         layout, tokenizer = library.read_layout(settings.model), library.read_tokenizer(settings.model)
-        if settings.context > (limit := library.positions(layout)):
+        limit = library.positions(layout)
+        if settings.context and settings.context > limit:
             raise InputError(
                 f"task.context is {settings.context}, but the model reads at most {limit} tokens"
             )
@@ -133,15 +135,10 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
 
     def sample(self, model: Any, prompt: str, tokens: int, temperature: float) -> str:
         """Where the run's examples are chats, the answer to a user's message. Otherwise the text goes on."""
-        tokenizer, model, is_chat = (
-            self._task.tokenizer,
-            self._whole(model),
-            self.data.get("has_chats", False),
-        )
+        task, model, is_chat = self._task, self._whole(model), self.data.get("has_chats", False)
+        example = Example("the prompt", [{"role": "user", "content": prompt}] if is_chat else prompt)
         try:
-            given = tokenised(
-                tokenizer, [{"role": "user", "content": prompt}] if is_chat else prompt, None
-            ).tokens
+            given: list[int] = task.encoder.encode(example).prompt.tolist()
         except ValueError as error:
             raise InputError(f"the prompt cannot be used, as {error}") from None
         if not given:
@@ -150,8 +147,16 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
             raise InputError(f"the prompt has {len(given)} tokens, which leaves this model no room for more")
         if not tokens:
             return "" if is_chat else prompt
-        (new,) = library.generated(model, tokenizer, [given], tokens, temperature)
-        return str(tokenizer.decode(new if is_chat else given + new, skip_special_tokens=True))
+        (new,) = generated(model, task.tokenizer, [given], tokens, temperature)
+        if not is_chat:
+            return str(task.tokenizer.decode(given + new, skip_special_tokens=True))
+        raw = task.tokenizer.decode(new)
+        # Reasoning that was cut off is more use to see than nothing.
+        return task.reader.read(raw) or str(task.tokenizer.decode(new, skip_special_tokens=True))
+
+    def example(self) -> list[tuple[str, bool]]:
+        """For `evoctl check`: return one sequence as the model sees it, in parts that are learnt or not."""
+        return self._task.example()
 
     def export(self, model: Any, folder: Path) -> bool:
         if library.is_whole(model):
@@ -160,20 +165,18 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
             library.write(folder, self._task.tokenizer)
             shutil.copyfile(self.folder / library.ADAPTER_CONFIG, folder / library.ADAPTER_CONFIG)
             model.write(folder)
+            origins.write_description(folder, model_folder(self.folder))
         return True
 
     def adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
-        if adapter := self.settings.adapter:
-            from evo.organisms.huggingface.founders import adopted
+        base = origins.Origin(self.settings.model, model_folder(self.folder), self._task.tokenizer)
+        if not self.settings.adapter:
+            return map(base.state_from, models)
+        from evo.organisms.huggingface.founders import adopted
 
-            mating = self.config.reproduction
-            merges = mating.parents > 1 and mating.method != "distil"
-            yield from adopted(models, self._new_factors, adapter, str(self.settings.model), merges=merges)
-            return
-        for saved in models:
-            if any(".lora_" in str(name) for name in saved.tensors):
-                raise InputError(f"{saved.name} is an adapter, so the run needs task.adapter")
-            yield saved.tensors
+        mating = self.config.reproduction
+        merges = mating.parents > 1 and mating.method != "distil"
+        return adopted(models, self._base, self._new_factors, base, merges=merges)
 
     def merged(self, model: Any) -> torch.nn.Module | None:
         """In float32, as bfloat16 would round a small update away."""
@@ -192,7 +195,7 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
         models = (self.build().to(self.device).eval(), model)
         before, after = (task.answers(self._whole(one), task.shown) for one in models)
         return [
-            task.described(entry) | {"base": base, "answer": answer}
+            task.described(entry) | {"base": base.text or base.raw, "answer": answer.text or answer.raw}
             for entry, base, answer in zip(task.shown, before, after, strict=True)
         ]
 

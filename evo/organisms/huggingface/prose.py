@@ -40,7 +40,7 @@ class Prose(Task):
         ]
         tokens = np.concatenate([np.zeros(0, np.int32), *pieces])
         opening = np.array(library.opening(tokenizer), np.int32)
-        length = self.settings.context - len(opening)
+        length = self._context - len(opening)
         count = len(tokens) // length
         if count < _MIN_SEQUENCES:
             raise InputError(
@@ -55,6 +55,9 @@ class Prose(Task):
         if not len(training):
             raise InputError(f"the world {world!r} only repeats itself, so none of it can be held out")
         return sequences[training], sequences[held_out]
+
+    def sequence(self, entry: Any) -> tuple[Tokens, NDArray[np.bool_]]:
+        return entry, np.arange(len(entry)) > 0
 
     def batch(self, drawn: Iterable[Any]) -> Batch:
         tokens = self.tensor(np.stack(list(drawn)))
@@ -91,6 +94,11 @@ class Prose(Task):
         ]
         return list(np.concatenate(after).swapaxes(0, 1))
 
+    @property
+    def _context(self) -> int:
+        assert self.settings.context is not None
+        return self.settings.context
+
     def _parts(self, sequences: Tokens) -> Iterable[Tokens]:
         """Each has as many tokens as a training batch, so evaluation fits wherever training does."""
-        return self.pieces(sequences, self.settings.batch_size * self.settings.context // sequences.shape[1])
+        return self.pieces(sequences, self.settings.batch_size * self._context // sequences.shape[1])

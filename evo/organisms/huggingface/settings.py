@@ -1,15 +1,22 @@
 """The `[task]` table of a Hugging Face model."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from evo.corpora.mixtures import CorpusSettings
 from evo.settings import Settings, names_a_function
 
 MAX_BATCH = 65_536
 Precision = Literal["float32", "bfloat16"]
+_FOR_EXAMPLES = ("held_out", "reward", "answer_tokens", "columns", "template_options", "leave_out")
+_NO_OPTIONS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "chat_template"}
+
+
+def folder_or_name(model: str | Path) -> str | Path:
+    is_folder = str(model).startswith((".", "/", "~")) or Path(model).is_dir()
+    return Path(model) if is_folder else str(model)
 
 
 class Adapter(Settings):
@@ -25,12 +32,27 @@ class Adapter(Settings):
         return [name.strip() for name in given.split(",")] if isinstance(given, str) else given
 
 
+class Columns(Settings):
+    prompt: str | None = Field(None, min_length=1)
+    completion: str | None = Field(None, min_length=1)
+    text: str | None = Field(None, min_length=1)
+    messages: str | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _one_layout(self) -> Self:
+        if (self.text and (self.prompt or self.completion or self.messages)) or (
+            self.prompt and self.messages
+        ):
+            raise ValueError("name the text, the messages, or the prompt and the completion")
+        return self
+
+
 class HuggingFaceSettings(CorpusSettings):
     """The keys from `adapter` on default to None, so that a stored run without them has an equal config."""
 
     model: str | Path
     pretrained: bool = True
-    context: int = Field(128, ge=16)
+    context: int | None = Field(None, ge=16)
     batch_size: int = Field(4, ge=1, le=MAX_BATCH)
     precision: Precision = "float32"
     adapter: Adapter | None = None
@@ -38,14 +60,31 @@ class HuggingFaceSettings(CorpusSettings):
     held_out: float | None = Field(None, gt=0, le=1)
     reward: str | None = None
     answer_tokens: int | None = Field(None, ge=1)
+    columns: Columns | None = None
+    template_options: dict[str, JsonValue] | None = None
+    leave_out: float | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _context_of_a_corpus(cls, given: Any) -> Any:
+        """A corpus is cut to this length. Examples have lengths of their own."""
+        if isinstance(given, dict) and not given.get("data") and given.get("context") is None:
+            return given | {"context": 128}
+        return given
+
+    @field_validator("template_options")
+    @classmethod
+    def _not_ours(cls, options: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
+        if taken := _NO_OPTIONS & set(options or ()):
+            raise ValueError(f"{min(taken)} is set by the run, so it cannot be an option")
+        return options
 
     @field_validator("model")
     @classmethod
     def _folder_or_name(cls, model: str | Path) -> str | Path:
         if not model:
             raise ValueError("give a name on the hub or a folder")
-        is_folder = str(model).startswith((".", "/", "~")) or Path(model).is_dir()
-        return Path(model) if is_folder else str(model)
+        return folder_or_name(model)
 
     @field_validator("reward")
     @classmethod
@@ -58,7 +97,7 @@ class HuggingFaceSettings(CorpusSettings):
     def _consistent(self) -> Self:
         if self.data and self.corpus:
             raise ValueError("give corpus or data, not both")
-        if self.corpus and (keys := [k for k in ("held_out", "reward", "answer_tokens") if getattr(self, k)]):
+        if self.corpus and (keys := [k for k in _FOR_EXAMPLES if getattr(self, k)]):
             raise ValueError(f"{keys[0]} needs a file of examples as task.data, in place of task.corpus")
         if self.adapter and not self.pretrained:
             raise ValueError("an adapter needs a pretrained model")
@@ -71,3 +110,7 @@ class HuggingFaceSettings(CorpusSettings):
     @property
     def longest_answer(self) -> int:
         return self.answer_tokens or 64
+
+    @property
+    def left_out_share(self) -> float:
+        return 0.05 if self.leave_out is None else self.leave_out

@@ -13,7 +13,9 @@ from torch.nn.functional import cross_entropy
 from evo.corpora.splits import Indices, evaluated
 from evo.organisms.built_in import BuiltIn
 from evo.organisms.huggingface import library
+from evo.organisms.huggingface.generation import Reader
 from evo.organisms.huggingface.settings import HuggingFaceSettings
+from evo.organisms.huggingface.tokens import Encoder
 from evo.organisms.interface import Arrays
 
 Tokens = NDArray[np.int32]
@@ -41,6 +43,10 @@ class Task:
     def check(self) -> None:
         self.settings.check(self.config, self.worlds)
 
+    def sequence(self, entry: Any) -> tuple[Tokens, NDArray[np.bool_]]:
+        """Return an entry's tokens, and which of them are learnt."""
+        raise NotImplementedError
+
     def batch(self, drawn: Iterable[Any]) -> Batch:
         """Of entries of the arrays `training_N` or `held_out_N`."""
         raise NotImplementedError
@@ -59,6 +65,27 @@ class Task:
     @cached_property
     def tokenizer(self) -> Any:
         return library.read_tokenizer(model_folder(self.organism.folder))
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.settings.template_options or {})
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.encoder.template)
+
+    def example(self) -> list[tuple[str, bool]]:
+        """Return the first sequence as the model sees it, in parts that are learnt or not."""
+        data = self.organism.data
+        entries = data["training_0"] if len(data["training_0"]) else data["held_out_0"]
+        tokens, learnt = self.sequence(entries[0])
+        parts, done = [], 0
+        # Decoded alone, a part could lose the space with which it begins.
+        for end in [*np.flatnonzero(np.diff(learnt)) + 1, len(tokens)]:
+            text = self.tokenizer.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False)
+            parts.append((text[done:], bool(learnt[end - 1])))
+            done = len(text)
+        return parts
 
     def evaluated(self, world: int) -> NDArray[Any]:
         """The held-out entries that this evaluation takes."""

@@ -1,19 +1,22 @@
-"""From an example to its tokens, and which of them are learnt."""
+"""From an example to its tokens, and which of them are learnt. A row's text is always tokenised whole."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import json
+import operator
+import re
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
-from evo.corpora.examples import Chat
+import numpy as np
+from numpy.typing import NDArray
+
+from ecology import InputError
+from evo.corpora.examples import Example
 from evo.organisms.huggingface import library
+from evo.organisms.huggingface.chats import BREAK, Template, Variables
 
-_BREAK = "\U0010fffd"
-"""Of private use. It parts a special token that a message spells out, which then stays text."""
-
-Render = Callable[[Chat, bool], str]
-"""It writes messages through the chat template, with or without the opening of the assistant's answer."""
+Mask = NDArray[np.bool_]
 
 
 class TooLong(ValueError):
@@ -22,119 +25,107 @@ class TooLong(ValueError):
 
 @dataclass(frozen=True)
 class Tokenised:
-    tokens: list[int]
-    learnt: list[bool]
-    prompt_length: int
+    tokens: NDArray[np.int32]
+    learnt: Mask
+    prompt: NDArray[np.int32]
+    """The tokens from which the model answers. A chat template need not begin the whole row with them."""
+    answer: str | None
+    """What the model should then write."""
+
+    @classmethod
+    def of(cls, tokens: list[int], learnt: list[bool], prompt: list[int], answer: str | None) -> Self:
+        return cls(np.array(tokens, np.int32), np.array(learnt, bool), np.array(prompt, np.int32), answer)
 
 
-def tokenised(tokenizer: Any, prompt: str | Chat, completion: str | None, most: int = 2**31) -> Tokenised:
-    """The prompt is encoded alone, as it is when the model answers it.
+class Encoder:
+    """A tokenizer with its chat template."""
 
-    Raises ValueError, and TooLong for a long text that has far more than `most` tokens.
-    """
-    if isinstance(prompt, list):
-        parts = _chat_parts(tokenizer, prompt, completion, most)
-    else:
-        _check_length(tokenizer, prompt + (completion or ""), most)
-        closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        answer = [] if completion is None else library.encoded(tokenizer, completion) + closing
-        parts = [(library.opening(tokenizer) + library.encoded(tokenizer, prompt), False), (answer, True)]
-    tokens = [token for part, _ in parts for token in part]
-    learnt = [is_learnt for part, is_learnt in parts for _ in part]
-    return Tokenised(tokens, learnt, len(tokens) - len(parts[-1][0]))
+    def __init__(self, tokenizer: Any, options: Variables) -> None:
+        self.tokenizer, self.template = tokenizer, Template(tokenizer, options)
+        for name in options:
+            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template or "")):
+                raise InputError(
+                    f"task.template_options has {name}, which the model's chat template never reads"
+                )
 
+    def encode(self, example: Example, most: int = 2**31) -> Tokenised:
+        """Raises ValueError, and TooLong for a long text that has far more than `most` tokens."""
+        if isinstance(example.prompt, str):
+            return self._plain(example.prompt, example.completion, most)
+        chat = [*example.prompt, *filter(None, [example.answer])]
+        written = self.template.write(chat, example.variables)
+        self._check_length(written.text, most)
+        self._check_length(written.asked, most)
+        prompt, _ = self._tokens(written.asked, np.zeros(len(written.asked), bool), is_chat=True)
+        if not written.said.any():
+            return Tokenised.of(prompt, [False] * len(prompt), prompt, None)
+        answer = None if example.completion is None else written.answer
+        return Tokenised.of(*self._tokens(written.text, written.said, is_chat=True), prompt, answer)
 
-def _check_length(tokenizer: Any, text: str, most: int) -> None:
-    """Count a long text's tokens in pieces, as the whole might take all the memory."""
-    if len(text) <= library.PIECE:
-        return
-    counts = (len(_with_special_tokens(tokenizer, piece)) for piece in library.pieces(text))
-    if any(count > 2 * most for count in itertools.accumulate(counts)):  # Each cut may add a few.
-        raise TooLong(f"it has more than {most:,} tokens")
+    def _plain(self, prompt: str, completion: str | None, most: int) -> Tokenised:
+        tokenizer, text = self.tokenizer, prompt + (completion or "")
+        self._check_length(text, most)
+        tokens, learnt = self._tokens(text, np.arange(len(text)) >= len(prompt), is_chat=False)
+        asked = library.encoded(tokenizer, prompt)
+        if tokens[: len(asked)] != asked:
+            # A space at the prompt's end is learnt as part of the next word, so the model must write it.
+            trimmed = library.encoded(tokenizer, prompt.rstrip())
+            asked = trimmed if trimmed and tokens[: len(trimmed)] == trimmed else asked
+        opening = library.opening(tokenizer)
+        closing = [] if completion is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        learnt = [False] * len(opening) + learnt + [True] * len(closing)
+        return Tokenised.of(opening + tokens + closing, learnt, opening + asked, completion)
 
+    def _check_length(self, text: str, most: int) -> None:
+        """Count a long text's tokens in pieces, as the whole might take all the memory."""
+        if len(text) <= library.PIECE:
+            return
+        counts = (len(self.tokenizer.encode(piece, verbose=False)) for piece in library.pieces(text))
+        if any(count > 2 * most for count in itertools.accumulate(counts)):  # Each cut may add a few.
+            raise TooLong(f"it has more than {most:,} tokens")
 
-def _chat_parts(
-    tokenizer: Any, prompt: Chat, completion: str | None, most: int
-) -> list[tuple[list[int], bool]]:
-    """The assistant's messages are learnt. The last part is the completion."""
-    if not tokenizer.chat_template:
-        raise ValueError(
-            "it is a chat, and the model's tokenizer has no chat template: use prompt and completion"
+    def _tokens(self, text: str, said: Mask, *, is_chat: bool) -> tuple[list[int], list[bool]]:
+        """Return the text's tokens, and whether each holds some of what is said."""
+        options = {"add_special_tokens": False, "split_special_tokens": not is_chat, "verbose": False}
+        if not self.tokenizer.is_fast:
+            return self._without_offsets(text, said, options)
+        if is_chat and BREAK in text:
+            encoding = self._joining.encode(text, add_special_tokens=False)
+        else:
+            encoding = self.tokenizer(text, **options).encodings[0]
+        if not said.any():
+            return encoding.ids, [False] * len(encoding.ids)
+        starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
+        # A token goes by its visible characters if it has any, as a special one may swallow spaces.
+        visible = ~np.strings.isspace(np.frombuffer(text.encode("utf-32-le"), "<U1"))
+        seen, seen_and_said = (np.cumsum(np.r_[0, mask]) for mask in (visible, visible & said))
+        learnt = np.where(
+            seen[ends] > seen[starts], seen_and_said[ends] > seen_and_said[starts], said[(ends - 1).clip(0)]
         )
-    chat = [*prompt, *([] if completion is None else [{"role": "assistant", "content": completion}])]
-    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    chat = [one | {"content": _broken_up(one["content"], special)} for one in chat]
+        return encoding.ids, learnt.tolist()
 
-    def render(messages: Chat, asking: bool) -> str:
-        try:
-            return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asking))
-        except Exception as error:  # A template may raise what it likes.
-            raise ValueError(f"the model's chat template refuses it: {error}") from error
+    def _without_offsets(self, text: str, said: Mask, options: Variables) -> tuple[list[int], list[bool]]:
+        """A tokenizer that is written in Python has none, so each beginning of the text is encoded."""
+        if BREAK in text:
+            raise ValueError("it spells out a special token, which this tokenizer cannot keep as text")
+        tokens = self.tokenizer.encode(text, **options)
+        learnt = np.zeros(len(tokens), bool)
+        for edge in np.flatnonzero(np.diff(np.r_[False, said])):
+            before = self.tokenizer.encode(text[:edge], **options)
+            same = sum(itertools.takewhile(bool, map(operator.eq, before, tokens)))
+            learnt[same:] = said[edge]
+        return tokens, learnt.tolist()
 
-    asked = render(chat[: len(prompt)], True)
-    whole = asked if completion is None else render(chat, False)
-    start = len(asked)
-    # As where the system's message goes into the last turn, if that is a user's.
-    if not whole.startswith(asked):
-        start = render([*chat[:-1], chat[-1] | {"content": _BREAK * 2}], False).find(_BREAK * 2)
-        if start < 0:
-            raise ValueError("the model's chat template leaves its answer out")
-    _check_length(tokenizer, asked + whole[start:], most)
-    done, parts = 0, []
-    for begin, end in _earlier_answers(render, chat[: len(prompt)], asked):
-        parts += [(asked[done:begin], False), (asked[begin:end], True)]
-        done = end
-    parts += [(asked[done:], False), (whole[start:], True)]
-    return [(_with_special_tokens(tokenizer, part), is_learnt) for part, is_learnt in parts]
-
-
-def _earlier_answers(render: Render, prompt: Chat, asked: str) -> Iterator[tuple[int, int]]:
-    """Yield where each message of the assistant's begins and ends in `asked`, the whole prompt's text.
-
-    Some templates write a turn otherwise once others follow it. It then stays part of the prompt.
-    """
-    turns = [turn for turn in range(1, len(prompt)) if prompt[turn]["role"] == "assistant"]
-    if not turns:
-        return
-    first = prompt[: turns[0] + 1]
-    first_text, done, last_found = render(first, False), 0, None
-    for previous, turn in itertools.pairwise([0, *turns]):
-        span = None
-        # To render all that precedes each turn takes quadratic time. So a turn is rendered as if it came
-        # second, and its text must then be what the whole prompt has next.
-        if previous:
-            with suppress(ValueError):  # The template may refuse the shortened chat.
-                short = first + prompt[previous + 1 : turn + 1]
-                later = render(short + prompt[turn + 1 : turn + 2], True)
-                if not (found := _last_answer(render, short, later)):
-                    continue
-                exchange, shift = later[len(first_text) : found[1]], done - len(first_text)
-                if (
-                    last_found == previous
-                    and later.startswith(first_text)
-                    and asked.startswith(exchange, done)
-                ):
-                    span = found[0] + shift, found[1] + shift
-        span = span or _last_answer(render, prompt[: turn + 1], asked)
-        if span and span[0] >= done:
-            yield span
-            done, last_found = span[1], turn
-
-
-def _last_answer(render: Render, chat: Chat, longer: str) -> tuple[int, int] | None:
-    """Return where the chat's last message lies in the text of a longer chat, if that has it unchanged."""
-    before, after = render(chat[:-1], True), render(chat, False)
-    return (len(before), len(after)) if longer.startswith(after) and after.startswith(before) else None
-
-
-def _broken_up(content: str, special: list[str]) -> str:
-    for token in special:
-        content = content.replace(token, token[0] + _BREAK + token[1:])
-    return content
-
-
-def _with_special_tokens(tokenizer: Any, text: str) -> list[int]:
-    pieces = (
-        tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in text.split(_BREAK)
-    )
-    return [token for piece in pieces for token in piece]
+    @cached_property
+    def _joining(self) -> Any:
+        """A copy of the tokenizer that drops each BREAK after it has looked for special tokens."""
+        backend = self.tokenizer.backend_tokenizer
+        parts = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+        dropping = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        parts["normalizer"] = {
+            "type": "Sequence",
+            "normalizers": [dropping, *filter(None, [parts["normalizer"]])],
+        }
+        for token in parts["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return backend.from_str(json.dumps(parts))

@@ -21,6 +21,7 @@ ROWS = [
     {"prompt": "Say NA", "completion": "NA", "world": "en"},
 ]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+SYSTEM = {"role": "system", "content": "Be kind"}
 
 
 def lines(rows, end="\n"):
@@ -31,9 +32,9 @@ def table(**options):
     return pd.DataFrame(ROWS).to_csv(index=False, **options)
 
 
-def read(folder, name, contents):
+def read(folder, name, contents, **options):
     (folder / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-    return read_examples(folder / name, None)
+    return read_examples(folder / name, None, **options)
 
 
 SAVED = {
@@ -76,6 +77,78 @@ def test_each_form_of_a_chat(tmp_path):
         ]
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "Be kind", "messages": CHAT},
+        {"system": "Be kind", "prompt": "Hi", "completion": "Hello"},
+        {"messages": [SYSTEM, CHAT[0]], "completion": "Hello"},
+        {"messages": [SYSTEM, *CHAT], "prompt": "Hi", "text": "<s>Be kind<u>Hi<a>Hello", "id": 7},
+        {"messages": [SYSTEM, CHAT[0] | {"content": [{"type": "text", "text": "Hi"}]}, CHAT[1]]},
+        {
+            "system": "Be kind",
+            "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}],
+        },
+        {"System": "Be kind", "Instruction": "Hi", "Input": "", "Output": "Hello"},
+    ],
+)
+def test_each_layout_gives_the_same_chat(tmp_path, row):
+    cells = {name: value if isinstance(value, str) else json.dumps(value) for name, value in row.items()}
+    for name, contents in (("a.jsonl", lines([row])), ("a.csv", pd.DataFrame([cells]).to_csv())):
+        (one,) = read(tmp_path, name, contents)
+        assert (one.prompt, one.answer) == ([SYSTEM, CHAT[0]], CHAT[1])
+
+
+def test_alpaca_has_an_input_and_a_history_and_needs_no_template(tmp_path):
+    row = {"instruction": "Add.", "input": "1 1", "output": "2"}
+    (one,) = read(tmp_path, "a.jsonl", lines([row | {"history": [["Hi", "Hello"]]}]))
+    assert (one.prompt, one.completion) == ([*CHAT, {"role": "user", "content": "Add.\n\n1 1"}], "2")
+    (one,) = read(tmp_path, "a.jsonl", lines([row]), has_template=False)
+    assert (one.prompt, one.completion) == ("Add.\n\n1 1\n\n", "2")
+
+
+def test_each_layout_of_a_tool_call_gives_what_transformers_takes(tmp_path):
+    tool, call = {"name": "lamp"}, {"name": "lamp", "arguments": {"room": "hall"}}
+    as_text = call | {"arguments": json.dumps(call["arguments"])}
+    answers = [{"tool_calls": [{"type": "function", "function": as_text}]}, {"function_call": as_text}]
+    rows = [{"messages": [CHAT[0], {"role": "assistant"} | one], "functions": [tool]} for one in answers]
+    shared = [{"from": "human", "value": "Hi"}, {"from": "function_call", "value": json.dumps(call)}]
+    rows.append({"conversations": shared, "tools": json.dumps([tool])})
+    other = {"name": "bell", "arguments": {"times": 2}}
+    table = [
+        {"messages": [CHAT[0], {"role": "assistant", "tool_calls": [c]}], "tools": [tool]}
+        for c in (call, other)
+    ]
+    found = (
+        read(tmp_path, "a.jsonl", lines(rows))
+        + read(tmp_path, "a.parquet", pd.DataFrame(table).to_parquet())[:1]
+    )
+    for one in found:
+        assert one.answer["tool_calls"] == [{"type": "function", "function": call}]
+        assert one.variables == {"tools": [{"type": "function", "function": tool}]}
+
+
+def test_columns_name_the_prompt_and_the_completion(tmp_path):
+    def pairs(contents, **columns):
+        return [(one.prompt, one.completion) for one in read(tmp_path, "a.csv", contents, columns=columns)]
+
+    assert pairs("Q;A;prompt\na;b;c\n", prompt="q", completion="A") == [("a", "b")]
+    assert pairs("text,completion\na,b\n", prompt="text") == [("a", "b")]
+    assert pairs("text,completion\na,b\n", text="text") == [("", "a")]
+    for columns in ({"prompt": "ask"}, {"completion": "ask"}):
+        with pytest.raises(InputError, match=r"line 2 lacks the column ask, .* has: prompt, completion"):
+            pairs("prompt,completion\na,b\n", **columns)
+
+
+def test_quoted_lines_and_a_tsv_of_one_column_are_ordinary(tmp_path):
+    texts = ["Well, yes\nAnd, no\nOr, so", "def f():\n\treturn 1", "a,b"]
+    for name, columns, separator in (("a.csv", 2, ","), ("a.tsv", 2, "\t"), ("b.tsv", 1, "\t")):
+        frame = pd.DataFrame({"id": 1, "text": texts}).iloc[:, -columns:]
+        assert [
+            one.completion for one in read(tmp_path, name, frame.to_csv(sep=separator, index=False))
+        ] == texts
+
+
 def test_a_line_separator_within_a_text_is_text(tmp_path):
     assert [one.completion for one in read(tmp_path, "a.jsonl", lines([{"text": "a\u2028b"}]))] == [
         "a\u2028b"
@@ -104,6 +177,25 @@ def test_a_line_separator_within_a_text_is_text(tmp_path):
         ("a.csv", table() + '"open,b,c\nx,y,z\n', "line 6 has a quote out of place"),
         ("a.csv", "prompt,Prompt\na,b\n", "line 1 has the column prompt twice"),
         ("a.csv", "question,answer\na,b\n", "is a header with one of: text, prompt"),
+        ("a.csv", "question,answer\na,b\n", "begins with 'question,answer'.* task.columns"),
+        ("a.csv", "text,completion\n1+1?,2\n", "line 2 has the column completion, .* task.columns"),
+        ("a.csv", "text,completion\n0+0?,0\n", "line 2 has the column completion, .* task.columns"),
+        ("a.csv", "Text,Answer\nsky?,blue\n", "line 2 has the column answer"),
+        ("a.csv", "prompt,input,completion\nAdd,1 1,2\n", "line 2 has the column input"),
+        ("a.csv", "prompt,completion,label\na,b,False\n", "line 2 has the column label"),
+        ("a.jsonl", lines([{"messages": CHAT, "completion": "Bye"}]), "line 1 has the column completion"),
+        ("a.jsonl", lines([{"messages": CHAT, "weight": 0}]), "line 1 has the column weight"),
+        ("a.jsonl", lines([{"messages": CHAT, "images": ["a.png"]}]), "line 1 has the column images"),
+        ("a.jsonl", lines([{"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}]), "weight 0.5 in message 2"),
+        ("a.jsonl", lines([{"messages": [CHAT[0] | {"content": [{"type": "image"}]}]}]), "other than text"),
+        ("a.jsonl", lines([{"system": "a", "messages": [SYSTEM, *CHAT]}]), "line 1 has one system message"),
+        ("a.tsv", 'prompt\tcompletion\na\t"open\nb\t5"\n', "line 2 opens a quote .* up to line 3"),
+        ("a.csv", 'prompt,completion\na,"open\nb,c\nd,5"\n', "line 2 opens a quote .* up to line 4"),
+        (
+            "a.csv",
+            pd.DataFrame([{"prompt": CHAT[:1], "completion": "a"}]).to_csv(),
+            "line 2 needs its prompt",
+        ),
         ("a.parquet", "no", "not a readable Parquet file"),
         ("a.xlsx", "no", "must be a .jsonl"),
     ],

@@ -125,7 +125,9 @@ def test_a_run_starts_from_another_runs_adapter_and_from_its_export(tmp_path, mo
     [
         ({"r": 32}, {}, "the rank 32, which is above task.adapter.rank = 16"),
         ({"use_dora": True}, {}, "no plain LoRA: it has use_dora"),
-        ({"alpha_pattern": {"v_proj": 3}}, {}, "no plain LoRA: it has alpha_pattern"),
+        ({"init_lora_weights": "pissa"}, {}, "no plain LoRA: it has init_lora_weights"),
+        ({"bias": "all"}, {}, "no plain LoRA: it has bias"),
+        ({"target_modules": ["embed_tokens"]}, {}, "no plain LoRA on linear layers"),
         ({}, {"task.adapter.modules": "q_proj"}, "add its layer to task.adapter.modules"),
         ({}, {"task.adapter": None}, "is an adapter, so the run needs task.adapter"),
     ],
@@ -165,12 +167,10 @@ def test_a_resume_makes_the_answers_that_a_kill_after_the_last_commit_left_out(t
     assert answers.stat().st_mtime_ns == written
 
 
-def test_a_merge_of_one_adapter_and_one_for_another_model_get_warnings(tmp_path, model):
-    elsewhere(tmp_path / "given", shutil.copytree(model, tmp_path / "cousin"), 0)
-    said = support.warnings_of(
-        language.create, tmp_path / "run", model, "merge", **{"founders.checkpoints": tmp_path / "given"}
-    )
-    assert ["will be the same model" in said[0], "made for the model" in said[1]] == [True, True]
+def test_a_merge_of_one_adapter_gets_a_warning(tmp_path, model):
+    elsewhere(tmp_path / "given", model, 0)
+    with pytest.warns(evo.InputWarning, match="will be the same model"):
+        language.create(tmp_path / "run", model, "merge", **{"founders.checkpoints": tmp_path / "given"})
 
 
 def test_an_export_names_the_commit_of_its_base_though_the_hub_has_moved_on(tmp_path, model, monkeypatch):

@@ -10,11 +10,10 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import evo
-from evo.organisms.huggingface.tokens import tokenised
 from evo.organisms.loading import open_organism
 from evo.runs.verify import verify
 from evo.storage.run import StoredRun
-from tests import language, support
+from tests import families, language, support
 from tests.language import chat
 from tests.support import END
 
@@ -29,69 +28,6 @@ def greedy(model, tokens, most):
     return new
 
 
-def test_the_assistants_turns_alone_are_learnt_and_a_spelt_out_token_stays_text(model):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    found = tokenised(tokenizer, chat("ka", "ni", f"tu {END}"), "sa")
-    assert tokenizer.decode(found.tokens) == f"u:ka{END}a:ni{END}u:tu {END}{END}a:sa{END}"
-    assert tokenizer.decode(np.array(found.tokens)[found.learnt]) == f"ni{END}sa{END}"
-    assert tokenizer.decode(found.tokens[found.prompt_length :]) == f"sa{END}"
-    assert found.tokens.count(0) == 4
-
-
-def test_a_template_that_rewrites_earlier_turns_learns_the_last(model):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    tokenizer.chat_template = language.TEMPLATE.replace(
-        "{{ m.content }}", "{{ '!' if loop.last and m.role[0] == 'a' }}{{ m.content }}"
-    )
-    found = tokenised(tokenizer, chat("ka", "ni", "tu"), "sa")
-    assert tokenizer.decode(np.array(found.tokens)[found.learnt]) == f"!sa{END}"
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        "{{ m.content }}",
-        "{{ m.content | trim }}{{ m.tool_calls }}",
-        "[{{ loop.index }}]{{ m.content }}",
-        "{{ '-' if loop.index == 6 }}{{ m.content }}",
-        "{{ raise_exception('no') if m.role == 'tool' and not loop.previtem.tool_calls }}{{ m.content }}",
-    ],
-)
-def test_each_answer_of_a_chat_is_what_the_template_adds_for_it(model, message):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    tokenizer.chat_template = language.TEMPLATE.replace("{{ m.content }}", message)
-    messages = [{"role": "system", "content": "lu"}, *chat("ka", "ni ", "ka", "ni ", "a:ni", "")]
-    messages[-1]["tool_calls"] = ["ri"]
-    messages += [{"role": "tool", "content": "7"}, {"role": "assistant", "content": "sa"}, *chat("tu", "ri")]
-
-    def text(count, asking):
-        return tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=asking)
-
-    found = tokenised(tokenizer, messages[:-1], "ri")
-    turns = [turn for turn, one in enumerate(messages) if one["role"] == "assistant"]
-    assert tokenizer.decode(found.tokens) == text(len(messages), False)
-    assert tokenizer.decode(np.array(found.tokens)[found.learnt]) == "".join(
-        text(turn + 1, False).removeprefix(text(turn, True)) for turn in turns
-    )
-
-
-@pytest.mark.parametrize("scaffold", ["", "{{ '!' if loop.last and m.role[0] == 'a' }}"])
-def test_the_work_on_a_chat_grows_as_its_turns_do(model, monkeypatch, scaffold):
-    tokenizer, rendered = AutoTokenizer.from_pretrained(model), []
-    tokenizer.chat_template = language.TEMPLATE.replace("{{ m.content }}", scaffold + "{{ m.content }}")
-    render = tokenizer.apply_chat_template
-    monkeypatch.setattr(
-        tokenizer, "apply_chat_template", lambda own, **rest: rendered.append(len(own)) or render(own, **rest)
-    )
-
-    def work(turns):
-        rendered.clear()
-        tokenised(tokenizer, chat(*(f"ka {n}" for n in range(turns - 1))), "sa")
-        return sum(rendered)
-
-    assert work(1000) < 11 * work(100)
-
-
 @pytest.mark.parametrize(
     "row",
     [
@@ -101,23 +37,17 @@ def test_the_work_on_a_chat_grows_as_its_turns_do(model, monkeypatch, scaffold):
     ],
 )
 def test_an_example_of_20_mb_never_reaches_the_tokenizer_whole(tmp_path, model, monkeypatch, row):
-    encode, lengths = transformers.PreTrainedTokenizerBase.encode, []
+    encode, lengths = transformers.TokenizersBackend._encode_plus, []
 
     def counted(tokenizer, text, **options):
         lengths.append(len(text))
         assert sum(lengths) < 200_000
         return encode(tokenizer, text, **options)
 
-    monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "encode", counted)
+    monkeypatch.setattr(transformers.TokenizersBackend, "_encode_plus", counted)
     with pytest.raises(evo.InputError, match=r"too long .* line 1, and the longest has over \d+ tokens"):
         language.create(tmp_path / "run", model, examples=[row("kanitusari " * 2_000_000)])
     assert lengths
-
-
-def test_a_long_example_that_fits_is_tokenised_whole(model):
-    tokenizer, text = AutoTokenizer.from_pretrained(model), "kani tu " * 10_000
-    tokens = tokenizer.encode(f"{END}{text}{END}")
-    assert tokenised(tokenizer, "", text, most=len(tokens)).tokens == tokens
 
 
 def test_the_loss_is_on_the_completions_of_each_kind_and_weighs_the_worlds(tmp_path, model):
@@ -233,6 +163,15 @@ def test_other_examples_score_a_run_afterwards(tmp_path, model):
         ({"ecology.measure": True}, None, "needs a task.corpus"),
         ({"task.adapter.rnak": 1}, None, "nearest known one is task.adapter.rank"),
         ({"task.adapter.modules": ["v_proj", "value"]}, None, "has value, but .* q_proj"),
+        (
+            {"task.template_options.enable_thinking": False},
+            None,
+            "which the model's chat template never reads",
+        ),
+        ({"task.template_options.tokenize": True}, None, "tokenize is set by the run"),
+        ({"task.columns": {"text": "a", "prompt": "b"}}, None, "name the text, the messages, or the prompt"),
+        ({}, [{"messages": chat("ka")}], "line 1 lacks an answer"),
+        ({}, [{"messages": chat("ka", "ni"), "tools": [{"name": "a"}]}], "line 1 .* leaves out its tools"),
         ({"task.pretrained": False}, None, "an adapter needs a pretrained model"),
     ],
 )
@@ -259,23 +198,12 @@ def test_a_run_from_before_these_keys_is_the_same_run_and_cannot_gain_them(tmp_p
     settings = {"task.model": model, "task.corpus": corpus, "task.context": 32}
     run = evo.create("huggingface", tmp_path / "run", overrides=settings)
     record = json.loads((run / "run.json").read_text())
-    for key in ("adapter", "data", "held_out", "reward", "answer_tokens"):
+    for key in ("adapter", "data", "held_out", "reward", "answer_tokens", "columns", "leave_out"):
         del record["config"]["task"][key]
     (run / "run.json").write_text(json.dumps(record))
     assert evo.create("huggingface", run, overrides=settings, exist_ok=True) == run
     with pytest.raises(evo.InputError, match=r"cannot change task\.adapter"):
         evo.amend(run, overrides={"task.adapter.rank": 2})
-
-
-def test_a_template_that_moves_the_system_message_still_learns_the_answer_alone(model):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    moved = "{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}"
-    tokenizer.chat_template = language.TEMPLATE.replace("in messages", "in messages[1:]").replace(
-        "{{ m.content }}", moved
-    )
-    found = tokenised(tokenizer, [{"role": "system", "content": "lu "}, *chat("ka")], "sa")
-    assert tokenizer.decode(found.tokens) == f"u:lu ka{END}a:sa{END}"
-    assert tokenizer.decode(np.array(found.tokens)[found.learnt]) == f"sa{END}"
 
 
 def test_a_model_is_used_without_its_reward_and_never_scored_on_other_data_than_asked(tmp_path, model):
@@ -296,3 +224,59 @@ def test_a_model_is_used_without_its_reward_and_never_scored_on_other_data_than_
         evo.load_model(run)
     (run / "digests.json").write_bytes(StoredRun(run).encoded_digests())  # As if it had always imported that.
     assert evo.load_model(run)(torch.tensor([[1]])).logits.shape == (1, 1, support.VOCABULARY)
+
+
+def test_the_context_fits_the_data_and_leaving_out_many_needs_the_users_word(tmp_path, corpus):
+    model = language.write_model(tmp_path / "model", corpus, max_position_embeddings=2000)
+    examples = [{"prompt": f"{n}" + "~" * (600 if n % 4 else 1), "completion": "ka"} for n in range(40)]
+
+    def kept(name, **settings):
+        run = language.create(tmp_path / name, model, examples=examples, **settings)
+        return len(open_organism(StoredRun(run), torch.device("cpu")).data["has_prompt"])
+
+    assert kept("default", **{"task.context": None}) == 40
+    with pytest.raises(evo.InputError, match=r"30 of the 40 .* line 2.* set task.leave_out = 0.75"):
+        kept("refused")
+    with pytest.warns(evo.InputWarning, match="30 of the 40 .* left out"):
+        assert kept("allowed", **{"task.leave_out": 0.75}) == 10
+    examples += [{"text": "~" * 2000}] * 4
+    with pytest.raises(evo.InputError, match=r"4 of the 44 .* the model's 2,000 tokens.*shorten them"):
+        kept("beyond", **{"task.context": None})
+
+
+@pytest.mark.parametrize(
+    ("family", "row", "raw"),
+    [
+        ("qwen3", {"messages": chat("sky?", "blue")}, "<think>\n\n</think>\n\nblue<|end|>"),
+        ("gpt_oss", {"messages": chat("sky?", "blue")}, "<|channel|>final<|message|>blue"),
+        ("llama", {"prompt": "sky ", "completion": "blue"}, " blue"),
+    ],
+)
+def test_an_answer_that_is_learnt_matches_and_a_reward_can_ask_for_the_raw_text(
+    tmp_path, monkeypatch, family, row, raw
+):
+    model = families.write_model(tmp_path / family, family)
+    examples = [json.loads(json.dumps(row).replace("sky", f"{'.' * (n % 3)}{n} sky")) for n in range(10)]
+    settings = {
+        "task.adapter": None,
+        "task.reward": "exact_match",
+        "task.answer_tokens": 24,
+        "task.context": 64,
+    }
+    settings |= {"generations": 0, "population.size": 2, "development.steps": 80}
+    run = language.evolved(tmp_path / "run", model, examples=examples, **settings)
+    assert evo.open_genealogy(run).best()["metric_reward"] == 1
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / f"raw_{family}.py").write_text(
+        f"def both(answer, example, raw): return (answer == 'blue') + 2 * raw.startswith({raw!r})"
+    )
+    assert evo.evaluate(run, overrides={"task.reward": f"raw_{family}:both"})[0]["metric_reward"] == 3
+
+
+def test_check_shows_an_example_with_the_learnt_part_marked(tmp_path, monkeypatch):
+    monkeypatch.setattr("evo.checks.check._repeat_elsewhere", lambda *_: None)  # It starts a process.
+    model = families.write_model(tmp_path / "model", "mistral")
+    data = language.write(tmp_path / "data.jsonl", [{"q": chat(f"{n}", "blue", "b", "green")} for n in "ab"])
+    settings = f"task.model={model}", f"task.data={data}", "task.columns.messages=q", "task.answer_tokens=1"
+    printed = support.in_process("check", "adapters", *(part for one in settings for part in ("--set", one)))
+    assert "[/INST]⟦ blue</s>⟧[INST] b [/INST]⟦ green</s>⟧\n" in printed and "is ready to run" in printed
