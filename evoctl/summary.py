@@ -55,7 +55,7 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
 def _first_last_and_best(run: Snapshot) -> Iterator[str]:
     ends, goal, best = (run.generation(0), run.generation(run.last)), run.goal, run.winner
     means = (_number(goal.sign * finite_risks(generation).mean()) for generation in ends)
-    shifted = " (across changes of the evaluation ecology)" if run.history.evaluation_shifts() else ""
+    shifted = " (across changes of the evaluation ecology)" if run.history.evaluation_shifts else ""
     yield f"mean {goal.name}: {' -> '.join(means)}{shifted}"
     traits = run.record.config.traits
     for name, trait in traits.items():

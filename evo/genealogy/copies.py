@@ -19,7 +19,8 @@ def model_numbers(rows: pa.Table) -> Ids:
 
 def are_copies(line: pa.Table) -> NDArray[np.bool_]:
     """For rows of which each is the parent of the next, return which are their parent's model unchanged."""
-    return np.diff(model_numbers(line), prepend=-1) == 0
+    is_same: NDArray[np.bool_] = np.diff(model_numbers(line), prepend=-1) == 0
+    return is_same
 
 
 def without_copies(rows: pa.Table) -> pa.Table:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 from evo.config import Config
 from evo.population.eras import Era
@@ -33,6 +35,16 @@ class History:
         last = self._last if last is None else last
         return [one.config for one in self.periods if max(one.first, first) <= min(one.last, last)]
 
+    def is_selection_off(self, first: int = 1, last: int | None = None) -> bool:
+        """Return whether these generations' parents were chosen without regard to a finite risk."""
+        if not all(config.selection.is_off for config in self.configs(first, last)):
+            return False
+        # The scheme "none" keeps every line, so where the population shrinks it keeps the best.
+        return not any(
+            now.selection.scheme == "none" and now.population.size < before.population.size
+            for before, now in pairwise(self.configs(first - 1, last))
+        )
+
     def when(self, holds: Callable[[Config], object]) -> list[range]:
         """Return the stretches of generations, after the founders, whose config meets a condition."""
         stretches: list[range] = []
@@ -41,8 +53,9 @@ class History:
             stretches.append(range(stretches.pop().start if joins else max(period.first, 1), period.last + 1))
         return stretches
 
+    @cached_property
     def evaluation_shifts(self) -> list[int]:
-        """Return the generations that an era gave another evaluation ecology than the one before had."""
+        """The generations that an era gave another evaluation ecology than the one before had."""
         return [period.first for period in self.periods[1:] if self._record.shifts_evaluation(period.first)]
 
     def eras(self) -> Iterator[tuple[int, Era, int]]:

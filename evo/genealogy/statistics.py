@@ -133,7 +133,7 @@ def per_generation(table: pa.Table, record: Record, quantities: Sequence[str] | 
     for stretch in history.when(lambda config: config.selection.independent):
         independent[stretch.start - 1 : stretch.stop - 1] = True
     # The steps across which an era has changed what the risk and the metrics mean.
-    shifts = [generation - 1 for generation in history.evaluation_shifts()]
+    shifts = [generation - 1 for generation in history.evaluation_shifts]
     parts = []
     with np.errstate(all="ignore"):  # What is undefined or overflows becomes null.
         effective_size = 1 / generations.sum(generations.chances**2)[:-1]

@@ -57,7 +57,7 @@ def summary(table: pa.Table, record: Record, rows: pa.Table) -> dict[str, Any]:
             name: totals["traits"].get(name, no_totals) | one for name, one in whole["traits"].items()
         },
         "tested_generations": run.tests.generations,
-        "evaluation_shifts": len(run.history.evaluation_shifts()),
+        "evaluation_shifts": len(run.history.evaluation_shifts),
         "stretches": [
             {"first": first + 1, "last": end} | _Stretch(run, first, end).judged(tests)
             for first, end, tests in stretches
@@ -92,7 +92,7 @@ class _Stretch:
         self._selections = [config.selection for config in run.history.configs(first + 1, end)]
         parents = (run.generations >= first) & (run.generations < end)
         self._parents = int(parents.sum())
-        self._is_off = all(selection.is_off for selection in self._selections)
+        self._is_off = run.history.is_selection_off(first + 1, end)
         self._fitness_varied = bool(
             (np.abs(run.table["fitness"].to_numpy()[parents] - 1) > gene_drops.ROUNDING).any()
         )
@@ -129,7 +129,7 @@ class _Stretch:
         verdict = self._price_verdict(column, f"{name} ({way})", 1, is_alone=False)
         if np.isnan(means).any():
             return verdict
-        shifts = [g for g in self._run.history.evaluation_shifts() if self._first < g <= self._end]
+        shifts = [g for g in self._run.history.evaluation_shifts if self._first < g <= self._end]
         across = ", across a change of the evaluation ecology" if shifts else ""
         return f"{verdict} Its mean went from {means[0]:.5g} to {means[1]:.5g}{across}."
 
@@ -179,7 +179,7 @@ class _Stretch:
                 return ""
             holds = run.table[column].to_numpy() == trait.to_cell(test.favoured)
             before, after = (holds[run.generations == g].mean() for g in (self._first, self._end))
-            return f" The share of {_quoted(test.favoured)} went from {before:.0%} to {after:.0%}."
+            return f" The share of {name} = {_quoted(test.favoured)} went from {before:.0%} to {after:.0%}."
         totals = self._steps((run.logarithms if scale == "log" else run.quantities)[column])
         parents, mutation = totals["selection"], totals["transmission"]
         if parents is None or mutation is None:

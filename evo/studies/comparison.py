@@ -48,7 +48,9 @@ def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
             {
                 "label": condition.label,
                 "neutral": condition.neutral,
-                "selection_off": condition.is_selection_off,
+                "selection_off": all(
+                    run.until(run.generation).history.is_selection_off() for run in own.values()
+                ),
                 "control": control,
                 "baseline": baseline,
                 "selected_on": _selected_on(condition),

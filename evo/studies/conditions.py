@@ -55,13 +55,6 @@ class Condition:
         )
 
     @property
-    def is_selection_off(self) -> bool:
-        """Whether every finite risk has always had the same fitness, as in a control or a baseline."""
-        records = [run.record for run in self.runs.values()]
-        stretches = [stretch for record in records for stretch in (*record.past, record)]
-        return all(own.selection.is_off for stretch in stretches for own in stretch.config.in_all_eras)
-
-    @property
     def is_baseline(self) -> bool:
         return all(own.selection.scheme == "none" for own in self.config.in_all_eras)
 

@@ -134,7 +134,7 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
         typer.echo()
     if verdicts := [line for condition in evolved for line in _verdicts(condition)]:
         typer.echo("\n".join([*verdicts, ""]))
-    if paired := [condition for condition in evolved if condition["baseline"] and not condition["front"]]:
+    if paired := [condition for condition in evolved if condition["baseline"]]:
         _print_best(paired)
     for condition in (condition for condition in conditions if condition["sweep"]):
         sweep = condition["sweep"]

@@ -40,6 +40,10 @@ class ReportData(Snapshot):
     def spread(self, quantity: Quantity) -> Spread:
         return self.census.spread(quantity.values, quantity.log)
 
+    def is_the_goal(self, metric: str) -> bool:
+        """Whether the curve of the risk, with its goal's sign, is this metric's."""
+        return self.record.config.selection.metric_weights == {metric: self.goal.sign}
+
     @cached_property
     def shores(self) -> list[float]:
         """The heights between islands, as they are in the last generation."""

@@ -167,6 +167,8 @@ def _tables(data: ReportData) -> list[str]:
     line = data.table.select(keys).take(data.line[members]).to_pylist()
     for row, generation in zip(line, members, strict=True):
         row |= {"risk": data.goal.sign * row["risk"], "rank": "{:,} of {:,}".format(*ranks[generation])}
+        if "donor_ids" in row:
+            row["donor_ids"] = ", ".join(map(str, row["donor_ids"])) or None
         row["id"] = f"{row['id']} (copy)" if data.line_copies[generation] else row["id"]
     some = f"{len(line)} of its {len(data.line):,} members. " if len(line) < len(data.line) else ""
     some += "A copy is its parent's model, unchanged. " if data.line_copies.any() else ""

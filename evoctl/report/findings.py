@@ -50,7 +50,7 @@ def _course(run: Snapshot) -> Iterator[str]:
     if not run.last:
         yield "There has been no selection yet."
         return
-    rows, shifts = statistics.signed(run.statistics["risk"], run.goal.sign), run.history.evaluation_shifts()
+    rows, shifts = statistics.signed(run.statistics["risk"], run.goal.sign), run.history.evaluation_shifts
     parts = statistics.parts_of_change(rows, shifts)
     split = ", ".join(f"{statistics.net(steps):+.3g} by {name}" for name, steps in parts.items())
     means = (rows["mean"][generation].as_py() for generation in (0, -1))
@@ -88,7 +88,10 @@ def _verdicts(run: Snapshot) -> Iterator[str]:
     if summary["traits"] and summary["tested_generations"] < run.last:
         yield f"The tests of the traits take the first {summary['tested_generations']:,} generations."
     for part in summary["stretches"] or ([summary] if run.last else []):
-        lead = f"Generations {part['first']} to {part['last']}: " if summary["stretches"] else ""
+        lead = ""
+        if summary["stretches"]:
+            first, last = part["first"], part["last"]
+            lead = f"Generation {first}: " if first == last else f"Generations {first} to {last}: "
         for judged in (part["risk"], *part["objectives"].values(), *part["traits"].values()):
             yield f"{lead}{judged['verdict']}"
 

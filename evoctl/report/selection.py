@@ -30,7 +30,7 @@ def diagnostics(data: ReportData) -> Figure | None:
     risk, shown = signed(data.statistics["risk"], data.goal.sign), 1 + evenly(data.last)
     _draws(panels[0], risk, shown, style.short(data.goal.name, 14))
     _residuals(panels[1], risk, shown)
-    _split(panels[2], risk, data.history.evaluation_shifts(), style.short(data.goal.name, 14))
+    _split(panels[2], risk, data.history.evaluation_shifts, style.short(data.goal.name, 14))
     sizes = np.diff(data.pedigree.starts)
     panels[3].plot(shown, sizes[shown - 1], color=style.GREY, linestyle="--", linewidth=1, label="census")
     marker = "o" if len(shown) == 1 else None

@@ -55,7 +55,7 @@ def front(run: Snapshot) -> Iterator[str]:
     count, rows = len(run.front), len(run.front_rows)
     with_copies = f" ({rows:,} rows, with their copies)" if rows > count else ""
     is_on = run.winner["id"] in run.front_rows["id"].to_numpy()
-    place = "one of them" if is_on else "not on the front"
+    place = "on the front" if is_on else "not on the front"
     yield (
         f"In {compared_generations(run)}, the front of {', '.join(run.objectives)} has "
         f"{counted(count, 'model')}{with_copies}. The winner has the {run.goal.best} {run.goal.name}, and is "

@@ -101,11 +101,11 @@ def front(data: ReportData) -> Figure | None:
 
 def metrics(data: ReportData) -> Figure | None:
     """Related metrics share a panel."""
-    chosen = data.record.config.selection.metric_weights
-    elsewhere = {"risk_before_mutation", *(chosen if list(chosen.values()) == [data.goal.sign] else ())}
     groups = []
     for stem, family in families([column.removeprefix("metric_") for column in data.metrics]).items():
-        if names := [name for name in family if name not in elsewhere]:
+        if names := [
+            name for name in family if name != "risk_before_mutation" and not data.is_the_goal(name)
+        ]:
             parts = np.array_split(names, -(-len(names) // len(style.COLOURS)))
             groups += [(turn, stem, part.tolist()) for turn, part in enumerate(parts)]
     # Where panels run out, every family has one before any has two.

@@ -80,6 +80,7 @@ def _view(
     line, front = data.pedigree.line(traced), Scatter.of(data, traced)
     flags = {"diverged": data.diverged[window.ids], "traced": np.isin(window.ids, line)}
     donations = data.donations(window, line, "the traced")
+    scores = ["risk", *(f"metric_{name}" for name in data.objectives if not data.is_the_goal(name))]
     return {
         "revision": data.revision,
         "generation": data.last,
@@ -100,7 +101,7 @@ def _view(
         },
         "curves": [
             {"name": quantity.name, "log": quantity.log} | _lists(asdict(data.spread(quantity)))
-            for quantity in map(data.quantity, dict.fromkeys(["risk", column]))
+            for quantity in map(data.quantity, dict.fromkeys([*scores, column]))
             if not quantity.labels
         ],
         "window": _lists(asdict(window) | flags | {"values": values, "most_rows": MAX_ROWS}),

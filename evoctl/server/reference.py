@@ -15,7 +15,7 @@ details { padding: 0.3rem 0; border-top: 1px solid #8886; }
 summary { font: bold 1rem ui-monospace, monospace; overflow-wrap: anywhere; cursor: pointer; }
 details > div { scroll-margin-top: 3rem; }
 table, pre { display: block; margin: 0.6rem 0; overflow-x: auto; }
-pre { padding: 0.6rem; background: #8882; }
+pre { padding: 0.6rem; background: #8882; white-space: pre-wrap; }
 th, td { text-align: left; vertical-align: top; padding: 0 1rem .3rem 0; }
 """
 _BOUNDS = {

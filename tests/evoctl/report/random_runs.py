@@ -48,6 +48,7 @@ RESUMES = [
     None,
     {"population.migration.every": 0},
     {"selection.scheme": "wright-fisher", "selection.strength": 0, "selection.elites": 0},
+    {"selection.scheme": "none", "selection.elites": 0, "population.size": 6},
     {"population.size": 15, "selection.elites": 1},
 ]
 

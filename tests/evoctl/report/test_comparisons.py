@@ -140,5 +140,5 @@ def test_a_pareto_study_compares_fronts(tmp_path):
         ]
     assert selected["front"]["above_baseline"]["values"] == pytest.approx(np.subtract(*volumes))
     said = support.in_process("compare", tmp_path, "--figure", tmp_path / "figure.svg")
-    assert re.search("hypervolume +above baseline", said) and "\nsize " in said and "Best against" not in said
+    assert re.search("hypervolume +above baseline", said) and "\nsize " in said
     assert "Pareto fronts" in (tmp_path / "figure.svg").read_text()

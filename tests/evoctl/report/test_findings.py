@@ -4,6 +4,7 @@ import json
 import math
 import re
 from html import unescape
+from itertools import pairwise
 from statistics import fmean, median
 
 import pytest
@@ -97,7 +98,7 @@ class Literal:
         models = len({self.model(self.rows[key]) for key in front})
         span = sorted({self.since, self.last}) if self.since else []
         assert numbers(said[0]) == [*span, models, *[len(front)] * (len(front) > models)]
-        assert said[0].endswith("one of them.") == (self.winner["id"] in front)
+        assert said[0].endswith("is on the front.") == (self.winner["id"] in front)
         if objectives.get("loss") == ("min" if self.goal.sign > 0 else "max") and self.winner["id"] in points:
             assert self.winner["id"] in front
 
@@ -176,18 +177,28 @@ class Literal:
     def verdicts(self, said):
         stretches = {}
         for sentence in said:
-            first, last, verdict = re.fullmatch(r"(?:Generations (\d+) to (\d+): )?(.*)", sentence).groups()
-            stretches.setdefault((int(first or 1), int(last or self.last)), []).append(verdict)
+            first, last, verdict = re.fullmatch(
+                r"(?:Generations? (\d+)(?: to (\d+))?: )?(.*)", sentence
+            ).groups()
+            stretches.setdefault((int(first or 1), int(last or first or self.last)), []).append(verdict)
         assert [g for first, last in stretches for g in range(first, last + 1)] == [*range(1, self.last + 1)]
         for (first, last), (on_risk, *others) in stretches.items():
             selections = [config.selection for config in self.configs[first : last + 1]]
-            is_off = all(selection.is_off for selection in selections)
+            shrinks = [
+                c.population.size > d.population.size for c, d in pairwise(self.configs[first - 1 : last + 1])
+            ]
+            is_off = all(
+                one.is_off and not (one.scheme == "none" and fewer)
+                for one, fewer in zip(selections, shrinks, strict=True)
+            )
             objectives = dict.fromkeys(name for selection in selections for name in selection.objectives)
             assert (
                 all(one.startswith("Selection was off") or "no variation" in one for one in others)
                 or not is_off
             )
             assert on_risk.startswith("Selection was off") == is_off
+            if is_off and "island" not in self.winner:
+                assert self.price(self.score, first, last) == rounded(0)
             if any(selection.scheme == "pareto" for selection in selections):
                 assert "weak" not in on_risk
             self.price_term(on_risk, self.score, first, last)
@@ -210,7 +221,7 @@ class Literal:
         trait, column = self.record.config.traits[name], f"trait_{name}"
         if trait.choices:
             assert not re.search("raised|lowered|mean", verdict)
-            if match := re.search(r"share of (\S+) went from (\d+)% to (\d+)%", verdict):
+            if match := re.search(r"share of \S+ = (\S+) went from (\d+)% to (\d+)%", verdict):
                 holds = {one: lambda row, one=one: row[column] == one for one in trait.choices}
                 prices = {one: self.price(value, first, last) for one, value in holds.items()}
                 favoured = json.loads(match[1])
@@ -278,7 +289,7 @@ def with_settings(**settings):
 def test_a_choice_among_numbers_has_a_favoured_value_and_shares():
     run, _ = random_runs.evolved(with_settings(population={"size": 48}, selection={"strength": 4}))
     assert re.match(
-        r"Selection favoured w = 32, .* The share of 32 went from", run.summary["traits"]["w"]["verdict"]
+        r"Selection favoured w = 32, .* The share of w = 32 went from", run.summary["traits"]["w"]["verdict"]
     )
 
 
