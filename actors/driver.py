@@ -59,6 +59,7 @@ def evolve(
 
 
 def _on_ray(start: "Start", workers: WorkerCount, address: str | None) -> bool:
+    from evo.organisms.loading import with_device
     from evo.runs.driver import note_device
 
     def meanwhile() -> None:
@@ -66,7 +67,7 @@ def _on_ray(start: "Start", workers: WorkerCount, address: str | None) -> bool:
         start.catch_up()
 
     lease = start.lease
-    config = lease.run.config
+    config = with_device(lease.run)
     resources = config.resources
     cpus = private_cpus(config, workers)
     with cluster(address, cpus=cpus, gpus=0 if resources.device == "cpu" else None):
@@ -79,7 +80,9 @@ def _on_ray(start: "Start", workers: WorkerCount, address: str | None) -> bool:
             actor = SelectionActor.options(scheduling_strategy=beside_caller()).remote()  # type: ignore[attr-defined]
             selection = Monitor(actor, resources)
             try:
-                selection.ask("evolve", Membership.of(lease.writer), demand, node_checks, deadline)
+                selection.ask(
+                    "evolve", Membership.of(lease.writer), demand, node_checks, deadline, start.writes_all
+                )
                 return bool(selection.wait(meanwhile))
             except Lost as reason:
                 before, reached = reached, individuals.last_generation(lease.run)

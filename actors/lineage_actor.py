@@ -55,16 +55,20 @@ class LineageActor(Monitored):
         )
 
     @ray.method(concurrency_group="births")
-    def develop(self, batch: Batch, lenders: Mapping[int, Any]) -> list[Outcome]:
+    def develop(self, batch: Batch, lenders: Mapping[int, Any], to_write: Sequence[int]) -> list[Outcome]:
         """`lenders` are the actors that may hold the parents, by ticket."""
         from actors.loans import borrower
 
         self._lent = None
+        self._worker.checkpoints.write(to_write)
         with blaming_the_mount():
             return self._worker.develop(batch, borrower(lenders))
 
     @ray.method(concurrency_group="storing")
-    def stored(self, tickets: Sequence[int]) -> list[Stored]:
+    def stored(self, tickets: Sequence[int], write: bool) -> list[Stored]:
+        """Answer once these are hashed, and written if that is wanted. With `write` it is."""
+        if write:
+            self._worker.checkpoints.write(tickets)
         stored = self._worker.checkpoints.stored(tickets).result()
         self.beat()
         return stored
@@ -79,7 +83,7 @@ class LineageActor(Monitored):
         return lent[1]
 
     @ray.method(concurrency_group="lending")
-    def lend_small(self, tickets: Sequence[int]) -> dict[int, object]:
+    def lend_small(self, tickets: Sequence[int]) -> object:
         from actors.loans import offer_small
 
         return offer_small({ticket: self._worker.checkpoints.lend(ticket) for ticket in tickets})

@@ -14,6 +14,8 @@ import torch
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
 from evo.storage.model_state import Tensors
+from evo.storage.stack_files import parsed_layout
+from evo.storage.stacks import Stack, gathered, layout_of
 from evo.storage.weights import Checkpoint, raw_bytes
 from evo.worker.cache import Borrow, Loan
 from evo.worker.device import on_host
@@ -23,6 +25,8 @@ _SMALL_BYTES = 2**20
 _MOST_AT_ONCE = 64
 
 Arrays = dict[str, tuple[np.ndarray, torch.dtype, tuple[int, ...]]]
+_Offers = tuple[dict[int, object], list[tuple[list[int], str, np.ndarray]]]
+"""Offers by ticket, and stacks: each with its rows' tickets, its layout's text and its bytes."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,20 @@ def offer(loan: Loan) -> object:
         return None
 
 
-def offer_small(loans: Mapping[int, Loan]) -> dict[int, object]:
-    return {
-        t: offer(loan)
-        for t, loan in loans.items()
-        if isinstance(loan, Checkpoint) and loan.nbytes < _SMALL_BYTES
-    }
+def offer_small(loans: Mapping[int, Loan]) -> _Offers:
+    """Offer all that are rows of stacks, and the first few small ones of the others."""
+    held = {ticket: loan for ticket, loan in loans.items() if isinstance(loan, Checkpoint)}
+    small = [ticket for ticket, loan in held.items() if not layout_of(loan) and loan.nbytes < _SMALL_BYTES]
+    tickets = list(held)
+    rows = [
+        ([tickets[index] for index in indices], stack.layout.text, on_host(stack).rows.numpy())
+        for indices, stack in gathered(list(held.values()))
+    ]
+    return {ticket: offer(held[ticket]) for ticket in small[:_MOST_AT_ONCE]}, rows
 
 
 def borrower(lenders: Mapping[int, Any]) -> Borrow:
-    """Return a batch's `Borrow`. Small checkpoints come in one answer from each lender."""
+    """Return a batch's `Borrow`. Rows and small checkpoints come in one answer from each lender."""
     answers: dict[Any, dict[int, object]] = {}
 
     def borrow(ticket: int) -> Loan:
@@ -60,12 +68,10 @@ def borrower(lenders: Mapping[int, Any]) -> Borrow:
         if (lender := lenders.get(ticket)) is None:
             return None
         try:
-            if (
-                len(tickets := [key for key, own in lenders.items() if own == lender]) > 1
-                and lender not in answers
-            ):
-                answers[lender] = ray.get(lender.lend_small.remote(tickets[:_MOST_AT_ONCE]))
-            offered = answers.get(lender, {}).get(ticket) or ray.get(lender.lend.remote(ticket))
+            if lender not in answers:
+                tickets = [key for key, own in lenders.items() if own == lender]
+                answers[lender] = _taken(ray.get(lender.lend_small.remote(tickets)))
+            offered = answers[lender].get(ticket) or ray.get(lender.lend.remote(ticket))
             return _unpacked(ray.get(offered) if isinstance(offered, ray.ObjectRef) else offered)
         except RayError:
             return None
@@ -73,9 +79,17 @@ def borrower(lenders: Mapping[int, Any]) -> Borrow:
     return borrow
 
 
+def _taken(offers: _Offers) -> dict[int, object]:
+    by_ticket, stacks = offers
+    for tickets, layout, rows in stacks:
+        stack = Stack(parsed_layout(layout), torch.from_numpy(rows.copy()))
+        by_ticket |= {ticket: stack.member(index) for index, ticket in enumerate(tickets)}
+    return by_ticket
+
+
 def _unpacked(parcel: object) -> Loan:
     if not isinstance(parcel, _Parcel):
-        return parcel if isinstance(parcel, str) else None
+        return parcel if isinstance(parcel, str | Checkpoint) else None
     return replace(
         parcel.without_tensors,
         weights=_tensors(parcel.weights),

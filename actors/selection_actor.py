@@ -15,7 +15,12 @@ from evo.engine.loop import Loop
 @remote(num_cpus=0, max_concurrency=2)
 class SelectionActor(Monitored):
     def evolve(
-        self, membership: Membership, demand: Demand, node_checks: NodeChecks, deadline: float
+        self,
+        membership: Membership,
+        demand: Demand,
+        node_checks: NodeChecks,
+        deadline: float,
+        writes_all: bool,
     ) -> bool:
         """All its state is the run folder, so a replacement goes on where it left off.
 
@@ -24,7 +29,6 @@ class SelectionActor(Monitored):
         with blaming_the_mount():
             writer = self._join_epoch(membership)
             writer.notice(f"Selection actor: process {os.getpid()} on {socket.gethostname()}.")
-            loop = Loop(
-                writer, RayWorkers(writer, WorkerPool(writer, demand, node_checks, self.beat), self.beat)
-            )
+            workers = RayWorkers(writer, WorkerPool(writer, demand, node_checks, self.beat), self.beat)
+            loop = Loop(writer, workers, writes_all=writes_all)
             return loop.run(time.monotonic() + deadline - time.time())

@@ -29,6 +29,8 @@ class RayWorkers:
         """The tickets of the births that each worker is doing."""
         self._writes: dict[Monitor, deque[Future[list[Stored]]]] = defaultdict(deque)
         """One for each of a worker's calls `behind`, which ask whether a batch is stored."""
+        self._to_write: dict[Monitor, list[int]] = defaultdict(list)
+        """These also go with a worker's next batch, which may overtake its calls `behind`."""
         self._ecology = self._start_ecology() if writer.run.config.ecology.measure else None
         self._looked, self._awake = time.monotonic(), 0.0
         pool.poll()
@@ -46,8 +48,13 @@ class RayWorkers:
         return list(self._pool.ready)
 
     def start(self, worker: Any, batch: Batch, lenders: Mapping[int, Any]) -> None:
-        worker.ask("develop", batch, {ticket: lender.actor for ticket, lender in lenders.items()})
+        actors = {ticket: lender.actor for ticket, lender in lenders.items()}
+        worker.ask("develop", batch, actors, self._to_write.pop(worker, []))
         self._tickets[worker] = [birth.ticket for birth in batch.births]
+
+    def write(self, worker: Any, tickets: Sequence[int]) -> Future[list[Stored]]:
+        self._to_write[worker] += tickets
+        return self._ask_stored(worker, tickets, write=True)
 
     def poll(self) -> Sequence[Event]:
         self._heartbeat()
@@ -107,9 +114,12 @@ class RayWorkers:
             outcomes = worker.answer()
         except (RunFailed, InputError) as error:
             return Failed(worker, error)
-        worker.ask_behind("stored", self._tickets[worker])
+        return Developed(worker, outcomes, self._ask_stored(worker, self._tickets[worker], write=False))
+
+    def _ask_stored(self, worker: Monitor, tickets: Sequence[int], *, write: bool) -> Future[list[Stored]]:
+        worker.ask_behind("stored", tickets, write)
         self._writes[worker].append(Future())
-        return Developed(worker, outcomes, self._writes[worker][-1])
+        return self._writes[worker][-1]
 
     def _take_stored(self, worker: Monitor) -> None:
         """Take the answer to the worker's first call `behind`. Raises Lost."""
@@ -123,3 +133,4 @@ class RayWorkers:
         """What is not known to be stored by now never will be."""
         self._writes.pop(worker, None)
         self._tickets.pop(worker, None)
+        self._to_write.pop(worker, None)

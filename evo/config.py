@@ -145,14 +145,16 @@ class Checkpoint(Settings):
     keep: Literal["all", "parents"] = "all"
     keep_last: int = Field(2, ge=1)
     keep_every: int = Field(10, ge=0)
+    unsaved_seconds: float = Field(60.0, ge=0)
 
 
 class Resources(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int = Field(1, ge=1, le=1024)
-    gpus_per_worker: float = Field(1.0, ge=0, le=1)
+    gpus_per_worker: float = Field(1.0, ge=0, le=1024)
     deterministic: bool = True
     compile: bool | Literal["auto"] = "auto"
+    stack_size: int | None = Field(None, ge=1)
     checkpoint_mb: float | None = Field(None, ge=0)
     retries: int = Field(5, ge=0)
     silent_seconds: float = Field(30.0, gt=0)
@@ -236,6 +238,11 @@ class Config(Settings):
             raise ValueError(
                 "stopping.patience compares the risks of different generations, which evaluation.resample "
                 "rules out"
+            )
+        gpus = self.resources.gpus_per_worker
+        if gpus > 1 and (self.organism != "command" or gpus % 1):
+            raise ValueError(
+                'resources.gpus_per_worker can be above 1 only as a whole number, with organism = "command"'
             )
         if self.optimizer.inherit and self.population.inherit != "weights":
             raise ValueError('optimizer.inherit needs population.inherit = "weights"')

@@ -19,6 +19,7 @@ import redis
 
 from evo.errors import InputWarning
 from evo.settings import flattened
+from evo.storage.run import weights_name
 
 ROOT = Path(__file__).parent.parent
 EVOCTL = [sys.executable, "-m", "evoctl"]
@@ -102,6 +103,11 @@ def s3_files():
 
     keys = {"access_key": os.environ["AWS_ACCESS_KEY_ID"], "secret_key": os.environ["AWS_SECRET_ACCESS_KEY"]}
     return S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], region="us-east-1", **keys)
+
+
+def own_file(row):
+    """The name that an individual's checkpoint has if it is in no stack."""
+    return weights_name(row["generation"], row["slot"], row["weights_sha256"])
 
 
 def genealogy(run):

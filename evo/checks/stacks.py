@@ -1,7 +1,6 @@
 """The trial of `evoctl check` that says whether a model can be stacked, and what that would gain."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,8 @@ from evo.organisms.stacked import Stacked
 from evo.population.traits import Traits
 from evo.trainers import trials
 from evo.trainers.faults import Unstackable
-from evo.trainers.stack import purity
-from evo.trainers.stack.trainer import StackTrainer, rows_of_stacks
-from evo.trainers.trainer import Trainer
+from evo.trainers.stack import purity, sizes
+from evo.trainers.stack.trainer import StackTrainer
 from evo.worker.instance import Instance
 
 _MOST_BYTES = 2**24
@@ -31,21 +29,22 @@ def stacking(instance: Instance, traits: Traits, code: Path, size: int) -> str |
         return None
     if overrides(organism, Organism.train):
         return "not tried, as the organism has a train() of its own"
-    is_stacked = isinstance(organism, Stacked) and organism.stack_size > 1
-    model = trials.sample_life(instance.trainer, traits).model
+    is_stacked = isinstance(organism, Stacked) and instance.chosen_size != 1
+    model = trials.sample_life(instance.trainer.alone, traits).model
     if not is_stacked and sum(tensor.nbytes for tensor in model.parameters()) > _MOST_BYTES:
         return "not tried, as the model is too large to gain by it"
 
-    rows = rows_of_stacks(size, organism.stack_size if is_stacked else Stacked.stack_size)
-    optimizer = organism.optimizer if overrides(organism, Organism.optimizer) else None
-    trainee: Any = organism if isinstance(organism, Stacked) else _AsStacked(organism, traits)
-    trainer = StackTrainer(trainee, models, rows, optimizer if trainee is organism else None)
+    rows = sizes.rows_of_stacks(size, (is_stacked and instance.chosen_size) or sizes.USUAL_ROWS)
+    trainee: Any = _AsStacked(organism, traits)
+    trainer = (
+        instance.stack_trainer(rows) if isinstance(organism, Stacked) else StackTrainer(trainee, models, rows)
+    )
     try:
         if instance.unstackable:
             raise instance.unstackable
         purity.check_model(trainer)
-        alone = rows * trials.step_seconds(trainer, partial(Trainer.train, trainer), traits)
-        gain = alone / trials.step_seconds(trainer, trainer.train, traits, rows)
+        alone = rows * trials.step_seconds(trainer.alone, traits)
+        gain = alone / trials.step_seconds(trainer, traits, rows)
     except Unstackable as error:
         return f"it cannot be stacked, as {error.cause}{described(error, code).partition(str(error))[2]}"
     except Exception as error:  # It takes more memory than the config has promised.

@@ -19,7 +19,7 @@ from evo.storage.writer import Writer
 from evo.trainers.frozen import FrozenTensors
 from evo.trainers.models import in_train_mode, parts_kept_in_eval_mode
 from evo.trainers.process import reproducible
-from evo.trainers.trainer import Life, Trainer
+from evo.trainers.trainer import Life
 from evo.worker.device import DeterministicMode, needs_deterministic_mode
 from evo.worker.evaluation import measure
 from evo.worker.instance import Instance
@@ -154,11 +154,8 @@ class _Trials:
         stage = config.founders if config.most_steps > config.development.steps else None
         rates = config.learning_rates(stage, 0 if stage else 1, traits)
         life = Life(in_train_mode(model), traits, stream(config.seed, "train"), rates, {}, stage=stage)
-        if len(rates) and instance.trainer.rows:
-            # Only a resident model can be a row, so this is the plain loop.
-            Trainer.train(instance.trainer, [life])
-        elif len(rates):
-            instance.trainer.train([life])
+        if len(rates):
+            instance.trainer.alone.train([life])
         return model
 
 

@@ -1,5 +1,6 @@
 """What the generation loop asks of workers, and what they answer. Weights travel in neither."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from evo.population.traits import Value
+from evo.storage.record import Settled
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Birth:
     """For a birth that makes no individual: the generation whose settings it has."""
     keeps_metrics: bool = False
     """Whether it is an elite that takes its parent's metrics, as its evaluation would be the same again."""
-    is_compiled: bool = False
+    settled: Settled = Settled()  # noqa: RUF009
 
     @property
     def sources(self) -> dict[int, Parent]:
@@ -78,6 +80,18 @@ class Birth:
 
 
 @dataclass(frozen=True)
+class Keeping:
+    """What a worker is to do with checkpoints."""
+
+    writes: bool = True
+    """Whether new ones are written at once. If not, they are hashed, and held while their children train."""
+    best: frozenset[int] = frozenset()
+    """The tickets of those that are to be held for longer."""
+    committed: float = math.inf
+    """Nothing is asked about the births before this generation."""
+
+
+@dataclass(frozen=True)
 class Batch:
     """What a worker is given at once: births of one generation, each with a ticket of its own."""
 
@@ -86,6 +100,7 @@ class Batch:
     """The parent that the worker's next birth will probably start from."""
     one_at_a_time: bool = False
     """Whether each birth is to train alone, to find which one has spoilt a device."""
+    keeping: Keeping = Keeping()
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,10 @@ class Description:
     """The most births that train together."""
     stack_rows: int = 0
     """If above 0, each run of this many slots is a stack, which costs the same however few are in it."""
+    unsettled_size: int | None = None
+    """If the size of the stacks is still to be settled: the most that suits a worker."""
+    takes_its_share: bool = False
+    """Whether a stack is then to be a worker's whole share of the population, as on a GPU."""
     own_bytes: int = 0
     """The size of each individual's checkpoint."""
     shared_bytes: int = 0
@@ -113,7 +132,7 @@ class Description:
 
 @dataclass(frozen=True)
 class Stored:
-    """A checkpoint that is written. A birth that leaves none has no hash."""
+    """A checkpoint that is hashed. A birth that leaves none has no hash."""
 
     sha256: str | None = None
     nan_weights: bool = False
@@ -144,6 +163,7 @@ class Developed:
     worker: Hashable
     outcomes: Sequence[Outcome]
     stored: Future[list[Stored]]
+    """It ends once their checkpoints are hashed, and written if the batch said so."""
 
 
 @dataclass(frozen=True)
@@ -176,6 +196,9 @@ class Workers(Protocol):
 
     def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
         """Give an idle worker a batch. `lenders` may hold its parents, by ticket."""
+
+    def write(self, worker: Hashable, tickets: Sequence[int]) -> Future[list[Stored]]:
+        """Have a worker write checkpoints that it has only hashed. It hears of this before its next batch."""
 
     def poll(self) -> Sequence[Event]:
         """Return what has happened since the last call. Wait a moment if nothing has."""

@@ -1,89 +1,180 @@
-"""Committing a generation once its checkpoints are stored, while the next one trains."""
+"""Committing generations once their checkpoints are stored, while later ones train.
+
+Training does not wait for the store. While that is behind, generations are passed over: their checkpoints are
+only hashed, and their rows are committed along with the next generation that is written.
+"""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
 
+from evo.engine.births import Keeping
 from evo.engine.disk import Forecast
 from evo.engine.dispatch import Attempt, Dispatcher
 from evo.engine.futures import after
+from evo.engine.progress import Progress
 from evo.engine.rows import as_committed
 from evo.engine.state import LoopState
 from evo.engine.symptoms import Symptoms
-from evo.errors import RunFailed
-from evo.storage import individuals, retention, times
-from evo.storage.run import TIMES, generation_weights
+from evo.storage import individuals, retention
+from evo.storage.individuals import Row
+from evo.storage.run import generation_weights
 from evo.storage.writer import Writer
 
-_TIMES_EVERY = 5.0
-"""Seconds between writes of times.json, which would otherwise double the cost of a small commit."""
+_MOST_PENDING = 3
+"""Generations that must be written can come faster than the store takes them. Then training waits."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A generation that is not committed."""
+
+    generation: int
+    table: pa.Table
+    made: Sequence[Attempt]
+    symptoms: Symptoms
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Commit:
+    generations: list[Trained]
+    done: Future[None]
 
 
 class Committer:
-    """At most one generation is pending."""
-
-    def __init__(self, writer: Writer, state: LoopState, dispatcher: Dispatcher, executor: Executor) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        state: LoopState,
+        dispatcher: Dispatcher,
+        executor: Executor,
+        progress: Progress,
+        unsaved_seconds: float,
+    ) -> None:
         """`state` is kept level with the commits. It may be read while none is pending."""
         self._writer, self._state, self._dispatcher = writer, state, dispatcher
-        self._executor = executor
+        self._executor, self._progress, self._unsaved_seconds = executor, progress, unsaved_seconds
         self.on_commit: Callable[[], None] = lambda: None
-        """Called in the loop's thread, before the generation's weights can be pruned."""
+        """Called in the loop's thread. With `unsaved_seconds` at 0, the weights cannot be pruned before."""
         self.forecast = Forecast(writer)
         self._appender = individuals.Appender(writer)
-        self._pending: tuple[Sequence[Attempt], Future[None]] | None = None
-        self._earlier_seconds = times.read(writer.run)
-        self._times_written = time.monotonic()
+        self._pending: deque[_Commit] = deque()
+        self._passed_over: list[Trained] = []
+        self._best: list[Row] = []
+        """The best individual, while its generation is among those."""
+        self._safe_at = -1
+        """After a loss, training waits for the commit of this generation, so that another loss costs less."""
 
-    def begin(self, table: pa.Table, made: Sequence[Attempt], symptoms: Symptoms) -> None:
-        assert self._pending is None
-        commit = partial(self._commit, table, made, symptoms)
-        self._pending = made, after({one.writes for one in made}, commit, self._executor)
+    def keeping(self, generation: int) -> Keeping:
+        """Return what the workers are to do with checkpoints while this generation trains."""
+        is_behind = self._passed_over or sum(len(commit.generations) for commit in self._pending) > 1
+        best = [self._attempt_at(row) for row in self._best]
+        self._dispatcher.held = best
+        writes = not is_behind or self._is_due(generation)
+        return Keeping(writes, frozenset(one.ticket for one in best), self._state.generation)
 
-    def finish_if_ready(self) -> None:
-        if self._pending and self._pending[1].done():
+    def add(self, trained: Trained, best: Row | None) -> None:
+        """Take in the next generation, and the best individual up to it. Raises as `finish` does."""
+        self._passed_over.append(trained)
+        self._best = [best] if best and best["generation"] >= self._passed_over[0].generation else []
+        self._progress.note(trained.generation, self._state.generation)
+        self.finish_if_ready()
+        is_due = self._is_due(trained.generation) or all(one.is_written for one in trained.made)
+        while self._pending and (self._is_too_far() or (is_due and len(self._pending) >= _MOST_PENDING)):
+            self._finish_oldest()
+        if is_due or not self._pending:
+            self._begin()
+        if trained.generation == self._safe_at:
             self.finish()
 
-    def finish(self) -> None:
-        """Wait for the pending commit. Raises CheckpointLost, or what the commit raised."""
-        if self._pending:
-            made, commit = self._pending
-            self._dispatcher.await_stored(made)
-            commit.exception()  # It is pending until it has ended, whatever interrupts this.
-            self._pending = None
-            commit.result()
-            self.on_commit()
+    def finish_if_ready(self) -> None:
+        while self._pending and self._pending[0].done.done():
+            self._finish_oldest()
 
-    def give_up(self) -> None:
-        """The pending generation is not committed, unless all its checkpoints are stored already."""
-        if self._pending and self._pending[1].cancel():
-            self._pending = None
+    def finish(self) -> None:
+        """Commit all that is trained. Raises CheckpointLost, or what a commit raised."""
+        if self._passed_over:
+            self._begin()
+        while self._pending:
+            self._finish_oldest()
+
+    def give_up(self, generation: int) -> None:
+        """Commit only what is stored already, as checkpoints were lost while this generation trained."""
+        self._passed_over, self._best, self._safe_at = [], [], generation - 1
+        while self._pending and self._pending[-1].done.cancel():
+            self._pending.pop()
         self.finish()
 
-    def write_times(self) -> None:
-        self._times_written = time.monotonic()
-        seconds = self._earlier_seconds + self._dispatcher.seconds()
-        with suppress(RunFailed):  # Nothing depends on it.
-            self._writer.store.replace(TIMES, seconds.model_dump_json().encode())
+    def _is_due(self, generation: int) -> bool:
+        """Return whether a generation is written however far the store is behind."""
+        config = self._writer.run.config
+        ends_a_file = (generation + 1) % individuals.BLOCK == 0  # A commit replaces one file of the table.
+        return ends_a_file or retention.keeps(config.checkpoint, generation, config.generations)
 
-    def _commit(self, table: pa.Table, made: Sequence[Attempt], symptoms: Symptoms) -> None:
-        writer, state, generation = self._writer, self._state, self._state.generation + 1
-        stored = [one.stored for one in made]
-        table = as_committed(table, [one.sha256 for one in stored])
-        writer.store.flush(generation_weights(generation))
-        strays = retention.strays(writer.run, table)
-        self.forecast.measure(generation)
-        self._appender.commit(generation, table)
-        for message in symptoms.new(table, [one.outcome for one in made], stored):
-            writer.warn(message)
-        former_best = state.best["generation"] if state.best else generation
+    def _is_too_far(self) -> bool:
+        unsaved = (*(one for commit in self._pending for one in commit.generations), *self._passed_over)
+        return sum(one.seconds for one in unsaved) >= self._unsaved_seconds
+
+    def _attempt_at(self, row: Row) -> Attempt:
+        attempt: Attempt = self._passed_over[row["generation"] - self._passed_over[0].generation].made[
+            row["slot"]
+        ]
+        return attempt
+
+    def _begin(self) -> None:
+        """Have the newest generation and the best individual written, and then commit all that is trained."""
+        generations, best = self._passed_over, self._best
+        self._dispatcher.write([*generations[-1].made, *map(self._attempt_at, best)])
+        self._passed_over, self._best, self._dispatcher.held = [], [], []
+        before = [self._pending[-1].done] if self._pending else []
+        writes = {attempt.writes for one in generations for attempt in one.made}
+        commit = partial(self._commit, generations, best, before)
+        self._pending.append(_Commit(generations, after([*before, *writes], commit, self._executor)))
+
+    def _finish_oldest(self) -> None:
+        commit = self._pending[0]
+        self._dispatcher.await_stored(attempt for one in commit.generations for attempt in one.made)
+        commit.done.exception()  # It is pending until it has ended, whatever interrupts this.
+        self._pending.popleft()
+        if commit.done.exception():  # Nothing can follow it.
+            self._pending.clear()
+            self._passed_over, self._best = [], []
+        commit.done.result()
+        self.on_commit()
+
+    def _commit(self, generations: list[Trained], best: list[Row], before: list[Future[None]]) -> None:
+        for earlier in before:
+            earlier.result()
+        writer, state, now = self._writer, self._state, time.time()
+        first, last = generations[0].generation, generations[-1].generation
+        tables = {
+            one.generation: as_committed(one.table, [a.stored.sha256 for a in one.made], now)
+            for one in generations
+        }
+        written = {row["generation"]: [row["slot"]] for row in best} | {last: range(len(tables[last]))}
+        strays = []
+        for generation, slots in written.items():
+            writer.store.flush(generation_weights(generation))
+            strays += retention.strays(writer.run, tables[generation], slots)
+        self.forecast.measure(last, state.generation)
+        table = pa.concat_tables(tables.values())
+        self._appender.commit(first, table)
+        for one in generations:
+            outcomes, stored = [a.outcome for a in one.made], [a.stored for a in one.made]
+            for message in one.symptoms.new(tables[one.generation], outcomes, stored):
+                writer.warn(message)
+        expired = {state.best["generation"] if state.best else last}
         state.add(table)
-        expired = retention.expiring(writer.run.record, generation) | {former_best}
+        expired = expired.union(*(retention.expiring(writer.run.record, number) for number in tables))
+        if first < last:  # One listing is quicker than a question about each.
+            expired &= set(retention.stored_generations(writer.run))
         for name in strays:
             writer.store.delete(name)
-        retention.prune(writer, sorted(expired), generation, state.best)
-        if time.monotonic() - self._times_written > _TIMES_EVERY:
-            self.write_times()
+        retention.prune(writer, sorted(expired), last, state.best)
+        self._progress.write_times_if_due()

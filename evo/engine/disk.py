@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from evo.engine.births import Description
 from evo.errors import RunFailed
-from evo.storage import retention
+from evo.storage import retention, weight_files
 from evo.storage.run import SHARED, StoredRun, generation_weights
 from evo.storage.writer import Writer
 
@@ -50,28 +50,32 @@ class Forecast:
     def begin(self, description: Description, last: int) -> None:
         """Start on new settings after generation `last`. Warn at once if the untrained model is too large."""
         self._generations = 0
-        needed = most_checkpoints(self._writer.run, last) * max(description.own_bytes, _FILE_BYTES)
+        each = max(description.own_bytes, 0 if description.stack_rows else _FILE_BYTES)
+        needed = most_checkpoints(self._writer.run, last) * each
         self._warn_if_short(needed, self._writer.run.store.free_bytes())
 
-    def measure(self, generation: int) -> None:
+    def measure(self, generation: int, committed: int) -> None:
         """Take in a generation that is stored but not committed. It looks at the 1st, 2nd, 4th and so on."""
         self._generations += 1
         if self._generations.bit_count() > 1:
             return
         run = self._writer.run
         with suppress(RunFailed, OSError):  # Nothing depends on it.
-            sizes = run.store.sizes(generation_weights(generation)).values()
-            each = max([_FILE_BYTES, *sizes])
+            sizes = run.store.sizes(generation_weights(generation))
+            each = max(
+                (max(size, _FILE_BYTES) // weight_files.count([name]) for name, size in sizes.items()),
+                default=0,
+            )
             if each <= _GROWTH * self._each:
                 return
-            needed = most_checkpoints(run, generation - 1) * each
+            needed = most_checkpoints(run, committed) * each
             frozen = sum(run.store.sizes(SHARED).values())
             shared = f", beside {_size(frozen)} frozen and stored once" if frozen else ""
             self._each = each
             self._writer.notice(
                 f"The weights will need up to {_size(needed)} more: {_size(each)} an individual{shared}."
             )
-            self._warn_if_short(needed, run.store.free_bytes() + sum(sizes))
+            self._warn_if_short(needed, run.store.free_bytes() + sum(sizes.values()))
 
     def _warn_if_short(self, needed: int, free: float) -> None:
         if needed > free and not self._has_warned:

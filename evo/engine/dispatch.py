@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from evo.engine.births import (
     Description,
     Developed,
     Failed,
+    Keeping,
     Measurement,
     Outcome,
     Parent,
@@ -35,7 +36,7 @@ class CheckpointLost(Exception):
     """An outcome that was given out no longer holds. Asking for the births again makes what is missing."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Attempt:
     """A finished attempt at a birth."""
 
@@ -43,8 +44,14 @@ class Attempt:
     worker: Hashable
     ticket: int
     writes: Future[list[Stored]]
-    """The writes of its whole batch, in which it has the position `index`."""
+    """The hashing or writing of some checkpoints, among which it has the position `index`."""
     index: int
+    is_written: bool = True
+    """Whether `writes` does write it. If not, only its worker has the checkpoint."""
+
+    @property
+    def is_safe(self) -> bool:
+        return self.is_written and self.writes.done()
 
     @property
     def stored(self) -> Stored:
@@ -67,6 +74,7 @@ class _Running:
     jobs: list[_Job]
     tickets: list[int]
     started: float
+    writes: bool
     is_doubled: bool = False
 
     def pace(self, now: float) -> float:
@@ -96,11 +104,20 @@ class Dispatcher:
         self._paces: dict[int, float] = {}
         """The seconds that a birth took in the slowest batch, by generation."""
         self._recent_pace = _BATCH_SECONDS
-        self._unwritten: list[Future[list[Stored]]] = []
+        self._unwritten: dict[Future[list[Stored]], Hashable] = {}
+        """The hashing and writing that is under way, with its worker."""
+        self._keeping = Keeping()
+        self.held: Sequence[Attempt] = ()
+        """Attempts of earlier generations whose checkpoints are still to be written."""
 
-    def develop(self, births: Sequence[Birth], meanwhile: Callable[[], None] = lambda: None) -> list[Attempt]:
+    def develop(
+        self,
+        births: Sequence[Birth],
+        meanwhile: Callable[[], None] = lambda: None,
+        keeping: Keeping | None = None,
+    ) -> list[Attempt]:
         """Births of one generation, whose checkpoints may still be being written. Raises CheckpointLost."""
-        jobs = self._jobs_for(births)
+        jobs, self._keeping = self._jobs_for(births), keeping or Keeping()
         running = {job for batch in self._busy.values() for job in batch.jobs}
         self._wanted = {job for job in jobs if job.is_open}
         waiting = [job for job in jobs if job.is_open and job not in running]
@@ -112,6 +129,18 @@ class Dispatcher:
             self._raise_write_failure()
             meanwhile()
         return [job.attempt for job in jobs if job.attempt]
+
+    def write(self, attempts: Iterable[Attempt]) -> None:
+        """Have those written that were only hashed."""
+        by_worker = defaultdict(list)
+        for attempt in (attempt for attempt in attempts if not attempt.is_written):
+            attempt.is_written = True
+            by_worker[attempt.worker].append(attempt)
+        for worker, wanted in by_worker.items():
+            writes = self._workers.write(worker, [attempt.ticket for attempt in wanted])
+            self._unwritten[writes] = worker
+            for index, attempt in enumerate(wanted):
+                attempt.writes, attempt.index = writes, index
 
     def await_stored(self, attempts: Iterable[Attempt]) -> None:
         """Raises CheckpointLost."""
@@ -129,6 +158,9 @@ class Dispatcher:
     def _jobs_for(self, births: Sequence[Birth]) -> list[_Job]:
         """What was done for an equal birth before a loss still holds."""
         oldest = births[0].generation - 1
+        generations = (job.birth.generation for job in self._jobs.values() if job.birth.is_individual)
+        if births[0].is_individual and min(generations, default=0) > births[0].generation:
+            self._drop(list(self._jobs.values()))  # Their ancestors are made again, perhaps differently.
         self._jobs = {key: j for key, j in self._jobs.items() if j.birth.generation >= oldest and key >= 0}
         first = min(self._jobs, default=births[0].id)
         self._losses = Counter({key: n for key, n in self._losses.items() if key >= min(first, births[0].id)})
@@ -155,8 +187,9 @@ class Dispatcher:
         return job.attempt if job else None
 
     def _hand_out(self, generation: int, births: int) -> None:
-        sources = (self._attempt_at(key) for job in self._returned for key in job.birth.sources)
-        if all(attempt.writes.done() for attempt in sources if attempt):
+        keys = (key for job in self._returned for key in job.birth.sources)
+        self.write(sources := list(filter(None, map(self._attempt_at, keys))))
+        if all(attempt.is_safe for attempt in sources):
             self._queue.put_first(self._returned)
             self._returned = []
         # Founders and the base model train for their own number of steps, which is no measure for others.
@@ -198,15 +231,16 @@ class Dispatcher:
                 return source
             if attempt.worker != worker and attempt.worker in ready:
                 lenders[attempt.ticket] = attempt.worker
-            sha256 = attempt.stored.sha256 if attempt.writes.done() else None
+            sha256 = attempt.stored.sha256 if attempt.is_safe else None
             return Parent(source.generation, source.slot, sha256, attempt.ticket, source.traits)
 
         births = [job.birth.located(where, next(self._tickets)) for job in jobs]
         upcoming = following.birth.located(where).parent if (following := self._queue.peek(worker)) else None
         is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
-        self._busy[worker] = _Running(jobs, [birth.ticket for birth in births], self._clock(), is_doubled)
+        tickets = [birth.ticket for birth in births]
+        self._busy[worker] = _Running(jobs, tickets, self._clock(), self._keeping.writes, is_doubled)
         has_suspects = any(birth.id in self._suspects for birth in births)
-        self._workers.start(worker, Batch(births, upcoming, has_suspects), lenders)
+        self._workers.start(worker, Batch(births, upcoming, has_suspects, self._keeping), lenders)
 
     def _doubled(self) -> list[_Running]:
         return [batch for batch in self._busy.values() if batch.is_doubled]
@@ -248,10 +282,12 @@ class Dispatcher:
         batch, now = self._busy.pop(event.worker), self._clock()
         for index, (job, outcome) in enumerate(zip(batch.jobs, event.outcomes, strict=True)):
             if job.is_open:
-                job.attempt = Attempt(outcome, event.worker, batch.tickets[index], event.stored, index)
+                job.attempt = Attempt(
+                    outcome, event.worker, batch.tickets[index], event.stored, index, batch.writes
+                )
                 self._wanted.discard(job)
                 self._durations.observe(job.birth, outcome.train_seconds + outcome.evaluate_seconds)
-        self._unwritten.append(event.stored)
+        self._unwritten[event.stored] = event.worker
         if (birth := batch.jobs[0].birth).is_individual:
             self._paces[birth.generation] = max(self._paces.get(birth.generation, 0), batch.pace(now))
             self._recent_pace += (batch.pace(now) - self._recent_pace) / 4 if batch.pace(now) else 0
@@ -301,16 +337,18 @@ class Dispatcher:
         unstored = [
             j
             for j in self._jobs.values()
-            if j.attempt and j.attempt.worker == worker and not j.attempt.writes.done()
+            if j.attempt and j.attempt.worker == worker and not j.attempt.is_safe
         ]
         # On a GPU, a birth that is done again may come out differently, so what started from it goes too.
         ids = {job.birth.id for job in unstored}
         self._drop([*unstored, *(j for j in self._jobs.values() if not ids.isdisjoint(j.birth.sources))])
-        for job in unstored:
-            assert job.attempt is not None
-            if job.attempt.writes in self._unwritten:
-                self._unwritten.remove(job.attempt.writes)
-        lost = [job.birth for job in (*unstored, *undone)] if counts else []
+        unfinished = [
+            writes for writes, own in self._unwritten.items() if own == worker and not writes.done()
+        ]
+        for writes in unfinished:
+            del self._unwritten[writes]
+        blamed = [job for job in unstored if job.attempt and not job.attempt.writes.done()]
+        lost = [job.birth for job in (*blamed, *undone)] if counts else []
         self._losses.update(birth.id for birth in lost)
         if exhausted := [birth for birth in lost if self._losses[birth.id] > self._resources.retries]:
             others = f" and {len(exhausted) - 1} more" if len(exhausted) > 1 else ""
@@ -318,7 +356,8 @@ class Dispatcher:
                 f"the worker of {exhausted[0]}{others} was lost {self._losses[exhausted[0].id]} times "
                 f"(see resources.retries); the last time, {reason}"
             )
-        return CheckpointLost() if unstored else None
+        had_more = unfinished or any(attempt.worker == worker for attempt in self.held)
+        return CheckpointLost() if unstored or had_more else None
 
     def _drop(self, jobs: Iterable[_Job]) -> None:
         for job in jobs:
@@ -328,5 +367,5 @@ class Dispatcher:
 
     def _raise_write_failure(self) -> None:
         for writes in [writes for writes in self._unwritten if writes.done()]:
-            self._unwritten.remove(writes)
+            del self._unwritten[writes]
             writes.result()

@@ -12,9 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from evo.engine.births import Birth, Description, Outcome, Parent, Workers
-from evo.engine.commits import Committer
+from evo.engine.commits import Committer, Trained
 from evo.engine.dispatch import CheckpointLost, Dispatcher
 from evo.engine.plan import births_after
+from evo.engine.progress import Progress
 from evo.engine.rows import Rows, fitness_under
 from evo.engine.state import LoopState
 from evo.engine.symptoms import Symptoms
@@ -22,7 +23,7 @@ from evo.errors import RunFailed
 from evo.population.traits import founder_traits, traits_in
 from evo.storage import individuals, retention
 from evo.storage.backends.lease import LAST_SECONDS
-from evo.storage.record import GenerationSettings
+from evo.storage.record import GenerationSettings, Settled
 from evo.storage.run import ANSWERS, CALIBRATION, WEIGHTS
 from evo.storage.writer import Writer
 
@@ -49,16 +50,19 @@ class Loop:
         writer: Writer,
         workers: Workers,
         commits: Executor | None = None,
+        *,
+        writes_all: bool = False,
     ) -> None:
-        """`commits` runs each commit: by default, a thread does."""
+        """`commits` runs each commit: by default, a thread does. With `writes_all`, none is passed over."""
         self._writer, self._workers = writer, workers
         self._run = writer.run
         self._state = recover(writer)
         writer.ensure_digests()
         self._dispatcher = Dispatcher(workers, writer.run.config)
-        self._committer = Committer(
-            writer, self._state, self._dispatcher, commits or ThreadPoolExecutor(1, "committer")
-        )
+        commits, notes = (commits or ThreadPoolExecutor(1, name) for name in ("committer", "progress"))
+        self._progress = Progress(writer, self._dispatcher.seconds, workers.now, notes)
+        unsaved = 0 if writes_all else writer.run.config.checkpoint.unsaved_seconds
+        self._committer = Committer(writer, self._state, self._dispatcher, commits, self._progress, unsaved)
 
     def run(self, deadline: float = math.inf, on_progress: Callable[[], None] = lambda: None) -> bool:
         """True once the run is complete; False if another generation would end after the deadline.
@@ -66,6 +70,7 @@ class Loop:
         That is on this process's monotonic clock. At least one generation is made, whatever it takes.
         """
         self._committer.on_commit, has_time = on_progress, True
+        self._progress.write_ahead(self._state.generation, self._state.generation)
         inspected = [self._settings_after(self._state)]
         described = self._inspect(inspected[0])
         while has_time and not self._state.complete:
@@ -81,7 +86,7 @@ class Loop:
                 self._commit_what_is_trained()
                 raise
             finally:
-                self._committer.write_times()
+                self._progress.write(self._state.generation)
         if described.has_answers:
             self._store_answers()
         return self._state.complete
@@ -94,22 +99,23 @@ class Loop:
         self._dispatcher.records_errors = settings.config.development.on_error == "record"
         rows = Rows(self._run, settings.config, self._workers)
         symptoms = Symptoms(rows.selection, settings.config.generations)
-        trained, has_time = copy.copy(self._state), True  # It is at most one generation ahead of the commits.
+        trained, has_time = copy.copy(self._state), True
         while True:
             try:
                 if not has_time or trained.complete or self._settings_after(trained) != settings:
                     self._committer.finish()
                     return has_time
-                started = time.monotonic()
+                started, generation = time.monotonic(), trained.generation + 1
+                began, keeping = self._workers.now(), self._committer.keeping(generation)
                 births = births_after(self._run, trained.last, settings, rows.selection)
-                made = self._dispatcher.develop(births, self._committer.finish_if_ready)
-                self._committer.finish()
+                made = self._dispatcher.develop(births, self._committer.finish_if_ready, keeping)
                 table = rows.table(births, [one.outcome for one in made], trained.last)
                 trained.add(table)
-                self._committer.begin(table, made, symptoms)
+                seconds = self._workers.now() - began
+                self._committer.add(Trained(generation, table, made, symptoms, seconds), trained.best)
                 has_time = 2 * time.monotonic() - started <= deadline
             except CheckpointLost:
-                self._committer.give_up()
+                self._committer.give_up(trained.generation + 1)
                 trained, has_time = copy.copy(self._state), True
 
     def _commit_what_is_trained(self) -> None:
@@ -122,7 +128,8 @@ class Loop:
 
     def _alone(self, birth: Birth) -> Outcome:
         """Do a birth that makes no individual, and return its outcome once its checkpoint is written."""
-        birth = replace(birth, before=self._state.generation + 1)
+        settled = Settled(birth.settled.is_compiled, self._run.record.stack_size)
+        birth = replace(birth, before=self._state.generation + 1, settled=settled)
         while True:
             with suppress(CheckpointLost):
                 (made,) = self._dispatcher.develop([birth])
@@ -133,12 +140,25 @@ class Loop:
     def _inspect(self, settings: GenerationSettings) -> Description:
         config = settings.config
         outcome = self._alone(Birth("inspection", founder_traits(config.traits, config.seed, slot=0)))
+        assert outcome.description is not None
+        if size := outcome.description.unsettled_size:
+            self._settle_stacks(size, outcome.description.takes_its_share)
+            return self._inspect(settings)
         for message in outcome.warnings:
             self._writer.warn(message)
-        assert outcome.description is not None
         self._dispatcher.organism = outcome.description
         self._committer.forecast.begin(outcome.description, self._state.generation)
         return outcome.description
+
+    def _settle_stacks(self, size: int, takes_its_share: bool) -> None:
+        """A row's bits depend on the size of its stack, so that is chosen once and stored with the run."""
+        if takes_its_share:
+            size = min(size, math.ceil(self._run.config.population.size / max(len(self._workers.ready()), 1)))
+            self._writer.notice(
+                f"A stack has up to {size} rows. "
+                f"To make the run again to the bit, set resources.stack_size = {size}."
+            )
+        self._writer.amend(stack_size=size)
 
     def _settle_compiling(self, settings: GenerationSettings) -> None:
         """Compiled code rounds differently, so the choice is made once and stored with the run."""
@@ -180,7 +200,7 @@ class Loop:
         if config.population.inherit == "base" and not self._run.store.exists(settings.base):
             self._writer.notice("Training the base model.")
             self._alone(
-                Birth("base", traits | config.base.traits, is_compiled=bool(self._run.record.compiled))
+                Birth("base", traits | config.base.traits, settled=Settled(bool(self._run.record.compiled)))
             )
             self._writer.store.flush(WEIGHTS)
         if config.ecology.measure and self._run.tau() is None:

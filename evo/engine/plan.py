@@ -69,9 +69,7 @@ def _scores(run: StoredRun, last: pa.Table, is_fertile: np.ndarray) -> Floats:
     """[slot, case], with 0 for those who cannot be parents."""
     fertile = last.filter(is_fertile)
     own: Any = (
-        fertile[SCORES].to_numpy()
-        if SCORES in last.column_names
-        else [scores.read(run, row) for row in fertile.to_pylist()]
+        fertile[SCORES].to_numpy() if SCORES in last.column_names else scores.read(run, fertile.to_pylist())
     )
     found = np.zeros((len(last), len(own[0]) if len(own) else 0))
     for slot, values in zip(np.flatnonzero(is_fertile), own, strict=True):
@@ -100,7 +98,7 @@ def _births(
         for slot, row in enumerate(rows)
     ]
     keeps_metrics = bool(rows) and _keeps_metrics(run, generation)
-    heard = None
+    heard, settled = None, run.record.settled_at(generation)
     if last is not None and config.development.sampled_share:
         is_fertile = individuals.fertility(last, config.selection)
         heard = plan.speakers(config.seed, config.population.islands, generation, planned, is_fertile)
@@ -124,7 +122,7 @@ def _births(
                 donors=donors,
                 speakers=speakers,
                 keeps_metrics=keeps_metrics and one.role == "elite",
-                is_compiled=run.record.is_compiled_at(generation),
+                settled=settled,
             )
         )
     return births

@@ -1,7 +1,6 @@
 """From a generation's births and their outcomes to its rows of the table."""
 
 import math
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -63,10 +62,10 @@ def _taken_over(births: Sequence[Birth], last: pa.Table | None) -> dict[int, Row
     return {slot: row | {_BEFORE_MUTATION: row["risk"]} for slot, row in zip(parents, rows, strict=True)}
 
 
-def as_committed(table: pa.Table, hashes: Sequence[str | None]) -> pa.Table:
-    """A generation's rows with their checkpoints' hashes, and the present time."""
+def as_committed(table: pa.Table, hashes: Sequence[str | None], now: float) -> pa.Table:
+    """A generation's rows with their checkpoints' hashes, and the time of the commit."""
     table = table.select([name for name in table.column_names if name != SCORES])
-    for name, values in {"weights_sha256": hashes, "time_committed": [time.time()] * len(table)}.items():
+    for name, values in {"weights_sha256": hashes, "time_committed": [now] * len(table)}.items():
         place = table.schema.get_field_index(name)
         table = table.set_column(place, name, pa.array(values, table.field(place).type))
     return table

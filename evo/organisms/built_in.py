@@ -41,9 +41,22 @@ class BuiltIn(Organism):
         """Whether `build` gets an individual's traits."""
         return False
 
-    def trainer(self, models: Models, cores: int) -> Trainer | None:
-        """Return its own trainer, if it has one. That may use `cores` where this changes no bit."""
+    @property
+    def has_stacks(self) -> bool:
+        """Whether its own trainer takes runs of neighbouring slots as the rows of a stack."""
+        return False
+
+    def trainer(self, models: Models, rows: int, cores: int) -> Trainer | None:
+        """Return its own trainer, if it has one. That may use `cores` where this changes no bit.
+
+        `rows` is the size of its stacks, or 0 if each individual is to train alone.
+        """
         return None
+
+    @classmethod
+    def gains_by_gpu(cls, config: Config) -> bool:
+        """Return whether `resources.device = "auto"` is to take a GPU for a run of this size."""
+        return True
 
     def adopted(self, models: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:
         """Turn each of `founders.checkpoints` into a state dict of what `build` makes."""

@@ -23,6 +23,7 @@ from evo.organisms.blame import blaming
 from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism
 from evo.organisms.sources import check_late_imports, imported_sources, package_files, root_of, top
+from evo.organisms.stacked import Stacked
 from evo.population.traits import Traits, TraitValues
 from evo.settings import Settings
 from evo.storage import migrate, task_secrets
@@ -178,9 +179,24 @@ def build_model(organism: Organism, traits: Traits) -> torch.nn.Module:
     return build(traits=traits if isinstance(traits, TraitValues) else TraitValues(traits))
 
 
+def with_device(run: StoredRun) -> Config:
+    """Return the run's config, with `resources.device = "auto"` as "cpu" if a GPU would be slower.
+
+    A run that has trained on a GPU stays there.
+    """
+    config = run.config
+    if config.resources.device != "auto" or config.organism not in BUILT_IN or run.record.device == "cuda":
+        return config
+    kind = stored(config.organism, run.code)
+    if not issubclass(kind, BuiltIn) or kind.gains_by_gpu(config):
+        return config
+    return config.model_copy(update={"resources": config.resources.model_copy(update={"device": "cpu"})})
+
+
 def check(organism: Organism) -> None:
     """Run the organism's own check, and ours. Raises InputError."""
-    if not (isinstance(organism.stack_size, Real) and organism.stack_size >= 1):
+    is_left_open = organism.stack_size is None and isinstance(organism, Stacked)
+    if not (is_left_open or (isinstance(organism.stack_size, Real) and organism.stack_size >= 1)):
         raise InputError(f"stack_size must be a number of 1 or more, not {organism.stack_size!r}")
     organism.check()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from evo.organisms.interface import Organism
 from evo.population.traits import Traits
 from evo.trainers.stack.batches import moved
-from evo.trainers.stack.trainer import averaged
+from evo.trainers.stack.passes import averaged
 from evo.trainers.torch_internals import pytree
 
 
@@ -22,10 +22,10 @@ class Stacked(Organism):
     and dicts. It reaches `batch_loss` as tensors on the worker's device.
     """
 
-    stack_size: int = 10
-    """The most individuals in a stack. With 1, each trains alone and without `torch.func`."""
+    stack_size: int | None = None  # type: ignore[assignment]
+    """The most individuals in a stack. By default it suits the device. With 1, each trains alone."""
     stack_evaluation: bool | None = None
-    """Whether a stack is evaluated as one too. By default it is on a GPU, as a CPU gains little."""
+    """Whether a stack is evaluated as one too. By default it is on a GPU, and on a CPU for small batches."""
 
     def draw_batch(self, traits: Traits, rng: np.random.Generator) -> Any:
         """Return one step's batch, always of the same shapes. A trait that the loss needs goes into it."""

@@ -31,8 +31,8 @@ from evo.storage import code, individuals, retention, task_secrets
 from evo.storage.backends.lease import at_rest
 from evo.storage.record import Change, Record
 from evo.storage.run import WEIGHTS, StoredRun
+from evo.storage.stacks import read_individual
 from evo.storage.task_secrets import Secrets, with_secrets
-from evo.storage.weights import Checkpoint
 from evo.storage.writer import Writer
 
 
@@ -115,6 +115,8 @@ def _amend(
         warn(f"the code of {name} is as the run has it, so there is nothing to update")
     if "code" in fields or config.resources.compile != record.config.resources.compile:
         fields["compiled"] = None  # It is settled anew.
+    if "code" in fields:
+        fields["stack_size"] = None
     if "code" not in fields and not changed_keys(record.config, config):
         writer.amend(config=config)
         return
@@ -164,7 +166,7 @@ def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed
         if state.last is None:
             return
         row = retention.weighted_rows(run, state.generation)[0]
-        checkpoint = Checkpoint.of_row(run, row)
+        checkpoint = read_individual(run, row)
         with (
             blaming(f"the new code of {config.organism} cannot go on with this run", None),
             torch.random.fork_rng([]),

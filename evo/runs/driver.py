@@ -43,6 +43,8 @@ class Start:
     """When `stopping.hours` ends, on this process's monotonic clock."""
     catch_up: Callable[[], None]
     """Call this between births, or while waiting for them."""
+    writes_all: bool = False
+    """Whether training is to wait for the store, as a callback may load the individuals that it is given."""
 
 
 Engine = Callable[[Start], bool]
@@ -113,7 +115,8 @@ def drive(
                 services.enter_context(tracking(lease, observers.track))
             if reached.early_end:
                 lease.writer.warn(_why_nothing_trains(reached))
-            start = Start(lease, began + 3600 * (run.config.stopping.hours or math.inf), watch.catch_up)
+            deadline = began + 3600 * (run.config.stopping.hours or math.inf)
+            start = Start(lease, deadline, watch.catch_up, writes_all=observers.on_generation is not None)
             state = "finished" if is_done or _go_on(start, engine, watch) else "stopped"
         except StopRequested:
             state = "stopped"
@@ -178,7 +181,8 @@ def _why_nothing_trains(state: LoopState) -> str:
 def note_device(lease: Lease, kind: str) -> None:
     """With `resources.device = "auto"`, a resume may find other hardware than the run had."""
     if (before := lease.run.record.device) != kind:
-        lease.writer.amend(device=kind)
+        # What suited the other device would be far too small or too large.
+        lease.writer.amend(device=kind, **{"stack_size": None} if before else {})
         if before:
             lease.writer.notice(
                 f"This run trained on {before} and goes on on {kind}, so it will differ from an unbroken run."
@@ -196,10 +200,9 @@ def _note_changed_libraries(lease: Lease) -> None:
 def in_process(start: Start) -> bool:
     """The engine that needs no Ray."""
     lease = start.lease
-    device = choose_device(lease.run.config.resources)
+    device = choose_device(loading.with_device(lease.run).resources)
     note_device(lease, device.type)
     worker = Worker(lease.writer, device, lease.raise_if_stop_requested, cores=torch.get_num_threads())
     with closing(worker.checkpoints), Stopper(lease) as stopper:
-        return Loop(lease.writer, LocalWorkers(lease.run, worker, stopper.birth)).run(
-            start.deadline, start.catch_up
-        )
+        loop = Loop(lease.writer, LocalWorkers(lease.run, worker, stopper.birth), writes_all=start.writes_all)
+        return loop.run(start.deadline, start.catch_up)

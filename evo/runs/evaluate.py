@@ -70,7 +70,9 @@ def evaluate(
     stored.check_inputs([stored.record.code])
     kind = loading.stored(stored.config.organism, stored.code)
     config, secrets = _config(stored, kind, overrides or {})
-    device, mode, scores = choose_device(config.resources), DeterministicMode(), []
+    is_as_stored = config.resources == stored.config.resources
+    resources = loading.with_device(stored).resources if is_as_stored else config.resources
+    device, mode, scores = choose_device(resources), DeterministicMode(), []
     with (
         _data(stored, kind, config, secrets) as data,
         reproducible(device, config.resources.threads),

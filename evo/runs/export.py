@@ -25,6 +25,7 @@ from evo.storage.drafts import new_folder
 from evo.storage.individuals import Row
 from evo.storage.record import Record
 from evo.storage.run import DATA, StoredRun
+from evo.storage.stacks import read_individual
 from evo.storage.stores import open_store
 from evo.storage.weights import Checkpoint
 from evo.strict_json import strict
@@ -48,7 +49,7 @@ def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple
 
 def kept_checkpoint(run: StoredRun, row: Row, *, replay: bool = False) -> Checkpoint:
     with with_weights(run, [check_available(run, row, replay=replay)], replay=replay) as holder:
-        return Checkpoint.of_row(holder, row)
+        return read_individual(holder, row)
 
 
 def check_available(run: StoredRun, row: Row, *, replay: bool) -> Row:

@@ -1,6 +1,6 @@
 """A new run that branches from a generation of another."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ecology import InputError
@@ -40,7 +40,7 @@ def fork(
     rows = retention.weighted_rows(source, at) if last is not None and 0 <= at <= last else []
     if not rows:
         LoopState.read(source)  # If the table is damaged, this says so.
-    is_whole = all(retention.has_weights(source, row) for row in rows)
+    is_whole = not retention.lacking(source, rows)
     if not (rows and (is_whole or replay or is_live)):
         listed = ", ".join(map(str, retention.whole_generations(source))) or "none"
         message = f"{run} has no weights for generation {at}; the generations available are: {listed}"
@@ -54,11 +54,14 @@ def fork(
     functions.check_stored(config, kind, source.code)
     here = Origin(id=old.id, name=source.name, generation=at, changes=old.changes, **old.stretch_fields())
     compiled = old.compiled if config.resources.compile == old.config.resources.compile else None
+    stack_size = old.stack_size if config.population.size == old.config.population.size else None
+    settled = {"compiled": compiled, "stack_size": stack_size}
     record = Record(
-        **old.stretch_fields() | {"config": config, "base": base_name(old, config), "compiled": compiled},
+        **old.stretch_fields() | settled | {"config": config, "base": base_name(old, config)},
         # Forking a fork before its own branch point leaves that branch out of the past.
         origins=tuple(origin.cut_at(at) for origin in (*old.origins, here)),
         format_1_until=min(old.format_1_until, at),
+        best_since=min(old.best_since, at),
         source=old.source,
         corpus_sha256=old.corpus_sha256,
         inputs_sha256=old.inputs_sha256,
@@ -78,7 +81,7 @@ def _complete_weights(source: StoredRun, draft: StoredRun, rows: list[Row], repl
     """Give the draft sound weights for `rows`, its last generation, for its best, and for what it keeps."""
     at, best = rows[0]["generation"], LoopState.read(draft).best
     assert best is not None  # No generation is committed without a finite risk.
-    copied = [row for row in rows if retention.has_weights(draft, row)]
+    copied = retention.present(draft, rows)
     damage = CheckpointChecker(draft).damage(copied)
     if damage and not replay:
         cause = next(iter(damage.values())).replace(str(draft.path), str(source.path))
@@ -95,16 +98,16 @@ def _complete_weights(source: StoredRun, draft: StoredRun, rows: list[Row], repl
     try:
         _make_again(source, draft, [best])
     except (RunFailed, InputError) as error:
-        raise InputError(
-            f"cannot fork at generation {at}: {source.name} no longer has the weights of individual "
-            f"{best['id']}, the best until then, and a replay fails ({error}). Fork at the newest "
-            "generation, or start a new run from individuals of this one with founders.checkpoints"
-        ) from error
+        draft.record = draft.record.model_copy(update={"best_since": at})
+        warn(
+            f"the fork's best individual is chosen from generation {at} on: {source.name} no longer has the "
+            f"weights of individual {best['id']}, which was the best until then, and a replay fails ({error})"
+        )
 
 
-def _copy_sound(source: StoredRun, draft: StoredRun, rows: Iterable[Row]) -> list[Row]:
+def _copy_sound(source: StoredRun, draft: StoredRun, rows: Sequence[Row]) -> list[Row]:
     """Copy those weights that the draft lacks and the original has undamaged. Returns whose they are."""
-    lacking = [row for row in rows if not retention.has_weights(draft, row)]
+    lacking = retention.lacking(draft, rows)
     copies.copy_weights(source, draft, lacking)
     damage = CheckpointChecker(draft).damage(lacking)
     copies.drop_weights(draft, [row for row in lacking if row["id"] in damage])
@@ -113,7 +116,7 @@ def _copy_sound(source: StoredRun, draft: StoredRun, rows: Iterable[Row]) -> lis
 
 def _make_again(source: StoredRun, draft: StoredRun, rows: list[Row]) -> None:
     """Replay those of a generation that the draft lacks. It does so in the draft, where nothing is pruned."""
-    missing = [row for row in rows if not retention.has_weights(draft, row)]
+    missing = retention.lacking(draft, rows)
     if not missing:
         return
     borrowed: list[Row] = []
@@ -121,7 +124,7 @@ def _make_again(source: StoredRun, draft: StoredRun, rows: list[Row]) -> None:
         if generation < missing[0]["generation"]:
             ancestors = retention.parents(draft, generation)
             borrowed += _copy_sound(source, draft, ancestors)
-            if all(retention.has_weights(draft, row) for row in ancestors):
+            if not retention.lacking(draft, ancestors):
                 break
     # Until the draft is published, it stands in for the original, under that one's settings.
     (draft.folder / RECORD).write_bytes(source.record.model_copy(update={"has_digests": False}).encoded())

@@ -64,8 +64,11 @@ class Display:
         ]
         if len(risks) < len(table):
             parts.append(f"{len(table) - len(risks)} without a finite {name}")
-        if len(self._commits) > 1 and number < self._total:
-            pace = float(np.median(np.diff(self._commits)))  # A pause or a restart says little of the rest.
+        times, generations = np.unique(self._commits, return_counts=True)  # A commit may have several.
+        if len(times) > 1 and number < self._total:
+            # A pause or a restart says little of the rest. The last commit may not have come whole.
+            paces = np.diff(times) / generations[1:]
+            pace = float(np.median(paces[:-1] if len(paces) > 1 else paces))
             parts.append(f"{timedelta(seconds=math.ceil(pace * (self._total - number)))} left")
         self._console.print("  ".join(parts))
         self._bar.update(self._task, description=place, total=self._total + 1, completed=number + 1)

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 from ecology import InputError
@@ -12,17 +12,24 @@ from evo.errors import RunFailed, error_number
 from evo.locations import Located
 from evo.runs.verify import generation_damage, lost_rows
 from evo.settings import validated
-from evo.storage import retention
+from evo.storage import retention, weight_files
 from evo.storage.backends.keeper import WRITERS
 from evo.storage.backends.lease import at_rest, await_free_lease
-from evo.storage.run import StoredRun, generation_weights, weights_of
-
-Spare = dict[int, dict[str, int]]
-"""Files that can go, with their sizes, by generation."""
+from evo.storage.run import StoredRun, generation_weights
 
 _PROBE = f"{WRITERS}/room"
 _LEASE_BYTES = 64 * 1024
 """Enough for the files and folders with which a lease is taken and ended."""
+
+
+@dataclass(frozen=True)
+class _Spare:
+    """What can go of one generation."""
+
+    generation: int
+    checkpoints: int
+    bytes: int
+    has_best: bool
 
 
 def prune(run: Located, *, keep_last: int = 1, keep_every: int = 0, remove: bool = False) -> dict[str, Any]:
@@ -35,36 +42,44 @@ def prune(run: Located, *, keep_last: int = 1, keep_every: int = 0, remove: bool
         raise RunFailed(lost)
     if not remove:
         return _described(_spare(stored, policy)) | {"removed": False}
-    freed: Spare = {}
+    freed: list[_Spare] = []
     if not _has_room(stored):
         freed = _make_room(stored, policy)
         if not freed:
             return _described(freed) | {"removed": True}
     with at_rest(stored) as writer:
-        spare = _spare(stored, policy)
-        if (last := LoopState.read(stored).generation) > 0:
+        spare, state = _spare(stored, policy), LoopState.read(stored)
+        if (last := state.generation) > 0:
             _check_last_generation(stored, last)
             # The record goes first, so that after a crash no file is missing that it promises.
             writer.amend(pruned_before=max(stored.record.pruned_before, last - keep_last + 1))
-            for generation, files in spare.items():
-                _delete(stored, generation, files, writer.store.delete)
-            writer.notice(f"Pruned {_described(freed | spare)['checkpoints']} checkpoints.")
-    return _described(freed | spare) | {"removed": True}
+            for one in spare:
+                retention.keep_only(
+                    writer, one.generation, [state.best] if one.has_best and state.best else []
+                )
+            writer.notice(f"Pruned {_described(freed + spare)['checkpoints']} checkpoints.")
+    return _described(freed + spare) | {"removed": True}
 
 
-def _make_room(run: StoredRun, policy: Checkpoint) -> Spare:
+def _make_room(run: StoredRun, policy: Checkpoint) -> list[_Spare]:
     """On a full disk, remove the oldest spare weights until the lease and the record fit. Returns them.
 
     This needs no lease, as no writer reads the weights of a generation before the last.
     """
-    freed: Spare = {}
+    freed: list[_Spare] = []
     await_free_lease(run)
-    spare = _spare(run, policy)
+    state, spare = LoopState.read(run), _spare(run, policy)
     if spare:
-        _check_last_generation(run, LoopState.read(run).generation)
-    for generation, files in spare.items():
-        _delete(run, generation, files, run.store.remove)
-        freed[generation] = files
+        _check_last_generation(run, state.generation)
+    for one in spare:
+        prefix = generation_weights(one.generation)
+        sizes, best = run.store.sizes(prefix), _file_of_best(run, state)
+        sizes.pop(best, None)  # It takes room to take a row out of a stack.
+        for name in sizes if one.has_best else [prefix]:
+            run.store.remove(name)
+        freed += (
+            [_Spare(one.generation, weight_files.count(sizes), sum(sizes.values()), False)] if sizes else []
+        )
         if _has_room(run):
             break
     return freed
@@ -87,23 +102,26 @@ def _check_last_generation(run: StoredRun, last: int) -> None:
         raise RunFailed(f"nothing was removed, as the run may need its old weights: {damage[0]}")
 
 
-def _delete(run: StoredRun, generation: int, files: Collection[str], delete: Callable[[str], None]) -> None:
-    prefix = generation_weights(generation)
-    for name in [prefix] if len(files) == len(run.store.list(prefix)) else files:
-        delete(name)
+def _file_of_best(run: StoredRun, state: LoopState) -> str:
+    return next(iter(weight_files.by_id(run, [state.best] if state.best else []).values()), "")
 
 
-def _spare(run: StoredRun, policy: Checkpoint) -> Spare:
-    state, found = LoopState.read(run), {}
-    best = state.best and weights_of(state.best)
+def _spare(run: StoredRun, policy: Checkpoint) -> list[_Spare]:
+    """The generation of the best individual comes last, as that one may need room to leave its stack."""
+    state, found = LoopState.read(run), []
+    best = _file_of_best(run, state)
     for generation in retention.stored_generations(run):
         if generation < state.generation and not retention.keeps(policy, generation, state.generation):
             sizes = run.store.sizes(generation_weights(generation))
-            if files := {name: size for name, size in sizes.items() if name != best}:
-                found[generation] = files
-    return found
+            kept_bytes = sizes.get(best, 0) // weight_files.count([best])
+            if checkpoints := weight_files.count(sizes) - (best in sizes):
+                found.append(_Spare(generation, checkpoints, sum(sizes.values()) - kept_bytes, best in sizes))
+    return sorted(found, key=lambda one: one.has_best)
 
 
-def _described(spare: Spare) -> dict[str, Any]:
-    sizes = [size for files in spare.values() for size in files.values()]
-    return {"generations": list(spare), "checkpoints": len(sizes), "bytes": sum(sizes)}
+def _described(spare: list[_Spare]) -> dict[str, Any]:
+    return {
+        "generations": sorted({one.generation for one in spare}),
+        "checkpoints": sum(one.checkpoints for one in spare),
+        "bytes": sum(one.bytes for one in spare),
+    }

@@ -11,11 +11,12 @@ from evo.engine.plan import recorded_births
 from evo.errors import RunFailed
 from evo.genealogy.queries import Individual, open_genealogy
 from evo.locations import Located, Location
+from evo.organisms import loading
 from evo.storage import individuals, retention
 from evo.storage.individuals import Row
 from evo.storage.overlay import scratch_writer
 from evo.storage.record import library_versions
-from evo.storage.run import StoredRun, generation_weights, weights_name
+from evo.storage.run import StoredRun, generation_weights
 from evo.worker.device import choose_device
 from evo.worker.worker import Worker
 
@@ -45,7 +46,7 @@ def replay(run: Located, individual: Individual = "best") -> dict[str, Any]:
 @contextmanager
 def with_weights(run: StoredRun, rows: Sequence[Row], *, replay: bool) -> Iterator[StoredRun]:
     """The run; with `replay`, as if it had kept these rows of one generation. Each must come out equal."""
-    missing = [row for row in rows if not retention.has_weights(run, row)]
+    missing = retention.lacking(run, rows)
     if not (replay and missing):
         yield run
         return
@@ -60,7 +61,7 @@ def with_weights(run: StoredRun, rows: Sequence[Row], *, replay: bool) -> Iterat
 
 def offer(run: StoredRun, rows: Sequence[Row]) -> str:
     """The end of a message about these rows of one generation, whose weights were not kept."""
-    missing = [row for row in rows if not retention.has_weights(run, row)]
+    missing = retention.lacking(run, rows)
     count = sum(map(len, _needed_births(run, missing)))
     return f"--replay makes them again in {count} {'birth' if count == 1 else 'births'}"
 
@@ -81,7 +82,7 @@ def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
     generations = _needed_births(run, rows)
     hashes: dict[int, str | None] = {}
     with scratch_writer(run) as writer:
-        worker = Worker(writer, choose_device(run.config.resources), lambda: None)
+        worker = Worker(writer, choose_device(loading.with_device(run).resources), lambda: None)
         with closing(worker.checkpoints):
             for index, births in enumerate(generations):
                 worker.develop(Batch([b.located(partial(_as_replayed, hashes), b.id) for b in births]))
@@ -99,12 +100,9 @@ def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
         last = individuals.read_generation(run, generation - 1) if generation else None
         planned = recorded_births(run, individuals.read_generation(run, generation), last)
         needed.append([planned[slot] for slot in sorted(slots)])
-        parents = {source for birth in needed[-1] for source in birth.sources.values()}
-        slots = {
-            p.slot
-            for p in parents
-            if not run.store.exists(weights_name(p.generation, p.slot, p.sha256 or ""))
-        }
+        sources = {source.slot for birth in needed[-1] for source in birth.sources.values()}
+        parents = last.take(sorted(sources)).to_pylist() if last and sources else []
+        slots = {row["slot"] for row in retention.lacking(run, parents)}
         generation -= 1
     return needed[::-1]
 

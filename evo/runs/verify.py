@@ -13,12 +13,13 @@ from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.locations import Located
 from evo.population import islands
-from evo.storage import individuals, retention
+from evo.storage import individuals, retention, times, weight_files
 from evo.storage.arrays import read_arrays
 from evo.storage.backends.lease import lease_status
+from evo.storage.hashes import DamagedCheckpoint, Shared
 from evo.storage.individuals import Row
-from evo.storage.run import DATA, StoredRun, shared_name, starting_weights, weights_of
-from evo.storage.weights import Checkpoint, DamagedCheckpoint
+from evo.storage.run import AHEAD, DATA, StoredRun, shared_name, starting_weights
+from evo.storage.weights import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -59,17 +60,18 @@ def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = Fa
 def lost_rows(run: StoredRun) -> str | None:
     """What shows that the table is damaged or its end is missing, as after a partial copy but no crash."""
     # In this order, a live run's table is at least as new as the rest.
-    newest, finished = (
-        max(retention.stored_generations(run), default=0),
-        lease_status(run).state == "finished",
-    )
+    stored, standing = retention.stored_generations(run), lease_status(run).state
+    committed = times.read_ahead(run).committed
     try:
         state = LoopState.read(run)
     except individuals.DamagedTable as error:
         return f"{_without_way_on(error)}: restore that. {_advice(run)}"
     following = state.generation + 1
-    cut_short = finished and not state.complete
-    if newest > following + 1 or cut_short:  # Training runs one generation ahead of the storing.
+    # Only a run with ahead.json trains far ahead of its table, and it keeps the table's last weights.
+    is_too_far = max(stored, default=0) > following + 1 and not (
+        run.store.exists(AHEAD) and (state.generation in stored or not following or standing == "running")
+    )
+    if (standing == "finished" and not state.complete) or committed >= following or is_too_far:
         file = run.path / individuals.block_name(following)
         return f"the run reached generation {following}, but {file} lacks it: restore that. {_advice(run)}"
     return None
@@ -106,17 +108,23 @@ class CheckpointChecker:
         self._seen: set[str] = set()
 
     def check(self, name: str, sha256: str | None = None) -> None:
-        shared = Checkpoint.stored(self._run, name, sha256).shared
+        self._check_shared(Checkpoint.stored(self._run, name, sha256).shared)
+
+    def _check_shared(self, shared: Shared | None) -> None:
         if shared and shared.sha256 not in self._seen:
             self._seen.add(shared.sha256)
             Checkpoint.stored(self._run, shared_name(shared.sha256), shared.sha256)
 
     def damage(self, rows: list[Row]) -> dict[int, str]:
         """Return what is wrong with these individuals' checkpoints, by id."""
-        problems = {}
+        problems, finder = {}, weight_files.Finder(self._run)
         for row in rows:
             try:
-                self.check(weights_of(row), row["weights_sha256"])
+                found = finder.find(row)
+                if isinstance(found, str):
+                    self.check(found, row["weights_sha256"])
+                else:
+                    self._check_shared(found[0].layout.shared)
             except DamagedCheckpoint as error:
                 problems[row["id"]] = f"individual {row['id']} (generation {row['generation']}): {error}"
         return problems
@@ -134,7 +142,7 @@ def _advice(run: StoredRun) -> str:
             return f"Go on from the newest sound checkpoint with: {command}"
     last = individuals.last_sound_generation(run)
     if last is not None and not CheckpointChecker(run).damage(
-        [row for row in retention.weighted_rows(run, last) if retention.has_weights(run, row)]
+        retention.present(run, retention.weighted_rows(run, last))
     ):
         return (
             f"Make the last sound generation again with: evoctl fork {old} --at {last} --replay --out {new}"
@@ -173,11 +181,12 @@ def _checkpoint_problems(run: StoredRun, state: LoopState) -> dict[int, list[str
 def _expected_rows(run: StoredRun, generation: int, state: LoopState) -> list[Row]:
     """Return the individuals of a generation whose weights must be there, or are."""
     owed = retention.owed_ids(run, generation, state.generation)
-    # A fork lacks an earlier best individual that was pruned and could not be made again.
+    # A fork of format 2 lacks an earlier best individual that was pruned.
     if state.best and generation >= (run.record.origins[-1].generation if run.record.origins else 0):
         owed.add(state.best["id"])
     rows = retention.weighted_rows(run, generation)
-    return [row for row in rows if row["id"] in owed or retention.has_weights(run, row)]
+    owed.update(weight_files.by_id(run, rows))
+    return [row for row in rows if row["id"] in owed]
 
 
 def _table_problems(run: StoredRun) -> Iterator[str]:

@@ -1,12 +1,12 @@
 """Copying a run's past into the draft of its fork."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from evo.storage import individuals, retention
+from evo.storage import individuals, retention, weight_files
 from evo.storage.individuals import Row
 from evo.storage.run import (
     CALIBRATION,
@@ -16,7 +16,6 @@ from evo.storage.run import (
     SHARED,
     StoredRun,
     generation_weights,
-    weights_of,
 )
 
 
@@ -47,20 +46,23 @@ def set_last_fitness(draft: StoredRun, fitness: np.ndarray) -> None:
     (draft.folder / name).write_bytes(individuals.encoded(block))
 
 
-def copy_weights(source: StoredRun, draft: StoredRun, rows: Iterable[Row]) -> None:
+def copy_weights(source: StoredRun, draft: StoredRun, rows: Sequence[Row]) -> None:
     """Copy those of these individuals' weights that the original still has. It may be pruning them."""
-    for row in rows:
-        with suppress(FileNotFoundError):
-            _copy_file(source, draft, weights_of(row))
+    copied: set[str] = set()
+    for _ in range(2):  # A row that leaves its stack meanwhile has a file of its own by then.
+        for name in sorted({*weight_files.by_id(source, rows).values()} - copied):
+            with suppress(FileNotFoundError):
+                _copy_file(source, draft, name)
+                copied.add(name)
     # These go last, as a shared file is written before the checkpoints that name it.
     for file in set(source.store.list(SHARED)) - set(draft.store.list(SHARED)):
         _copy_file(source, draft, f"{SHARED}/{file}")
 
 
 def drop_weights(draft: StoredRun, rows: Iterable[Row]) -> None:
-    """Remove these individuals' weights, and the folder of each generation that then has none."""
-    for row in rows:
-        draft.store.remove(weights_of(row))
+    """Remove the files with these individuals' weights, and each generation's folder that is then empty."""
+    for name in {*weight_files.by_id(draft, rows).values()}:
+        draft.store.remove(name)
     for prefix in map(generation_weights, retention.stored_generations(draft)):
         if not draft.store.list(prefix):
             draft.store.remove(prefix)

@@ -93,6 +93,19 @@ def optimizer_state(
     return pack(kind, states)
 
 
+def named_moments(
+    saved: Mapping[str, Tensor], pack: Callable[[str, Mapping[str, Any]], dict[str, Tensor]]
+) -> Mapping[str, Tensor]:
+    """In format 2, microgpt with evolving shapes had the keys AdamW/PARAMETER/MOMENT, and one "step"."""
+    if "step" not in saved:
+        return saved
+    states: dict[str, dict[str, Tensor]] = {}
+    for key in saved.keys() - {"step"}:
+        _, name, moment = key.split("/")
+        states.setdefault(name, {"step": saved["step"]})[moment] = saved[key]
+    return pack("AdamW", states)
+
+
 class Unpickler(pickle.Unpickler):
     """A stored class names a public name of `evo`, such as `Stacked`, by the module that then held it."""
 

@@ -62,4 +62,4 @@ def unpacked(
             return {filled(key): filled(item) for key, item in inner}
         return (list if kind == "list" else tuple)(map(filled, inner))
 
-    return filled(json.loads(tensors[name + OUTLINE].numpy().tobytes()))
+    return filled(json.loads(tensors[name + OUTLINE].cpu().numpy().tobytes()))

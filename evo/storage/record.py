@@ -36,6 +36,14 @@ class GenerationSettings:
     base: str
 
 
+@dataclass(frozen=True)
+class Settled:
+    """The choices that change a run's bits, and so are made once. A worker may open the run before that."""
+
+    is_compiled: bool = False
+    stack_size: int | None = None
+
+
 class Stretch(Settings):
     """The settings of some generations."""
 
@@ -46,6 +54,8 @@ class Stretch(Settings):
     base: str = "weights/base.safetensors"
     compiled: bool | None = None
     """How `resources.compile` was settled. It is None until these settings first train."""
+    stack_size: int | None = None
+    """The size of the stacks where neither the config nor the organism sets one. It is settled likewise."""
 
     def stretch_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Stretch.model_fields}
@@ -97,6 +107,8 @@ class Record(Stretch):
     """Oldest first."""
     pruned_before: int = 0
     """The generations before this one may have lost their weights to `evoctl prune`."""
+    best_since: int = 0
+    """In a fork that could not get the weights of an earlier best individual: its first generation."""
     has_digests: bool = False
     """Whether digests.json has been written, so that its loss is noticed."""
 
@@ -119,8 +131,9 @@ class Record(Stretch):
         stretch = self._stretch_at(generation)
         return GenerationSettings(stretch.config.at(generation), stretch.code, stretch.base)
 
-    def is_compiled_at(self, generation: int) -> bool:
-        return bool(self._stretch_at(generation).compiled)
+    def settled_at(self, generation: int) -> Settled:
+        stretch = self._stretch_at(generation)
+        return Settled(bool(stretch.compiled), stretch.stack_size)
 
     def era_starts(self, last: int) -> list[int]:
         """The generations, from 1 up to `last`, at which an era began."""
@@ -135,9 +148,14 @@ class Record(Stretch):
         )
 
     def comparable_since(self, generation: int) -> int:
-        """The first of the generations up to this one whose risks all mean what this one's do."""
+        """Return the first of the generations up to this one whose risks can be compared with its own."""
         if self.config.evaluation.resample:
             return generation
+        return max(
+            self._evaluation_since(generation), self.best_since if generation >= self.best_since else 0
+        )
+
+    def _evaluation_since(self, generation: int) -> int:
         past = self.past
         shifting = [era for one in (*past, self) for era in one.config.eras if era.sets_evaluation]
         while shifting and generation > 0:

@@ -5,22 +5,26 @@ A generation stays for as long as the policy that it was made under keeps it, or
 of policy removes nothing sooner than it would have gone.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
 
 from evo.config import Checkpoint
 from evo.errors import RunFailed
-from evo.storage import individuals
+from evo.storage import individuals, weight_files
 from evo.storage.individuals import Row
 from evo.storage.record import Record
-from evo.storage.run import WEIGHTS, StoredRun, generation_weights, weights_of
+from evo.storage.run import WEIGHTS, StoredRun, generation_weights, weights_name
 from evo.storage.writer import Writer
 
 
 def keeps(policy: Checkpoint, generation: int, last: int) -> bool:
-    periodic = policy.keep_every > 0 and generation % policy.keep_every == 0
-    return generation <= last and (generation > last - policy.keep_last or periodic)
+    is_recent = generation > last - policy.keep_last
+    return generation <= last and (is_recent or is_periodic(policy, generation))
+
+
+def is_periodic(policy: Checkpoint, generation: int) -> bool:
+    return policy.keep_every > 0 and generation % policy.keep_every == 0
 
 
 def keeps_whole(policy: Checkpoint, generation: int, last: int) -> bool:
@@ -55,54 +59,55 @@ def owed_ids(run: StoredRun, generation: int, last: int) -> set[int]:
             for count, end in enumerate(ends, start=1)
         )
 
-    if not always(keeps):
+    if not (always(keeps) and (generation == last or _was_written(run, generation))):
         return set()
     return {row["id"] for row in (weighted_rows if always(keeps_whole) else parents)(run, generation)}
+
+
+def _was_written(run: StoredRun, generation: int) -> bool:
+    """A generation that was passed over, as the store was behind, is committed along with the next."""
+    own, following = (individuals.read_generation(run, number) for number in (generation, generation + 1))
+    return bool(own["time_committed"][0] != following["time_committed"][0])
 
 
 def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | None) -> None:
     """Remove what these generations need not keep, now that `last` is committed."""
     run = writer.run
     for generation in generations:
-        prefix, history = generation_weights(generation), policies(run.record, generation)
+        history = policies(run.record, generation)
         # A later writer makes the same names again, and one frozen here could wake to delete them.
         may_return = generation > last and not writer.store.fences_all
         if may_return or generation < 0 or any(keeps_whole(policy, generation, last) for policy in history):
             continue
-        if not (names := _names(run, generation)) and not run.store.exists(prefix):
+        if not run.store.exists(generation_weights(generation)):
             continue
         kept = parents(run, generation) if any(keeps(policy, generation, last) for policy in history) else []
-        if best and best["generation"] == generation:
-            kept.append(best)
-        if kept:
-            for name in sorted(names - {*map(weights_of, kept)}):
-                writer.store.delete(name)
-        else:
-            writer.store.delete(prefix)
+        keep_only(writer, generation, [*kept, best] if best and best["generation"] == generation else kept)
 
 
-def strays(run: StoredRun, generation: pa.Table) -> list[str]:
+def keep_only(writer: Writer, generation: int, kept: Sequence[Row]) -> None:
+    if kept:
+        table = individuals.read_generation(writer.run, generation)
+        weight_files.keep_only(writer, table, {row["slot"] for row in kept})
+    else:
+        writer.store.delete(generation_weights(generation))
+
+
+def strays(run: StoredRun, generation: pa.Table, slots: Iterable[int]) -> list[str]:
     """Return the files of a generation's births that were done twice and came out differently.
 
-    It raises if one of the others is gone, as after a purge or a file server's restart.
+    It raises if the weights of one of these slots are gone, as after a purge or a file server's restart.
     """
-    wanted = {*map(weights_of, _weighted(generation.select(["generation", "slot", "weights_sha256"])))}
-    found = _names(run, generation["generation"][0].as_py())
-    for name in sorted(wanted - found):
+    number, hashes = generation["generation"][0].as_py(), generation["weights_sha256"].to_pylist()
+    names = weight_files.listed(run, number)
+    files = weight_files.by_slot(generation, names)
+    for slot in (slot for slot in slots if hashes[slot] and slot not in files):
+        name = weights_name(number, slot, hashes[slot])
         if not run.store.exists(name):  # A network file system may answer a listing from its cache.
             raise RunFailed(
                 f"{name} was written and is gone, so its generation is not committed: resume the run"
             )
-    return sorted(found - wanted)
-
-
-def _names(run: StoredRun, generation: int) -> set[str]:
-    prefix = generation_weights(generation)
-    return {f"{prefix}/{file}" for file in run.store.list(prefix)}
-
-
-def _weighted(generation: pa.Table) -> list[Row]:
-    return [row for row in generation.to_pylist() if row["weights_sha256"]]
+    return sorted(names - {*files.values()})
 
 
 def parents(run: StoredRun, generation: int) -> list[Row]:
@@ -113,12 +118,23 @@ def parents(run: StoredRun, generation: int) -> list[Row]:
 
 
 def has_weights(run: StoredRun, row: Row) -> bool:
-    return row["weights_sha256"] is not None and run.store.exists(weights_of(row))
+    return not lacking(run, [row])
+
+
+def lacking(run: StoredRun, rows: Sequence[Row]) -> list[Row]:
+    """Return those of these individuals whose weights are not there."""
+    files = weight_files.by_id(run, rows)
+    return [row for row in rows if row["id"] not in files]
+
+
+def present(run: StoredRun, rows: Sequence[Row]) -> list[Row]:
+    files = weight_files.by_id(run, rows)
+    return [row for row in rows if row["id"] in files]
 
 
 def weighted_rows(run: StoredRun, generation: int) -> list[Row]:
     """The individuals of a generation that have or had weights: all but those with a recorded error."""
-    return _weighted(individuals.read_generation(run, generation))
+    return [row for row in individuals.read_generation(run, generation).to_pylist() if row["weights_sha256"]]
 
 
 def stored_generations(run: StoredRun) -> list[int]:
@@ -130,6 +146,6 @@ def whole_generations(run: StoredRun) -> list[int]:
     """The generations whose rows are sound, and of which every individual's weights are there."""
     last, whole = individuals.last_sound_generation(run), []
     for generation in (g for g in stored_generations(run) if last is not None and g <= last):
-        if _names(run, generation) >= {*map(weights_of, weighted_rows(run, generation))}:
+        if not lacking(run, weighted_rows(run, generation)):
             whole.append(generation)
     return whole

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ CALIBRATION = "calibration.json"
 ANSWERS = "answers.json"
 LOG = "events.log"
 TIMES = "times.json"
+AHEAD = "ahead.json"
 DRIVER_LOG = "driver.log"
 WARNING = "Warning: "
 """How a notice begins that is a warning."""
@@ -43,7 +44,7 @@ def generation_weights(generation: int) -> str:
 
 
 def weights_name(generation: int, slot: int, sha256: str) -> str:
-    # With the hash in the name, a repeated birth that came out differently cannot replace this one.
+    """Return the name of an individual's own file. A stack's may hold it instead: see weight_files.py."""
     return f"{generation_weights(generation)}/{slot:05d}-{sha256[:16]}.safetensors"
 
 
@@ -54,10 +55,6 @@ def shared_name(sha256: str) -> str:
 def starting_weights(config: Config, slot: int) -> str:
     """The one of `founders.checkpoints` that a founder is dealt."""
     return f"{FOUNDERS}/{slot % len(config.founders.checkpoints):05d}.safetensors"
-
-
-def weights_of(row: Mapping[str, Any]) -> str:
-    return weights_name(row["generation"], row["slot"], row["weights_sha256"])
 
 
 class StoredRun:

@@ -3,33 +3,43 @@
 This reads them without torch, which the selection actor does not load.
 """
 
-import hashlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from evo.errors import RunFailed, WorkerFault, is_mount_fault
-from evo.storage.run import StoredRun, weights_of
+from evo.errors import RunFailed
+from evo.storage import weight_files
+from evo.storage.hashes import SCORES, SCORES_DIGEST, DamagedCheckpoint, sha256_of
+from evo.storage.individuals import Row
+from evo.storage.run import StoredRun
+from evo.storage.stack_files import reading
 
-TENSOR = "selection/scores"
-DIGEST = "scores_sha256"
+Scores = NDArray[np.float64]
 
 
-def digest(scores: NDArray[np.float64]) -> str:
-    return hashlib.sha256(scores.tobytes()).hexdigest()
+def read(run: StoredRun, rows: Sequence[Row]) -> list[Scores]:
+    """Return the scores of some individuals of one generation."""
 
+    def of_own_file(name: str) -> Scores:
+        with run.store.fetched(name) as path, reading(path, run.path / name), safe_open(path, "np") as file:
+            scores: Scores = file.get_tensor(SCORES)
+            if sha256_of(scores) != (file.metadata() or {}).get(SCORES_DIGEST):
+                raise ValueError("they do not have the recorded hash")
+        return scores
 
-def read(run: StoredRun, row: Mapping[str, Any]) -> NDArray[np.float64]:
-    name = weights_of(row)
+    def of_row(row: Row) -> Scores:
+        found = finder.find(row)
+        if isinstance(found, str):
+            return of_own_file(found)
+        file, index = found
+        if file.layout.scores is None:
+            raise DamagedCheckpoint(f"individual {row['id']} has none")
+        return file.rows[index, file.layout.scores.start : file.layout.scores.end].view(np.float64)
+
+    finder = weight_files.Finder(run)
     try:
-        with run.store.fetched(name) as path, safe_open(path, "np") as file:
-            scores: NDArray[np.float64] = file.get_tensor(TENSOR)
-            if digest(scores) != (file.metadata() or {}).get(DIGEST):
-                raise SafetensorError("they do not have the recorded hash")
-    except (OSError, SafetensorError) as error:
-        kind = WorkerFault if is_mount_fault(error) else RunFailed
-        raise kind(f"the scores in {run.path / name} cannot be read: {error}. See `evoctl verify`") from error
-    return scores
+        return list(map(of_row, rows))
+    except DamagedCheckpoint as error:
+        raise RunFailed(f"the scores cannot be read: {error}. See `evoctl verify`") from error

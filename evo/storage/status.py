@@ -8,16 +8,22 @@ from evo.storage.run import StoredRun
 
 
 def status(run: StoredRun) -> dict[str, Any]:
-    """`generation` is the last committed one, or None before the founders are."""
+    """`generation` is the last committed one, or None before the founders are.
+
+    `ahead` is how many more are trained, and wait for the store.
+    """
     # In this order, a run that is seen finished is seen with its last generation.
     standing = lease.confirmed_status(run)
     generation = individuals.last_generation(run)
     record = run.read_record()  # A resume may have changed it.
-    config = record.config
+    config, ahead = record.config, times.read_ahead(run)
+    is_current = standing.state == "running" and ahead.epoch == standing.epoch
+    committed = -1 if generation is None else generation
     return {
         "state": standing.state,
         "generation": generation,
         "generations": config.generations,
+        "ahead": max(ahead.trained - committed, 0) if is_current else 0,
         "id": run.record.id,
         "name": run.name,
         "organism": config.organism,

@@ -1,12 +1,19 @@
-"""times.json: where the workers' time has gone, summed over all workers and all starts of a run."""
+"""How a run is getting on: where its workers' time has gone, and how far training is ahead of the table."""
 
 from contextlib import suppress
+from typing import TypeVar
+
+from pydantic import BaseModel
 
 from evo.settings import Settings
-from evo.storage.run import TIMES, StoredRun
+from evo.storage.run import AHEAD, TIMES, StoredRun
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class WorkerSeconds(Settings):
+    """times.json. The seconds are summed over all workers and all starts of the run."""
+
     training: float = 0
     evaluation: float = 0
     storage: float = 0
@@ -21,8 +28,26 @@ class WorkerSeconds(Settings):
         return {name: seconds / total for name, seconds in self} if total else None
 
 
+class Ahead(Settings):
+    """ahead.json, which a writer leaves every few seconds and at its end."""
+
+    epoch: int = -1
+    trained: int = -1
+    """The last generation that this epoch's writer has trained."""
+    committed: int = -1
+    """A generation that the table has reached."""
+
+
 def read(run: StoredRun) -> WorkerSeconds:
-    """Nothing depends on the file, so without a sound one the count starts anew."""
-    with suppress(OSError, ValueError), run.store.open(TIMES) as file:
-        return WorkerSeconds.model_validate_json(file.read())
-    return WorkerSeconds()
+    return _read(run, TIMES, WorkerSeconds)
+
+
+def read_ahead(run: StoredRun) -> Ahead:
+    return _read(run, AHEAD, Ahead)
+
+
+def _read(run: StoredRun, name: str, model: type[Model]) -> Model:
+    """No result depends on these files, so without a sound one the count starts anew."""
+    with suppress(OSError, ValueError), run.store.open(name) as file:
+        return model.model_validate_json(file.read())
+    return model()

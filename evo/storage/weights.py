@@ -4,45 +4,26 @@ Frozen tensors that many individuals have alike lie in one shared file, which th
 """
 
 import cmath
-import hashlib
 import json
-import os
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize, serialize_file
 
-from evo.errors import MOUNT_FAULTS, RunFailed, WorkerFault, error_number
-from evo.storage import model_state, scores
+from evo.errors import RunFailed
+from evo.storage import hashes, model_state
+from evo.storage.hashes import OPTIMIZER, SCORES, SCORES_DIGEST, DamagedCheckpoint, Shared
 from evo.storage.model_state import Tensors
-from evo.storage.run import StoredRun, shared_name, weights_of
+from evo.storage.run import StoredRun
+from evo.storage.stack_files import reading
 
-_OPTIMIZER = "optimizer/"
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64)
-
-
-class DamagedCheckpoint(RunFailed):
-    pass
-
-
-@dataclass(frozen=True)
-class Shared:
-    """The tensors that a checkpoint takes from a shared file."""
-
-    sha256: str
-    """The hash of that file, which may hold more tensors."""
-    digests: Mapping[str, str]
-    """Each tensor's type, shape and hash, by name."""
-
-    def only(self, names: Collection[str]) -> "Shared | None":
-        kept = {name: digest for name, digest in self.digests.items() if name in names}
-        return replace(self, digests=kept) if kept else None
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64)
 
 
 @dataclass(frozen=True)
@@ -77,28 +58,20 @@ class Checkpoint:
         Messages call it `shown`.
         """
         shown = shown or path
-        try:
-            path.open("rb").close()  # safetensors calls every file that it cannot open missing.
+        with reading(path, shown):
             # Its backend "pread" is quicker for small files, but fails on float4 and on a default device.
             with safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 recorded = file.metadata() or {}
-            by_case = tensors.pop(scores.TENSOR).numpy() if scores.DIGEST in recorded else None
+            by_case = tensors.pop(SCORES).numpy() if SCORES_DIGEST in recorded else None
             checkpoint = cls(
-                {name: tensor for name, tensor in tensors.items() if not name.startswith(_OPTIMIZER)},
-                {n.removeprefix(_OPTIMIZER): t for n, t in tensors.items() if n.startswith(_OPTIMIZER)},
+                {name: tensor for name, tensor in tensors.items() if not name.startswith(OPTIMIZER)},
+                {n.removeprefix(OPTIMIZER): t for n, t in tensors.items() if n.startswith(OPTIMIZER)},
                 frozenset(json.loads(recorded.get("frozen", "[]"))),
                 Shared(**json.loads(recorded["shared"])) if "shared" in recorded else None,
                 by_case,
             )
             sound = recorded == checkpoint._metadata() and sha256 in (None, checkpoint.sha256)
-        except FileNotFoundError as error:
-            raise DamagedCheckpoint(f"{shown} is missing") from error
-        except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
-            if number := error_number(error):
-                kind = WorkerFault if number in MOUNT_FAULTS else DamagedCheckpoint
-                raise kind(f"{shown} cannot be read: {os.strerror(number)}") from error
-            raise DamagedCheckpoint(f"{shown} is damaged: {error}") from error
         if not sound:
             raise DamagedCheckpoint(f"{shown} is damaged: its tensors do not have the recorded hash")
         return checkpoint
@@ -108,16 +81,6 @@ class Checkpoint:
         """Read one file of a run, without what it takes from a shared one."""
         with run.store.fetched(name) as file:
             return cls.read(file, sha256, run.path / name)
-
-    @classmethod
-    def of_row(cls, run: StoredRun, row: Mapping[str, Any]) -> Self:
-        """An individual's whole model."""
-        own = cls.stored(run, weights_of(row), row["weights_sha256"])
-        if own.shared is None:
-            return own
-        common = cls.stored(run, shared_name(own.shared.sha256), own.shared.sha256).weights
-        taken = {name: common[name] for name in own.shared.digests}
-        return cls({**own.weights, **taken}, own.optimizer, own.frozen | taken.keys())
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         """Return the checkpoint with a function applied to each tensor, as to copy it."""
@@ -138,8 +101,7 @@ class Checkpoint:
 
     def write(self, path: Path) -> None:
         tensors = self._tensors()
-        serialize_file(_specs(tensors), path, self._metadata())
-        path.chmod(path.parent.stat().st_mode & 0o666)  # It ignores the umask, and lets only its owner read.
+        write_tensors(path, _specs(tensors), self._metadata())
 
     def encoded(self) -> bytes:
         """What `write` writes."""
@@ -161,37 +123,36 @@ class Checkpoint:
     @cached_property
     def has_nan(self) -> bool:
         # A sum is quicker than a test of each element, but infinities of both signs also make it NaN.
-        floats = (tensor for tensor in self.weights.values() if tensor.dtype in _FLOATS)
+        floats = (tensor for tensor in self.weights.values() if tensor.dtype in FLOATS)
         return any(cmath.isnan(tensor.sum().item()) and bool(tensor.isnan().any()) for tensor in floats)
 
     @cached_property
     def digests(self) -> dict[str, str]:
         """The digests of the frozen tensors, wherever they lie."""
-        own = {name: digest_of(self.weights[name]) for name in sorted(self.frozen)}
-        return {**(self.shared.digests if self.shared else {}), **own}
+        frozen = _raw({name: self.weights[name] for name in self.frozen})
+        return hashes.frozen_digests(frozen, self.frozen, self.shared)
 
     @cached_property
     def sha256(self) -> str:
-        return _sha256(self.weights, self.digests)
+        return hashes.tensors_sha256(_raw(self.weights), self.digests)
 
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.weights.values(), *self.optimizer.values()))
 
     def _tensors(self) -> Tensors:
-        optimizer = {_OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
-        by_case = {} if self.scores is None else {scores.TENSOR: torch.from_numpy(self.scores.copy())}
+        optimizer = {OPTIMIZER + name: tensor for name, tensor in self.optimizer.items()}
+        by_case = {} if self.scores is None else {SCORES: torch.from_numpy(self.scores.copy())}
         return {name: plain(t) for name, t in {**self.weights, **optimizer, **by_case}.items()}
 
     def _metadata(self) -> dict[str, str]:
-        fields = {"weights_sha256": self.sha256, "optimizer_sha256": _sha256(self.optimizer, {})}
-        if self.scores is not None:
-            fields[scores.DIGEST] = scores.digest(self.scores)
-        if self.frozen:
-            fields["frozen"] = json.dumps(sorted(self.frozen))
-        if self.shared:
-            fields["shared"] = json.dumps(asdict(self.shared), sort_keys=True)
-        return fields
+        scores = None if self.scores is None else self.scores.tobytes()
+        return hashes.metadata(self.sha256, _raw(self.optimizer), scores, self.frozen, self.shared)
+
+
+def write_tensors(path: Path, specs: dict[str, TensorSpec], metadata: dict[str, str]) -> None:
+    serialize_file(specs, path, metadata)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # It ignores the umask, and lets only its owner read.
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -214,8 +175,8 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def digest_of(tensor: torch.Tensor) -> str:
-    return f"{model_state.described(tensor)} {hashlib.sha256(_buffer(tensor)).hexdigest()}"
+def _raw(tensors: Tensors) -> hashes.Raw:
+    return {name: (model_state.described(tensor), _buffer(tensor)) for name, tensor in tensors.items()}
 
 
 def _buffer(tensor: torch.Tensor) -> memoryview:
@@ -235,14 +196,3 @@ def _specs(tensors: Tensors) -> dict[str, TensorSpec]:
         )
         for name, t in tensors.items()
     }
-
-
-def _sha256(tensors: Tensors, digests: Mapping[str, str]) -> str:
-    whole = hashlib.sha256()
-    for name in sorted({*tensors, *digests}):
-        if name in digests:
-            whole.update(f"{name} {digests[name]}\n".encode())
-        else:
-            whole.update(f"{name} {model_state.described(tensors[name])}\n".encode())
-            whole.update(_buffer(tensors[name]))
-    return whole.hexdigest()

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from evo.storage import model_state
+from evo.storage.hashes import Shared
 from evo.storage.model_state import Tensors
 from evo.storage.run import SHARED, shared_name
-from evo.storage.weights import Checkpoint, Shared, plain, raw_bytes
+from evo.storage.weights import Checkpoint, plain, raw_bytes
 from evo.storage.writer import Writer
 
 Checksum = tuple[object, ...]
@@ -46,14 +47,19 @@ class FrozenTensors:
         self._hold(common, is_a_models=True)
         return Shared(common.sha256, common.digests)
 
-    def lend(self, model: torch.nn.Module, shared: Shared, names: Collection[str]) -> Tensors:
-        """Point the model's tensors of these names at the worker's copy. Return all that `shared` lists."""
+    def tensors(self, shared: Shared) -> Tensors:
+        """Return the worker's copy of all that `shared` lists."""
         self._drop_changed()
         if shared.sha256 != self._file or not self._held.keys() >= shared.digests.keys():
             self._held.clear()
             self._hold(Checkpoint.stored(self._writer.run, shared_name(shared.sha256), shared.sha256))
+        return {name: self._held[name] for name in shared.digests}
+
+    def lend(self, model: torch.nn.Module, shared: Shared, names: Collection[str]) -> Tensors:
+        """Point the model's tensors of these names at the worker's copy. Return all that `shared` lists."""
+        common = self.tensors(shared)
         for name, tensor in _named(model, names):
-            held = self._held[name]
+            held = common[name]
             if (held.shape, held.dtype) != (tensor.shape, tensor.dtype):
                 continue  # Loading will say what does not fit.
             if held.stride() != tensor.stride():  # The bits of a result may depend on the layout.

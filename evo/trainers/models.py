@@ -22,7 +22,8 @@ from evo.config import Config
 from evo.population.traits import Traits, founder_traits
 from evo.randomness import stream
 from evo.storage import model_state
-from evo.storage.weights import Checkpoint, Shared, plain
+from evo.storage.hashes import Shared
+from evo.storage.weights import Checkpoint, plain
 from evo.trainers import shapes
 from evo.trainers.blueprint import Blueprint, Memory, NoBlueprint
 from evo.trainers.frozen import Checksum, FrozenTensors, checksum, frozen_names
@@ -75,6 +76,11 @@ class Models:
     def has_blueprint(self) -> bool:
         return self._survey.blueprint is not None
 
+    @cached_property
+    def frozen(self) -> frozenset[str]:
+        """The names of the tensors in a checkpoint that take no gradient, and so may be shared."""
+        return frozenset(self._survey.checksums)
+
     def is_resident(self, module: nn.Module) -> bool:
         """Return whether the module was made from the blueprint."""
         return module in self._resident
@@ -117,10 +123,28 @@ class Models:
         """Return a model with a checkpoint's weights, ready to train."""
         if not self.has_blueprint:
             return self._filled(self.built(traits, rng()), checkpoint, position, is_alone)
+        self.rebuild_if_changed(traits, rng)
+        return self._resident_with(checkpoint, position, is_alone)
+
+    def rebuild_if_changed(self, traits: Traits, rng: Callable[[], np.random.Generator]) -> None:
+        """Call `build` if training has changed something that it may reset."""
         now = snapshot(self._organism) + snapshot_of(self._globals_of_build())
         if not is_same(self._after_build + self._globals_after_build, now):
-            self.built(traits, rng())  # Training has changed something that `build` may reset.
-        return self._resident_with(checkpoint, position, is_alone)
+            self.built(traits, rng())
+
+    def blank(self, position: Hashable = 0) -> nn.Module:
+        """Return a model from the blueprint, in train mode, whose state is still to be copied in."""
+        assert self._survey.blueprint is not None
+        return in_train_mode(
+            self._survey.blueprint.module(self._memory.setdefault(position, {}), self._device, ())
+        )
+
+    def shared_at(self, position: Hashable) -> Shared | None:
+        """Return the tensors that the model at a position has had from a shared file."""
+        return self._shared[position]
+
+    def shared_tensors(self, shared: Shared) -> model_state.Tensors:
+        return self._frozen.tensors(shared)
 
     def teacher(
         self,
@@ -146,7 +170,7 @@ class Models:
 
     def state(self, module: nn.Module, position: Hashable) -> Checkpoint:
         """Return the module's own tensors, less the shared ones that training has left as they were."""
-        frozen, shared = self._survey.checksums.keys(), self._shared[position]
+        frozen, shared = self.frozen, self._shared[position]
         checkpoint = _without(module, shared and self._frozen.equal_in(module, shared, frozen))
         return replace(checkpoint, frozen=frozenset(checkpoint.weights.keys() & frozen))
 
@@ -169,7 +193,7 @@ class Models:
 
     def sizes(self, module: nn.Module, *, all_shared: bool) -> tuple[int, int]:
         """Return the bytes of an individual's own file, without an optimiser, and of the shared file."""
-        names = self._survey.checksums.keys() if all_shared else self._survey.constant
+        names = self.frozen if all_shared else self._survey.constant
         sizes = {name: tensor.nbytes for name, tensor in model_state.tensors_of(module).items()}
         shared = sum(size for name, size in sizes.items() if name in names)
         return sum(sizes.values()) - shared, shared
@@ -259,6 +283,17 @@ def in_train_mode(model: nn.Module) -> nn.Module:
 
 def trained_weights(model: nn.Module) -> list[torch.Tensor]:
     return [p for p in model.parameters() if p.requires_grad and not is_lazy(p) and p.numel()]
+
+
+def is_statistic(name: str) -> bool:
+    return name.endswith(("running_mean", "running_var"))
+
+
+def has_nan_weights(model: nn.Module) -> bool:
+    """Running statistics count as weights. Other buffers may hold NaN for a value that is not yet known."""
+    statistics = [one for name, one in model.named_buffers() if is_statistic(name) and not is_lazy(one)]
+    learnt = trained_weights(model) + statistics
+    return bool(learnt) and bool(torch.nn.utils.get_total_norm(learnt).isnan())
 
 
 @torch.no_grad()

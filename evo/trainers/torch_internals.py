@@ -29,6 +29,10 @@ def has_gradient_hooks(part: Tensor | nn.Module) -> bool:
     return bool(part._backward_hooks or part._backward_pre_hooks)
 
 
+def has_load_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_post_hooks)
+
+
 def loads_its_own_way(module: nn.Module) -> bool:
     """Return whether the user's code takes part in loading this module's state."""
     methods = type(module).load_state_dict, type(module)._load_from_state_dict

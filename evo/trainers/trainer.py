@@ -5,12 +5,15 @@ back. A worker keeps one from birth to birth, with its models, compiled graphs a
 
 - `Trainer`, here: the organism's own `train`, on one life or several.
 - `ModuleTrainer` in module.py: the same, with the model compiled if the run says so.
-- `StackTrainer` in stack/trainer.py: many small models as the rows of one.
-- `MicroGPTTrainer` in organisms/microgpt/trainer.py: the built-in model's kernels.
+- `StackTrainer` in stack/trainer.py: many small models as the rows of one table, without modules.
+- `OwnOptimizerTrainer` in stack/own_optimizer.py: the same passes, for modules with the user's optimiser.
+- `MicroGPTTrainer` in organisms/microgpt/trainer.py: the built-in model's C kernel.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,8 +28,8 @@ from evo.storage.model_state import Tensors
 from evo.storage.weights import Checkpoint
 from evo.trainers import shapes
 from evo.trainers.faults import OnBehalfOf
-from evo.trainers.models import Models
-from evo.trainers.process import seed_globals, seed_globals_with
+from evo.trainers.models import Models, add_noise, has_nan_weights, trained_weights
+from evo.trainers.process import seed_from, seed_globals, seed_globals_with
 
 _NESTED_STATE = "train"
 """The name in a checkpoint of an optimiser's state that is more than tensors by name."""
@@ -92,6 +95,15 @@ class Trainer:
         self.size = size
         """The most lives in a group."""
 
+    @property
+    def alone(self) -> "Trainer":
+        """The trainer for a birth that cannot be in a group: it distils, or makes no individual."""
+        return self
+
+    def size_on_a_cpu(self) -> int:
+        """Return the most rows that a stack has by default. A GPU takes as many as fit."""
+        return self.size
+
     def groups(self, slots: Sequence[int]) -> list[Sequence[int]]:
         """Split slots into the groups that train together: as few as possible, of even size."""
         count = -(-len(slots) // self.size)
@@ -101,10 +113,22 @@ class Trainer:
         """Give the life a newly initialised model. `position` is its index in its group."""
         life.model = self.models.new(life.traits, rng, position, share=share, is_alone=self.size == 1)
 
-    def load(
-        self, life: Life, position: int, checkpoint: Checkpoint, rng: Callable[[], np.random.Generator]
-    ) -> None:
-        """Give the life a checkpoint's state. `rng` is called only if the model has to be built."""
+    def load(self, lives: Sequence[Life], checkpoints: Iterable[Checkpoint]) -> None:
+        """Give each life of a group a checkpoint's state."""
+        for position, (life, checkpoint) in enumerate(zip(lives, checkpoints, strict=True)):
+            with OnBehalfOf(life.slot):
+                self._load(life, position, checkpoint)
+
+    def module(self, life: Life) -> AbstractContextManager[torch.nn.Module]:
+        """Return the life's model for the length of a block, in which it may be changed."""
+        return nullcontext(life.model)
+
+    def _build_stream(self, life: Life) -> Callable[[], np.random.Generator]:
+        """It is called only if a model has to be built to load a checkpoint into."""
+        return partial(stream, self.organism.config.seed, "build", life.generation, life.slot)
+
+    def _load(self, life: Life, position: int, checkpoint: Checkpoint) -> None:
+        rng = self._build_stream(life)
         life.model = self.models.loaded(checkpoint, life.traits, rng, position, is_alone=self.size == 1)
         state = dict(checkpoint.optimizer)
         if nested.holds(state, _SCHEDULER_STEPS):
@@ -142,13 +166,33 @@ class Trainer:
     def evaluate(self, lives: Sequence[Life], seed: int) -> Iterator[Mapping[str, Any]]:
         """Yield what the organism reports of each life. Each is evaluated from the same seed."""
         for life in lives:
-            seed_globals_with(seed, self.organism.device)
-            with OnBehalfOf(life.slot):
-                reported = self.organism.evaluate(life.model.eval(), life.traits)
+            with OnBehalfOf(life.slot), self.module(life) as model:
+                seed_globals_with(seed, self.organism.device)
+                reported = self.organism.evaluate(model.eval(), life.traits)
             yield reported
 
-    def state(self, life: Life, position: int) -> Checkpoint:
-        """Return what the life's children inherit. Its tensors are valid until the next group is loaded."""
+    def add_noise(self, lives: Sequence[Life], sigma: float) -> None:
+        """Frozen parameters get none."""
+        for life in lives:
+            seed = seed_from(stream(self.organism.config.seed, "noise", life.generation, life.slot))
+            with OnBehalfOf(life.slot):
+                add_noise(trained_weights(life.model), sigma, seed, self.organism.device)
+
+    def have_nan_weights(self, lives: Sequence[Life]) -> list[bool]:
+        return [has_nan_weights(life.model) for life in lives]
+
+    def states(self, lives: Sequence[Life], scores: Sequence[np.ndarray | None]) -> list[Checkpoint]:
+        """Return what a group's children inherit, with its scores by case.
+
+        The tensors are valid until the next group is loaded.
+        """
+        states = []
+        for position, (life, own) in enumerate(zip(lives, scores, strict=True)):
+            with OnBehalfOf(life.slot):
+                states.append(replace(self._state(life, position), scores=own))
+        return states
+
+    def _state(self, life: Life, position: int) -> Checkpoint:
         config = self.organism.config
         inherited = life.optimizer_state if config.optimizer.inherit else {}
         if not isinstance(inherited, dict):

@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from evo.config import Config
 from evo.population.traits import Traits, TraitValues, founder_traits
@@ -15,7 +17,8 @@ from evo.trainers.models import add_noise, trained_weights
 from evo.trainers.process import wait_for
 from evo.trainers.trainer import Life, NotCompilable, Trainer
 
-Train = Callable[[Sequence[Life]], None]
+Way = Callable[[], Trainer]
+"""Returns a trainer that is set to train in one way."""
 
 STEPS = 8
 WARM_UP_STEPS = 2
@@ -54,7 +57,7 @@ def founders_traits(config: Config) -> Iterator[Traits]:
 def trains_soundly(trainer: Trainer, traits: Traits) -> bool:
     """Return whether the plain loop takes a few steps with these traits, without an error or a NaN."""
     try:
-        return bool(_update(trainer, lambda lives: Trainer.train(trainer, lives), traits).isfinite().all())
+        return bool(_update(trainer.alone, traits).isfinite().all())
     except (Exception, SystemExit) as error:
         if is_fault_of_the_device(error):
             raise
@@ -68,26 +71,26 @@ def first_sound_traits(trainer: Trainer, *, backwards: bool = False) -> Traits:
     raise NotCompilable("none of the first founders gets through a few steps")
 
 
-def agree(trainer: Trainer, reference: Train, candidate: Train, traits: Traits) -> bool:
+def agree(reference: Way, candidate: Way, traits: Traits) -> bool:
     """Return whether two ways of training change a model alike.
 
     They round differently and draw other dropout masks. So the gap between them is set against that between
     the reference and itself, from weights that are off by a rounding error and with other masks.
     """
-    expected = _update(trainer, reference, traits)
-    gap = (_update(trainer, candidate, traits) - expected).norm()
-    noise = max(float((_update(trainer, reference, traits, jitter) - expected).norm()) for jitter in (1, 2))
+    expected = _update(reference(), traits)
+    gap = (_update(candidate(), traits) - expected).norm()
+    noise = max(float((_update(reference(), traits, jitter) - expected).norm()) for jitter in (1, 2))
     return bool(gap <= 3 * noise + 1e-3 * expected.norm())
 
 
-def step_seconds(trainer: Trainer, train: Train, traits: Traits, lives: int = 1) -> float:
+def step_seconds(trainer: Trainer, traits: Traits, lives: int = 1) -> float:
     """Return the time of one step of this many lives: the best of three short births."""
     best, device = math.inf, trainer.organism.device
     for _ in range(3):
         group = [sample_life(trainer, traits, _TIMED_STEPS, slot) for slot in range(lives)]
         wait_for(device)
         started = time.perf_counter()
-        train(group)
+        trainer.train(group)
         wait_for(device)
         best = min(best, (time.perf_counter() - started) / len(group[0].learning_rates))
     return best
@@ -105,42 +108,44 @@ def try_compiling(trainer: Trainer, planned_steps: int, *, must_repay: bool) -> 
     if must_repay and planned_steps < _LEAST_PLANNED_STEPS:
         raise too_short
 
-    def train_with(is_compiled: bool) -> Train:
-        def train(lives: Sequence[Life]) -> None:
-            trainer.set_compiled(is_compiled)
-            trainer.train(lives)
-
-        return train
+    def way(is_compiled: bool) -> Trainer:
+        trainer.set_compiled(is_compiled)
+        return trainer
 
     # The warm-up has the first traits. Other traits show whether its graphs serve other individuals too.
-    traits = first_sound_traits(trainer, backwards=True)
-    eager = step_seconds(trainer, train_with(False), traits) if must_repay else math.inf
-    tensors = len(list(sample_life(trainer, traits).model.parameters()))
+    traits = first_sound_traits(way(False), backwards=True)
+    eager = step_seconds(way(False), traits) if must_repay else math.inf
+    tensors = len(list(sample_life(trainer.alone, traits).model.parameters()))
     cost = _COMPILE_SECONDS + tensors * _COMPILE_SECONDS_A_TENSOR
     if must_repay and planned_steps * eager * _MOST_SAVED < cost:
         raise too_short
 
     trainer.set_compiled(True)
-    if not agree(trainer, train_with(False), train_with(True), traits):
+    if not agree(partial(way, False), partial(way, True), traits):
         raise NotCompilable("a trial gave other weights than the plain loop")
     if must_repay:
-        compiled = step_seconds(trainer, train_with(True), traits)
+        compiled = step_seconds(way(True), traits)
         if eager < _LEAST_SPEED_UP * compiled or planned_steps * (eager - compiled) < cost:
             raise NotCompilable(f"a step would take {compiled * 1e3:.3g} ms in place of {eager * 1e3:.3g} ms")
 
 
-def _update(trainer: Trainer, train: Train, traits: Traits, jitter: int = 0) -> torch.Tensor:
+def _update(trainer: Trainer, traits: Traits, jitter: int = 0) -> torch.Tensor:
     """Return how a few steps change some of a sample's weights. Each `jitter` above 0 is a new draw."""
     life = sample_life(trainer, traits)
     life.generation = jitter  # The global generators are seeded from it.
-    weights = trained_weights(life.model)
-    if jitter:
-        add_noise(weights, _JITTER, jitter, trainer.organism.device, is_relative=True)
+    with trainer.module(life) as model:
+        names = [
+            name for name, weight in model.named_parameters() if weight.requires_grad and not is_lazy(weight)
+        ]
+        if jitter:
+            add_noise(trained_weights(model), _JITTER, jitter, trainer.organism.device, is_relative=True)
+        before = _some_weights(model, names)
+    trainer.train([life])
+    with trainer.module(life) as model:
+        return _some_weights(model, names) - before
 
-    def some_weights() -> torch.Tensor:
-        parts = (weight.detach().flatten()[:: -(-weight.numel() // _COMPARED_WEIGHTS)] for weight in weights)
-        return torch.cat([torch.zeros(0, device="cpu"), *(part.real.float().cpu() for part in parts)])
 
-    before = some_weights()
-    train([life])
-    return some_weights() - before
+def _some_weights(model: torch.nn.Module, names: list[str]) -> torch.Tensor:
+    weights = (model.get_parameter(name).detach().flatten() for name in names)
+    parts = (weight[:: -(-len(weight) // _COMPARED_WEIGHTS)] for weight in weights if len(weight))
+    return torch.cat([torch.zeros(0, device="cpu"), *(part.real.float().cpu() for part in parts)])

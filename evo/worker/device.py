@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.utils.deterministic
@@ -13,10 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ecology import InputError
 from evo.config import Resources
+from evo.storage.stacks import Stack
 from evo.storage.weights import Checkpoint
 from evo.trainers.faults import NO_DETERMINISTIC_KERNEL, is_device_side_assert
 
 Result = TypeVar("Result")
+State = Checkpoint | Stack
+AnyState = TypeVar("AnyState", bound=State)
 
 _NOT_REPRODUCIBLE = (
     "{} has no deterministic kernel on this device, so a resume or a replay may not give the same bits, and "
@@ -136,12 +139,24 @@ def room_for_checkpoints(device: torch.device, share: float) -> float:
     return max(min(free, share * total - torch.cuda.max_memory_reserved(device)) / 2, 0)
 
 
+def fitting_rows(job: Callable[[], object], rows: int, device: torch.device, share: float) -> int:
+    """Return how many rows a stack can have on a GPU, from a job that uses this many.
+
+    They get half of this worker's `share`, as what the job needs but once is counted for each of its rows.
+    """
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    job()
+    each = max(torch.cuda.max_memory_allocated(device) - before, 1) / rows
+    return max(int((share * torch.cuda.mem_get_info(device)[1] - before) / 2 / each), 1)
+
+
 def cloned(checkpoint: Checkpoint) -> Checkpoint:
     """Return a copy in contiguous memory of its own. Each tensor stays on its device."""
     return checkpoint.map(lambda tensor: tensor.new_empty(tensor.shape).copy_(tensor.detach()))
 
 
-def on_host(checkpoint: Checkpoint) -> Checkpoint:
+def on_host(checkpoint: AnyState) -> AnyState:
     """Return the checkpoint itself if it is on the host, and else a copy in pinned memory.
 
     torch keeps pinned buffers and hands them out again. The copy has its own stream, so training goes on.
@@ -153,18 +168,18 @@ def on_host(checkpoint: Checkpoint) -> Checkpoint:
     stream = torch.cuda.Stream(device, priority=-1)  # CUDA graphs are captured on streams of priority 0.
     stream.wait_stream(torch.cuda.default_stream(device))
     with torch.cuda.stream(stream):
-        return checkpoint.map(lambda tensor: _pinned_like(tensor).copy_(tensor.detach()))
+        return cast(AnyState, checkpoint.map(lambda tensor: _pinned_like(tensor).copy_(tensor.detach())))
 
 
-def on_device(checkpoint: Checkpoint, device: torch.device) -> Checkpoint:
+def on_device(checkpoint: AnyState, device: torch.device) -> AnyState:
     """Return a copy on the device. Counts and other small state stay on the host, where they are read."""
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
-        if not (tensor.is_floating_point() and tensor.ndim):
+        if isinstance(checkpoint, Checkpoint) and not (tensor.is_floating_point() and tensor.ndim):
             return tensor.clone()
         return _pinned_like(tensor).copy_(tensor).to(device, non_blocking=True)
 
-    return checkpoint.map(moved)
+    return cast(AnyState, checkpoint.map(moved))
 
 
 def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,12 @@ _Fetch = Callable[[Parent], Checkpoint]
 @torch.no_grad()
 def merge_with_donors(work: Work) -> None:
     """The child has inherited from its parent already, and keeps that one's optimiser state."""
-    birth, model, merge = work.birth, work.life.model, work.instance.merge
+    with work.trainer.module(work.life) as model:
+        _merge_into(model, work)
+
+
+def _merge_into(model: torch.nn.Module, work: Work) -> None:
+    birth, merge = work.birth, work.instance.merge
     assert birth.parent is not None and merge is not None
     state, inherited = model.state_dict(keep_vars=True), work.checkpoint_of(birth.parent).weights
     # The built-in methods take one donor after another. A user's may go to and fro.

@@ -1,12 +1,12 @@
 """Evaluating a model: its metrics, and how its predictions differ between worlds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.parameter import is_lazy
 
 from evo.config import Config
 from evo.corpora.empirical import PREFIX_LENGTHS
@@ -16,7 +16,7 @@ from evo.organisms.interface import Organism
 from evo.population.traits import Traits
 from evo.randomness import stream
 from evo.trainers.faults import is_fault_of_the_device
-from evo.trainers.models import trained_weights
+from evo.trainers.models import has_nan_weights
 from evo.trainers.process import seed_from, seed_globals_with
 
 
@@ -29,19 +29,12 @@ def evaluation_seed(config: Config, generation: int) -> int:
 def measure(organism: Organism, model: torch.nn.Module, traits: Traits, generation: int = 0) -> Measurement:
     """Evaluate one model outside a birth, as it would be in this generation."""
     seed_globals_with(evaluation_seed(organism.config, generation), organism.device)
-    return measurement_of(organism, model, organism.evaluate(model.eval(), traits), [])
+    measured = measurement_of(organism, lambda: nullcontext(model), organism.evaluate(model.eval(), traits))
+    return as_nan(measured, []) if has_nan_weights(model) else measured
 
 
-def measurement_of(
-    organism: Organism, model: torch.nn.Module, reported: Any, warnings: list[str]
-) -> Measurement:
-    """Check what `evaluate` has reported, and add the distances between worlds if the run measures them.
-
-    All that is measured of a model with NaN weights is NaN, as even its accuracy would look like a result.
-    """
-    measured = _as_reported(organism, model, reported)
-    if not _has_nan_weights(model):
-        return measured
+def as_nan(measured: Measurement, warnings: list[str]) -> Measurement:
+    """All that is measured of a model with NaN weights is NaN, as even an accuracy would mislead."""
     if all(map(math.isfinite, measured.metrics.values())):
         warnings.append(
             "an individual has NaN weights, so its metrics count as NaN, and it can be neither a parent nor "
@@ -52,17 +45,10 @@ def measurement_of(
     return Measurement(dict.fromkeys(measured.metrics, math.nan), distances, scores)
 
 
-def _has_nan_weights(model: torch.nn.Module) -> bool:
-    """Running statistics count as weights. Other buffers may hold NaN for a value that is not yet known."""
-    learnt = trained_weights(model) + [
-        buffer
-        for name, buffer in model.named_buffers()
-        if name.endswith(("running_mean", "running_var")) and not is_lazy(buffer)
-    ]
-    return bool(learnt) and bool(torch.nn.utils.get_total_norm(learnt).isnan())
-
-
-def _as_reported(organism: Organism, model: torch.nn.Module, reported: Any) -> Measurement:
+def measurement_of(
+    organism: Organism, module: Callable[[], AbstractContextManager[torch.nn.Module]], reported: Any
+) -> Measurement:
+    """Check what `evaluate` has reported, and add the distances between worlds if the run measures them."""
     config = organism.config
     cases, scores = config.selection.sharing, None
     if cases and isinstance(reported, Mapping) and cases in reported:
@@ -79,7 +65,8 @@ def _as_reported(organism: Organism, model: torch.nn.Module, reported: Any) -> M
         ) from error
     if not config.ecology.measure:
         return Measurement(metrics, scores=scores)
-    averages = [mean_predictions(organism, model, world) for world in organism.worlds]
+    with module() as model:
+        averages = [mean_predictions(organism, model.eval(), world) for world in organism.worlds]
     return Measurement(metrics, behaviour.distances(averages), scores)
 
 

@@ -59,6 +59,10 @@ def inspect(work: Work) -> None:
     """
     organism, config, models = work.organism, work.config, work.trainer.models
     work.description = Description(work.trainer.size, work.trainer.rows)
+    if work.trainer.rows and not (work.instance.chosen_size or work.birth.settled.stack_size):
+        size, on_gpu = work.instance.suitable_size(), organism.device.type != "cpu"
+        work.description = replace(work.description, unsettled_size=size, takes_its_share=on_gpu)
+        return
     try:
         model = models.built(work.birth.traits, work.stream("build"))
         model.state_dict()

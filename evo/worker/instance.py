@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from evo.engine.births import Birth
 from evo.errors import RunFailed
 from evo.organisms import fingerprint, loading
 from evo.organisms.attributes import prepared_values
@@ -14,15 +15,19 @@ from evo.organisms.interface import Organism, overrides
 from evo.organisms.stacked import Stacked
 from evo.storage.record import GenerationSettings
 from evo.storage.writer import Writer
+from evo.trainers import trials
 from evo.trainers.faults import Unstackable, is_fault_of_the_device, is_out_of_memory
 from evo.trainers.frozen import Checksum, FrozenTensors, checksum, is_ordinary
 from evo.trainers.models import Models
 from evo.trainers.module import ModuleTrainer
-from evo.trainers.stack import purity
-from evo.trainers.stack.trainer import StackTrainer, rows_of_stacks
+from evo.trainers.stack import purity, sizes
+from evo.trainers.stack.own_optimizer import OwnOptimizerTrainer
+from evo.trainers.stack.passes import StackPasses
+from evo.trainers.stack.trainer import StackTrainer
 from evo.trainers.torch_internals import changes_in_place
 from evo.trainers.trainer import Trainer
 from evo.worker import merge
+from evo.worker.device import fitting_rows
 
 _MOST_ENTRIES = 10_000
 """A longer list or dict, such as a vocabulary, is not searched for arrays after each birth."""
@@ -46,12 +51,46 @@ class Instance:
         """Why an `evo.Stacked` trains unstacked."""
         self._rows, self._evaluates_stacks = 0, False
         self.reopen()
-        if (
-            isinstance(self.organism, Stacked)
-            and min(self.organism.stack_size, settings.config.population.size) > 1
-        ):
-            self._try_stacks(self.organism)
-            self.reopen()  # The trial may have left its traces on the organism.
+        if self.chosen_size != 1 and settings.config.population.size > 1 and self._has_stacks():
+            if isinstance(self.organism, Stacked):
+                self._rows = min(sizes.TRIAL_ROWS, settings.config.population.size)
+                self._try_stacks(self.organism)
+                self.reopen()  # The trial may have left its traces on the organism.
+            else:  # One row fits if any does, and `settle` gives it more.
+                self._rows = 1
+                self.trainer = self._new_trainer()
+
+    @property
+    def chosen_size(self) -> float | None:
+        """The most rows of a stack, if the config or the organism sets that."""
+        own = self.organism.stack_size if isinstance(self.organism, Stacked) else None
+        return self.settings.config.resources.stack_size or own
+
+    def settle(self, settled_size: int | None) -> None:
+        """Give the stacks their size. `settled_size` is the run's, for where none is chosen."""
+        if self._rows and (size := self.chosen_size or settled_size):
+            rows = sizes.rows_of_stacks(self.settings.config.population.size, size)
+            if rows != self._rows:
+                self._rows = rows
+                self.trainer = self._new_trainer()
+
+    def suitable_size(self) -> int:
+        """Return the most rows that a stack should have on this device."""
+        config, device, trainer = self.settings.config, self.organism.device, self.trainer
+        traits = next(trials.founders_traits(config))
+
+        def birth() -> None:
+            trainer = self._new_trainer()
+            life = trials.sample_life(trainer, traits, trials.WARM_UP_STEPS)
+            trainer.train([life])
+            with torch.no_grad():
+                list(trainer.evaluate([life], seed=0))
+
+        if device.type == "cpu":
+            return trainer.size_on_a_cpu()
+        birth()  # What the device's libraries allocate once is no row's.
+        fitting = fitting_rows(birth, self._rows, device, config.resources.gpus_per_worker)
+        return min(fitting, config.population.size)
 
     def reopen(self) -> None:
         """Make the organism and its trainer anew."""
@@ -63,6 +102,14 @@ class Instance:
             loading.open_organism(run, self._frozen.device, self.settings), [code]
         )
         self.organism.heartbeat = self._heartbeat
+        self._models = Models(
+            self.organism,
+            partial(loading.build_model, self.organism),
+            self.settings.config,
+            self._frozen,
+            is_shaped=loading.is_shaped(self.organism),
+            globals_of_build=fingerprint.reader(type(self.organism), "build"),
+        )
         self.trainer = self._new_trainer()
         self._checksums = self._data_checksums()
 
@@ -71,39 +118,43 @@ class Instance:
         now = self._data_checksums()
         return next((name for name, before in self._checksums.items() if now.get(name) != before), None)
 
+    def trainer_for(self, birth: Birth) -> Trainer:
+        distils = birth.donors and self.settings.config.reproduction.method == "distil"
+        return (
+            self.trainer.alone
+            if distils or birth.role in ("base", "calibration", "winning")
+            else self.trainer
+        )
+
+    def stack_trainer(self, rows: int) -> StackPasses:
+        assert isinstance(self.organism, Stacked)
+        kind = OwnOptimizerTrainer if overrides(self.organism, Organism.optimizer) else StackTrainer
+        return kind(self.organism, self._models, rows, evaluates_stacks=self._evaluates_stacks)
+
+    def _has_stacks(self) -> bool:
+        organism = self.organism
+        return isinstance(organism, Stacked) or (isinstance(organism, BuiltIn) and organism.has_stacks)
+
     def _new_trainer(self) -> Trainer:
         organism, config = self.organism, self.settings.config
-        build = partial(loading.build_model, organism)
-        models = Models(
-            organism,
-            build,
-            config,
-            self._frozen,
-            is_shaped=loading.is_shaped(organism),
-            globals_of_build=fingerprint.reader(type(organism), "build"),
-        )
-        if isinstance(organism, BuiltIn) and (trainer := organism.trainer(models, self._cores)):
+        if isinstance(organism, BuiltIn) and (
+            trainer := organism.trainer(self._models, self._rows, self._cores)
+        ):
             return trainer
-        if isinstance(organism, Stacked) and self._rows:
-            optimizer = organism.optimizer if overrides(organism, Organism.optimizer) else None
-            return StackTrainer(
-                organism, models, self._rows, optimizer, evaluates_stacks=self._evaluates_stacks
-            )
+        if self._rows:
+            return self.stack_trainer(self._rows)
         # The default loop draws dropout from the global generators, so it takes one life at a time.
         has_own_loop = overrides(organism, Organism.train)
         takes_several = has_own_loop and not isinstance(organism, Stacked)
         size = int(min(organism.stack_size, config.population.size)) if takes_several else 1
-        return ModuleTrainer(organism, models, size, has_own_loop=has_own_loop)
+        return ModuleTrainer(organism, self._models, size, has_own_loop=has_own_loop)
 
     def _try_stacks(self, organism: Stacked) -> None:
         """Decide whether the organism trains in stacks, and whether it is evaluated in them."""
-        self._rows = rows_of_stacks(organism.config.population.size, organism.stack_size)
-        is_wanted = (
-            organism.device.type != "cpu" if organism.stack_evaluation is None else organism.stack_evaluation
+        self._evaluates_stacks = organism.stack_evaluation is not False and not overrides(
+            organism, Stacked.evaluate
         )
-        self._evaluates_stacks = is_wanted and not overrides(organism, Stacked.evaluate)
-        trainer = self._new_trainer()
-        assert isinstance(trainer, StackTrainer)
+        trainer = self.stack_trainer(self._rows)
         try:
             for member in (Stacked.train, Stacked.loss):
                 if overrides(organism, member):
@@ -119,7 +170,10 @@ class Instance:
             self.unstackable = Unstackable(f"a trial fails with {type(error).__name__}: {error}")
             self._rows = 0
         else:
-            self._evaluates_stacks = self._evaluates_stacks and purity.can_evaluate(trainer)
+            is_open = organism.stack_evaluation is None and organism.device.type == "cpu"
+            self._evaluates_stacks = self._evaluates_stacks and purity.can_evaluate(
+                trainer, only_if_small=is_open
+            )
 
     def _data_checksums(self) -> dict[str, Checksum]:
         """Return them by their names in the organism's code. torch would write through a read-only flag."""

@@ -31,6 +31,11 @@ class LocalWorkers:
     def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
         self._batch = batch
 
+    def write(self, worker: Hashable, tickets: Sequence[int]) -> Future[list[Stored]]:
+        self._worker.checkpoints.write(tickets)
+        self._writes.append(self._worker.checkpoints.stored(tickets))
+        return self._writes[-1]
+
     def poll(self) -> Sequence[Event]:
         """The births' errors, and a request to stop, are raised as they are."""
         batch, self._batch = self._batch, None

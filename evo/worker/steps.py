@@ -1,7 +1,6 @@
 """The steps of a birth: inherit, train, mutate, evaluate. `steps_of` says which of them a birth takes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,12 +12,11 @@ from evo.population.traits import TraitValues
 from evo.randomness import stream
 from evo.storage.run import starting_weights
 from evo.storage.weights import Checkpoint
-from evo.trainers import models
 from evo.trainers.faults import OnBehalfOf
-from evo.trainers.process import seed_from, wait_for
+from evo.trainers.process import wait_for
 from evo.trainers.trainer import Life
 from evo.worker.donors import merge_with_donors, take_speaker, take_teachers
-from evo.worker.evaluation import calibrated_tau, evaluation_seed, measurement_of
+from evo.worker.evaluation import as_nan, calibrated_tau, evaluation_seed, measurement_of
 from evo.worker.inspection import inspect, try_compiling
 from evo.worker.own_loop import watching_own_loop
 from evo.worker.work import Step, Work, for_each
@@ -56,11 +54,10 @@ def steps_of(birth: Birth, config: Config) -> set[Step]:
 
 
 def _first_step(birth: Birth, config: Config) -> Step:
-    if birth.parent:
-        return inherit_from_parent
-    if birth.role == "founder" and config.founders.checkpoints:
-        return start_from_checkpoint
-    return inherit_from_base if config.population.inherit == "base" and birth.role != "base" else build
+    has_checkpoint = birth.parent or (birth.role == "founder" and config.founders.checkpoints)
+    return (
+        inherit if has_checkpoint or (config.population.inherit == "base" and birth.role != "base") else build
+    )
 
 
 @for_each
@@ -77,27 +74,22 @@ def build(work: Work) -> None:
     work.trainer.build(work.life, work.position, work.stream("build"), share=work.birth.is_individual)
 
 
-@for_each
-def inherit_from_parent(work: Work) -> None:
-    assert work.birth.parent is not None
-    _start_from(work, work.checkpoint_of(work.birth.parent))
+def inherit(group: Sequence[Work]) -> None:
+    """Start from the parent, from one of `founders.checkpoints`, or from the base model."""
+    for work in group:
+        work.life = _new_life(work)
+    group[0].trainer.load([work.life for work in group], map(_starting_checkpoint, group))
+    for work in (work for work in group if not work.birth.parent):
+        work.life.scheduler_steps = 0  # A line begins with its founder, or with each child of the base model.
 
 
-@for_each
-def inherit_from_base(work: Work) -> None:
-    _start_from(work, work.checkpoints.named(work.instance.settings.base))
-
-
-@for_each
-def start_from_checkpoint(work: Work) -> None:
-    _start_from(work, work.checkpoints.named(starting_weights(work.config, work.birth.slot), needed_until=0))
-
-
-def _start_from(work: Work, checkpoint: Checkpoint) -> None:
-    work.life = _new_life(work)
-    work.trainer.load(work.life, work.position, checkpoint, partial(work.stream, "build"))
-    if not work.birth.parent:  # A line begins with its founder, or with each child of the base model.
-        work.life.scheduler_steps = 0
+def _starting_checkpoint(work: Work) -> Checkpoint:
+    birth = work.birth
+    if birth.parent:
+        return work.checkpoint_of(birth.parent)
+    if birth.role == "founder" and work.config.founders.checkpoints:
+        return work.checkpoints.named(starting_weights(work.config, birth.slot), needed_until=0)
+    return work.checkpoints.named(work.instance.settings.base)
 
 
 def _new_life(work: Work) -> Life:
@@ -141,22 +133,22 @@ def evaluate_before_mutation(group: Sequence[Work]) -> None:
         work.before_mutation = work.measurement
 
 
-@for_each
-def add_noise(work: Work) -> None:
-    """Frozen parameters get none."""
-    sigma, seed = work.config.mutation.weight_sigma, seed_from(work.stream("noise"))
-    models.add_noise(models.trained_weights(work.life.model), sigma, seed, work.organism.device)
+def add_noise(group: Sequence[Work]) -> None:
+    group[0].trainer.add_noise([work.life for work in group], group[0].config.mutation.weight_sigma)
 
 
 @torch.no_grad()
 def evaluate(group: Sequence[Work]) -> None:
-    first = group[0]
-    # Training may have had other traits, or changed its copy.
-    lives = [replace(work.life, traits=TraitValues(work.birth.traits)) for work in group]
-    reports = first.trainer.evaluate(lives, evaluation_seed(first.config, first.birth.generation))
+    first, trainer, lives = group[0], group[0].trainer, [work.life for work in group]
+    for work in group:  # Training may have had other traits, or changed its copy.
+        work.life.traits = TraitValues(work.birth.traits)
+    reports = trainer.evaluate(lives, evaluation_seed(first.config, first.birth.generation))
     for work, reported in zip(group, reports, strict=True):
         with OnBehalfOf(work.birth.slot):
-            work.measurement = measurement_of(work.organism, work.life.model, reported, work.warnings)
+            work.measurement = measurement_of(work.organism, partial(trainer.module, work.life), reported)
+    for work, has_nan in zip(group, trainer.have_nan_weights(lives), strict=True):
+        if has_nan:
+            work.measurement = as_nan(work.measurement, work.warnings)
 
 
 @for_each
@@ -171,9 +163,12 @@ def answer(work: Work) -> None:
     work.answers = work.organism.answers(work.life.model.eval())
 
 
-@for_each
-def take_checkpoint(work: Work) -> None:
-    work.checkpoint = replace(work.trainer.state(work.life, work.position), scores=work.measurement.scores)
+def take_checkpoint(group: Sequence[Work]) -> None:
+    states = group[0].trainer.states(
+        [work.life for work in group], [work.measurement.scores for work in group]
+    )
+    for work, state in zip(group, states, strict=True):
+        work.checkpoint = state
 
 
 @for_each
@@ -187,9 +182,7 @@ STEPS: dict[Step, str] = {
     try_compiling: "training",
     copy_parent: "storage",
     build: "training",
-    inherit_from_parent: "storage",
-    inherit_from_base: "storage",
-    start_from_checkpoint: "storage",
+    inherit: "storage",
     merge_with_donors: "training",
     take_teachers: "storage",
     take_speaker: "storage",

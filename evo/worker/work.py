@@ -26,6 +26,7 @@ class Work:
     position: int
     """Its index in its group."""
     instance: Instance
+    trainer: Trainer
     checkpoints: CheckpointCache
     borrow: Borrow
     upcoming: Parent | None
@@ -46,10 +47,6 @@ class Work:
     @property
     def organism(self) -> Organism:
         return self.instance.organism
-
-    @property
-    def trainer(self) -> Trainer:
-        return self.instance.trainer
 
     @property
     def config(self) -> Config:

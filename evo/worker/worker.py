@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -17,6 +18,7 @@ from evo.storage.writer import Writer
 from evo.trainers.faults import is_fault_of_the_device
 from evo.trainers.frozen import FrozenTensors
 from evo.trainers.process import reproducible
+from evo.trainers.trainer import Trainer
 from evo.worker.cache import Borrow, CheckpointCache
 from evo.worker.device import DeterministicMode, needs_deterministic_mode
 from evo.worker.failures import ON_ERROR, naming_failures
@@ -67,6 +69,7 @@ class Worker:
             first.generation if first.is_individual else first.before
         )
         instance = self.instance_for(settings)
+        instance.settle(first.settled.stack_size)
         develop = partial(
             ON_ERROR[settings.config.development.on_error],
             partial(self._develop_group, instance, batch, borrow),
@@ -84,30 +87,28 @@ class Worker:
         self, instance: Instance, batch: Batch, borrow: Borrow, births: Sequence[Birth]
     ) -> list[Outcome]:
         config, started = instance.settings.config, time.perf_counter()
-        self.checkpoints.make_room(births)
+        self.checkpoints.make_room(births, batch.keeping)
         waited = time.perf_counter() - started
-        is_compiled = births[0].is_compiled or births[0].role == "trial"
+        is_compiled = births[0].settled.is_compiled or births[0].role == "trial"
         is_needed = needs_deterministic_mode(self._device, config.resources, is_compiled)
         take_steps = partial(self._take_steps, instance, batch, borrow, births)
         with naming_failures(self._writer, births):
-            if births[0].is_compiled:
+            if births[0].settled.is_compiled:
                 # Graphs hold for the mode that they were made in, so it must follow from the warm-up alone.
-                warm_up = partial(self._with_all_memory, partial(instance.trainer.set_compiled, True))
+                warm_up = partial(
+                    self._with_all_memory, partial(instance.trainer_for(births[0]).set_compiled, True)
+                )
                 DeterministicMode().run(partial(_compile, warm_up), is_needed=is_needed)
             group, warnings = self._with_all_memory(partial(self._mode.run, take_steps, is_needed=is_needed))
             if warnings and births[0].role == "trial":
                 instance.reopen()
             group[0].warnings += warnings
-            group[0].seconds["storage"] += waited
-            for work in (work for work in group if work.checkpoint):
-                assert work.checkpoint is not None
-                started = time.perf_counter()
-                self._with_all_memory(
-                    partial(
-                        self.checkpoints.save, work.birth, work.checkpoint, has_heirs=config.passes_on_weights
-                    )
-                )
-                work.seconds["storage"] += time.perf_counter() - started
+            started, made = (
+                time.perf_counter(),
+                [(work.birth, work.checkpoint) for work in group if work.checkpoint],
+            )
+            self._with_all_memory(partial(self.checkpoints.save, made, has_heirs=config.passes_on_weights))
+            group[0].seconds["storage"] += waited + time.perf_counter() - started
         return [work.outcome() for work in group]
 
     def _with_all_memory(self, attempt: Callable[[], Result]) -> Result:
@@ -124,16 +125,19 @@ class Worker:
         self, instance: Instance, batch: Batch, borrow: Borrow, births: Sequence[Birth]
     ) -> list[Work]:
         """Take each step for all the births that have it, before the next step."""
-        instance.trainer.set_compiled(births[0].is_compiled)
+        trainer = instance.trainer_for(births[0])
+        trainer.set_compiled(births[0].settled.is_compiled)
         group = [
-            Work(birth, position, instance, self.checkpoints, borrow, batch.upcoming)
+            Work(birth, position, instance, trainer, self.checkpoints, borrow, batch.upcoming)
             for position, birth in enumerate(births)
         ]
-        routes = [steps_of(birth, instance.settings.config) for birth in births]
+        by_step = defaultdict(list)
+        for work in group:
+            for step in steps_of(work.birth, instance.settings.config):
+                by_step[step].append(work)
         try:
             for step, counts_as in STEPS.items():
-                takers = [work for work, route in zip(group, routes, strict=True) if step in route]
-                if takers:
+                if takers := by_step.get(step):
                     self._heartbeat()
                     started = time.perf_counter()
                     step(takers)
@@ -183,10 +187,13 @@ def _compile(warm_up: Callable[[], None]) -> None:
 
 
 def _groups(batch: Batch, instance: Instance) -> list[list[Birth]]:
-    """Return the births that go together. An elite does not train, and so is alone."""
-    alone = [birth for birth in batch.births if birth.role == "elite" or batch.one_at_a_time]
-    others = {
-        birth.slot: birth for birth in batch.births if birth.role != "elite" and not batch.one_at_a_time
-    }
-    groups = instance.trainer.groups(list(others)) if others else []
-    return [*([birth] for birth in alone), *([others[slot] for slot in slots] for slots in groups)]
+    """Return the births that go together. Elites do not train, so they go with none but other elites."""
+    kinds: dict[tuple[Trainer, bool], dict[int, Birth]] = defaultdict(dict)
+    for birth in batch.births:
+        kinds[instance.trainer_for(birth), birth.role == "elite"][birth.slot] = birth
+    groups = []
+    for (trainer, are_elites), births in kinds.items():
+        are_alone = batch.one_at_a_time or (are_elites and not trainer.rows)
+        slots = [[slot] for slot in births] if are_alone else trainer.groups(list(births))
+        groups += [[births[slot] for slot in group] for group in slots]
+    return groups

@@ -96,6 +96,10 @@ def _described(status: dict[str, Any]) -> str:
         for key in ("id", "organism", "population", "writer", "error")
         if status[key]
     ]
+    if ahead := status.get("ahead"):
+        lines.append(
+            f"  training is ahead of the store, at generation {ahead + (-1 if reached is None else reached)}"
+        )
     if shares := status.get("time_shares"):  # A copy that version 0.1 put into Redis has none.
         lines.append(f"  the workers' time: {described_times(shares)}")
     lines += [f"  {described_change(change)}" for change in status["changes"]]

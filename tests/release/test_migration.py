@@ -9,10 +9,12 @@ import pytest
 import torch
 
 import evo
+from evo.organisms.microgpt.kernel import in_rows
 from evo.population import many_values
 from evo.population.traits import Trait
 from evo.storage import migrate, nested
 from evo.storage.run import StoredRun
+from evo.storage.stacks import read_individual
 from evo.storage.weights import Checkpoint
 from tests import support
 
@@ -20,7 +22,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def optimizer_of(run, row):
-    return Checkpoint.of_row(StoredRun(run), row).optimizer
+    return read_individual(StoredRun(run), row).optimizer
 
 
 def test_adams_state_of_format_1_is_inherited(tmp_path):
@@ -60,7 +62,8 @@ def test_a_trait_named_width_in_format_1_shapes_nothing(tmp_path):
     rows = support.genealogy(run)
     assert rows[: len(past)] == past and rows == support.genealogy(fork) and len(rows) > len(past)
     assert evo.load_model(run, rows[-1]["id"]).attention_in_0.shape == (16, 48)
-    assert Checkpoint.of_row(StoredRun(run), rows[-1]).optimizer["step"] == 6
+    state = read_individual(StoredRun(run), rows[-1]).optimizer
+    assert in_rows(state, evo.load_model(run, rows[-1]["id"]))["step"] == 6
 
 
 def test_the_test_for_selection_repeats_each_generations_own_mutation(tmp_path):

@@ -12,8 +12,8 @@ from tests.simulation.trial import STORES, Violation, simulate
 @pytest.mark.parametrize("kind", STORES)
 @pytest.mark.parametrize("faults", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_runs_come_through_every_fault(tmp_path, kind, faults):
-    done, _ = simulate(kind, faults, tmp_path)
-    assert done.total() >= faults and len(done) >= 5
+    done, _, passed_over = simulate(kind, faults, tmp_path)
+    assert done.total() >= faults and len(done) >= 5 and (passed_over or faults < 1000)
 
 
 @pytest.mark.parametrize("kind", STORES)

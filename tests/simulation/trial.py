@@ -2,6 +2,7 @@
 
 import shutil
 import traceback
+from collections import defaultdict
 from unittest.mock import patch
 
 import evo
@@ -9,14 +10,14 @@ from evo.engine.loop import Loop
 from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.runs import verify
-from evo.storage import individuals, retention
+from evo.storage import individuals, retention, weight_files
 from evo.storage.backends.bucket import store as bucket_store
-from evo.storage.run import StoredRun, weights_of
-from evo.storage.weights import Checkpoint
+from evo.storage.run import StoredRun
+from evo.storage.stacks import read_individual
 from evo.storage.writer import Writer
 from tests import support
 from tests.simulation import stores
-from tests.simulation.workers import AtOnce, Workers
+from tests.simulation.workers import AtOnce, Workers, wait
 from tests.simulation.world import Crash, Process, World
 
 STORES = {"folder": stores.Folder, "bucket": stores.Bucket}
@@ -27,39 +28,48 @@ class Violation(AssertionError):
 
 
 def simulate(kind, faults, folder, first_seed=0):
-    """Trials from this seed on, until they have had as many faults. Returns those by kind, and the trials."""
-    done, seed = World(0, 0).done, first_seed
+    """Trials from this seed on, until they have had as many faults.
+
+    Returns those by kind, the number of trials, and that of the generations that were not written.
+    """
+    done, seed, passed_over = World(0, 0).done, first_seed, 0
     # The simulator has its own power cuts, and short files make the first commit of each a common one.
     with (
         patch("os.fsync", lambda descriptor: None),
-        patch.object(individuals, "BLOCK", 3),
+        patch.object(individuals, "BLOCK", 6),
+        patch("evo.worker.cache.wait", wait),
         patch.object(bucket_store, "ThreadPoolExecutor", lambda *_: AtOnce()),
     ):
         while done.total() < faults:
             try:
-                done += Trial(kind, seed, folder / "trial").run()
+                done += (trial := Trial(kind, seed, folder / "trial")).run()
+                passed_over += trial.world.passed_over
             except Exception as error:
                 raise Violation(f"seed {seed} on a {kind}: {error}") from error
             finally:
                 shutil.rmtree(folder / "trial", ignore_errors=True)
             seed += 1
-    return done, seed - first_seed
+    return done, seed - first_seed, passed_over
 
 
 class Trial:
     def __init__(self, kind, seed, folder):
         self.world, self.folder = World(seed, faults=200), folder
         choose = self.world.rng.choice
-        self.config = {"organism": "wobbly_organism:Wobbly", "seed": seed, "generations": 7}
+        organism = choose(["Wobbly", "Wobbly", "WobblyRows"])
+        self.config = {"organism": f"wobbly_organism:{organism}", "seed": seed, "generations": 9}
         self.settings = {
             "population.size": choose([2, 3, 4]),
             "population.inherit": choose(["weights", "weights", "weights", "base"]),
             "selection.elites": choose([0, 1]),
             "checkpoint.keep": choose(["all", "parents"]),
             "checkpoint.keep_last": choose([1, 1, 2]),
-            "checkpoint.keep_every": choose([0, 3]),
+            "checkpoint.keep_every": choose([0, 0, 4]),
+            "checkpoint.unsaved_seconds": choose([0, 60, 10_000, 10_000]),
+            "resources.checkpoint_mb": choose([None, None, None, 0.0002]),
             "task.wobble": choose([False, False, True]),
-            "development.steps": 1,
+            "development.steps": int(organism == "Wobbly"),
+            "mutation.weight_sigma": float(organism != "Wobbly"),
             "resources.retries": 10_000,
         }
         if self.settings["population.inherit"] == "weights" and choose([False, True]):
@@ -68,7 +78,7 @@ class Trial:
         self.store = STORES[kind](self.world, self.path)
         self.stored = StoredRun(self.path, store=self.store.plain)
         self.rows, self.broken, self.processes = [], None, []
-        self.files, self.owed = None, []
+        self.files, self.owed, self.tables = None, {}, {}
         self.world.check = self._watch
 
     def run(self):
@@ -88,6 +98,8 @@ class Trial:
         self._watch()
         self._raise_what_is_broken()
         self._check_result()
+        commits = {row["time_committed"] for row in self.rows}
+        world.passed_over += self.config["generations"] + 1 - len(commits)
         return world.done
 
     def _has_finished(self, process):
@@ -135,18 +147,21 @@ class Trial:
             owed = {state.best["id"]} if rows else set()
             for generation in range(state.generation + 1):
                 owed |= retention.owed_ids(run, generation, state.generation)
-            self.owed = [weights_of(rows[one]) for one in owed]
-        for name in self.owed:
-            assert run.store.exists(name) and self.store.is_durable(name), (
-                f"{name} is committed but not stored"
-            )
+            self.owed = defaultdict(set)
+            for one in owed:
+                self.owed[rows[one]["generation"]].add(rows[one]["slot"])
+            self.tables = {number: individuals.read_generation(run, number) for number in self.owed}
+        for number, slots in self.owed.items():
+            durable = set(filter(self.store.is_durable, weight_files.listed(run, number)))
+            lacking = slots - weight_files.by_slot(self.tables[number], durable).keys()
+            assert not lacking, f"slots {lacking} of generation {number} are committed but not stored"
 
     def _check_result(self):
         rows, inherits = self.rows, self.settings["population.inherit"] == "weights"
         assert rows[-1]["generation"] == self.config["generations"]
         for row in rows:
             if retention.has_weights(self.stored, row):
-                assert Checkpoint.of_row(self.stored, row).weights["line"][1] == row["risk"]
+                assert read_individual(self.stored, row).weights["line"][1] == row["risk"]
             if inherits and row["generation"] and row["slot"] >= self.settings["selection.elites"]:
                 assert row["metric_started_from"] == rows[row["parent_id"]]["risk"], (
                     "a child of a dropped parent"

@@ -1,12 +1,21 @@
 """Real workers behind the worker seam, whose births and writes happen in an order that the seed chooses."""
 
+import threading
 from concurrent.futures import Executor, Future
+from weakref import WeakKeyDictionary
 
 import torch
 
 from evo.engine.births import Developed, Failed, Gone
 from evo.errors import RunFailed
 from evo.worker.worker import Worker
+
+WAITS = WeakKeyDictionary()
+"""What stands in for the cache's `wait` in each process."""
+
+
+def wait(*given, **more):
+    WAITS[threading.current_thread()](*given, **more)
 
 
 class Deferred(Executor):
@@ -27,7 +36,8 @@ class Deferred(Executor):
 
 class AtOnce(Executor):
     def submit(self, job):
-        job()
+        (future := Future()).set_result(job())
+        return future
 
     def map(self, job, items):
         return map(job, items)
@@ -55,6 +65,12 @@ class Workers:
         worker.batch = batch, lenders
         worker.is_crawling = self._count > 1 and self._world.befalls("worker crawls", 0.5)
 
+    def write(self, worker, tickets):
+        if not worker.is_alive:
+            return Future()
+        worker.worker.checkpoints.write(tickets)
+        return worker.worker.checkpoints.stored(tickets)
+
     def poll(self):
         world, rng = self._world, self._world.rng
         world.now += 1
@@ -70,7 +86,7 @@ class Workers:
         elif not worker.is_alive:
             self._workers.remove(worker)
             return [Gone(worker, "simulated")]
-        elif worker.writes.waiting and rng.random() < 0.5:
+        elif worker.writes.waiting and rng.random() < world.store_speed:
             worker.writes.run(rng.randrange(len(worker.writes.waiting)))
         elif worker.batch and (not worker.is_crawling or rng.random() < 0.02):
             return [self._develop(worker)]
@@ -88,7 +104,13 @@ class Workers:
             reached = lender and lender.is_alive and not self._world.befalls("lender does not answer", 3)
             return lender.worker.checkpoints.lend(ticket) if reached else None
 
+        def wait(tasks, return_when):
+            """The worker has no room, and its writes only go on when they are told to."""
+            while tasks and not any(task.done() for task in tasks):
+                worker.writes.run(self._world.rng.randrange(len(worker.writes.waiting)))
+
         try:
+            WAITS[threading.current_thread()] = wait
             outcomes = worker.worker.develop(batch, borrow)
         except RunFailed as error:
             return Failed(worker, error)

@@ -16,7 +16,9 @@ class World:
         self.rng, self.left = random.Random(seed), faults
         self.rate = self.rng.choice([0.01, 0.03, 0.1])
         self.done = Counter()
-        self.now = 0.0
+        self.store_speed = self.rng.choice([0.5, 0.1, 0.03])
+        """The chance that a worker's turn goes to one of its writes."""
+        self.now, self.passed_over = 0.0, 0
         self.frozen = []
         self.check = lambda: None
         """Of the invariants, after each change to the store."""

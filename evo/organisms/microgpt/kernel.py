@@ -1,6 +1,6 @@
 """What computes microgpt: native.py or torch_kernel.py, which agree up to rounding."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evo.config import Optimizer
 from evo.organisms.microgpt.model import MicroGPT
-from evo.trainers.optimizers import MOMENTS
+from evo.storage import migrate
+from evo.storage.model_state import Tensors
+from evo.trainers.optimizers import MOMENTS, packed_states, saved_states
 from evo.trainers.trainer import Life
 
 Sequences = NDArray[np.int8]
@@ -23,12 +24,6 @@ _BATCH_STEPS = 1024
 
 
 class Kernel(Protocol):
-    def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
-        """Take AdamW's steps, on one sequence each. No result depends on the other lives.
-
-        A life's optimiser state has "step", and for each of `MOMENTS` those of all weights in one row.
-        """
-
     def losses(self, model: MicroGPT, sequences: Sequences) -> NDArray[np.float64]:
         """The loss [sequence, position - 1] of each token after the first; 0 on padding.
 
@@ -46,22 +41,30 @@ def batches(life: Life, draw: Draw) -> Batches:
         yield draw(life, len(rates)), rates
 
 
-def by_parameter(state: dict[str, Tensor], model: MicroGPT) -> dict[str, Tensor]:
-    """A kernel's optimiser state, named so that the engine can fit it to another shape."""
-    found, parameters = {}, dict(model.named_parameters())
+def by_parameter(state: Tensors, model: MicroGPT) -> dict[str, Tensor]:
+    """Return the C kernel's optimiser state as torch's AdamW has it."""
+    parameters = dict(model.named_parameters()) if state else {}
+    states = {name: {"step": state["step"].float()} for name in parameters}
     for moment in MOMENTS if state else ():
         parts = state[moment].split([parameter.numel() for parameter in parameters.values()])
         for (name, parameter), part in zip(parameters.items(), parts, strict=True):
-            found[f"AdamW/{name}/{moment}"] = part.view_as(parameter)
-    return found | {key: value for key, value in state.items() if key not in MOMENTS}
+            states[name][moment] = part.view(parameter.shape)
+    return packed_states("AdamW", states)
 
 
-def in_rows(state: dict[str, Tensor], model: MicroGPT) -> dict[str, Tensor]:
-    """The inverse of `by_parameter`. A new parameter's moments are 0."""
-    found = {key: value for key, value in state.items() if "/" not in key}
-    for moment in MOMENTS if state else ():
+def in_rows(state: Tensors, model: MicroGPT) -> dict[str, Tensor]:
+    """Return an optimiser's state as the C kernel has it: "step", and each moment of all weights in one row.
+
+    A new parameter's moments are 0.
+    """
+    if not state or MOMENTS[0] in state:
+        return dict(state)
+    parameters = dict(model.named_parameters())
+    states = saved_states(migrate.named_moments(state, packed_states), "AdamW", parameters)
+    rows = {"step": next(iter(states.values()))["step"].cpu()}
+    for moment in MOMENTS:
         parts = (
-            state.get(f"AdamW/{name}/{moment}", torch.zeros(p.shape)) for name, p in model.named_parameters()
+            states[name][moment] if name in states else torch.zeros_like(p) for name, p in parameters.items()
         )
-        found[moment] = torch.cat([part.flatten() for part in parts])
-    return found
+        rows[moment] = torch.cat([part.flatten() for part in parts]).cpu()
+    return rows

@@ -1,4 +1,4 @@
-"""The model, written for a stack: every weight has a first axis that runs over individuals."""
+"""The model: a small GPT without biases or gains."""
 
 import math
 from collections.abc import Sequence
@@ -62,62 +62,57 @@ class MicroGPT(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Logits [sequence, position, token] for tokens [sequence, position]."""
-        return logits([weight[None] for weight in self.weights], self.heads, tokens[None], self.active)[0]
+        return logits(self.weights, self.heads, tokens, self.active)
+
+    def token_losses(self, sequences: Tensor) -> Tensor:
+        """Return the loss [sequence, position - 1] of each token after the first. It is 0 on padding."""
+        predicted, targets = self(sequences[:, :-1]), sequences[:, 1:]
+        losses = functional.cross_entropy(
+            predicted.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="none"
+        )
+        return losses.view(targets.shape)
 
     def routes(self, tokens: Tensor) -> Tensor:
         """Which experts are active: [layer, sequence, position, expert]."""
         found: list[Tensor] = []
-        logits([weight[None] for weight in self.weights], self.heads, tokens[None], self.active, found)
-        return torch.cat(found).view(self.layers, *tokens.shape, -1)
+        logits(self.weights, self.heads, tokens, self.active, found)
+        return torch.stack(found).view(self.layers, *tokens.shape, -1)
 
 
 def logits(
     weights: Sequence[Tensor], heads: int, tokens: Tensor, active: int = 0, routes: list[Tensor] | None = None
 ) -> Tensor:
-    """Logits [individual, sequence, position, token] for tokens [individual, sequence, position].
+    """Logits [sequence, position, token] for tokens [sequence, position].
 
     With `active` experts, the weights end in a router for each layer, and `routes` gains each layer's choice.
     """
     weights, routers = without_routers(weights, active)
     embedding, positions, *layers, head = weights
-    individuals, sequences, length = tokens.shape
-    vocabulary, width = embedding.shape[1:]
+    sequences, length = tokens.shape
+    vocabulary, width = embedding.shape
     # As a matrix product, the look-up has a gradient that is deterministic on every device.
-    chosen = tokens.reshape(individuals, -1, 1) == torch.arange(vocabulary, device=tokens.device)
-    x = (
-        torch.bmm(chosen.to(embedding.dtype), embedding).view(*tokens.shape, width)
-        + positions[:, None, :length]
-    )
-    x = _normalised(x.flatten(1, 2))
+    chosen = tokens.reshape(-1, 1) == torch.arange(vocabulary, device=tokens.device)
+    x = (chosen.to(embedding.dtype) @ embedding).view(*tokens.shape, width) + positions[:length]
+    x = _normalised(x.flatten(0, 1))
     future = torch.full((length, length), -math.inf, dtype=x.dtype, device=x.device).triu(1)
     for first in range(0, len(layers), 4):
         attention_in, attention_out, mlp_in, mlp_out = layers[first : first + 4]
-        mixed = torch.bmm(_normalised(x), attention_in).view(individuals * sequences, length, 3, heads, -1)
+        mixed = (_normalised(x) @ attention_in).view(sequences, length, 3, heads, -1)
         query, key, value = mixed.permute(2, 0, 3, 1, 4).reshape(3, -1, length, width // heads)
         scores = torch.baddbmm(future, query, key.mT, alpha=(width // heads) ** -0.5)
         attended = torch.bmm(scores.softmax(-1), value).view(-1, heads, length, width // heads)
-        x = torch.baddbmm(x, attended.transpose(1, 2).reshape(x.shape), attention_out)
+        x = torch.addmm(x, attended.transpose(1, 2).reshape(x.shape), attention_out)
         given = _normalised(x)
-        hidden = torch.bmm(given, mlp_in).relu_()
+        hidden = (given @ mlp_in).relu_()
         if routers:
             # As in Switch Transformer, odds are not renormalised: a lone route then has a gradient.
-            odds = torch.bmm(given, routers[first // 4]).softmax(-1)
+            odds = (given @ routers[first // 4]).softmax(-1)
             is_active = likeliest(odds, active, -1)
             hidden = (hidden.unflatten(-1, (odds.shape[-1], -1)) * (odds * is_active)[..., None]).flatten(-2)
             if routes is not None:
                 routes.append(is_active)
-        x = torch.baddbmm(x, hidden, mlp_out)
-    return torch.bmm(x, head).view(*tokens.shape, vocabulary)
-
-
-def token_losses(weights: Sequence[Tensor], heads: int, sequences: Tensor, active: int = 0) -> Tensor:
-    """The loss [individual, sequence, position - 1] of each token after the first; 0 on padding."""
-    predicted = logits(weights, heads, sequences[..., :-1], active)
-    targets = sequences[..., 1:]
-    losses = functional.cross_entropy(
-        predicted.flatten(0, 2), targets.flatten(), ignore_index=PADDING, reduction="none"
-    )
-    return losses.view(targets.shape)
+        x = torch.addmm(x, hidden, mlp_out)
+    return (x @ head).view(*tokens.shape, vocabulary)
 
 
 def without_routers(weights: Sequence[Tensor], active: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

@@ -61,6 +61,7 @@ class NativeKernel:
         self._variant = _VARIANTS[min(loaded.most_lanes(), most_lanes)]
 
     def train(self, lives: Sequence[Life], adam: Optimizer, draw: Draw) -> None:
+        """Take AdamW's steps, on one sequence each. An optimiser's state is as `in_rows` gives it."""
         # All get ready before any trains, as Python is slower once C has had the caches.
         ready = [(life, _Bound(life.model), _begun(batches(life, draw))) for life in lives]
         self._cores.run([self._training(*one, adam) for one in ready])

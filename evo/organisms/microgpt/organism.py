@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from ecology import Ecology, InputError
+from evo.config import Config
 from evo.corpora import prose
 from evo.corpora.empirical import held_out_ecology
 from evo.corpora.mixtures import CorpusSettings, with_world_scores
@@ -19,13 +20,14 @@ from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Arrays, Distilling
 from evo.organisms.microgpt import native, routes, samples
 from evo.organisms.microgpt.kernel import Kernel, Sequences
-from evo.organisms.microgpt.model import CONTEXT, MicroGPT
-from evo.organisms.microgpt.tasks import BalanceChecking, CodeValidation, Prose, Task
+from evo.organisms.microgpt.model import CONTEXT, PADDING, MicroGPT
+from evo.organisms.microgpt.tasks import BalanceChecking, CodeValidation, Prose, Scorer, Task
 from evo.organisms.microgpt.torch_kernel import TorchKernel
-from evo.organisms.microgpt.trainer import MicroGPTTrainer
+from evo.organisms.microgpt.trainer import MicroGPTStacks, MicroGPTTrainer
 from evo.population.traits import Traits
 from evo.settings import validated
 from evo.trainers.models import Models
+from evo.trainers.trainer import Trainer
 
 _TASKS: dict[str, type[Prose] | type[CodeValidation]] = {
     "prose": Prose,
@@ -33,6 +35,8 @@ _TASKS: dict[str, type[Prose] | type[CodeValidation]] = {
     "balance-checking": BalanceChecking,
 }
 _SHAPING = ("width", "layers")
+_GPU_FROM_WEIGHTS = 2**21
+"""In a generation's models together: 86 of the default size. An estimate, for a host with 16 cores."""
 _NO_NATIVE = (
     'task.kernel is "native", but evo-ecology was installed on {host} without its C kernel: '
     "install a C compiler there and reinstall, or make a new run or a fork with --set task.kernel=torch"
@@ -78,7 +82,6 @@ class MicroGPTOrganism(BuiltIn, Distilling):
     Settings = MicroGPTSettings
     settings: MicroGPTSettings
     training_settings = frozenset({"train_weights", "init_sd", "kernel"})
-    stack_size = 20
     learns_from_samples = True
     _cores = 1
 
@@ -104,10 +107,8 @@ class MicroGPTOrganism(BuiltIn, Distilling):
         def heartbeat() -> None:
             self.heartbeat()  # Looked up late, as a worker sets its own.
 
-        if self.settings.kernel == "torch" or self.device.type != "cpu":
-            # A GPU's libraries choose their kernels by shape, so there every stack has the same size.
-            rows = 1 if self.device.type == "cpu" else self.stack_size
-            return TorchKernel(self.device, heartbeat, rows)
+        if self._is_in_torch:
+            return TorchKernel(self.device, heartbeat)
         if library := native.library():
             cores = max(self._cores, self.config.resources.threads)
             return native.NativeKernel(library, heartbeat, cores=cores)
@@ -126,9 +127,30 @@ class MicroGPTOrganism(BuiltIn, Distilling):
     def is_shaped(self) -> bool:
         return not (self.settings.fixed_shape or self.config.traits.keys().isdisjoint(_SHAPING))
 
-    def trainer(self, models: Models, cores: int) -> MicroGPTTrainer:
+    @property
+    def _is_in_torch(self) -> bool:
+        return self.settings.kernel == "torch" or self.device.type != "cpu"
+
+    @property
+    def has_stacks(self) -> bool:
+        return self._is_in_torch and not self.is_shaped
+
+    def trainer(self, models: Models, rows: int, cores: int) -> Trainer:
         self._cores = cores
-        return MicroGPTTrainer(self, models, self.stack_size)
+        return MicroGPTStacks(self, models, rows) if rows else MicroGPTTrainer(self, models)
+
+    @classmethod
+    def gains_by_gpu(cls, config: Config) -> bool:
+        """A GPU's step takes about as long for any number of small models, so it takes many to gain."""
+        settings = cls.Settings.model_validate(config.task)
+        is_alone = not (settings.fixed_shape or config.traits.keys().isdisjoint(_SHAPING))
+        weights = 12 * settings.layers * settings.width**2 * (settings.experts or 1)
+        least = _GPU_FROM_WEIGHTS if settings.kernel == "native" else _GPU_FROM_WEIGHTS / 8
+        return weights * (1 if is_alone else config.population.size) >= least
+
+    @staticmethod
+    def batch_loss(model: MicroGPT, sequence: torch.Tensor) -> torch.Tensor:
+        return model.token_losses(sequence[None]).sum() / (sequence[1:] != PADDING).sum()
 
     def _check_shapes(self) -> None:
         if self.settings.experts:
@@ -160,7 +182,7 @@ class MicroGPTOrganism(BuiltIn, Distilling):
 
     def evaluate(self, model: MicroGPT, traits: Traits) -> Mapping[str, Any]:
         chosen = self.config.evaluation
-        metrics = self.task.evaluate(partial(self.kernel.losses, model), chosen.sequences, chosen.resample)
+        metrics = self.loss_metrics(partial(self.kernel.losses, model))
         if self.is_shaped:
             metrics["parameters"] = sum(weight.numel() for weight in model.weights)
         if self.settings.experts and self.worlds:
@@ -171,7 +193,13 @@ class MicroGPTOrganism(BuiltIn, Distilling):
             metrics |= samples.against_the_real(
                 samples.sampled(self.kernel, model, chosen.samples, rng), self._held_out
             )
-        return with_world_scores(metrics, self.config, self.worlds)
+        return metrics
+
+    def loss_metrics(self, losses: Scorer) -> dict[str, Any]:
+        """Return those metrics that follow from a model's losses on the held-out sequences."""
+        chosen = self.config.evaluation
+        metrics = self.task.evaluate(losses, chosen.sequences, chosen.resample)
+        return dict(with_world_scores(metrics, self.config, self.worlds))
 
     @property
     def metrics(self) -> Collection[str]:

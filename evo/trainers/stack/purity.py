@@ -15,12 +15,12 @@ from evo.storage.weights import bits_of
 from evo.trainers import trials
 from evo.trainers.faults import Unstackable, is_fault_of_the_device, is_out_of_memory
 from evo.trainers.snapshots import snapshot
+from evo.trainers.stack import sizes
+from evo.trainers.stack.passes import StackPasses, check_unchanged
 from evo.trainers.stack.table import check_stackable, tensors_of
-from evo.trainers.stack.trainer import StackTrainer, check_unchanged
-from evo.trainers.trainer import Life, Trainer
 
 
-def check_model(trainer: StackTrainer) -> None:
+def check_model(trainer: StackPasses) -> None:
     """Raise Unstackable unless a table can hold all the models that `build` gives."""
     config, models = trainer.organism.config, trainer.models
     if models.is_shaped:
@@ -33,7 +33,7 @@ def check_model(trainer: StackTrainer) -> None:
         )
 
 
-def check_training(trainer: StackTrainer, other_state: Callable[[], object]) -> None:
+def check_training(trainer: StackPasses, other_state: Callable[[], object]) -> None:
     """Raise Unstackable unless a stack trains as the plain loop does. The organism is spoilt afterwards.
 
     `other_state` returns a digest of the organism's globals and data.
@@ -63,17 +63,18 @@ def check_training(trainer: StackTrainer, other_state: Callable[[], object]) -> 
     if weights[0] != weights[1]:
         raise Unstackable("an individual's weights would depend on its neighbours")
 
-    def plain_loop(lives: Sequence[Life]) -> None:
-        Trainer.train(trainer, lives)
-
-    if not trials.agree(trainer, plain_loop, trainer.train, traits):
+    if not trials.agree(lambda: trainer.alone, lambda: trainer, traits):
         raise Unstackable("a trial gave other weights than the plain loop")
 
 
-def can_evaluate(trainer: StackTrainer) -> bool:
-    """Return whether a stack can also be evaluated as one."""
+def can_evaluate(trainer: StackPasses, *, only_if_small: bool) -> bool:
+    """Return whether a stack can also be evaluated as one, perhaps only where a CPU gains by it."""
     traits = next(trials.founders_traits(trainer.organism.config))
     try:
+        if only_if_small and not sizes.has_small_batches(
+            trainer.organism, trials.sample_life(trainer.alone, traits).model
+        ):
+            return False
         with torch.no_grad():
             list(trainer.evaluate([trials.sample_life(trainer, traits)], seed=0))
     except (Exception, SystemExit) as error:
@@ -83,8 +84,9 @@ def can_evaluate(trainer: StackTrainer) -> bool:
     return True
 
 
-def _trained_bits(trainer: StackTrainer, group: Sequence[Traits]) -> list[bytes]:
+def _trained_bits(trainer: StackPasses, group: Sequence[Traits]) -> list[bytes]:
     """Train a life with each of these traits in one stack, and return the first one's tensors."""
     lives = [trials.sample_life(trainer, traits, slot=slot) for slot, traits in enumerate(group)]
     trainer.train(lives)
-    return [bits_of(tensor) for tensor in tensors_of(lives[0].model).values()]
+    with trainer.module(lives[0]) as model:
+        return [bits_of(tensor) for tensor in tensors_of(model).values()]

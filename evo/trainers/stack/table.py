@@ -6,17 +6,21 @@ the end of a tensor differently. They do not depend on what the other rows hold.
 
 from __future__ import annotations  # torch.compile cannot evaluate those of the inner functions.
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from evo.storage import model_state
 from evo.storage.model_state import Tensors
 from evo.trainers.faults import Unstackable
 from evo.trainers.stack.operations import replacing_operations
-from evo.trainers.torch_internals import has_gradient_hooks
+from evo.trainers.torch_internals import has_gradient_hooks, has_load_hooks
+
+Index = int | slice | Tensor
+"""Some of a table's rows."""
 
 
 class Table(nn.Module):
@@ -44,6 +48,13 @@ class Table(nn.Module):
             for members in (module.named_parameters, module.named_buffers)
             for key, tensor in members(recurse=False, remove_duplicate=False)
         }
+        state = model.state_dict(keep_vars=True)
+        self._saved = {name: names[id(state[name])] for name in model_state.first_names(state).values()}
+        """The table's name for each tensor of a checkpoint."""
+        self._unsaved = {name: tensors[name].clone() for name in tensors.keys() - self._saved.values()}
+        """The buffers that each birth gets as `build` made them."""
+        self.parameter_names = [name for name, _ in model.named_parameters()]
+        self._tables = {name: tensor.detach() for name, tensor in self.tensors().items()}
 
     def tensors(self) -> Tensors:
         """Return each of the model's tensors by name, as [row, ...]."""
@@ -59,20 +70,37 @@ class Table(nn.Module):
             part.view((*table.shape[:-1], *shape)) for part, shape in zip(parts, self._shapes, strict=True)
         ]
 
-    @torch.no_grad()
-    def fill(self, models: Mapping[int, nn.Module]) -> None:
-        """Copy models into their rows. The other rows get copies of the first model."""
-        by_row = {row: tensors_of(model) for row, model in models.items()}
-        first = next(iter(by_row.values()))
-        for name, stacked in self.tensors().items():
-            stacked.copy_(torch.stack([by_row.get(row, first)[name] for row in range(len(stacked))]))
+    def saved_tensors(self) -> Tensors:
+        """Return the tensors [row, ...] by the names that they have in a checkpoint."""
+        return {saved: self._tables[name] for saved, name in self._saved.items()}
 
-    @torch.no_grad()
+    def index(self, rows: Sequence[int]) -> slice | Tensor:
+        if list(rows) == list(range(rows[0], rows[0] + len(rows))):
+            return slice(rows[0], rows[0] + len(rows))
+        return torch.tensor(rows, device=self.weights.device)
+
+    def put(self, index: Index, tensors: Tensors) -> None:
+        """Copy one model's tensors into these rows, or tensors that have a row for each."""
+        for name, tensor in tensors.items():
+            self._tables[name][index] = tensor.detach()
+
+    def put_saved(self, index: Index, saved: Tensors) -> None:
+        self.put(index, {self._saved[name]: tensor for name, tensor in saved.items()})
+
+    def reset_unsaved(self) -> None:
+        self.put(slice(None), self._unsaved)
+
+    def fill_other_rows(self, rows: Sequence[int]) -> None:
+        """Give the other rows copies of the first of these, as what is left in them could raise an error."""
+        if others := sorted(set(range(len(self.weights))).difference(rows)):
+            self.put(
+                self.index(others), {name: table[rows[0]].clone() for name, table in self._tables.items()}
+            )
+
     def copy_to(self, models: Mapping[int, nn.Module]) -> None:
-        stacked = {name: tensor.unbind() for name, tensor in self.tensors().items()}
         for row, model in models.items():
             for name, tensor in tensors_of(model).items():
-                tensor.copy_(stacked[name][row])
+                tensor.detach().copy_(self._tables[name][row])
 
     def call_rows(
         self, call: Call, tensors: Tensors, batch: Any, randomness: Literal["same", "different"]
@@ -162,6 +190,8 @@ def check_stackable(model: nn.Module) -> None:
             raise Unstackable(f"{name or 'it'} is compiled by torch.jit")
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise Unstackable(f"{name or 'it'} has extra state, of which a stack would have only one")
+        if has_load_hooks(module):
+            raise Unstackable(f"{name or 'it'} has a hook for loading its state")
         if has_gradient_hooks(module):
             raise Unstackable(f"{name or 'it'} has a hook on its gradient")
     for name, tensor in tensors_of(model).items():
@@ -171,6 +201,10 @@ def check_stackable(model: nn.Module) -> None:
             raise Unstackable(f"{name} is sparse")
         if has_gradient_hooks(tensor):
             raise Unstackable(f"{name} has a hook on its gradient")
+    held = set(map(id, tensors_of(model).values()))
+    for name, value in model.state_dict(keep_vars=True).items():
+        if id(value) not in held:
+            raise Unstackable(f"{name} of its state_dict is neither a parameter nor a buffer")
     types = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
     if len(types) > 1 or any(dtype.is_complex for dtype in types):
         raise Unstackable("the parameters that train are not all of one real type")

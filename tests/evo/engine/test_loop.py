@@ -13,7 +13,8 @@ import evo
 from evo.config import Config
 from evo.runs.verify import verify
 from evo.storage import retention
-from evo.storage.run import StoredRun, weights_of
+from evo.storage.run import StoredRun
+from evo.storage.stacks import read_individual
 from evo.storage.weights import Checkpoint
 from evo.worker.worker import Worker
 from tests import support
@@ -22,7 +23,7 @@ STILL = {"development.steps": 0, "mutation.weight_sigma": 0}
 
 
 def weights(run, row):
-    tensors = Checkpoint.of_row(StoredRun(run), row).weights
+    tensors = read_individual(StoredRun(run), row).weights
     return torch.cat([tensor.flatten() for _, tensor in sorted(tensors.items())])
 
 
@@ -129,10 +130,10 @@ def test_retention_keeps_the_last_every_nth_and_the_best(evolved):
     rows, best = support.genealogy(run.path), evo.open_genealogy(run.path).best()
     kept = [row for row in rows if row["generation"] in (0, 7, 14, 21, 22, 23) or row["id"] == best["id"]]
     assert Counter(run.path.glob("weights/**/*.safetensors")) == Counter(
-        run.path / weights_of(row) for row in kept
+        run.path / support.own_file(row) for row in kept
     )
     assert retention.whole_generations(run) == [0, 7, 14, 21, 22, 23]
-    assert (run.path / weights_of(best)).stat().st_mode == (run.path / "run.json").stat().st_mode
+    assert (run.path / support.own_file(best)).stat().st_mode == (run.path / "run.json").stat().st_mode
 
 
 @pytest.mark.parametrize(

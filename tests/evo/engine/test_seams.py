@@ -16,7 +16,7 @@ from evo.engine.loop import Loop
 from evo.population.plan import Breeding, Candidates, plan_generation
 from evo.storage import individuals
 from evo.storage.backends import lease
-from evo.storage.run import StoredRun, weights_of
+from evo.storage.run import StoredRun
 from evo.storage.writer import Writer
 from evo.worker.local import LocalWorkers
 from evo.worker.steps import STEPS, steps_of
@@ -43,9 +43,9 @@ def test_the_plan_of_a_generation_follows_from_the_last_table_and_the_seed(evolv
     ("role", "names"),
     [
         ("founder", "build train evaluate_before_mutation"),
-        ("child", "inherit_from_parent train evaluate_before_mutation add_noise evaluate"),
-        ("survivor", "inherit_from_parent train evaluate_before_mutation"),
-        ("elite", "inherit_from_parent evaluate_before_mutation"),
+        ("child", "inherit train evaluate_before_mutation add_noise evaluate"),
+        ("survivor", "inherit train evaluate_before_mutation"),
+        ("elite", "inherit evaluate_before_mutation"),
     ],
 )
 def test_a_births_role_and_settings_choose_its_steps(role, names):
@@ -104,6 +104,9 @@ class MemoryStore:
     def sizes(self, prefix):
         return {name: len(held) for name, held in self.files.items() if name.startswith(f"{prefix}/")}
 
+    def put(self, name, contents):
+        self.files[name] = contents
+
     def free_bytes(self):
         return 10**12
 
@@ -124,7 +127,7 @@ class MemoryStore:
 
     def replace(self, name, contents):
         if name.endswith(".parquet"):
-            named = set(map(weights_of, pq.read_table(io.BytesIO(contents)).to_pylist()[-6:]))
+            named = set(map(support.own_file, pq.read_table(io.BytesIO(contents)).to_pylist()[-6:]))
             assert named <= set(self.files) - self.unflushed, "a commit came before its weights were durable"
         self.files[name] = contents
 

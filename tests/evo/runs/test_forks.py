@@ -12,7 +12,7 @@ import pytest
 import evo
 from evo.runs.verify import verify
 from evo.storage.redis.copy import Keys
-from evo.storage.run import StoredRun, weights_of
+from evo.storage.run import StoredRun
 from tests import support
 
 KEEP = {"generations": 9, "checkpoint.keep_last": 1, "checkpoint.keep_every": 4}
@@ -76,7 +76,7 @@ def test_a_fork_that_cannot_be_is_refused_by_name(evolved, tmp_path, at, overrid
 def test_a_damaged_checkpoint_is_reported_with_a_command_that_goes_on(evolved, harm):
     run = evolved(**KEEP)
     expected = support.genealogy(run)
-    file = run / weights_of(expected[-2])
+    file = run / support.own_file(expected[-2])
     file.write_bytes(harm(file.read_bytes()))
     with pytest.raises(evo.RunFailed, match=r"individual 58 .* is damaged.* --at 8"):
         evo.evolve(run, generations=10)

@@ -11,7 +11,7 @@ import evo
 from evo.runs import verify as verifying
 from evo.runs.verify import verify
 from evo.storage import copies, retention
-from evo.storage.run import StoredRun, weights_of
+from evo.storage.run import StoredRun
 from tests import own, support
 
 QUICK = {"population.size": 2, "task.by_hand": True}
@@ -67,7 +67,7 @@ def test_a_change_of_retention_removes_nothing_sooner_than_it_would_have_gone(ev
 def test_what_a_change_pruned_under_format_2_is_not_owed(evolved):
     run = evolved(**QUICK, **{"checkpoint.keep_every": 2})
     evo.amend(run, overrides={"checkpoint.keep_every": 0})
-    best = run / weights_of(evo.open_genealogy(run).best())
+    best = run / support.own_file(evo.open_genealogy(run).best())
     for file in set(run.glob("weights/000000[02]/*")) - {best}:
         file.unlink()
     assert verify(run).problems
@@ -189,17 +189,19 @@ def test_a_fork_has_the_weights_of_its_best_individual(tmp_path):
     fork = evo.fork(run, 3, tmp_path / "fork", overrides={"checkpoint.keep_every": 0})
     best = evo.open_genealogy(fork).best()
     assert best["generation"] == 1 and evo.load_model(fork).age == 1
-    assert stored(fork) == {weights_of(row) for row in (best, *support.genealogy(fork)[-2:])}
+    assert stored(fork) == {support.own_file(row) for row in (best, *support.genealogy(fork)[-2:])}
 
 
-def test_a_fork_whose_best_cannot_be_made_again_is_refused_with_remedies_that_work(tmp_path):
+def test_a_fork_whose_best_cannot_be_made_again_takes_the_best_that_it_has(tmp_path):
     noise = "import os\nNOISE = lambda: int.from_bytes(os.urandom(4)) * 1e-19\n"
     run = own.evolved(tmp_path, STEPPED, noise, **SPARSE)
-    with pytest.raises(evo.InputError, match=r"individual 3, the best .* other weights.* newest generation"):
-        evo.fork(run, 3, tmp_path / "fork")
-    assert not (tmp_path / "fork").exists()
-    assert evo.load_model(run, 6).age == 3
-    assert evo.load_model(evo.fork(run, 4, tmp_path / "fork")).age == 4
+    with pytest.warns(
+        evo.InputWarning, match=r"chosen from generation 3 on.* individual 3, .* other weights"
+    ):
+        fork = evo.fork(run, 3, tmp_path / "fork")
+    assert evo.open_genealogy(fork).best()["generation"] == 3 == evo.load_model(fork).age
+    evo.evolve(fork)
+    assert verify(fork).problems == [] and evo.load_model(fork).age == 4
 
 
 @pytest.mark.parametrize(("lost", "new"), [(9, 6), (6, 6), (6, 9), (3, 3)])

@@ -17,7 +17,7 @@ from evo.errors import Fenced
 from evo.storage import individuals
 from evo.storage.backends import lease
 from evo.storage.redis.copy import RedisCopy
-from evo.storage.run import StoredRun, generation_weights, weights_name, weights_of
+from evo.storage.run import StoredRun, generation_weights, weights_name
 from tests import support
 
 
@@ -69,7 +69,7 @@ def test_a_lease_that_is_no_longer_renewed_lapses_and_its_holder_can_change_noth
     before = contents()
     for change in (
         lambda: old.writer.store.replace(individuals.block_name(7), b"stale"),
-        lambda: old.writer.store.create(weights_of(support.genealogy(run.path)[-1]), b"stale"),
+        lambda: old.writer.store.create(support.own_file(support.genealogy(run.path)[-1]), b"stale"),
         lambda: old.writer.store.create(weights_name(8, 0, "0" * 64), b"stale"),
         lambda: old.writer.store.delete(generation_weights(7)),
         old.raise_epoch,

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from evo.storage.weights import Checkpoint, DamagedCheckpoint, bits_of
+from evo.storage.hashes import DamagedCheckpoint
+from evo.storage.weights import Checkpoint, bits_of
 
 TYPES = (
     "float32 float64 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64 bool "

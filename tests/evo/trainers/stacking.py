@@ -3,7 +3,7 @@
 import torch
 
 from evo.trainers.stack.operations import replacing_operations, unfused
-from evo.trainers.stack.table import Call, Table
+from evo.trainers.stack.table import Call, Table, tensors_of
 
 ABOVE = """
 class Tracking(nn.Module):
@@ -89,7 +89,8 @@ SETTINGS = {
 def called(models, function, batch):
     """Returns a function's result for each model as a row of one table, and that table's leaves."""
     table = Table(models[0], len(models), torch.device("cpu"))
-    table.fill(dict(enumerate(models)))
+    for row, model in enumerate(models):
+        table.put(row, tensors_of(model))
     with unfused(models[0]), replacing_operations():
         return table.call_rows(Call(function, models[0]), table.tensors(), batch, "different")[0], list(
             table.leaves

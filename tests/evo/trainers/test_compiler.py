@@ -213,7 +213,7 @@ def test_each_generation_replays_as_it_was_settled(tmp_path, stand_in, monkeypat
     evo.amend(run, overrides={"resources.compile": False, "generations": 2})
     evo.evolve(run)
     record = StoredRun(run).record
-    assert [record.is_compiled_at(generation) for generation in range(3)] == [True, True, False]
+    assert [record.settled_at(generation).is_compiled for generation in range(3)] == [True, True, False]
     assert all(evo.replay(run, individual)["equal"] for individual in (0, 4, 8))
 
 

@@ -210,7 +210,7 @@ def test_an_error_in_one_row_names_that_individual_and_its_traits(tmp_path, memb
     assert "failed with k = 0.8" in support.in_process("log", tmp_path / "run")
 
 
-@pytest.mark.parametrize("size", ["0", "-1", "None"])
+@pytest.mark.parametrize("size", ["0", "-1", "'many'"])
 def test_a_stack_size_below_one_is_refused(tmp_path, size):
     with pytest.raises(evo.InputError, match=f"stack_size must be a number of 1 or more, not {size}"):
         own.create(tmp_path, f"stack_size = {size}", ABOVE)

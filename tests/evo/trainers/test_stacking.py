@@ -10,7 +10,7 @@ import torch
 import evo
 from evo.storage import scores
 from evo.storage.run import StoredRun
-from evo.storage.weights import Checkpoint
+from evo.storage.stacks import read_individual
 from evo.trainers.stack.trainer import StackTrainer
 from evo.worker import worker
 from evo.worker.worker import Worker
@@ -48,15 +48,18 @@ def evolved(folder, members="stack_size = 3", model="mlp", noise=0.0, **more):
     ids=[*"abcdef"],
 )
 def test_a_stack_agrees_with_the_plain_loop(tmp_path, model, members):
-    more = SGD if members else {}
+    """A table draws other noise, which has a test of its own."""
+    more = SGD if members else {"mutation.weight_sigma": 0.0}
     runs = [evolved(tmp_path / n, f"{members}\nstack_size = {n}", model, **more) for n in "13"]
     for alone, stacked in zip(*map(support.genealogy, runs), strict=True):
         assert alone.pop("weights_sha256") and stacked.pop("weights_sha256")
         assert alone.pop("parent_id") == stacked.pop("parent_id")
         assert stacked == pytest.approx(alone, rel=1e-4)
-    files = [next((run / "weights" / "0000002").glob("00004-*")) for run in runs]
-    alone, stacked = map(Checkpoint.read, files)
+    alone, stacked = (read_individual(StoredRun(run), support.genealogy(run)[14]) for run in runs)
     torch.testing.assert_close(stacked.weights, alone.weights, rtol=1e-3, atol=1e-5)
+    # A table also has moments, of 0, for a parameter that gets no gradient.
+    idle = {name: stacked.optimizer.pop(name) for name in list(stacked.optimizer) if ".idle/" in name}
+    assert not any(one.any() for name, one in idle.items() if name.endswith(("/1", "/2")))
     torch.testing.assert_close(stacked.optimizer, alone.optimizer, rtol=1e-3, atol=1e-5)
     assert stacked.optimizer
 
@@ -104,10 +107,11 @@ def test_metrics_are_means_over_examples_or_batches_and_sharing_gets_the_cases(t
         assert [found[f"metric_{n}"] for n in ("loss", "near", "worst")] == pytest.approx(
             [*map(float, expected)], rel=1e-5
         )
-    assert scores.read(StoredRun(run), row).tolist() == (errors < 1).tolist()
+    assert scores.read(StoredRun(run), [row])[0].tolist() == (errors < 1).tolist()
 
 
-def test_a_cpu_evaluates_one_at_a_time_unless_told_otherwise(tmp_path, monkeypatch):
+def test_a_cpu_evaluates_large_batches_one_at_a_time_unless_told_otherwise(tmp_path, monkeypatch):
+    monkeypatch.setattr("evo.trainers.stack.sizes._MOST_VALUES", 100)
     together, sizes, evaluate = evolved(tmp_path / "together"), [], StackTrainer._metrics
     monkeypatch.setattr(StackTrainer, "_metrics", lambda *given: sizes.append(1) or evaluate(*given))
     rows = support.genealogy(run := evolved(tmp_path / "alone", "stack_size = 3\nstack_evaluation = None"))

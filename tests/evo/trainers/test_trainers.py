@@ -45,11 +45,12 @@ TRAINERS = {
     "module with an optimiser": ("ModuleTrainer", f"stack_size = 1\n{OWN_OPTIMIZER}", {}),
     "own loop": ("ModuleTrainer", "stack_size = 1\ndef train(self, lives): Plain.train(self, lives)", {}),
     "stack": ("StackTrainer", "stack_size = 3", {}),
-    "stack with an optimiser": ("StackTrainer", f"stack_size = 3\n{OWN_OPTIMIZER}", {}),
+    "stack with an optimiser": ("OwnOptimizerTrainer", f"stack_size = 3\n{OWN_OPTIMIZER}", {}),
     "compiled module": ("ModuleTrainer", "stack_size = 1", COMPILED),
     "compiled stack": ("StackTrainer", "stack_size = 3", COMPILED),
     "microgpt": ("MicroGPTTrainer", None, {}),
-    "microgpt in torch": ("MicroGPTTrainer", None, {"task.kernel": "torch"}),
+    "microgpt in torch": ("MicroGPTStacks", None, {"task.kernel": "torch", "resources.stack_size": 3}),
+    "compiled microgpt": ("MicroGPTStacks", None, {"task.kernel": "torch", "task.layers": 1} | COMPILED),
 }
 
 
@@ -73,7 +74,8 @@ def make(request, tmp_path, device, corpus, monkeypatch):
             small = {"task.corpus": corpus, "evaluation.sequences": 4, "checkpoint.keep_every": 1}
             run = evo.create({"development": {"steps": 3}}, tmp_path / name, overrides=small | overrides)
             evo.evolve(run)
-        assert type(chosen[-1]).__name__ == trainer
+        in_torch = trainer == "MicroGPTTrainer" and device == "cuda"
+        assert type(chosen[-1]).__name__ == ("MicroGPTStacks" if in_torch else trainer)
         assert StoredRun(run).record.compiled == ("compiled" in request.param)
         return run
 

@@ -8,7 +8,7 @@ import torch
 
 from evo.randomness import stream
 from evo.storage.run import StoredRun
-from evo.storage.weights import Checkpoint
+from evo.storage.stacks import read_individual
 from evo.worker import merge
 from tests import own, support
 
@@ -169,9 +169,7 @@ def test_buffers_are_merged_ties_hold_and_the_rest_is_the_parents(tmp_path):
     for name in ("3.weight", "token"):
         assert torch.equal(child[name], parent[name]) and not torch.equal(child[name], donor[name])
     stored = StoredRun(run)
-    own_moments, inherited = (
-        Checkpoint.of_row(stored, one).optimizer for one in (row, rows[row["parent_id"]])
-    )
+    own_moments, inherited = (read_individual(stored, one).optimizer for one in (row, rows[row["parent_id"]]))
     assert own_moments and all(torch.equal(own_moments[name], inherited[name]) for name in inherited)
 
 

@@ -6,7 +6,7 @@ import torch
 import evo
 from evo.runs.verify import verify
 from evo.storage.run import StoredRun
-from evo.storage.weights import Checkpoint
+from evo.storage.stacks import read_individual
 from tests import own, support
 from tests.evo.runs.combinations import METHOD, SHAPED
 
@@ -27,7 +27,7 @@ def test_a_child_has_its_parents_overlap_in_its_weights_and_moments(tmp_path):
     run = own.evolved(tmp_path, SHAPED, **settings)
     rows, kinds = support.genealogy(run), set()
     for row in rows[6:]:
-        child, parent = (Checkpoint.of_row(StoredRun(run), one) for one in (row, rows[row["parent_id"]]))
+        child, parent = (read_individual(StoredRun(run), one) for one in (row, rows[row["parent_id"]]))
         assert child.weights["first.weight"].shape == (row["trait_width"], 4)
         for name, tensor in child.weights.items():
             if (given := parent.weights.get(name)) is None:

@@ -11,12 +11,14 @@ import evo
 from evo.corpora.prose import BOUNDARY
 from evo.organisms.loading import open_organism
 from evo.organisms.microgpt import routes, samples
-from evo.organisms.microgpt.model import MicroGPT, token_losses
+from evo.organisms.microgpt.model import MicroGPT
 from evo.organisms.microgpt.organism import MicroGPTOrganism
 from evo.organisms.microgpt.torch_kernel import TorchKernel
 from evo.storage.run import StoredRun
+from evo.worker import worker
 from tests import support
 from tests.evo.organisms.microgpt import plain
+from tests.evo.trainers import stacking
 
 CPU = torch.device("cpu")
 SHAPES = {
@@ -62,7 +64,9 @@ def test_a_child_of_another_width_keeps_each_heads_overlap_and_pareto_has_its_si
 
 @pytest.mark.parametrize("kernel", ["torch", None])
 def test_one_shape_as_a_trait_trains_as_the_plain_model_does_with_its_optimiser(evolved, kernel):
-    settings = {"optimizer.inherit": True} | ({"task.kernel": kernel} if kernel else {})
+    settings = {"optimizer.inherit": True, "resources.stack_size": 1} | (
+        {"task.kernel": kernel} if kernel else {}
+    )
     shaped = evolved("shaped", **settings, **{"traits.width": {"kind": "choice", "choices": [32]}})
     assert [r["risk"] for r in support.genealogy(shaped)] == [
         r["risk"] for r in support.genealogy(evolved(**settings))
@@ -80,7 +84,7 @@ def test_one_shape_as_a_trait_trains_as_the_plain_model_does_with_its_optimiser(
 @pytest.mark.slow
 def test_a_result_does_not_depend_on_the_stack(evolved, monkeypatch, settings):
     together = evolved(**settings)
-    monkeypatch.setattr(MicroGPTOrganism, "stack_size", 1)
+    monkeypatch.setattr(worker, "_groups", lambda batch, instance: [[birth] for birth in batch.births])
     assert repr(support.genealogy(evolved("alone", **settings))) == repr(support.genealogy(together))
 
 
@@ -228,8 +232,7 @@ def test_the_gradients_of_experts_match_the_literal_version(experts, active):
     models = [MicroGPT(27, 16, 2, 4, 0.3, experts=experts, active=active).double() for _ in range(2)]
     sequences = torch.randint(27, (2, 20))
     sequences[1, 7:] = -1
-    stacked = [torch.stack(own) for own in zip(*(model.weights for model in models), strict=True)]
-    means = token_losses(stacked, 4, sequences[:, None], active).sum((1, 2)) / (sequences[:, 1:] >= 0).sum(1)
+    means, stacked = stacking.called(models, MicroGPTOrganism.batch_loss, sequences)
     found = torch.autograd.grad(means.sum(), stacked)
     for row, (model, sequence) in enumerate(zip(models, sequences, strict=True)):
         tokens = sequence[sequence >= 0]

@@ -9,18 +9,42 @@ import numpy as np
 import pytest
 import torch
 
-from evo.config import Optimizer
+from evo.config import Config, Optimizer
 from evo.organisms.interface import Life
 from evo.organisms.microgpt import native
+from evo.organisms.microgpt.kernel import by_parameter, in_rows
 from evo.organisms.microgpt.model import CONTEXT, PADDING, MicroGPT
+from evo.organisms.microgpt.organism import MicroGPTOrganism
 from evo.organisms.microgpt.torch_kernel import TorchKernel
-from evo.trainers.process import reproducible
+from evo.trainers.stack.adamw import TableAdamW, adamw_step
+from evo.trainers.stack.table import Call, Table, tensors_of
 from tests import support
 from tests.evo.organisms.microgpt import emulated, plain
 
 # Vocabulary, width, layers, heads: the paper's, then heads of 3, 1 and 80 features, and three pairs.
 PAPER = (27, 32, 2, 4)
 SHAPES = [PAPER, (30, 48, 3, 16), (32, 16, 1, 16), (29, 80, 1, 1), (31, 48, 2, 6)]
+
+
+class InAStack(TorchKernel):
+    """Trains each life as the second row of a table, with the C kernel's interface."""
+
+    def train(self, lives, adam, draw):
+        for life in lives:
+            table = Table(life.model, 2, torch.device("cpu"))
+            table.put(slice(None), tensors_of(life.model))
+            optimizer = TableAdamW(table, Config(optimizer=adam))
+            optimizer.restore(1, by_parameter(life.optimizer_state, life.model))
+            update, call = (
+                optimizer.start({1: life}, adamw_step),
+                Call(MicroGPTOrganism.batch_loss, life.model),
+            )
+            for sequence in torch.from_numpy(draw(life, len(life.learning_rates))).long():
+                update(*table.gradients(call, sequence.expand(2, -1))[:2])
+            table.copy_to({1: life.model})
+            life.optimizer_state = in_rows(
+                {name: one[1] for name, one in optimizer.state().items()}, life.model
+            )
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +55,7 @@ def arm_program(tmp_path_factory):
 @pytest.fixture(params=["torch", "native", "avx2", "portable", pytest.param("arm", marks=pytest.mark.slow)])
 def make_kernel(request):
     if request.param == "torch":
-        return lambda heartbeat: TorchKernel(torch.device("cpu"), heartbeat)
+        return lambda heartbeat: InAStack(torch.device("cpu"), heartbeat)
     if request.param == "arm":
         return lambda heartbeat: emulated.ArmKernel(request.getfixturevalue("arm_program"))
     support.need(native.library(), "the native kernel was not built")
@@ -215,6 +239,7 @@ def test_inherited_moments_continue_the_parents_training(kernel):
     assert parts.optimizer_state["step"] == 6
 
 
+@pytest.mark.parametrize("make_kernel", ["native", "avx2", "portable"], indirect=True)
 @pytest.mark.parametrize("shape", [PAPER, SHAPES[1], SHAPES[2]])
 def test_an_individual_has_the_same_bits_in_any_stack(kernel, shape):
     def trained(seeds):
@@ -226,25 +251,6 @@ def test_an_individual_has_the_same_bits_in_any_stack(kernel, shape):
     assert len(set(together)) == 20
     for seeds in ([4], [19, 0], [5, 6, 7], range(18, 4, -2)):
         assert trained(seeds) == [together[seed] for seed in seeds]
-
-
-@pytest.mark.parametrize("make_kernel", ["torch"], indirect=True)
-@pytest.mark.parametrize("threads", [3, 4])
-@pytest.mark.parametrize("shape", [PAPER, SHAPES[3], (27, 160, 1, 4)])
-def test_nor_does_its_stack_matter_on_several_threads(kernel, shape, threads):
-    together, alone = ([new_life([0.01] * 2, seed, shape) for seed in range(size)] for size in (5, 1))
-    with reproducible(torch.device("cpu"), threads):
-        for lives in (together, alone):
-            kernel.train(lives, Optimizer(), draw)
-        assert torch.get_num_threads() == threads
-    assert bits(together[0]) == bits(alone[0]) != bits(new_life([], 0, shape))
-
-
-def test_stand_ins_that_fill_a_stack_change_nothing():
-    filled, alone = new_life([0.01] * 3), new_life([0.01] * 3)
-    TorchKernel(torch.device("cpu"), lambda: None, rows=5).train([filled], Optimizer(), draw)
-    TorchKernel(torch.device("cpu"), lambda: None).train([alone], Optimizer(), draw)
-    assert bits(filled) == bits(alone) != bits(new_life([0.01] * 3))
 
 
 def test_rate_zero_leaves_the_weights_untouched(kernel):
