@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from evo.corpora.empirical import corpus_ecology
     from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
     from evo.organisms.interface import Distilling, Life, Organism
+    from evo.organisms.loops.trainable import Trainable
     from evo.organisms.stacked import Stacked
     from evo.runs.amend import amend
     from evo.runs.create import create
@@ -34,6 +35,7 @@ _HOMES = {
     "Organism": "organisms.interface",
     "Settings": "settings",
     "Stacked": "organisms.stacked",
+    "Trainable": "organisms.loops.trainable",
     "amend": "runs.amend",
     "evaluate": "runs.evaluate",
     "compare": "studies.comparison",
@@ -61,6 +63,7 @@ __all__ = [
     "RunFailed",
     "Settings",
     "Stacked",
+    "Trainable",
     "amend",
     "compare",
     "corpus_ecology",
