@@ -70,9 +70,9 @@ class Demand:
 
     def room(self, nodes: Sequence[Node]) -> int:
         held = [node["Resources"].get(self.resource, 0) for node in nodes]
-        if self.resource == "GPU":  # A fraction lies within one GPU.
+        if self.resource == "GPU" and self.amount < 1:  # A fraction lies within one GPU.
             return int(sum(held)) * math.floor(round(1 / self.amount, 6))
-        return sum(int(cpus // self.amount) for cpus in held)
+        return sum(int(count // self.amount) for count in held)  # A worker lies on one node.
 
     @property
     def options(self) -> dict[str, float]:

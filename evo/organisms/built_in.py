@@ -35,6 +35,21 @@ class BuiltIn(Organism):
     """The keys of `[task]` that may name a `module:function`, which is then stored with the run."""
     functions: Mapping[str, Callable[..., Any]] = MappingProxyType({})
     """Those functions, by their keys."""
+    task_defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+    """Values for `[task]` that count as written in the config, as a path that is relative to it."""
+    code: Path | None = None
+    """The run's copy of the user's code."""
+    log: Callable[[str], object] = staticmethod(lambda text: None)
+    """In a worker, it adds whole lines to the run's log, but not to the terminal."""
+
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        """Raise InputError for a feature that it cannot have."""
+
+    @classmethod
+    def scripts(cls, config: Config) -> list[Path]:
+        """Return the user's Python files that it runs as programs. They are stored with the run."""
+        return []
 
     @property
     def is_shaped(self) -> bool:

@@ -27,6 +27,7 @@ import torch
 from pydantic import BaseModel
 
 from evo.organisms.interface import Organism
+from evo.organisms.loops.adapting import as_written
 from evo.organisms.sources import is_installed, is_users, top
 
 BASES = "the bases of "
@@ -67,7 +68,7 @@ def reached_after(organism: type, method: str, made: object) -> set[str]:
     """Return the names that the class reaches without this method, and that what the method `made` does."""
     skipped = [vars(kind)[method] for kind in organism.__mro__ if method in vars(kind)]
     walk = _WalkThroughImports(_packages(organism), skipped)
-    walk.start((organism, made))
+    walk.start((as_written(organism), made))
     return set(walk.found)
 
 
@@ -143,7 +144,7 @@ class _Walk:
 
     def start(self, value: object) -> str:
         try:
-            return self.text(value)
+            return self.text(as_written(value))
         except RecursionError:  # What was found on the way down still counts.
             return "too deep"
 
@@ -245,6 +246,8 @@ class _WalkThroughImports(_Walk):
 
 def _packages(organism: type) -> set[str]:
     """Return the installed packages that define the class or an organism that it inherits from."""
+    if as_written(organism) is not organism:  # A loop has no `prepare` and no `build` to look into.
+        return set()
     modules = (kind.__module__ for kind in organism.__mro__ if issubclass(kind, Organism))
     return {top(module) for module in modules if not is_users(module)}
 

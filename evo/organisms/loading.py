@@ -22,21 +22,26 @@ from evo.organisms import attributes
 from evo.organisms.blame import blaming
 from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism
+from evo.organisms.loops.adapting import adapted
+from evo.organisms.loops.organism import LoopOrganism
 from evo.organisms.sources import check_late_imports, imported_sources, package_files, root_of, top
 from evo.organisms.stacked import Stacked
-from evo.population.traits import Traits, TraitValues
+from evo.population.traits import Traits, TraitValues, traits_in
 from evo.settings import Settings
 from evo.storage import migrate, task_secrets
 from evo.storage.code import PICKLED_CLASS
 from evo.storage.drafts import write_files
+from evo.storage.individuals import Row
 from evo.storage.record import GenerationSettings
 from evo.storage.run import StoredRun
 from evo.storage.scratch import scratch_folder
+from evo.storage.weights import Checkpoint
 
 BUILT_IN = {
     "microgpt": "evo.organisms.microgpt.organism:MicroGPTOrganism",
     "huggingface": "evo.organisms.huggingface.organism:HuggingFaceOrganism",
     "canonicaliser": "evo.organisms.canonicaliser.organism:Canonicaliser",
+    "command": "evo.organisms.loops.command:CommandOrganism",
 }
 # The folder that we last put on sys.path, with the packages that its organism may import from it.
 added_paths: dict[str, set[str]] = {}
@@ -44,6 +49,11 @@ added_paths: dict[str, set[str]] = {}
 
 def reference(organism: type[Organism]) -> str:
     """How a config names a class."""
+    if top(organism.__module__) == "ray":
+        raise InputError(
+            "what tune.with_parameters or with_resources returns cannot be stored from memory: "
+            'assign it to a name in a module, and set organism = "MODULE:NAME"'
+        )
     name = f"{organism.__module__}:{organism.__qualname__}"
     return next((short for short, full in BUILT_IN.items() if full == name), name)
 
@@ -83,8 +93,13 @@ def _imported(module: str, path: str, folders: Sequence[Path], what: str) -> tup
 
 
 def checked(candidate: object) -> type[Organism]:
+    """Return the class itself, or for a user's loop the organism that runs it."""
+    candidate = adapted(candidate) or candidate
     if not (isinstance(candidate, type) and issubclass(candidate, Organism)):
-        raise InputError(f"the organism {candidate!r} is not a subclass of evo.Organism")
+        raise InputError(
+            f"the organism {candidate!r} is not a subclass of evo.Organism, evo.Trainable or "
+            "ray.tune.Trainable, nor a function of one config for Tune"
+        )
     if not (isinstance(candidate.Settings, type) and issubclass(candidate.Settings, Settings)):
         raise InputError(f"{candidate.__name__}.Settings is not a subclass of evo.Settings")
     return candidate
@@ -151,10 +166,14 @@ def task_functions(kind: type[Organism], config: Config) -> dict[str, str]:
 
 
 def give_functions(organism: Organism, folders: Sequence[Path]) -> Organism:
-    """Load the functions that `[task]` names. Do so before any birth, as an import may draw numbers."""
+    """Load the functions that `[task]` names. Do so before any birth, as an import may draw numbers.
+
+    The first of the folders is the run's code.
+    """
     names = task_functions(type(organism), organism.config)
     if isinstance(organism, BuiltIn):
         organism.functions = {key: function(name, folders)[0] for key, name in names.items()}
+        organism.code = folders[0]
     return organism
 
 
@@ -177,6 +196,16 @@ def build_model(organism: Organism, traits: Traits) -> torch.nn.Module:
     if not is_shaped(organism):
         return build()
     return build(traits=traits if isinstance(traits, TraitValues) else TraitValues(traits))
+
+
+def restored_model(organism: Organism, row: Row, checkpoint: Checkpoint) -> torch.nn.Module:
+    """Return an individual's model, outside a birth."""
+    traits = traits_in(row, organism.config.traits)
+    if isinstance(organism, LoopOrganism):
+        return organism.restored(checkpoint, TraitValues(traits), row["generation"], row["slot"])
+    model = build_model(organism, traits)
+    checkpoint.load_into(model)
+    return model
 
 
 def with_device(run: StoredRun) -> Config:

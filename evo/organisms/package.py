@@ -15,6 +15,7 @@ import cloudpickle
 from ecology import InputError
 from evo.organisms import fingerprint, loading
 from evo.organisms.interface import Organism
+from evo.organisms.loops.adapting import as_written
 from evo.organisms.sources import package_files, top, travelling_sources
 from evo.storage import code
 
@@ -91,7 +92,7 @@ def _packed(organism: type[Organism], name: str, root: Path | None, by_value: li
             for one in by_value:
                 cloudpickle.register_pickle_by_value(one)
                 stack.callback(cloudpickle.unregister_pickle_by_value, one)
-            pickler.dump(organism)
+            pickler.dump(as_written(organism))
         files[code.PICKLED_CLASS], modules = pickled.getvalue(), pickler.modules - {"__main__"}
         sha256 = fingerprint.digest(organism)
     if root is not None:

@@ -16,13 +16,14 @@ from evo.locations import Located
 from evo.organisms import loading
 from evo.organisms.blame import blaming
 from evo.organisms.interface import Organism
+from evo.organisms.loops.organism import LoopOrganism
 from evo.organisms.package import Packed, pack
 from evo.organisms.sources import package_files, root_of, top
 from evo.population import eras
 from evo.population.traits import fit_changed, traits_in
 from evo.runs import functions
 from evo.runs.create import check_data_holds
-from evo.runs.definition import check_change, check_eras, check_with_data, overridden
+from evo.runs.definition import GivenOrganism, check_change, check_eras, check_with_data, overridden
 from evo.runs.status import described_change
 from evo.runs.task import known_keys, with_task
 from evo.runs.verify import lost_rows
@@ -42,7 +43,7 @@ def amend(
     *,
     overrides: Mapping[str, Any] | None = None,
     update_code: bool = False,
-    organism: type[Organism] | None = None,
+    organism: GivenOrganism | None = None,
 ) -> None:
     """Change what a fork may change, in a run that is not running. `evolve` then goes on with it.
 
@@ -76,13 +77,14 @@ def set_total(writer: Writer, generations: int) -> None:
 
 
 def _amend(
-    writer: Writer, overrides: Mapping[str, Any], update_code: bool, given: type[Organism] | None
+    writer: Writer, overrides: Mapping[str, Any], update_code: bool, given: GivenOrganism | None
 ) -> None:
     run, record = writer.run, writer.run.record
     state = recover(writer)
     name, packed = record.config.organism, None
     if given is not None:
-        kind, name = loading.checked(given), loading.reference(given)
+        kind = loading.checked(given)
+        name = loading.reference(kind)
         packed = pack(kind, name, root_of(kind.__module__), from_memory=True)
     elif update_code:
         kind, root = _from_source(run)
@@ -173,7 +175,9 @@ def _check_fits(run: StoredRun, state: LoopState, config: Config, packed: Packed
         ):
             config = with_secrets(config, kind.Settings, task_secrets.of_run(run.record.id))
             organism = loading.instance(kind, config, run.data, torch.device("cpu"))
-            checkpoint.load_into(loading.build_model(organism, traits_in(row, config.traits)))
+            model: Any = loading.restored_model(organism, row, checkpoint)
+            if isinstance(organism, LoopOrganism):
+                organism.try_loading(model)
             named = {f"metric_{name}" for name in organism.metrics or ()}
         if new := sorted(named - set(state.last.column_names)):
             raise InputError(

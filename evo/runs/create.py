@@ -19,7 +19,14 @@ from evo.organisms.preparation import prepare
 from evo.population import selection
 from evo.randomness import stream
 from evo.runs import identity
-from evo.runs.definition import Definition, Source, check_with_data, in_each_era, load_definition
+from evo.runs.definition import (
+    Definition,
+    GivenOrganism,
+    Source,
+    check_with_data,
+    in_each_era,
+    load_definition,
+)
 from evo.runs.founders import copy_starting_weights
 from evo.runs.task import mean_the_same
 from evo.settings import fields_by_key
@@ -40,7 +47,7 @@ def create(
     out: Located,
     *,
     overrides: Mapping[str, Any] | None = None,
-    organism: type[Organism] | None = None,
+    organism: GivenOrganism | None = None,
     exist_ok: bool = False,
 ) -> Location:
     """Make a run in `out`, ready to evolve, and return its path.

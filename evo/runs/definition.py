@@ -30,6 +30,8 @@ from evo.storage import task_secrets
 from evo.storage.task_secrets import Secrets, with_secrets
 
 Source = str | Path | Mapping[str, Any]
+GivenOrganism = Callable[..., Any]
+"""A subclass of `evo.Organism`, `evo.Trainable` or `ray.tune.Trainable`, or a function for Tune."""
 
 
 @dataclass(frozen=True)
@@ -61,35 +63,37 @@ class Definition:
 
 
 def load_definition(
-    source: Source, overrides: Mapping[str, Any] | None = None, organism: type[Organism] | None = None
+    source: Source, overrides: Mapping[str, Any] | None = None, organism: GivenOrganism | None = None
 ) -> Definition:
     """`overrides` has dotted keys. `organism` replaces the config's."""
     tables, folder = _read(source)
     overrides, from_memory = dict(overrides or {}), organism is not None
     if organism is not None:
-        overrides["organism"] = loading.reference(loading.checked(organism))
+        kind = loading.checked(organism)
+        overrides["organism"] = loading.reference(kind)
     config = validated(Config, overridden(tables, overrides))
     if organism is None:
-        organism, code_root = loading.find(config.organism, [folder, Path.cwd()])
+        kind, code_root = loading.find(config.organism, [folder, Path.cwd()])
     else:
-        code_root = root_of(organism.__module__)
-    check_able(config, organism)
+        code_root = root_of(kind.__module__)
+    check_able(config, kind)
+    defaults = kind.task_defaults if issubclass(kind, BuiltIn) else {}
     task = {
-        key: value if f"task.{key}" in overrides else beside(folder, organism.Settings, key, value)
-        for key, value in config.task.items()
+        key: value if f"task.{key}" in overrides else beside(folder, kind.Settings, key, value)
+        for key, value in {**defaults, **config.task}.items()
     }
     home = Path.cwd() if "founders.checkpoints" in overrides else folder
     checkpoints = tuple(_located(home, given) for given in config.founders.checkpoints)
     config = config.model_copy(
         update={"founders": config.founders.model_copy(update={"checkpoints": checkpoints})}
     )
-    config, secrets = with_task(config, organism, task, {})
+    config, secrets = with_task(config, kind, task, {})
     eras.check_effective(config.eras)
-    check_eras(config, organism, secrets)
-    sources = functions.sources(config, organism, [folder, Path.cwd()])
+    check_eras(config, kind, secrets)
+    sources = functions.sources(config, kind, [folder, Path.cwd()])
     if sources.files and not from_memory:  # Loading them has made the process forget the organism's modules.
-        organism = loading.find(config.organism, [folder, Path.cwd()])[0]
-    return Definition(config, organism, code_root, from_memory, sources, secrets)
+        kind = loading.find(config.organism, [folder, Path.cwd()])[0]
+    return Definition(config, kind, code_root, from_memory, sources, secrets)
 
 
 def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,6 +150,8 @@ _FIXED = ("organism", "task.", "evaluation.", "ecology.", "selection.risk", "sel
 
 
 def check_able(config: Config, kind: type[Organism]) -> None:
+    if issubclass(kind, BuiltIn):
+        kind.check_config(config)
     mating = config.reproduction
     if mating.parents > 1 and mating.method == "distil" and not issubclass(kind, Distilling):
         raise InputError(

@@ -17,8 +17,8 @@ from evo.locations import Located, Location, located
 from evo.organisms.blame import blaming
 from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism
-from evo.organisms.loading import build_model, open_organism
-from evo.population.traits import traits_in
+from evo.organisms.loading import open_organism, restored_model
+from evo.organisms.loops.organism import LoopOrganism
 from evo.runs.replay import offer, with_weights
 from evo.storage import retention
 from evo.storage.drafts import new_folder
@@ -30,7 +30,7 @@ from evo.storage.stores import open_store
 from evo.storage.weights import Checkpoint
 from evo.strict_json import strict
 
-_DESCRIPTION = "individual.json"
+DESCRIPTION = "individual.json"
 _WEIGHTS = "model.safetensors"
 
 
@@ -39,7 +39,12 @@ def load_model(run: Located, individual: Individual = "best", *, replay: bool = 
 
     With `replay`, weights that were not kept are made again.
     """
-    return _loaded(located(run), individual, replay)[1]
+    organism, model = _loaded(located(run), individual, replay)
+    if isinstance(organism, LoopOrganism):
+        raise InputError(
+            f"the state of {organism.config.organism} is a folder, not a module: `evoctl export` writes it"
+        )
+    return model
 
 
 def restore(run: StoredRun, row: Row, organism: Organism | None = None) -> tuple[Organism, torch.nn.Module]:
@@ -99,11 +104,13 @@ def export(
     Without `data`, it does so only if `build` reads none, and otherwise this warns.
     """
     folder, row = StoredRun(run), open_genealogy(run).individual(individual)
-    with new_folder(out, _DESCRIPTION) as draft:
+    with new_folder(out, DESCRIPTION) as draft:
         checkpoint = kept_checkpoint(folder, row, replay=replay)
         organism, model = built(folder, row, checkpoint, None)
         with blaming("the export failed", folder.code, RunFailed):
             own_format = organism.export(_merged(organism, model) if merged else model, draft)
+        if (draft / DESCRIPTION).exists():
+            raise InputError(f"the individual has a file {DESCRIPTION}, and an export needs that name")
         if not own_format:
             replace(checkpoint, optimizer={}, scores=None).write(draft / _WEIGHTS)
             # `build` may read the data, as for a vocabulary.
@@ -115,7 +122,7 @@ def export(
             "own_format": own_format,
             "run": folder.record.model_dump(mode="json"),
         }
-        (draft / _DESCRIPTION).write_text(json.dumps(fields, indent=2) + "\n")
+        (draft / DESCRIPTION).write_text(json.dumps(fields, indent=2) + "\n")
         if not (data or own_format):
             try:
                 _loaded(draft, "best", replay=False)
@@ -138,7 +145,7 @@ def find_model(
 ) -> tuple[StoredRun, Row, Callable[[], Checkpoint]]:
     """Find an individual in a run or an export. The function reads its weights, or replays them."""
     store = open_store(path)
-    if not store.exists(_DESCRIPTION):
+    if not store.exists(DESCRIPTION):
         run, row = StoredRun(path), open_genealogy(path).individual(individual)
         return (
             run,
@@ -146,7 +153,7 @@ def find_model(
             partial(kept_checkpoint, run, row, replay=replay),
         )
     try:
-        fields = json.loads(store.local(_DESCRIPTION).read_bytes())
+        fields = json.loads(store.local(DESCRIPTION).read_bytes())
         record, row, own_format = (
             Record.model_validate(fields["run"]),
             fields["individual"],
@@ -154,10 +161,10 @@ def find_model(
         )
         exported, sha256 = str(row["id"]), row["weights_sha256"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path / _DESCRIPTION} cannot be read: {error}") from error
+        raise InputError(f"{path / DESCRIPTION} cannot be read: {error}") from error
     if own_format:
         raise InputError(
-            f"{path} is for another library to load, such as transformers or PEFT: "
+            f"{path} is for another library to load, such as transformers or PEFT, or for your own loop: "
             f"here, give the run that it came from, and the id {exported}"
         )
     if str(individual) not in ("best", exported):
@@ -180,7 +187,7 @@ def _loaded(path: Location, individual: Individual, replay: bool) -> tuple[Organ
 
 
 def lacks_data(run: StoredRun) -> bool:
-    return run.store.exists(_DESCRIPTION) and not run.store.exists(DATA)
+    return run.store.exists(DESCRIPTION) and not run.store.exists(DATA)
 
 
 def built(
@@ -188,6 +195,5 @@ def built(
 ) -> tuple[Organism, torch.nn.Module]:
     organism = organism or open_organism(run, torch.device("cpu"), needs_secrets=False)
     with torch.random.fork_rng([]), blaming("the model cannot be loaded", run.code):
-        model = build_model(organism, traits_in(row, run.config.traits))
-        checkpoint.load_into(model)
+        model = restored_model(organism, row, checkpoint)
     return organism, model.to(organism.device).eval()

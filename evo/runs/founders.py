@@ -23,9 +23,11 @@ from evo.locations import Address, Location, located
 from evo.organisms.built_in import BuiltIn, Saved
 from evo.organisms.interface import Organism
 from evo.organisms.loading import build_model, is_shaped
+from evo.organisms.loops import folder
+from evo.organisms.loops.organism import LoopOrganism
 from evo.population.traits import founder_traits
 from evo.runs.definition import split_checkpoint
-from evo.runs.export import kept_checkpoint
+from evo.runs.export import DESCRIPTION, kept_checkpoint
 from evo.storage import model_state, nested
 from evo.storage.run import StoredRun, shared_name, starting_weights
 from evo.storage.stores import open_store
@@ -58,6 +60,8 @@ _IN_A_FOLDER = (
 def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
     """Stores each checkpoint as the organism's model holds it, and returns their hashes."""
     hashes, names = [], draft.config.founders.checkpoints
+    if isinstance(organism, LoopOrganism):
+        return [_copy_folder(draft, slot, given) for slot, given in enumerate(names)]
     saved = map(_read, names)
     states = iter(
         _adopted(organism, saved)
@@ -83,6 +87,29 @@ def copy_starting_weights(draft: StoredRun, organism: Organism) -> list[str]:
             part.write(draft.folder / name)
         hashes.append(checkpoint.sha256)
     return hashes
+
+
+def _copy_folder(draft: StoredRun, slot: int, given: str) -> str:
+    """Store what a loop is to load: a folder that it saved, an export, or an individual of a run."""
+    name, individual = split_checkpoint(given)
+    path = located(name)
+    if individual or StoredRun.exists(path):
+        files = dict(_read(given).tensors)
+        if not folder.is_folder(files):
+            raise InputError(
+                f"founders.checkpoints: {given} has a model's weights, and a loop loads a folder"
+            )
+    else:
+        with _naming(given):
+            local = open_store(path.parent).local(path.name) if isinstance(path, Address) else path
+            if not local.is_dir():
+                raise InputError(f"founders.checkpoints: {given} is not a folder, which a loop loads")
+            files = folder.read_folder(local)
+        files = {name: one for name, one in files.items() if folder.path_of(name) != DESCRIPTION}
+    checkpoint, file = Checkpoint(files), draft.folder / starting_weights(draft.config, slot)
+    file.parent.mkdir(exist_ok=True)
+    checkpoint.write(file)
+    return checkpoint.sha256
 
 
 def _adopted(organism: BuiltIn, saved: Iterable[Saved]) -> Iterable[Mapping[str, Any]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ecology import InputError
 from evo.config import Config
 from evo.organisms import loading
+from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism
 from evo.organisms.package import Packed
 from evo.organisms.sources import travelling_sources
@@ -24,7 +25,18 @@ def sources(config: Config, kind: type[Organism], folders: Sequence[Path]) -> Pa
             packed = together(
                 packed, Packed({path: file.read_bytes() for path, file in found.items()}, None, root)
             )
+    for script in _scripts(config, kind):
+        # Python looks beside a script for what it imports.
+        found = {script.name: script} | travelling_sources(script.parent, [script.stem], loading.added_paths)
+        files = {path: file.read_bytes() for path, file in found.items()}
+        packed = together(packed, Packed(files, None, script.parent))
     return packed
+
+
+def _scripts(config: Config, kind: type[Organism]) -> list[Path]:
+    if not issubclass(kind, BuiltIn):
+        return []
+    return list(dict.fromkeys(script for own in config.in_all_eras for script in kind.scripts(own)))
 
 
 def together(code: Packed, more: Packed) -> Packed:
@@ -35,6 +47,8 @@ def together(code: Packed, more: Packed) -> Packed:
 
 def check_stored(config: Config, kind: type[Organism], code: Path) -> None:
     """Raise InputError unless the run has a copy of each function that these settings name."""
+    for script in (script for script in _scripts(config, kind) if not (code / script.name).is_file()):
+        raise InputError(f"the run has no copy of {script.name}. {_REMEDY}")
     for name in names(config, kind):
         try:
             root = loading.function(name, [code])[1]

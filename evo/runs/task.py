@@ -30,7 +30,6 @@ def with_task(
     """
     model = organism.Settings
     given = task_secrets.revealed(model, task, secrets)
-    task_secrets.hidden(model, given)  # From here on, no message shows them.
     try:
         settings = validated(model, given, "task.")
     except InputError as error:

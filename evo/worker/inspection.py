@@ -11,6 +11,7 @@ from evo.errors import RunFailed
 from evo.organisms.blame import described
 from evo.organisms.built_in import has_answers
 from evo.organisms.interface import Organism, overrides
+from evo.organisms.loops.organism import LoopOrganism
 from evo.population.traits import Traits
 from evo.storage import model_state
 from evo.storage.run import starting_weights
@@ -59,6 +60,9 @@ def inspect(work: Work) -> None:
     """
     organism, config, models = work.organism, work.config, work.trainer.models
     work.description = Description(work.trainer.size, work.trainer.rows)
+    if isinstance(organism, LoopOrganism):  # It has no model to look at.
+        work.warnings += organism.warnings()
+        return
     if work.trainer.rows and not (work.instance.chosen_size or work.birth.settled.stack_size):
         size, on_gpu = work.instance.suitable_size(), organism.device.type != "cpu"
         work.description = replace(work.description, unsettled_size=size, takes_its_share=on_gpu)

@@ -14,6 +14,8 @@ from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism, overrides
 from evo.organisms.stacked import Stacked
 from evo.storage.record import GenerationSettings
+from evo.storage.run import LOG
+from evo.storage.task_secrets import scrubbed
 from evo.storage.writer import Writer
 from evo.trainers import trials
 from evo.trainers.faults import Unstackable, is_fault_of_the_device, is_out_of_memory
@@ -102,6 +104,8 @@ class Instance:
             loading.open_organism(run, self._frozen.device, self.settings), [code]
         )
         self.organism.heartbeat = self._heartbeat
+        if isinstance(self.organism, BuiltIn):
+            self.organism.log = self._log
         self._models = Models(
             self.organism,
             partial(loading.build_model, self.organism),
@@ -112,6 +116,9 @@ class Instance:
         )
         self.trainer = self._new_trainer()
         self._checksums = self._data_checksums()
+
+    def _log(self, text: str) -> None:
+        self._writer.store.append(LOG, scrubbed(text).encode(errors="backslashreplace"))
 
     def changed_data(self) -> str | None:
         """Return the name of a prepared array that the organism has changed in place, if there is one."""

@@ -50,7 +50,7 @@ def watching_own_loop(group: Sequence[Work]) -> Iterator[None]:
         yield
     for work in (work for work in group if not work.life.took_default_loop):
         _check_traits_stand(work, steps.defaults)
-        # An installed class shows no words, and nothing can be said of what it does not mention.
+        # A built-in organism shows no words, and nothing can be said of what it does not mention.
         if words := fingerprint.mentioned(type(organism), "train"):
             work.warnings += _idle_rates(work.config, work.life, steps, words)
             work.warnings += _idle_optimizer(work.config, work.life, list(steps.groups.values()), words)

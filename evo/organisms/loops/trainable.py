@@ -15,7 +15,8 @@ class Trainable:
 
     Each birth has an instance of its own. It is set up, loads its parent's folder if it has a parent, takes
     `development.steps` steps, and saves the folder that its children will load. The global generators of
-    torch, NumPy and Python are seeded from `seed` before `setup`, and again before `load` or the first step.
+    torch, NumPy and Python are seeded from `seed` before `setup`. Before `load` they are set to go on from the
+    parent's, if the child has its parent's slot, and are otherwise seeded anew.
 
     The attributes below are there from `__init__` on, which takes no arguments.
     """
@@ -40,7 +41,7 @@ class Trainable:
         """Make the model, the optimiser and whatever else the loop needs."""
 
     def step(self) -> Mapping[str, Any] | None:
-        """Train a little. The numbers that a birth's last step returns are its metrics."""
+        """Train a little. Return metrics, of which a birth keeps the last value of each, or None."""
         raise NotImplementedError(f"{type(self).__name__} must define step(self)")
 
     def save(self, folder: Path) -> None:
@@ -56,4 +57,4 @@ class Trainable:
         return {}
 
     def close(self) -> None:
-        """Release what `setup` has opened, such as environments. It is called also after an error."""
+        """Release what `setup` has opened, such as environments. It is called also if a step fails."""
