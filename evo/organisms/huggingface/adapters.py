@@ -22,6 +22,10 @@ except ModuleNotFoundError as error:
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 """How the names of a layer's two factors end. Its update is scale × UP @ DOWN."""
+MIXING, SOURCES = "mixing", ".lora_sources"
+"""With `task.mix`: the weights [block, given adapter], and the index in them of each column of an UP."""
+
+Factors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,22 @@ def lora_layers(model: Any) -> dict[str, Layer]:
     return layers
 
 
+class _Factor(torch.nn.Linear):
+    """One of a layer's factors. With a weight [row, output, input], each row gets its part of the batch."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.weight.ndim == 2:
+            return super().forward(input)
+        by_row = input.reshape(len(self.weight), -1, self.in_features)
+        return torch.bmm(by_row, self.weight.mT).view(*input.shape[:-1], self.out_features)
+
+    def hold(self, weight: torch.Tensor) -> None:
+        del self.weight  # Otherwise only a parameter could take a parameter's place.
+        self.weight = weight
+
+
 class Base:
-    """A frozen model with PEFT's layers in it, which compute with whichever adapter was put in last."""
+    """A frozen model with PEFT's layers in it, which compute with whichever adapters were put in last."""
 
     def __init__(self, model: Any, settings: Adapter) -> None:
         modules = [name for name in settings.modules or () if name != "all-linear"]
@@ -76,11 +94,12 @@ class Base:
         self.settings, self._peft = settings, with_lora(model, config)
         self.layers = lora_layers(self._peft)
         self._factors = {
-            layer.name + end: part["default"]
+            layer.name + end: _replaced(part)
             for layer in self.layers.values()
             for end, part in ((DOWN, layer.module.lora_A), (UP, layer.module.lora_B))
         }
         """By their names in an adapter's file."""
+        self.shapes = {name: factor.weight.shape for name, factor in self._factors.items()}
         # PEFT adds the update of fused experts to their weights, so it has no dropout for them.
         plain = [one.module for one in self.layers.values() if not hasattr(one.module, "parameter_name")]
         for module in plain if settings.dropout else ():
@@ -89,22 +108,27 @@ class Base:
             self._peft.peft_config["default"].lora_dropout = settings.dropout
         self._peft.eval()
 
-    def new_factors(self, rng: np.random.Generator) -> dict[str, torch.Tensor]:
+    def new_factors(self, rng: np.random.Generator) -> Factors:
         """As PEFT starts them, with an update of 0."""
-        factors = {name: torch.zeros(layer.weight.shape) for name, layer in self._factors.items()}
+        factors = {name: torch.zeros(shape) for name, shape in self.shapes.items()}
         for down in (factor for name, factor in factors.items() if name.endswith(DOWN)):
             down.copy_(torch.from_numpy(rng.uniform(-1, 1, tuple(down.shape))) / math.sqrt(down.shape[1]))
         return factors
 
-    def holding(self, adapter: torch.nn.Module) -> Any:
-        """The PeftModel, on the adapter's device and in its mode."""
-        for name, factor in adapter.named_parameters():
-            self._factors[name].weight = factor
+    def holding(self, factors: Mapping[str, torch.Tensor], *, training: bool = False) -> Any:
+        """Return the PeftModel on the factors' device. They are one adapter's, or several's as [row, ...]."""
+        for name, factor in factors.items():
+            self._factors[name].hold(factor)
         if self._peft.get_input_embeddings().weight.device != factor.device:
             self._peft.to(factor.device)
-        if self._peft.training != adapter.training:
-            self._peft.train(adapter.training)
+        if self._peft.training != training:
+            self._peft.train(training)
         return self._peft
+
+    @property
+    def model(self) -> Any:
+        """The model as transformers has it, with the adapter's layers inside."""
+        return self._peft.get_base_model()
 
     def write_config(self, folder: Path, base_name: str, revision: str | None) -> None:
         config = self._peft.peft_config["default"]
@@ -116,7 +140,10 @@ class Base:
 class Adapted(torch.nn.Module):
     """An adapter's factors, under the names of PEFT's files. It is called as its whole model is."""
 
-    def __init__(self, factors: Mapping[str, torch.Tensor], base: Callable[[], Base]) -> None:
+    def __init__(
+        self, factors: Mapping[str, torch.Tensor], base: Callable[[], Base], trained: tuple[str, ...]
+    ) -> None:
+        """The tensors whose names end as one of `trained` are those that learn, mutate and merge."""
         super().__init__()
         self._base = base
         for name, factor in factors.items():
@@ -126,11 +153,19 @@ class Adapted(torch.nn.Module):
                 if part not in holder._modules:
                     holder.add_module(part, torch.nn.Module())
                 holder = holder.get_submodule(part)
-            holder.register_parameter(last, torch.nn.Parameter(factor.clone()))
+            holder.register_parameter(last, torch.nn.Parameter(factor.clone(), name.endswith(trained)))
+
+    def factors(self) -> Factors:
+        """Return the factors of a plain LoRA. They are parameters, unless `task.mix` is learning."""
+        factors = unmixed(dict(self.named_parameters()))
+        if self.training and torch.is_grad_enabled():
+            return factors
+        kind = torch.nn.Parameter
+        return {name: one if isinstance(one, kind) else kind(one, False) for name, one in factors.items()}
 
     def peft(self) -> Any:
         """The whole model. Adapters that share a base share this, so it holds until another one is used."""
-        return self._base().holding(self)
+        return self._base().holding(self.factors(), training=self.training)
 
     def forward(self, *given: Any, **named: Any) -> Any:
         return self.peft()(*given, **named)
@@ -140,10 +175,30 @@ class Adapted(torch.nn.Module):
 
     def write(self, folder: Path) -> None:
         """The weights, beside a config that is there."""
-        save_file(self.state_dict(), weights := folder / "adapter_model.safetensors", {"format": "pt"})
+        save_file(
+            unmixed(self.state_dict()), weights := folder / "adapter_model.safetensors", {"format": "pt"}
+        )
         weights.chmod(
             (folder / library.ADAPTER_CONFIG).stat().st_mode
         )  # safetensors lets only the owner read.
+
+
+def unmixed(tensors: Mapping[str, torch.Tensor]) -> Factors:
+    """Return an adapter's factors with any mixing weights multiplied in. The tensors may have rows."""
+    factors = {name: one for name, one in tensors.items() if name != MIXING and not name.endswith(SOURCES)}
+    for name in (name for name in tensors if name.endswith(SOURCES)):
+        weights = tensors[MIXING].flatten(-2).gather(-1, tensors[name])
+        up = name.removesuffix(SOURCES) + UP
+        factors[up] = factors[up] * weights.unsqueeze(-2)
+    return factors
+
+
+def _replaced(part: torch.nn.ModuleDict) -> _Factor:
+    """Put a `_Factor` in the place of PEFT's linear layer."""
+    own: Any = part["default"]
+    part["default"] = factor = _Factor(own.in_features, own.out_features, bias=False, device="meta")
+    factor.hold(own.weight)
+    return factor
 
 
 def _unreachable(model: Any) -> list[str]:

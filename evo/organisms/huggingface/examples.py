@@ -1,12 +1,12 @@
 """A file of examples: the loss on their completions, and a reward for the model's own answers."""
 
-import inspect
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ecology import InputError
@@ -14,9 +14,11 @@ from evo.corpora.examples import held_out_questions
 from evo.corpora.mixtures import with_world_scores
 from evo.organisms.huggingface.generation import Answer, Reader, generated
 from evo.organisms.huggingface.intake import chosen_examples, fitting_examples
-from evo.organisms.huggingface.task import IGNORED, Batch, Task, Tokens, mean_loss
+from evo.organisms.huggingface.rewards import rewards_of
+from evo.organisms.huggingface.task import Task, Tokens
 from evo.organisms.huggingface.tokens import Encoder, Tokenised
 from evo.organisms.interface import Arrays
+from evo.trainers.process import reproducible
 
 _HELD_OUT = "held_out.json"
 _SHOWN = 5
@@ -39,6 +41,10 @@ class Examples(Task):
             "has_prompt": np.array([bool(one.prompt) for one in examples]),
             "has_chats": np.array(any(isinstance(one.prompt, list) for one in examples)),
         }
+        if self.settings.answers_fit:
+            held_out = (pair for pair in fitting if pair[0].question in held)
+            lengths = (encoder.answer_length(*pair) for pair in held_out)
+            arrays["longest_answer"] = np.array(max([1, *lengths]))
         sides: dict[tuple[str, bool], list[int]] = {(w, side): [] for w in worlds for side in (False, True)}
         for index, one in enumerate(examples):
             sides[one.world, one.question in held].append(index)
@@ -66,7 +72,7 @@ class Examples(Task):
         stages = [None, config.founders, *([config.base] if config.population.inherit == "base" else [])]
         if not any(config.training_in(stage).steps for stage in stages):
             return
-        if not self._has_loss:
+        if not data["has_completion"].all():
             raise InputError(
                 f"training needs a completion for each example of {self.settings.data}: "
                 "add them, or set development.steps = 0"
@@ -84,14 +90,14 @@ class Examples(Task):
         span = slice(data["starts"][entry], data["starts"][entry + 1])
         return data["tokens"][span], data["learnt"][span]
 
-    def batch(self, drawn: Iterable[Any]) -> Batch:
-        """Padding comes last, where a causal model does not see it."""
-        sequences = list(map(self.sequence, drawn))
-        tokens = np.zeros((len(sequences), max(len(own) for own, _ in sequences)), np.int32)
-        targets = np.full_like(tokens, IGNORED)
-        for row, (own, learnt) in enumerate(sequences):
-            tokens[row, : len(own)], targets[row, : len(own)] = own, np.where(learnt, own, IGNORED)
-        return self.tensor(tokens[:, :-1]), self.tensor(targets[:, 1:])
+    @cached_property
+    def longest(self) -> int:
+        data = self.organism.data
+        return int(max(np.diff(data["starts"]).max(), data["prompt_lengths"].max()))
+
+    @property
+    def longest_answer(self) -> int:
+        return int(self.organism.data.get("longest_answer", self.settings.longest_answer))
 
     def prompt(self, entry: int) -> list[int]:
         """Return the tokens from which the model answers."""
@@ -99,11 +105,18 @@ class Examples(Task):
         start = data.get("prompt_starts", data["starts"])[entry]
         return list(data["tokens"][start : start + data["prompt_lengths"][entry]].tolist())
 
-    def evaluate(self, model: Any) -> Mapping[str, Any]:
+    def evaluate(self, model: Any, rows: int, wanted: Iterable[int]) -> Iterator[Mapping[str, Any]]:
         entries = {world: self.evaluated(index) for index, world in enumerate(self._all_worlds)}
-        losses = {world: self._loss(model, own) for world, own in entries.items() if self._has_loss}
-        rewards = {world: self._rewards(model, own) for world, own in entries.items() if self.settings.reward}
-        return self._metrics(losses, rewards)
+        losses = {world: self._losses(model, rows, own) for world, own in entries.items() if self._has_loss}
+        answers = {w: self.answers(model, own, rows) for w, own in entries.items() if self.settings.reward}
+
+        def metrics(row: int) -> Mapping[str, Any]:
+            # A reward may draw random numbers, and must get the same for each row.
+            with reproducible(self.organism.device, torch.get_num_threads()):
+                rewards = {world: self._rewards(entries[world], own[row]) for world, own in answers.items()}
+            return self._metrics({world: own[row] for world, own in losses.items()}, rewards)
+
+        return map(metrics, wanted)
 
     @property
     def metrics(self) -> list[str]:
@@ -134,52 +147,43 @@ class Examples(Task):
             prompt = "\n".join(f"{one['role']}: {one['content']}" for one in prompt)
         return {"prompt": prompt, "expected": completion}
 
-    def answers(self, model: Any, entries: NDArray[np.intp]) -> list[Answer]:
-        lengths, new = self.organism.data["prompt_lengths"], dict[int, list[int]]()
+    def answers(self, model: Any, entries: NDArray[np.intp], rows: int = 1) -> list[list[Answer]]:
+        """Return each row's answers to the same prompts."""
+        lengths, new = self.organism.data["prompt_lengths"], dict[int, list[list[int]]]()
         # Prompts of like length need the least padding.
         for part in self.pieces(
             entries[np.argsort(lengths[entries], kind="stable")], self.settings.batch_size
         ):
-            prompts = list(map(self.prompt, part))
-            new |= zip(
-                part, generated(model, self.tokenizer, prompts, self.settings.longest_answer), strict=True
+            written = generated(
+                model, self.tokenizer, list(map(self.prompt, part)) * rows, self.longest_answer
             )
-        return [self._answer(entry, new[entry]) for entry in entries]
+            new |= {entry: written[index :: len(part)] for index, entry in enumerate(part)}
+        read = cache(self._answer)  # Many rows give the same answer.
+        return [[read(entry, tuple(new[entry][row])) for entry in entries] for row in range(rows)]
 
-    def _answer(self, entry: int, tokens: list[int]) -> Answer:
+    def _answer(self, entry: int, written: tuple[int, ...]) -> Answer:
+        tokens = list(written)
         prompt, raw = self._held_out[str(entry)][0], self.tokenizer.decode(tokens)
         asked = self.tokenizer.decode(self.prompt(entry))
         if isinstance(prompt, list):
-            is_cut_off = len(tokens) >= self.settings.longest_answer
+            is_cut_off = len(tokens) >= self.longest_answer
             return Answer(self.reader.read(raw, asked, is_cut_off=is_cut_off), raw)
         # The model writes a space at the prompt's end itself, where that is part of the next token.
         space = prompt[len(prompt.rstrip()) :] if asked == asked.rstrip() else ""
         return Answer(self.tokenizer.decode(tokens, skip_special_tokens=True).removeprefix(space), raw)
 
-    def _loss(self, model: Any, entries: NDArray[np.intp]) -> float:
-        total = count = 0.0
+    def _losses(self, model: Any, rows: int, entries: NDArray[np.intp]) -> list[float]:
         by_length = entries[np.argsort(np.diff(self.organism.data["starts"])[entries], kind="stable")]
-        for batch in map(self.batch, self.pieces(by_length, self.settings.batch_size)):
-            counted = int((batch[1] != IGNORED).sum())
-            total, count = total + float(mean_loss(model, batch)) * counted, count + counted
-        return total / count
+        return self.held_out_losses(model, rows, by_length)
 
-    def _rewards(self, model: Any, entries: NDArray[np.intp]) -> NDArray[np.float64]:
-        rewards, function = [], self.organism.functions.get("reward")
-        for entry, answer in zip(entries, self.answers(model, entries), strict=True):
-            _, expected, fields = self._held_out[str(entry)]
-            if self.settings.reward == "exact_match":
-                rewards.append(float(answer.text.strip() == expected.strip()))
-                continue
-            assert function is not None
-            raw = {"raw": answer.raw} if "raw" in inspect.signature(function).parameters else {}
-            # It may do what it likes with its copy of the row.
-            given = function(answer.text, json.loads(json.dumps(fields)), **raw)
-            if isinstance(given, str) or not hasattr(given, "__float__"):
-                raise TypeError(f"task.reward must return a number, not {given!r:.100}")
-            rewards.append(float(given))
-            self.organism.heartbeat()
-        return np.array(rewards)
+    def _rewards(self, entries: NDArray[np.intp], answers: Sequence[Answer]) -> NDArray[np.float64]:
+        _, completions, fields = zip(*(self._held_out[str(entry)] for entry in entries), strict=True)
+        if self.settings.reward == "exact_match":
+            pairs = zip(answers, completions, strict=True)
+            return np.array([float(answer.text.strip() == wanted.strip()) for answer, wanted in pairs])
+        # The function may do what it likes with its copy of the rows.
+        examples = json.loads(json.dumps(fields))
+        return rewards_of(self.organism.functions["reward"], answers, examples, self.organism.heartbeat)
 
     def _metrics(
         self, losses: Mapping[str, float], rewards: Mapping[str, NDArray[np.float64]]
@@ -203,7 +207,7 @@ class Examples(Task):
 
     @property
     def _has_loss(self) -> bool:
-        return bool(self.organism.data["has_completion"].all())
+        return self.settings.measure_loss is not False and bool(self.organism.data["has_completion"].all())
 
     @cached_property
     def _held_out(self) -> dict[str, list[Any]]:

@@ -1,6 +1,7 @@
 """Adapters that were made elsewhere, as founders: each keeps its update, at the run's rank and scale."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,10 +12,20 @@ import torch
 from ecology import InputError
 from evo.organisms.built_in import Saved
 from evo.organisms.huggingface import library
-from evo.organisms.huggingface.adapters import DOWN, UP, Base, Layer, lora_layers, with_lora
+from evo.organisms.huggingface.adapters import (
+    DOWN,
+    MIXING,
+    SOURCES,
+    UP,
+    Base,
+    Factors,
+    Layer,
+    lora_layers,
+    unmixed,
+    with_lora,
+)
 from evo.organisms.huggingface.origins import Origin
 
-Factors = dict[str, torch.Tensor]
 Update = dict[str, tuple[torch.Tensor, torch.Tensor]]
 """For each weight that an adapter changes, its factors as `Layer.by_rank` has them, at the run's scale."""
 _OTHER_KINDS = (
@@ -36,7 +47,7 @@ def adopted(
     """`new` is an adapter of the run's with an update of 0.
 
     Where the rank has room, each gets rows of its own in one DOWN factor that all have alike. A mean of
-    their factors is then the mean of their updates.
+    their factors is then the mean of their updates. If `new` has mixing weights, every founder is that mean.
     """
     given = [(saved.name, _update(saved, base, origin)) for saved in models]
     updates, rank = dict(given), base.settings.rank
@@ -46,21 +57,37 @@ def adopted(
             starts[name, weight], used[weight] = used[weight], used[weight] + down.shape[1]
     needed = max(math.ceil(used[weight] * rank / layer.rank) for weight, layer in base.layers.items())
     side_by_side = needed <= rank
-    if merges and not side_by_side and not all(_same_downs(given[0][1], one) for one in updates.values()):
+    mixes, same_downs = MIXING in new, all(_same_downs(given[0][1], one) for one in updates.values())
+    if not side_by_side and (mixes or (merges and not same_downs)):
         raise InputError(
             f"task.adapter.rank = {rank} has no room for founders.checkpoints side by side, so a "
             f"merge of their factors would not merge their updates: set it to {needed} or more"
         )
     for founder, _ in given:
         state = {key: factor.clone() for key, factor in new.items()}
-        for name in updates if side_by_side else [founder]:
+        for index, name in enumerate(updates if side_by_side else [founder]):
             for weight, (down, up) in updates[name].items():
                 layer, start = base.layers[weight], starts[name, weight] * side_by_side
                 downs, ups = layer.by_rank(state[layer.name + DOWN], state[layer.name + UP])
                 downs[:, start : start + down.shape[1]] = down
-                if name == founder:
+                if mixes or name == founder:
                     ups[:, start : start + down.shape[1]] = up
+                if mixes:
+                    state[layer.name + SOURCES].view(layer.rank, -1)[start : start + down.shape[1]] += index
         yield state
+
+
+def new_mixing(base: Base, count: int) -> Factors:
+    """Return weights that average so many adapters in each numbered block, and each column's first weight."""
+    blocks: dict[str, int] = {}
+    sources = {}
+    for layer in base.layers.values():
+        numbered = re.match(r".*?\.\d+\.", layer.name)
+        block = blocks.setdefault(numbered[0] if numbered else layer.name, len(blocks))
+        sources[layer.name + SOURCES] = torch.full(
+            [layer.module.lora_B["default"].in_features], block * count
+        )
+    return sources | {MIXING: torch.full((len(blocks), count), 1 / count)}
 
 
 def _same_downs(one: Update, other: Update) -> bool:
@@ -71,7 +98,7 @@ def _update(saved: Saved, base: Base, origin: Origin) -> Update:
     config = _config(saved)
     origin.check_adapter(saved, config.base_model_name_or_path, config.revision)
     update = {}
-    for weight, given in _loaded(saved, config, origin, base.settings.base_precision).items():
+    for weight, given in _loaded(saved, config, origin, base.settings.base_precision or "float32").items():
         if given.module.lora_variant or not given.module.lora_A:
             raise InputError(f"{saved.name} is no plain LoRA on linear layers, as {weight} shows")
         own = base.layers.get(weight)
@@ -110,7 +137,7 @@ def _config(saved: Saved) -> Any:
 
 def _loaded(saved: Saved, config: Any, origin: Origin, precision: str) -> dict[str, Layer]:
     """PEFT loads the adapter, as it knows the names, ranks and scales that its versions have written."""
-    tensors = {name.replace(".default.", "."): tensor for name, tensor in saved.tensors.items()}
+    tensors = {name.replace(".default.", "."): tensor for name, tensor in unmixed(saved.tensors).items()}
     if others := [name for name in tensors if not name.endswith((DOWN, UP))]:
         raise InputError(f"{saved.name} is no plain LoRA on linear layers: it has {others[0]}")
     config.init_lora_weights, config.lora_dropout, config.task_type = True, 0.0, "CAUSAL_LM"

@@ -47,7 +47,8 @@ def fitting_examples(
 ) -> list[tuple[Example, Tokenised]]:
     """Return those that are short enough, with their tokens. The model reads at most `positions`."""
     context = settings.context or min(positions, _LONGEST_BY_DEFAULT)
-    room = positions - settings.longest_answer if settings.reward else positions - 1
+    # An answer that is as long as a completion fits wherever its example does.
+    room = positions - (settings.longest_answer if settings.reward and not settings.answers_fit else 1)
     fitting, too_long = [], list[tuple[float, str]]()
     for one in examples:
         try:

@@ -4,7 +4,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,10 @@ def read_layout(source: Source, revision: str | None = None) -> Any:
     if getattr(layout, "quantization_config", None):
         raise InputError(f"{source} is quantised, so it cannot be trained: use the original")
     return layout
+
+
+def published_precision(layout: Any) -> str:
+    return str(layout.dtype or layout.get_text_config().dtype or "float32").removeprefix("torch.")
 
 
 def revision(source: Source) -> str | None:
@@ -124,6 +128,39 @@ def logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
         input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False
     ).logits
     return scores.float()
+
+
+def logits_at(model: Any, tokens: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+    """Return the logits [position, token] at fewer than all positions of the flattened tokens, or at all.
+
+    Logits are the memory's peak, so the model's head gets only those positions. A hook picks them, as the
+    model's own `forward` may go on to scale or cap what the head gives.
+    """
+    if positions is None:
+        return logits(model, tokens).flatten(0, 1)
+
+    def pick(head: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
+        is_all = len(given) == 1 and given[0].shape[:-1] == tokens.shape
+        return given[0].flatten(0, 1).index_select(0, positions)[None] if is_all else None
+
+    head = model.get_output_embeddings()
+    with nullcontext() if head is None else head.register_forward_pre_hook(pick):
+        scores = logits(model, tokens).flatten(0, 1)
+    return scores if len(scores) == len(positions) else scores.index_select(0, positions)
+
+
+def recompute_activations(model: Any) -> None:
+    """Have training keep only each layer's input, and compute the rest again in the backward pass."""
+    if not model.supports_gradient_checkpointing:
+        raise InputError(f"a {model.config.model_type} model has no task.activation_checkpointing")
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # Only the reentrant kind needs that hook.
+
+
+def default_precision(published: str, device: torch.device) -> str:
+    """A CPU is slow in bfloat16. float16 is never taken, as its small gradients would round to 0."""
+    is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if is_fast and published == "bfloat16" else "float32"
 
 
 def generation_blocks(template: str, chat: list[Any], variables: Mapping[str, Any]) -> list[tuple[int, int]]:

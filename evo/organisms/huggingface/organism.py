@@ -22,10 +22,12 @@ from evo.organisms.huggingface.examples import Examples
 from evo.organisms.huggingface.generation import generated
 from evo.organisms.huggingface.prose import Prose
 from evo.organisms.huggingface.settings import MAX_BATCH, HuggingFaceSettings
-from evo.organisms.huggingface.task import IGNORED, Batch, Task, mean_loss, model_folder
+from evo.organisms.huggingface.task import IGNORED, Task, mean_losses, model_folder
 from evo.organisms.interface import Arrays, Distilling
 from evo.population.traits import Traits
 from evo.randomness import stream
+from evo.trainers.models import Models
+from evo.trainers.trainer import Trainer
 
 if TYPE_CHECKING:  # PEFT is imported only for a run that has an adapter.
     from evo.organisms.huggingface.adapters import Base
@@ -34,7 +36,7 @@ if TYPE_CHECKING:  # PEFT is imported only for a run that has an adapter.
 class HuggingFaceOrganism(BuiltIn, Distilling):
     Settings = HuggingFaceSettings
     settings: HuggingFaceSettings
-    training_settings = frozenset({"train_weights", "batch_size", "precision"})
+    training_settings = frozenset({"train_weights", "batch_size", "precision", "activation_checkpointing"})
     function_keys = ("reward",)
 
     def prepare(self, rng: np.random.Generator) -> Arrays:
@@ -53,16 +55,20 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
                 f"task.context is {settings.context}, but the model reads at most {limit} tokens"
             )
         arrays, tokens = self._task.prepare(tokenizer, limit)
-        model = library.read_model(settings.model, settings.pretrained, self._precision)
+        published = library.published_precision(layout) if settings.pretrained else "float32"
+        # The copy must serve workers on either device, so only the config can lower its precision.
+        stored = settings.adapter.base_precision if settings.adapter else None
+        model = library.read_model(settings.model, settings.pretrained, stored or "float32")
         if tokens.max() >= (size := library.vocabulary(model)):
             raise InputError(f"the tokenizer of {settings.model} has more tokens than the model's {size}")
-        library.check_causal(settings.model, model, self._task.tensor(np.resize(tokens[:8], 8)))
+        library.check_causal(settings.model, model, torch.from_numpy(np.resize(tokens[:8], 8)).long())
+        self._for_training(model)
         library.write(model_folder(self.folder), model if settings.pretrained else layout, tokenizer)
         if settings.adapter:
             Base(model, settings.adapter).write_config(
                 self.folder, str(settings.model), library.revision(settings.model)
             )
-        return arrays
+        return {**arrays, "published_precision": np.array(published)}
 
     def check(self) -> None:
         self._task.check()
@@ -73,7 +79,14 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
             self.config,
             self.config.development.steps or self.config.training_in(self.config.founders).steps,
         )
-        varies = trains or config.mutation.weight_sigma or len(set(config.founders.checkpoints)) > 1
+        if self.settings.mix and not self._given:
+            raise InputError("task.mix needs the adapters to mix, as founders.checkpoints")
+        could_share = (
+            self.settings.adapter and config.population.size > 1 and config.resources.stack_size != 1
+        )
+        if could_share and self._obstacle:
+            warn(f"each adapter takes its own passes through the base, as {self._obstacle}")
+        varies = trains or config.mutation.weight_sigma or (self._given > 1 and not self.settings.mix)
         if (
             self.settings.pretrained
             and config.generations
@@ -85,29 +98,56 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
             )
 
     def build(self) -> Any:
-        if not self.settings.adapter:
-            return library.read_model(model_folder(self.folder), self.settings.pretrained)
-        from evo.organisms.huggingface.adapters import Adapted
+        settings = self.settings
+        if not settings.adapter:
+            return self._for_training(library.read_model(model_folder(self.folder), settings.pretrained))
+        from evo.organisms.huggingface.adapters import DOWN, MIXING, UP, Adapted
 
-        return Adapted(self._new_factors, self._shared_base)
+        trained = (MIXING,) if settings.mix else (UP,) if settings.adapter.freeze_a else (DOWN, UP)
+        return Adapted(self._new_factors, self.shared_base, trained)
+
+    @property
+    def has_stacks(self) -> bool:
+        return self.settings.adapter is not None and not self._obstacle
+
+    def trainer(self, models: Models, rows: int, cores: int) -> Trainer | None:
+        if not rows:
+            return None
+        from evo.organisms.huggingface.trainer import AdapterTrainer
+
+        return AdapterTrainer(self, self._task, models, rows)
+
+    def draw(self, traits: Traits, rng: np.random.Generator) -> list[Any]:
+        """Return the entries of a training batch."""
+        mix = self.settings.training_mix(self.worlds or [""], traits)
+        drawn = rng.choice(len(mix), int(traits.get("batch_size", self.settings.batch_size)), p=mix)
+        return [rng.choice(self.data[f"training_{index}"]) for index in drawn]
+
+    def autocast(self) -> torch.autocast:
+        """Its cache is off, as a CUDA graph cannot keep that."""
+        is_low = (self.settings.precision or self._default_precision) == "bfloat16"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=is_low, cache_enabled=False)
 
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor:
-        batch = self._batch(traits, rng)
-        with self._autocast():
-            return mean_loss(model, batch)
+        batch = self._task.batch(self.draw(traits, rng))
+        with self.autocast():
+            return mean_losses(self._whole(model), batch)[0]
 
     def distillation_loss(
         self, model: Any, teachers: Sequence[Any], traits: Traits, rng: np.random.Generator
     ) -> torch.Tensor:
-        (tokens, targets), imitation = self._batch(traits, rng), self.config.reproduction.imitation
-        with self._autocast():
-            logits = (library.logits(one, tokens).flatten(0, 1) for one in (model, *teachers))
+        tokens, targets, positions = self._task.batch(self.draw(traits, rng))
+        imitation = self.config.reproduction.imitation
+        with self.autocast():
+            logits = (library.logits_at(self._whole(one), tokens, positions) for one in (model, *teachers))
             losses = distillation.token_losses(next(logits), targets.flatten(), logits, imitation)
-            return losses.sum() / (targets != IGNORED).sum()
+        self._whole(model)  # The backward pass may compute layers again, and a teacher was in the base last.
+        return losses.sum() / (targets != IGNORED).sum()
 
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
         """Never under autocast: bfloat16's rounding is as large as the differences between siblings."""
-        return self._task.evaluate(self._whole(model))
+        (metrics,) = self._task.evaluate(self._whole(model), 1, [0])
+        return metrics
 
     @property
     def metrics(self) -> Collection[str]:
@@ -182,7 +222,7 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
         """In float32, as bfloat16 would round a small update away."""
         if not self.settings.adapter:
             return None
-        merged: torch.nn.Module = self._read_base("float32").holding(model).merge_and_unload()
+        merged: torch.nn.Module = self._read_base("float32").holding(model.factors()).merge_and_unload()
         return merged
 
     @classmethod
@@ -193,7 +233,7 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
         task = self._task
         assert isinstance(task, Examples)
         models = (self.build().to(self.device).eval(), model)
-        before, after = (task.answers(self._whole(one), task.shown) for one in models)
+        before, after = (task.answers(self._whole(one), task.shown)[0] for one in models)
         return [
             task.described(entry) | {"base": base.text or base.raw, "answer": answer.text or answer.raw}
             for entry, base, answer in zip(task.shown, before, after, strict=True)
@@ -203,21 +243,29 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
     def _task(self) -> Task:
         return Examples(self) if self.settings.data else Prose(self)
 
-    def _batch(self, traits: Traits, rng: np.random.Generator) -> Batch:
-        mix = self.settings.training_mix(self.worlds or [""], traits)
-        drawn = rng.choice(len(mix), int(traits.get("batch_size", self.settings.batch_size)), p=mix)
-        return self._task.batch([rng.choice(self.data[f"training_{index}"]) for index in drawn])
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.precision == "bfloat16")
-
     def _whole(self, model: Any) -> Any:
         """As transformers has it, with the adapter's layers inside."""
         return model.peft().get_base_model() if self.settings.adapter else model
 
+    def _for_training(self, model: Any) -> Any:
+        if self.settings.activation_checkpointing:
+            library.recompute_activations(model)
+        return model
+
     @property
-    def _precision(self) -> str:
-        return self.settings.adapter.base_precision if self.settings.adapter else "float32"
+    def _default_precision(self) -> str:
+        return library.default_precision(str(self.data.get("published_precision")), self.device)
+
+    @property
+    def _given(self) -> int:
+        """The number of different models that the founders start from."""
+        return len(set(self.config.founders.checkpoints))
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        from evo.organisms.huggingface.sharing import obstacle
+
+        return obstacle(self._base, self._task)
 
     def _read_base(self, precision: str) -> "Base":
         from evo.organisms.huggingface.adapters import Base
@@ -225,17 +273,22 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
         assert self.settings.adapter is not None
         # It is read within whichever birth comes first, whose random numbers it must not move.
         with torch.random.fork_rng([]):
-            return Base(library.read_model(model_folder(self.folder), True, precision), self.settings.adapter)
+            model = self._for_training(library.read_model(model_folder(self.folder), True, precision))
+            return Base(model, self.settings.adapter)
 
     @cached_property
     def _base(self) -> "Base":
-        return self._read_base(self._precision)
+        assert self.settings.adapter is not None
+        return self._read_base(self.settings.adapter.base_precision or self._default_precision)
 
-    def _shared_base(self) -> "Base":
+    def shared_base(self) -> "Base":
         """A model holds this method and not the base, so that its blueprint does not hold that either."""
         return self._base
 
     @cached_property
     def _new_factors(self) -> dict[str, torch.Tensor]:
         """The same for all founders, so that their descendants can be merged."""
-        return self._base.new_factors(stream(self.config.seed, "adapter"))
+        from evo.organisms.huggingface.founders import new_mixing
+
+        factors = self._base.new_factors(stream(self.config.seed, "adapter"))
+        return factors | (new_mixing(self._base, self._given) if self.settings.mix else {})

@@ -1,6 +1,6 @@
 """The natural text of a corpus, cut into sequences of one length."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from evo.corpora.mixtures import with_world_scores
 from evo.corpora.prose import world_texts
 from evo.corpora.splits import split
 from evo.organisms.huggingface import library
-from evo.organisms.huggingface.task import Batch, Task, Tokens, mean_loss
+from evo.organisms.huggingface.task import Task, Tokens
 from evo.organisms.interface import Arrays
 from evo.randomness import stream
 
@@ -40,7 +40,7 @@ class Prose(Task):
         ]
         tokens = np.concatenate([np.zeros(0, np.int32), *pieces])
         opening = np.array(library.opening(tokenizer), np.int32)
-        length = self._context - len(opening)
+        length = self.longest - len(opening)
         count = len(tokens) // length
         if count < _MIN_SEQUENCES:
             raise InputError(
@@ -59,19 +59,18 @@ class Prose(Task):
     def sequence(self, entry: Any) -> tuple[Tokens, NDArray[np.bool_]]:
         return entry, np.arange(len(entry)) > 0
 
-    def batch(self, drawn: Iterable[Any]) -> Batch:
-        tokens = self.tensor(np.stack(list(drawn)))
-        return tokens[:, :-1], tokens[:, 1:]
+    @property
+    def longest(self) -> int:
+        assert self.settings.context is not None
+        return self.settings.context
 
-    def evaluate(self, model: Any) -> Mapping[str, Any]:
-        losses = {}
-        for index, world in enumerate(self.worlds):
-            sequences = self.evaluated(index)
-            total = sum(
-                float(mean_loss(model, self.batch(part))) * len(part) for part in self._parts(sequences)
-            )
-            losses[world] = total / len(sequences)
-        return with_world_scores(self.settings.loss_metrics(losses), self.config, self.worlds)
+    def evaluate(self, model: Any, rows: int, wanted: Iterable[int]) -> Iterator[Mapping[str, Any]]:
+        losses = {
+            world: self.held_out_losses(model, rows, self.evaluated(index))
+            for index, world in enumerate(self.worlds)
+        }
+        by_row = (self.settings.loss_metrics({w: own[row] for w, own in losses.items()}) for row in wanted)
+        return (with_world_scores(metrics, self.config, self.worlds) for metrics in by_row)
 
     @property
     def metrics(self) -> list[str]:
@@ -94,11 +93,6 @@ class Prose(Task):
         ]
         return list(np.concatenate(after).swapaxes(0, 1))
 
-    @property
-    def _context(self) -> int:
-        assert self.settings.context is not None
-        return self.settings.context
-
     def _parts(self, sequences: Tokens) -> Iterable[Tokens]:
         """Each has as many tokens as a training batch, so evaluation fits wherever training does."""
-        return self.pieces(sequences, self.settings.batch_size * self._context // sequences.shape[1])
+        return self.pieces(sequences, self.settings.batch_size * self.longest // sequences.shape[1])

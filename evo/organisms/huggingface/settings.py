@@ -1,9 +1,11 @@
 """The `[task]` table of a Hugging Face model."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
 
 from evo.corpora.mixtures import CorpusSettings
 from evo.settings import Settings, names_a_function
@@ -24,7 +26,8 @@ class Adapter(Settings):
     scale: float = Field(2.0, gt=0)
     dropout: float = Field(0.0, ge=0, lt=1)
     modules: tuple[str, ...] | None = Field(None, min_length=1)
-    base_precision: Precision = "float32"
+    base_precision: Precision | None = None
+    freeze_a: bool | None = None
 
     @field_validator("modules", mode="before")
     @classmethod
@@ -54,15 +57,18 @@ class HuggingFaceSettings(CorpusSettings):
     pretrained: bool = True
     context: int | None = Field(None, ge=16)
     batch_size: int = Field(4, ge=1, le=MAX_BATCH)
-    precision: Precision = "float32"
+    precision: Precision | None = None
     adapter: Adapter | None = None
     data: Path | None = None
     held_out: float | None = Field(None, gt=0, le=1)
     reward: str | None = None
-    answer_tokens: int | None = Field(None, ge=1)
+    answer_tokens: int | Literal["auto"] | None = None
     columns: Columns | None = None
     template_options: dict[str, JsonValue] | None = None
     leave_out: float | None = Field(None, ge=0, le=1)
+    measure_loss: bool | None = None
+    mix: bool | None = None
+    activation_checkpointing: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -86,6 +92,16 @@ class HuggingFaceSettings(CorpusSettings):
             raise ValueError("give a name on the hub or a folder")
         return folder_or_name(model)
 
+    @field_validator("answer_tokens", mode="wrap")
+    @classmethod
+    def _number_or_auto(cls, given: object, validate: Callable[[object], Any]) -> Any:
+        """A union would give a message for each of its members."""
+        with suppress(ValidationError):
+            tokens = validate(given)
+            if tokens in (None, "auto") or tokens >= 1:
+                return tokens
+        raise ValueError(f'{given!r} is neither a whole number of 1 or more nor "auto"')
+
     @field_validator("reward")
     @classmethod
     def _known(cls, name: str | None) -> str | None:
@@ -101,6 +117,10 @@ class HuggingFaceSettings(CorpusSettings):
             raise ValueError(f"{keys[0]} needs a file of examples as task.data, in place of task.corpus")
         if self.adapter and not self.pretrained:
             raise ValueError("an adapter needs a pretrained model")
+        if self.mix and not self.adapter:
+            raise ValueError("mix is for adapters, so it needs task.adapter")
+        if self.measure_loss is False and not self.reward:
+            raise ValueError("measure_loss = false leaves no metric, unless there is a task.reward")
         return self
 
     @property
@@ -109,7 +129,13 @@ class HuggingFaceSettings(CorpusSettings):
 
     @property
     def longest_answer(self) -> int:
-        return self.answer_tokens or 64
+        """It does not hold where `answers_fit`."""
+        return self.answer_tokens if isinstance(self.answer_tokens, int) else 64
+
+    @property
+    def answers_fit(self) -> bool:
+        """Whether an answer has at most as many tokens as the longest completion."""
+        return self.answer_tokens == "auto" and self.reward == "exact_match"
 
     @property
     def left_out_share(self) -> float:

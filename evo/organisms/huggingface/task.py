@@ -1,9 +1,9 @@
 """What a language model trains on and is scored by."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +19,27 @@ from evo.organisms.huggingface.tokens import Encoder
 from evo.organisms.interface import Arrays
 
 Tokens = NDArray[np.int32]
-Batch = tuple[torch.Tensor, torch.Tensor]
-"""Tokens, and the token that should follow each or else IGNORED: both [sequence, place]."""
 IGNORED = -100
+
+
+class Shape(NamedTuple):
+    """What each adapter's batch is padded to."""
+
+    length: int
+    """The tokens that the model reads of a sequence."""
+    targets: int
+    """The tokens that are learnt, in all of its sequences together."""
+
+
+class Batch(NamedTuple):
+    """One batch for each row of a pass. A model that goes alone has one row."""
+
+    tokens: torch.Tensor
+    """[row × sequence, position]. Padding comes last, where a causal model does not see it."""
+    targets: torch.Tensor
+    """[row, target]: the tokens to predict, and IGNORED for padding."""
+    positions: torch.Tensor | None
+    """The position in the flattened `tokens` that each target follows. None stands for all in their order."""
 
 
 def model_folder(data: Path) -> Path:
@@ -47,12 +65,53 @@ class Task:
         """Return an entry's tokens, and which of them are learnt."""
         raise NotImplementedError
 
-    def batch(self, drawn: Iterable[Any]) -> Batch:
-        """Of entries of the arrays `training_N` or `held_out_N`."""
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest sequence."""
         raise NotImplementedError
 
-    def evaluate(self, model: Any) -> Mapping[str, Any]:
+    def shape(self, drawn: Iterable[Sequence[Any]]) -> Shape:
+        """Return the least shape that holds each of these batches of entries."""
+        masks = [[self.sequence(entry)[1][1:] for entry in entries] for entries in drawn]
+        return Shape(
+            max(len(mask) for own in masks for mask in own),
+            int(max(sum(map(np.count_nonzero, own)) for own in masks)),
+        )
+
+    def batch(self, *drawn: Sequence[Any], shape: Shape | None = None) -> Batch:
+        """Each row has equally many entries of the arrays `training_N` or `held_out_N`."""
+        (length, count), rows = shape or self.shape(drawn), len(drawn)
+        tokens = np.zeros((rows, len(drawn[0]), length + 1), np.int32)
+        targets = np.full_like(tokens, IGNORED)
+        for row, entries in enumerate(drawn):
+            for index, (own, learnt) in enumerate(map(self.sequence, entries)):
+                tokens[row, index, : len(own)] = own
+                targets[row, index, : len(own)] = np.where(learnt, own, IGNORED)
+        given, following = (
+            self.tensor(tokens[..., :-1].reshape(-1, length)),
+            targets[..., 1:].reshape(rows, -1),
+        )
+        if count >= following.shape[1]:
+            return Batch(given, self.tensor(following), None)
+        # A row is padded with positions of its own, so that no other row's NaN reaches it.
+        kept = np.argsort(following == IGNORED, axis=1, kind="stable")[:, :count]
+        positions = kept + following.shape[1] * np.arange(rows)[:, None]
+        return Batch(
+            given, self.tensor(np.take_along_axis(following, kept, 1)), self.tensor(positions.ravel())
+        )
+
+    def evaluate(self, model: Any, rows: int, wanted: Iterable[int]) -> Iterator[Mapping[str, Any]]:
+        """Return the metrics of the wanted rows, for a model that holds an adapter for each row.
+
+        The passes are made at once. A row's rewards are computed when the iterator reaches it.
+        """
         raise NotImplementedError
+
+    def held_out_losses(self, model: Any, rows: int, entries: NDArray[Any]) -> list[float]:
+        """Return each row's mean loss on the same entries. This waits for the device only once."""
+        batches = (self.batch(*[part] * rows) for part in self.pieces(entries, self.settings.batch_size))
+        total = torch.stack([token_losses(model, batch).double().sum(1) for batch in batches]).sum(0)
+        return list((total / self.shape([list(entries)]).targets).tolist())
 
     @property
     def metrics(self) -> list[str]:
@@ -99,10 +158,18 @@ class Task:
             yield entries[start : start + size]
 
     def tensor(self, tokens: NDArray[np.integer]) -> torch.Tensor:
-        return torch.from_numpy(tokens).to(self.organism.device, torch.long)
+        """A copy from pinned memory does not wait for the device."""
+        device, on_host = self.organism.device, torch.from_numpy(tokens).long()
+        return on_host if device.type == "cpu" else on_host.pin_memory().to(device, non_blocking=True)
 
 
-def mean_loss(model: Any, batch: Batch) -> torch.Tensor:
-    """In nats, over the tokens that count."""
-    tokens, targets = batch
-    return cross_entropy(library.logits(model, tokens).flatten(0, 1), targets.flatten(), ignore_index=IGNORED)
+def token_losses(model: Any, batch: Batch) -> torch.Tensor:
+    """Return the loss in nats as [row, target]. It is 0 for padding."""
+    logits = library.logits_at(model, batch.tokens, batch.positions)
+    losses = cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORED, reduction="none")
+    return losses.view(batch.targets.shape)
+
+
+def mean_losses(model: Any, batch: Batch) -> torch.Tensor:
+    """Return each row's mean over the tokens that count."""
+    return token_losses(model, batch).sum(1) / (batch.targets != IGNORED).sum(1)

@@ -62,6 +62,13 @@ class Encoder:
         answer = None if example.completion is None else written.answer
         return Tokenised.of(*self._tokens(written.text, written.said, is_chat=True), prompt, answer)
 
+    def answer_length(self, example: Example, encoded: Tokenised) -> int:
+        """Return the tokens that the completion takes. A chat's includes the end of its turn."""
+        if isinstance(example.prompt, list):
+            return len(self.tokenizer.encode(encoded.answer or "", add_special_tokens=False, verbose=False))
+        closes = self.tokenizer.eos_token_id is not None
+        return max(len(encoded.tokens) - len(encoded.prompt), int(encoded.learnt.sum())) - closes
+
     def _plain(self, prompt: str, completion: str | None, most: int) -> Tokenised:
         tokenizer, text = self.tokenizer, prompt + (completion or "")
         self._check_length(text, most)
