@@ -8,8 +8,12 @@ from torch import nn
 import evo
 
 
-def network(outputs):
-    return nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+class Network(nn.Sequential):
+    def __init__(self, outputs):
+        super().__init__(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+
+    def forward(self, observations):  # The pole's angle has a tenth of the others' range.
+        return super().forward(observations * torch.tensor([1, 1, 10, 1]))
 
 
 def cartpoles(count):
@@ -20,13 +24,15 @@ class PPO(evo.Trainable):
     class Settings(evo.Settings):
         environments: int = 16
         rollout: int = 32
-        episodes: int = 16  # of an evaluation
+        episodes: int = 32  # of an evaluation
 
     def setup(self, traits):
         self.traits = traits
-        self.networks = nn.ModuleDict({"policy": network(2), "value": network(1)})
+        self.networks = nn.ModuleDict({"policy": Network(2), "value": Network(1)})
         self.optimizer = torch.optim.Adam(self.networks.parameters(), lr=traits["lr"], fused=True)
         self.envs = cartpoles(self.settings.environments)
+        for space in ("action_space", "observation_space", "single_action_space", "single_observation_space"):
+            getattr(self.envs, space).seed(0)  # Their generators are saved too, and a replay compares bytes.
         self.observations = torch.tensor(self.envs.reset(seed=self.seed)[0])
         self.ended = torch.zeros(self.settings.environments, dtype=torch.bool)
 
@@ -45,9 +51,9 @@ class PPO(evo.Trainable):
             self.observations, self.ended = after, fell | cut
         seen, actions, after, rewards, fell, ended, counts = map(torch.stack, zip(*rows, strict=True))
         values = self.networks.value(seen)[..., 0]
-        advantages = rewards / 10 + 0.98 * self.networks.value(after)[..., 0] * ~fell - values
+        advantages = rewards / 10 + 0.99 * self.networks.value(after)[..., 0] * ~fell - values
         for t in reversed(range(len(rows) - 1)):
-            advantages[t] += 0.98 * 0.9 * ~ended[t] * advantages[t + 1]
+            advantages[t] += 0.99 * 0.95 * ~ended[t] * advantages[t + 1]
         taken = self.policy(seen).gather(-1, actions)[..., 0]
         return [part[counts] for part in (seen, actions, taken, advantages, advantages + values)]
 

@@ -13,11 +13,14 @@ import numpy as np
 import torch
 
 from ecology import InputError
+from evo.checks.loops import try_loop
 from evo.checks.stages import Findings, Problem, try_stages
-from evo.config import Config
+from evo.config import MAX_STEPS, Config
 from evo.errors import InputWarning, RunFailed
 from evo.organisms.blame import described
+from evo.organisms.interface import Organism
 from evo.organisms.loading import open_organism
+from evo.organisms.loops.organism import LoopOrganism
 from evo.runs.advice import config_warnings
 from evo.runs.create import create
 from evo.runs.definition import load_definition
@@ -43,8 +46,10 @@ class Checked(Findings):
 
 def check(config: str, overrides: Mapping[str, Any]) -> Checked:
     """A config that `create` would refuse raises InputError. Nothing is left on disk."""
-    whole = load_definition(config, overrides).config
-    overrides = {**overrides, **_shrunk(whole)}
+    definition = load_definition(config, overrides)
+    whole, kind = definition.config, definition.organism
+    is_loop = issubclass(kind, LoopOrganism)
+    overrides = {**overrides, **_shrunk(whole, kind)}
     findings = Checked(whole.organism, notes=config_warnings(whole))
     with (
         scratch_folder("evo-check-") as scratch,
@@ -59,10 +64,12 @@ def check(config: str, overrides: Mapping[str, Any]) -> Checked:
             findings.passed.append(
                 "a few founders and their children train, and report the metrics of the risk"
             )
-            try_stages(run, device, findings, whole.population.size)
-            _replay_children(run)
-            _repeat_elsewhere(run, config, overrides)
-            findings.passed.append("another process makes the same data and the same individuals")
+            if not is_loop:
+                try_stages(run, device, findings, whole.population.size)
+            if not is_loop or try_loop(run, device, findings):
+                _replay_children(run)
+                _repeat_elsewhere(run, config, overrides)
+                findings.passed.append("another process makes the same data and the same individuals")
         except (RunFailed, InputError, Problem) as error:
             findings.problem = str(error).partition(". `resume")[0]  # There is no run to resume.
         except (Exception, SystemExit) as error:
@@ -84,7 +91,9 @@ def _example(run: StoredRun) -> list[dict[str, Any]]:
     return [{"text": text, "learnt": learnt} for text, learnt in organism.example()]
 
 
-def _shrunk(config: Config) -> dict[str, object]:
+def _shrunk(config: Config, kind: type[Organism]) -> dict[str, object]:
+    loop = kind if issubclass(kind, LoopOrganism) else None
+    most_steps = MAX_STEPS if loop and not loop.takes_any_steps else _STEPS
     stages = {
         "base": config.base.steps,
         "founders": config.founders.steps,
@@ -99,9 +108,9 @@ def _shrunk(config: Config) -> dict[str, object]:
     # Where errors are expected, there must be some founders without.
     size = min(config.population.size, 8) if config.records_errors else 2
     return {
-        **{f"{name}.steps": min(steps, _STEPS) for name, steps in stages.items() if steps is not None},
+        **{f"{name}.steps": min(steps, most_steps) for name, steps in stages.items() if steps is not None},
         # Within a long warm-up, a few steps would move nothing.
-        **{f"{name}.warmup": 0 for name in stages},
+        **{f"{name}.warmup": 0 for name in stages if not loop},
         "generations": 1,
         "population.size": max(size, parents, 2),
         "evaluation.sequences": min(config.evaluation.sequences or _SEQUENCES, _SEQUENCES),

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 
 from evo.checks.stacks import stacking
 from evo.engine.births import Measurement
 from evo.organisms.blame import described
-from evo.population.traits import Traits, TraitValues, traits_in
+from evo.population.traits import Trait, Traits, TraitValues, traits_in
 from evo.randomness import stream
 from evo.storage import retention
 from evo.storage.overlay import scratch_writer
@@ -61,6 +62,11 @@ def try_stages(run: StoredRun, device: torch.device, findings: Findings, size: i
         DeterministicMode().run(attempt, is_needed=needs_deterministic_mode(device, resources))
 
 
+def values_to_try(trait: Trait) -> tuple[Any, ...]:
+    """Return the ends of its range, or its first few choices."""
+    return trait.choices[:_CHOICES_TRIED] if trait.choices else tuple(map(trait.type, trait.bounds))
+
+
 class _Trials:
     """Each stage of one founder's life, done twice by one instance of the organism and once by another."""
 
@@ -101,9 +107,9 @@ class _Trials:
         findings.stacking = stacking(self._opened(), self._traits, self._run.code, size)
 
     def _idle_traits(self) -> Iterator[str]:
-        """Each trait is tried at the ends of its range, or at its first few choices, the others held."""
+        """Each trait is tried with the others held."""
         for name, trait in sorted(self._config.traits.items()):
-            values = trait.choices[:_CHOICES_TRIED] if trait.choices else tuple(map(trait.type, trait.bounds))
+            values = values_to_try(trait)
             results = []
             for value in values:
                 try:

@@ -1,6 +1,6 @@
 """A state that is a folder, as a `Checkpoint`.
 
-Its weights are the bytes of the files, by relative path. So it is hashed, lent, stored and pruned as any other.
+Its weights are the files' bytes, by relative path. So it is hashed, lent, stored and pruned as any other.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""guard.py PROGRAM ARGUMENT...: run a program, and end all that it has started once it ends or the input closes.
+"""guard.py PROGRAM ARGUMENT...: run a program, and end all its processes once it ends or the input closes.
 
 The worker holds that input, so nothing outlives a worker, however that dies. This is run by its path, as it
 needs nothing of the product. Its exit status is the program's, or 128 and the number of a signal.

@@ -15,8 +15,8 @@ class Trainable:
 
     Each birth has an instance of its own. It is set up, loads its parent's folder if it has a parent, takes
     `development.steps` steps, and saves the folder that its children will load. The global generators of
-    torch, NumPy and Python are seeded from `seed` before `setup`. Before `load` they are set to go on from the
-    parent's, if the child has its parent's slot, and are otherwise seeded anew.
+    torch, NumPy and Python are seeded from `seed` before `setup`. Before `load` they are set to go on from
+    the parent's, if the child has its parent's slot, and are otherwise seeded anew.
 
     The attributes below are there from `__init__` on, which takes no arguments.
     """

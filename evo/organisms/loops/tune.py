@@ -76,7 +76,7 @@ class _TuneClass(Trainable):
         (logdir := self._scratch / "trial").mkdir()
         name = _trial_name(self._leg)
         trial = SimpleNamespace(trial_name=name, trial_id=name, trial_resources=None)
-        # Left alone, each instance would leave a folder in ~/ray_results, and look for a route to the internet.
+        # Each instance would leave a folder in ~/ray_results, and look for a route to the internet.
         inner._setup_logdir = lambda: setattr(inner, "_logdir", str(logdir))
         with patch.object(ray.util, "get_node_ip_address", _node_address):
             inner.__init__(config=self._config | {"__trial_info__": trial})
@@ -151,8 +151,8 @@ class TuneFunctionOrganism(LoopOrganism):
         if reports.count > reports.saved_at:
             if config.passes_on_weights and config.generations:
                 raise ValueError(
-                    f"report {leg.steps_before + reports.count} of {name} ends a birth and has no checkpoint, "
-                    "so a child could not go on from there: give tune.report() one, or make "
+                    f"report {leg.steps_before + reports.count} of {name} ends a birth without a "
+                    "checkpoint, so a child could not go on from there: give tune.report() one, or make "
                     "development.steps a multiple of the reports between two checkpoints"
                 )
             self.keep(leg, leg.saved.files if leg.saved else {}, reports.count, reports.metrics)
