@@ -12,7 +12,7 @@ from evo.errors import InputWarning, RunFailed
 if TYPE_CHECKING:
     from evo.corpora.empirical import corpus_ecology
     from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
-    from evo.organisms.interface import Distilling, Life, Organism
+    from evo.organisms.interface import Competing, Distilling, Life, Organism
     from evo.organisms.loops.trainable import Trainable
     from evo.organisms.stacked import Stacked
     from evo.runs.amend import amend
@@ -27,8 +27,14 @@ if TYPE_CHECKING:
     from evo.studies.comparison import compare
     from evo.studies.design import create_study
     from evo.studies.probes import create_specialists, probe
+    from evo.trainers.handed_on import HandedOn
+    from evo.trainers.life import log, step
 
 _HOMES = {
+    "Competing": "organisms.interface",
+    "HandedOn": "trainers.handed_on",
+    "log": "trainers.life",
+    "step": "trainers.life",
     "Distilling": "organisms.interface",
     "Genealogy": "genealogy.queries",
     "Life": "organisms.interface",
@@ -54,8 +60,10 @@ _HOMES = {
 }
 
 __all__ = [
+    "Competing",
     "Distilling",
     "Genealogy",
+    "HandedOn",
     "InputError",
     "InputWarning",
     "Life",
@@ -75,10 +83,12 @@ __all__ = [
     "fork",
     "list_runs",
     "load_model",
+    "log",
     "open_genealogy",
     "probe",
     "prune",
     "replay",
+    "step",
 ]
 
 

@@ -23,6 +23,7 @@ from evo.population.islands import Migration
 from evo.population.plan import Breeding
 from evo.population.reproduction import Reproduction
 from evo.population.selection import Selection
+from evo.population.strategy import Strategy
 from evo.population.traits import Trait, Traits, Value, fit_changed, flattened_traits, flattened_values
 from evo.settings import Settings, flattened, validated, with_keys
 
@@ -95,6 +96,7 @@ class EarlyStage(Settings):
 
 class Founders(EarlyStage):
     one_world: bool = False
+    shared_weights: bool = False
     checkpoints: tuple[str, ...] = ()
 
     @field_validator("checkpoints", mode="before")
@@ -112,7 +114,23 @@ class Optimizer(Settings):
     eps: float = Field(1e-8, gt=0)
     weight_decay: float = Field(0.0, ge=0)
     clip_norm: float | None = Field(None, gt=0)
-    inherit: bool = False
+    inherit: bool = True
+    """If the config leaves it out, it is stored as null, as a user's own loop need then hand on no state."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_left_out(cls, given: object) -> object:
+        is_null = isinstance(given, dict) and given.get("inherit") is None
+        return {key: value for key, value in given.items() if key != "inherit"} if is_null else given  # type: ignore[attr-defined]
+
+    @field_serializer("inherit")
+    def _left_out_is_null(self, value: bool) -> bool | None:
+        return value if "inherit" in self.model_fields_set else None
+
+    @property
+    def must_inherit(self) -> bool:
+        """Whether the config asks for it, and does not leave it to the default."""
+        return self.inherit and "inherit" in self.model_fields_set
 
 
 class Mutation(Settings):
@@ -123,6 +141,8 @@ class Evaluation(Settings):
     sequences: int | None = Field(None, ge=1)
     before_mutation: bool = False
     resample: bool = False
+    average: bool = False
+    opponents: int = Field(0, ge=0)
     samples: int | None = Field(None, ge=1, le=1_000_000)
 
 
@@ -144,6 +164,7 @@ class Stopping(Settings):
 class Checkpoint(Settings):
     keep: Literal["all", "parents"] = "all"
     keep_last: int = Field(2, ge=1)
+    keep_best: int = Field(3, ge=1, le=1000)
     keep_every: int = Field(10, ge=0)
     unsaved_seconds: float = Field(60.0, ge=0)
 
@@ -173,16 +194,29 @@ class Config(Settings):
     base: Base = Base()
     founders: Founders = Founders()
     development: Development = Development()
-    optimizer: Optimizer = Optimizer()
+    optimizer: Optimizer = Field(Optimizer(), validate_default=True)
     mutation: Mutation = Mutation()
     evaluation: Evaluation = Evaluation()
     ecology: Behaviour = Behaviour()
     selection: Selection = Selection()
+    es: Strategy = Strategy()
     reproduction: Reproduction = Reproduction()
     stopping: Stopping = Stopping()
     checkpoint: Checkpoint = Checkpoint()
     resources: Resources = Resources()
     eras: tuple[Era, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _members_do_not_train(cls, given: Any) -> Any:
+        chosen = given.get("selection") if isinstance(given, dict) else None
+        if (
+            isinstance(chosen, dict)
+            and chosen.get("scheme") == "es"
+            and isinstance(training := given.get("development", {}), dict)
+        ):
+            return given | {"development": {"steps": 0} | training}
+        return given
 
     @field_validator("eras")
     @classmethod
@@ -199,6 +233,13 @@ class Config(Settings):
     @classmethod
     def _dotted_values(cls, base: Base, info: ValidationInfo) -> Base:
         return base.model_copy(update={"traits": flattened_values(base.traits, info.data.get("traits", {}))})
+
+    @field_validator("optimizer")
+    @classmethod
+    def _state_goes_with_weights(cls, given: Optimizer, info: ValidationInfo) -> Optimizer:
+        if given.must_inherit or info.data.get("population", Population()).inherit == "weights":
+            return given
+        return given.model_copy(update={"inherit": False})
 
     @field_validator("selection")
     @classmethod
@@ -230,6 +271,35 @@ class Config(Settings):
             raise ValueError(f'reproduction.method = "{mating.method}" needs population.inherit = "weights"')
         if mating.mate == "complementary" and not self.selection.sharing:
             raise ValueError('reproduction.mate = "complementary" needs selection.sharing')
+        return self
+
+    @model_validator(mode="after")
+    def _has_no_clash(self) -> Self:
+        population, chosen, evaluation = self.population, self.selection, self.evaluation
+        # For each feature: what it needs, and whether that holds.
+        strategy = {
+            "mutation.weight_sigma above 0": self.mutation.weight_sigma > 0,
+            "a population.size of 3 or more": population.size >= 3,
+            "development.steps = 0, as its members do not train": not self.development.steps,
+            'population.inherit = "weights"': population.inherit == "weights",
+            "population.islands = 1": population.islands == 1,
+            "reproduction.parents = 1": self.reproduction.parents == 1,
+            "selection.elites = 0": not chosen.elites,
+            "a risk, and no selection.sharing": not chosen.sharing,
+            "evaluation.before_mutation = false": not evaluation.before_mutation,
+            "evaluation.opponents = 0": not evaluation.opponents,
+        }
+        matches = {
+            "a larger population.size": evaluation.opponents < population.size,
+            "a risk, and no selection.sharing": not chosen.sharing,
+            "evaluation.before_mutation = false": not evaluation.before_mutation,
+            "stopping.patience unset, as each generation has other opponents": not self.stopping.patience,
+        }
+        features = {'selection.scheme = "es"': strategy if chosen.scheme == "es" else {}}
+        features |= {"evaluation.opponents": matches if evaluation.opponents else {}}
+        for feature, needs in features.items():
+            for need in (need for need, holds in needs.items() if not holds):
+                raise ValueError(f"{feature} needs {need}")
         return self
 
     @model_validator(mode="after")
@@ -267,6 +337,10 @@ class Config(Settings):
         return not self.founders.checkpoints and self.population.inherit != "base"
 
     @property
+    def founders_share_weights(self) -> bool:
+        return self.founders.shared_weights or self.selection.scheme == "es"
+
+    @property
     def most_steps(self) -> int:
         """The training steps of a founder or of a child, whichever takes more."""
         return max(self.development.steps, self.training_in(self.founders).steps)
@@ -276,6 +350,8 @@ class Config(Settings):
         tables, chosen = self.model_dump(mode="json"), self.selection
         if chosen.elites == _default_elites(chosen, self.population):
             del tables["selection"]["elites"]
+        if self.population.inherit != "weights":
+            del tables["optimizer"]["inherit"]
         return tables
 
     def at(self, generation: int) -> "Config":
@@ -400,7 +476,11 @@ def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:
 
     A key that `new` leaves out agrees with its default in `old`, as a stored run may spell that out.
     """
-    defaults = {f"development.{key}": (Development.model_fields[key].default, None) for key in _YIELDING}
+    defaults: dict[str, tuple[object, object]] = {
+        f"development.{key}": (Development.model_fields[key].default, None) for key in _YIELDING
+    }
+    defaults |= {"optimizer.inherit": (False, None), "selection.strength": (1.0, "auto")}
+    defaults |= {"checkpoint.keep_best": (1, Checkpoint().keep_best)}  # These three were format 2's.
     return {key: pair for key, pair in _unequal(old, new).items() if pair != defaults.get(key)}
 
 

@@ -70,5 +70,5 @@ class _AsStacked:
     def draw_batch(self, traits: Traits, rng: np.random.Generator) -> tuple[()]:
         return ()
 
-    def batch_loss(self, model: Any, batch: object) -> torch.Tensor:
+    def batch_loss(self, model: Any, batch: object) -> torch.Tensor | None:
         return self.organism.loss(model, self.traits, np.random.default_rng(0))

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from evo.population.traits import Value
+from evo.storage.curves import Points
 from evo.storage.record import Settled
 
 
@@ -28,13 +29,24 @@ class Parent:
 class Birth:
     """It names all its inputs, so any worker can do it, and do it again, with the same result.
 
-    Five roles make no individual. `inspection` looks at a new model for what would go wrong, and `trial`
+    Six roles make no individual. `inspection` looks at a new model for what would go wrong, and `trial`
     decides whether to compile. `base` trains the shared base model, `calibration` trains the model that sets
-    tau, and `winning` gives the best individual's answers.
+    tau, and `winning` gives the best individual's answers. A `match` evaluates its parent against its donors.
     """
 
     role: Literal[
-        "inspection", "trial", "base", "calibration", "winning", "founder", "child", "survivor", "elite"
+        "inspection",
+        "trial",
+        "base",
+        "calibration",
+        "winning",
+        "match",
+        "founder",
+        "child",
+        "survivor",
+        "elite",
+        "centre",
+        "member",
     ]
     traits: Mapping[str, Value]
     id: int = -1
@@ -55,6 +67,17 @@ class Birth:
     keeps_metrics: bool = False
     """Whether it is an elite that takes its parent's metrics, as its evaluation would be the same again."""
     settled: Settled = Settled()  # noqa: RUF009
+    update: tuple[float, ...] = ()
+    """In an evolution strategy: by slot, how much of each one's noise the last generation's centre gains."""
+    is_stored: bool = True
+    """A strategy's member is only hashed, unless it is replayed."""
+    steps_before: int = 0
+    strength: float | None = None
+    """For its row of the table."""
+
+    @property
+    def is_founder(self) -> bool:
+        return self.is_individual and not self.generation
 
     @property
     def sources(self) -> dict[int, Parent]:
@@ -71,9 +94,13 @@ class Birth:
 
     @property
     def is_individual(self) -> bool:
-        return self.role not in ("inspection", "trial", "base", "calibration", "winning")
+        return self.role not in ("inspection", "trial", "base", "calibration", "winning", "match")
 
     def __str__(self) -> str:
+        if self.role == "match":
+            return (
+                f"the match of individual {self.parent_id} (generation {self.generation}, slot {self.slot})"
+            )
         if not self.is_individual:
             return f"the {self.role} model"
         return f"individual {self.id} (generation {self.generation}, slot {self.slot})"
@@ -150,6 +177,7 @@ class Outcome:
     error: str | None = None
     """The organism's error, if it is recorded. There are then no weights and no metrics."""
     warnings: Sequence[str] = ()
+    curves: Mapping[str, Points] = field(default_factory=dict)
     description: Description | None = None
     answers: Sequence[Mapping[str, str | None]] = ()
     not_compiled: str | None = None

@@ -5,15 +5,16 @@ only hashed, and their rows are committed along with the next generation that is
 """
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
-from evo.engine.births import Keeping
+from evo.engine.births import Keeping, Outcome
 from evo.engine.disk import Forecast
 from evo.engine.dispatch import Attempt, Dispatcher
 from evo.engine.futures import after
@@ -21,7 +22,7 @@ from evo.engine.progress import Progress
 from evo.engine.rows import as_committed
 from evo.engine.state import LoopState
 from evo.engine.symptoms import Symptoms
-from evo.storage import individuals, retention
+from evo.storage import curves, individuals, retention
 from evo.storage.individuals import Row
 from evo.storage.run import generation_weights
 from evo.storage.writer import Writer
@@ -37,8 +38,13 @@ class Trained:
     generation: int
     table: pa.Table
     made: Sequence[Attempt]
+    outcomes: Sequence[Outcome]
     symptoms: Symptoms
     seconds: float
+
+    def curves(self) -> pa.Table:
+        ids = self.table["id"].to_pylist()
+        return curves.table_of(self.generation, zip(ids, (one.curves for one in self.outcomes), strict=True))
 
 
 @dataclass(frozen=True)
@@ -64,10 +70,11 @@ class Committer:
         """Called in the loop's thread. With `unsaved_seconds` at 0, the weights cannot be pruned before."""
         self.forecast = Forecast(writer)
         self._appender = individuals.Appender(writer)
+        self._curves = curves.Appender(writer, state.generation)
         self._pending: deque[_Commit] = deque()
         self._passed_over: list[Trained] = []
         self._best: list[Row] = []
-        """The best individual, while its generation is among those."""
+        """Those of the best few whose generations are among those."""
         self._safe_at = -1
         """After a loss, training waits for the commit of this generation, so that another loss costs less."""
 
@@ -79,10 +86,10 @@ class Committer:
         writes = not is_behind or self._is_due(generation)
         return Keeping(writes, frozenset(one.ticket for one in best), self._state.generation)
 
-    def add(self, trained: Trained, best: Row | None) -> None:
-        """Take in the next generation, and the best individual up to it. Raises as `finish` does."""
+    def add(self, trained: Trained, top: Sequence[Row]) -> None:
+        """Take in the next generation, and the best few up to it. Raises as `finish` does."""
         self._passed_over.append(trained)
-        self._best = [best] if best and best["generation"] >= self._passed_over[0].generation else []
+        self._best = [row for row in top if row["generation"] >= self._passed_over[0].generation]
         self._progress.note(trained.generation, self._state.generation)
         self.finish_if_ready()
         is_due = self._is_due(trained.generation) or all(one.is_written for one in trained.made)
@@ -128,7 +135,7 @@ class Committer:
         return attempt
 
     def _begin(self) -> None:
-        """Have the newest generation and the best individual written, and then commit all that is trained."""
+        """Have the newest generation and the best few written, and then commit all that is trained."""
         generations, best = self._passed_over, self._best
         self._dispatcher.write([*generations[-1].made, *map(self._attempt_at, best)])
         self._passed_over, self._best, self._dispatcher.held = [], [], []
@@ -157,24 +164,32 @@ class Committer:
             one.generation: as_committed(one.table, [a.stored.sha256 for a in one.made], now)
             for one in generations
         }
-        written = {row["generation"]: [row["slot"]] for row in best} | {last: range(len(tables[last]))}
+        written = defaultdict(
+            list, {last: np.flatnonzero(~individuals.members(tables[last], writer.run.record)).tolist()}
+        )
+        for row in best:
+            written[row["generation"]].append(row["slot"])
         strays = []
         for generation, slots in written.items():
             writer.store.flush(generation_weights(generation))
             strays += retention.strays(writer.run, tables[generation], slots)
         self.forecast.measure(last, state.generation)
         table = pa.concat_tables(tables.values())
+        self._curves.add({one.generation: one.curves() for one in generations})
         self._appender.commit(first, table)
         for one in generations:
-            outcomes, stored = [a.outcome for a in one.made], [a.stored for a in one.made]
-            for message in one.symptoms.new(tables[one.generation], outcomes, stored):
+            for message in one.symptoms.new(
+                tables[one.generation], one.outcomes, [a.stored for a in one.made]
+            ):
                 writer.warn(message)
-        expired = {state.best["generation"] if state.best else last}
+        former = state.top
         state.add(table)
+        staying = {row["id"] for row in state.top}
+        expired = {row["generation"] for row in former if row["id"] not in staying}
         expired = expired.union(*(retention.expiring(writer.run.record, number) for number in tables))
         if first < last:  # One listing is quicker than a question about each.
             expired &= set(retention.stored_generations(writer.run))
         for name in strays:
             writer.store.delete(name)
-        retention.prune(writer, sorted(expired), last, state.best)
+        retention.prune(writer, sorted(expired), last, state.top)
         self._progress.write_times_if_due()

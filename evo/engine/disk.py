@@ -33,7 +33,8 @@ def most_checkpoints(run: StoredRun, last: int) -> int:
 
     # The last two generations are written before either is committed.
     most = max(kept(total), kept(max(total - 2, last)) + min(2, total - last))
-    return (most - kept(last)) * run.config.population.size + 1  # The best may be in none of them.
+    each = 1 if run.config.selection.scheme == "es" else run.config.population.size
+    return (most - kept(last)) * each + policy.keep_best  # The best may be in none of them.
 
 
 class Forecast:

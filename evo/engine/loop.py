@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from evo.engine.births import Birth, Description, Outcome, Parent, Workers
+from evo.engine.births import Birth, Description, Keeping, Outcome, Parent, Workers
 from evo.engine.commits import Committer, Trained
 from evo.engine.dispatch import CheckpointLost, Dispatcher
-from evo.engine.plan import births_after
+from evo.engine.plan import births_after, matches
 from evo.engine.progress import Progress
 from evo.engine.rows import Rows, fitness_under
 from evo.engine.state import LoopState
@@ -31,12 +31,11 @@ from evo.storage.writer import Writer
 def recover(writer: Writer) -> LoopState:
     """Read the past, and finish what a crash left undone, in the weights and after a change of settings."""
     run = writer.run
-    if run.config.records_errors:
-        individuals.add_error_column(writer)
+    individuals.add_late_columns(writer)
     state = LoopState.read(run)
     if run.record.format_1_until > state.generation:
         writer.amend(format_1_until=state.generation)
-    retention.prune(writer, retention.stored_generations(run), state.generation, state.best)
+    retention.prune(writer, retention.stored_generations(run), state.generation, state.top)
     if state.last is not None:
         fitness = fitness_under(run, run.config, state.last)
         if not np.allclose(fitness, state.last["fitness"], rtol=1e-9, atol=0):  # CPUs differ in the last bit.
@@ -109,14 +108,38 @@ class Loop:
                 began, keeping = self._workers.now(), self._committer.keeping(generation)
                 births = births_after(self._run, trained.last, settings, rows.selection)
                 made = self._dispatcher.develop(births, self._committer.finish_if_ready, keeping)
-                table = rows.table(births, [one.outcome for one in made], trained.last)
+                outcomes = [one.outcome for one in made]
+                if settings.config.evaluation.opponents:
+                    outcomes = self._after_matches(births, outcomes, keeping)
+                table = rows.table(births, outcomes, trained.last)
                 trained.add(table)
                 seconds = self._workers.now() - began
-                self._committer.add(Trained(generation, table, made, symptoms, seconds), trained.best)
+                self._committer.add(
+                    Trained(generation, table, made, outcomes, symptoms, seconds), trained.top
+                )
                 has_time = 2 * time.monotonic() - started <= deadline
             except CheckpointLost:
                 self._committer.give_up(trained.generation + 1)
                 trained, has_time = copy.copy(self._state), True
+
+    def _after_matches(self, births: list[Birth], outcomes: list[Outcome], keeping: Keeping) -> list[Outcome]:
+        """Return the outcomes with the measurements that the individuals get against each other."""
+        sound = [slot for slot, outcome in enumerate(outcomes) if outcome.error is None]
+        if not sound:
+            return outcomes
+        played = self._dispatcher.develop(
+            matches(self._run, births, sound), self._committer.finish_if_ready, keeping
+        )
+        after = list(outcomes)
+        for slot, match in zip(sound, (one.outcome for one in played), strict=True):
+            warnings = [*outcomes[slot].warnings, *match.warnings]
+            after[slot] = replace(
+                outcomes[slot],
+                measurement=match.measurement,
+                evaluate_seconds=match.evaluate_seconds,
+                warnings=warnings,
+            )
+        return after
 
     def _commit_what_is_trained(self) -> None:
         """An error or a stop in one generation does not cost the one before."""

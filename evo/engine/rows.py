@@ -42,9 +42,8 @@ def fitness_under(run: StoredRun, config: Config, generation: pa.Table) -> NDArr
 
 def _fitness(run: StoredRun, following: Config, generation: pa.Table) -> NDArray[np.float64]:
     breeding = following.breeding(resolved_selection(run, following))
-    last = candidates(run, following, generation)
     try:
-        return plan.fitness(breeding, last)
+        return plan.fitness(breeding, candidates(run, following, generation))
     except RunFailed as error:
         raise RunFailed(f"in generation {generation['generation'][0].as_py()}, {error}") from None
 
@@ -109,6 +108,7 @@ class Rows:
                 "donor_ids": list(birth.donors),
                 "island": homes[birth.slot],
                 "era": era,
+                "strength": birth.strength,
                 "time_train": outcome.train_seconds,
                 "time_evaluate": outcome.evaluate_seconds,
             }

@@ -1,6 +1,7 @@
 """The loop's state: the few facts about a run's past that its next generation depends on."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,7 +21,8 @@ class LoopState:
     generation: int = -1
     """The last committed one."""
     last: pa.Table | None = None
-    best: Row | None = None
+    top: Sequence[Row] = ()
+    """The best few, whose weights stay. The best comes first."""
     _record_risk: float = math.inf
     _record_generation: int = -1
 
@@ -37,16 +39,21 @@ class LoopState:
 
     def add(self, table: pa.Table) -> None:
         """Take in the next whole generations."""
-        risks = table["risk"].to_numpy()
+        risks = individuals.contending_risks(table, self.record)
         numbers, starts = np.unique(table["generation"].to_numpy(), return_index=True)
-        lowest = np.minimum.reduceat(np.where(np.isfinite(risks), risks, math.inf), starts)
+        lowest = np.minimum.reduceat(risks, starts)
         since = self.record.comparable_since(int(numbers[-1]))
         for number, risk in zip(numbers, lowest, strict=True):
             if number == since or risk < self._record_risk - self.config.stopping.min_delta:
                 self._record_risk, self._record_generation = risk, number
         self.generation = int(numbers[-1])
         self.last = table.slice(starts[-1])
-        self.best = individuals.best_row(table, self.record, self.best)
+        count = self.record.settings_at(self.generation).config.checkpoint.keep_best
+        self.top = individuals.top_rows(table, self.record, count, self.top)
+
+    @property
+    def best(self) -> Row | None:
+        return self.top[0] if self.top else None
 
     @property
     def on_plateau(self) -> bool:

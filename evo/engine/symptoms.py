@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from evo.engine.births import Outcome, Stored
-from evo.population import selection
+from evo.population import selection, strategy
 from evo.population.selection import Selection
 
 # Above this share of the population, the effective size means that drift decides nearly all.
@@ -21,6 +21,8 @@ class Symptoms:
         self._last_generation = generations
         self._selection = chosen.model_copy(update={"elites": 0})
         self._shares: deque[float] = deque(maxlen=_GENERATIONS_JUDGED)
+        self._flat = 0
+        """For how many generations all of a strategy's members have had one risk."""
         self._reported: set[str] = set()
 
     def new(self, table: pa.Table, outcomes: Sequence[Outcome], stored: Sequence[Stored]) -> list[str]:
@@ -29,11 +31,22 @@ class Symptoms:
         found = dict(_nan_weights(generation, stored, finite))
         if generation < self._last_generation:  # Nobody is selected from the last.
             found |= self._weak_selection(risks[finite])
+        if self._selection.scheme == "es":
+            found |= self._no_steps(risks)
         # Messages that differ in their numbers alone are one.
         found |= {re.sub(r"[-+.\de]*\d", "", text): text for outcome in outcomes for text in outcome.warnings}
         fresh = [message for kind, message in found.items() if kind not in self._reported]
         self._reported |= found.keys()
         return fresh
+
+    def _no_steps(self, risks: np.ndarray) -> Iterator[tuple[str, str]]:
+        self._flat = 0 if strategy.coefficients(risks, 1).any() else self._flat + 1
+        if self._flat >= min(_GENERATIONS_JUDGED, max(self._last_generation, 1)):
+            yield (
+                "flat",
+                f"all members have had the same {self._selection.goal.name} for {self._flat} generations, "
+                "so the centre takes no step: raise mutation.weight_sigma, or give partial credit",
+            )
 
     def _weak_selection(self, risks: np.ndarray) -> Iterator[tuple[str, str]]:
         chosen, count = self._selection, len(risks)
@@ -41,6 +54,7 @@ class Symptoms:
             chosen.scheme != "wright-fisher"
             or chosen.sharing
             or not chosen.strength
+            or chosen.sets_its_strength
             or risks.min() == risks.max()
         ):
             return

@@ -15,9 +15,10 @@ from evo.config import Config
 from evo.population.traits import Traits
 from evo.storage.arrays import read_arrays
 from evo.trainers import optimizers
+from evo.trainers.faults import OnBehalfOf
 from evo.trainers.trainer import Life
 
-__all__ = ["Arrays", "Distilling", "Life", "Organism", "overrides"]
+__all__ = ["Arrays", "Competing", "Distilling", "Life", "Organism", "overrides"]
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -68,8 +69,8 @@ class Organism:
         """A newly initialised model, on the CPU. As `build(self, traits)`, its shapes may follow those."""
         raise NotImplementedError(f"{type(self).__name__} must define build(self)")
 
-    def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor:
-        """Draw a training batch with `rng`, and return its loss."""
+    def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor | None:
+        """Draw a training batch with `rng`, and return its loss, or None to skip the step."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, model, traits, rng)")
 
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
@@ -99,7 +100,7 @@ class Organism:
     def train(self, lives: Sequence[Life]) -> None:
         """Train each model in place. All the lives of a call have the same number of steps."""
         for life in lives:
-            loss = partial(self.loss, life.model, life.traits, life.rng)
+            loss: Callable[[], torch.Tensor | None] = partial(self.loss, life.model, life.traits, life.rng)
             if life.teachers and isinstance(self, Distilling):
                 loss = partial(self.distillation_loss, life.model, life.teachers, life.traits, life.rng)
             optimizer = (
@@ -107,7 +108,8 @@ class Organism:
                 if overrides(self, Organism.optimizer)
                 else optimizers.DefaultAdamW(life.model, life.traits, self.config)
             )
-            optimizers.train(life, loss, optimizer, self.config, self.heartbeat)
+            with OnBehalfOf(life.slot):
+                optimizers.train(life, loss, optimizer, self.config, self.heartbeat)
 
     @property
     def worlds(self) -> Sequence[str]:
@@ -149,6 +151,20 @@ class Distilling(Organism):
         raise NotImplementedError(
             f"{type(self).__name__} must define distillation_loss(self, model, teachers, traits, rng)"
         )
+
+
+class Competing(Organism):
+    """An organism whose fitness comes from matches within its generation. Set `evaluation.opponents`."""
+
+    def evaluate_against(self, model: Any, opponents: Sequence[Any], traits: Traits) -> Mapping[str, Any]:
+        """Return named numbers from matches against these models, which are frozen and in eval mode."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define evaluate_against(self, model, opponents, traits)"
+        )
+
+    def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
+        """Override this to add metrics that need no opponent. Outside a run, a model plays itself."""
+        return self.evaluate_against(model, [model] * self.config.evaluation.opponents, traits)
 
 
 def overrides(organism: Organism, member: Callable[..., object]) -> bool:

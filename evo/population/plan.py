@@ -52,6 +52,8 @@ class Planned:
     parent_slot: int | None
     traits: dict[str, Value]
     donor_slots: tuple[int, ...] = ()
+    strength: float | None = None
+    """That with which its parent was drawn, if each generation has its own."""
 
 
 @dataclass(frozen=True)
@@ -68,17 +70,20 @@ class _Pool:
 def plan_generation(breeding: Breeding, generation: int, last: Candidates | None) -> list[Planned]:
     """Return an entry for each slot. `last` is None for the founders."""
     seed, slots = breeding.seed, range(breeding.size)
+    if last is None and breeding.selection.scheme == "es":
+        shared = founder_traits(breeding.traits, seed, 0)
+        return [Planned(role, None, shared) for role in selection.roles(breeding.selection, 1, breeding.size)]
     if last is None:
         return [Planned("founder", None, founder_traits(breeding.traits, seed, slot)) for slot in slots]
     broods = [list(_brood(breeding, generation, *numbered)) for numbered in enumerate(_pools(breeding, last))]
     plan = []
-    for slot, (role, parent, donors) in enumerate(
+    for slot, (role, parent, donors, strength) in enumerate(
         islands.migrated(broods, breeding.migration.migrants(generation))
     ):
         traits = inherited_traits(breeding.traits, last.traits[parent], seed, generation, slot)
         if role == "child":
             traits = mutated_traits(breeding.traits, traits, seed, generation, slot)
-        plan.append(Planned(role, parent, traits, donors))
+        plan.append(Planned(role, parent, traits, donors, strength))
     return plan
 
 
@@ -133,12 +138,14 @@ def _pools(breeding: Breeding, last: Candidates) -> Iterator[_Pool]:
 
 def _brood(
     breeding: Breeding, generation: int, island: int, pool: _Pool
-) -> Iterator[tuple[Role, int, tuple[int, ...]]]:
-    """Return each offspring's role, parent and donors."""
+) -> Iterator[tuple[Role, int, tuple[int, ...], float | None]]:
+    """Return each offspring's role, parent and donors, and the strength if that is set anew."""
     chosen, seed, mating = breeding.selection, breeding.seed, breeding.reproduction
+    strength = selection.strength_among(chosen, pool.standings) if chosen.sets_its_strength else None
+    chosen = chosen if strength is None else chosen.model_copy(update={"strength": strength})
     drawn = selection.draw(chosen, pool.standings, pool.children, stream(seed, "parents", generation, island))
     if mating.parents == 1:
-        yield from ((one.role, int(pool.slots[one.parent_slot]), ()) for one in drawn)
+        yield from ((one.role, int(pool.slots[one.parent_slot]), (), strength) for one in drawn)
         return
     rng = stream(seed, "donors", generation, island)
     ranking, chances = selection.odds(chosen, pool.standings, pool.children, rng)
@@ -151,4 +158,4 @@ def _brood(
                 gains = sharing.complementarity(pool.shared_scores, one.parent_slot)
                 odds = gains if gains.any() else chances
             donors = reproduction.donors(mating.parents - 1, one.parent_slot, odds, ranking, rng)
-        yield one.role, int(pool.slots[one.parent_slot]), tuple(pool.slots[donors].tolist())
+        yield one.role, int(pool.slots[one.parent_slot]), tuple(pool.slots[donors].tolist()), strength

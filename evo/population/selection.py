@@ -1,8 +1,9 @@
 """From risks to parents. A scheme says which ranks keep a place for sure, and who gets the rest."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,10 @@ from evo.errors import RunFailed
 from evo.settings import Settings
 
 Floats = NDArray[np.float64]
-Role = Literal["elite", "survivor", "child"]
+_NO_CHANCE = 40
+"""At this many nats behind the best, a weight is lost in rounding."""
+_BISECTIONS = 52
+Role = Literal["elite", "survivor", "child", "centre", "member"]
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,12 @@ class Goal:
 class Selection(Settings):
     risk: str | dict[str, float] = "loss"
     maximize: bool = False
-    scheme: Literal["wright-fisher", "rank", "tournament", "truncation", "pareto", "none"] = "wright-fisher"
+    scheme: Literal["wright-fisher", "rank", "tournament", "truncation", "pareto", "es", "none"] = (
+        "wright-fisher"
+    )
     form: Literal["exponential", "linear"] = "exponential"
-    strength: float = Field(1.0, ge=0)
+    strength: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
+    effective_share: float = Field(0.25, gt=0, lt=1)
     ceiling: float | None = None
     tournament_size: int = Field(2, ge=1, le=1_000_000)
     fraction: float = Field(0.25, gt=0, le=0.5)
@@ -91,6 +98,12 @@ class Selection(Settings):
         return self.scheme in ("tournament", "pareto")
 
     @property
+    def sets_its_strength(self) -> bool:
+        """Whether each generation has the strength that gives a set effective size."""
+        is_exponential = self.scheme == "wright-fisher" and self.form == "exponential"
+        return self.strength == "auto" and is_exponential and not self.sharing
+
+    @property
     def is_off(self) -> bool:
         """Whether every finite risk has the same fitness."""
         by_chance = self.strength == 0 or (self.has_tournaments and self.tournament_size == 1)
@@ -99,12 +112,15 @@ class Selection(Settings):
     @property
     def independent(self) -> bool:
         """Whether all parents are independent draws, as the exact variance of selection assumes."""
-        return self.scheme not in ("truncation", "none") and self.elites == 0
+        return self.scheme not in ("truncation", "es", "none") and self.elites == 0
 
 
 @dataclass(frozen=True)
 class Offspring:
-    """One place in the next generation. An elite is an exact copy; a survivor trains on, unmutated."""
+    """One place in the next generation. An elite is an exact copy; a survivor trains on, unmutated.
+
+    A strategy's centre and members have their parent's traits.
+    """
 
     parent_slot: int
     role: Role
@@ -125,6 +141,8 @@ def risk(selection: Selection, metrics: Mapping[str, float]) -> float:
 def fitness(selection: Selection, risks: Floats, children: int) -> Floats:
     """Each individual's expected share of `children`, times the number of individuals."""
     order = _ranking(risks, np.arange(len(risks)))
+    if selection.scheme == "es":
+        return np.where(np.arange(len(risks)) == order[0], float(len(risks)), 0)
     kept, chances = _parent_odds(selection, risks[order], children)
     expected = (children - kept) * chances
     expected[:kept] += 1
@@ -137,6 +155,9 @@ def fitness(selection: Selection, risks: Floats, children: int) -> Floats:
 
 def draw(selection: Selection, risks: Floats, children: int, rng: np.random.Generator) -> list[Offspring]:
     """The next generation, slot by slot."""
+    if selection.scheme == "es":  # Of a strategy's own generation, only the centre is a candidate.
+        parent = int(fitness(selection, risks, children).argmax())
+        return [Offspring(parent, role) for role in roles(selection, 1, children)]
     order = _ranking(risks, rng.permutation(len(risks)))
     kept, chances = _parent_odds(selection, risks[order], children)
     drawn = order[rng.choice(len(order), size=children - kept, p=chances)]
@@ -153,6 +174,8 @@ def roles(selection: Selection, fertile: int, children: int) -> list[Role]:
     """Return the roles that `draw` gives its slots, where this many have a finite risk."""
     if selection.scheme == "none":
         return ["survivor"] * children
+    if selection.scheme == "es":
+        return ["member" if slot else "centre" for slot in range(children)]
     kept = _parent_odds(selection.model_copy(update={"strength": 0}), np.zeros(fertile), children)[0]
     return [
         "child" if slot >= kept else "elite" if slot < selection.elites else "survivor"
@@ -202,14 +225,42 @@ def _parent_odds(selection: Selection, risks: Floats, children: int) -> tuple[in
     return min(kept, count, children), weights / weights.sum()
 
 
+def strength_among(selection: Selection, risks: Floats) -> float:
+    """Return the strength of exponential selection among these risks, of which the finite ones count.
+
+    With "auto" it is the one that gives the effective size 1 + effective_share * (n - 1). A far worse outlier
+    has no chance at that strength, and so does not move it. Where more than that many tie for the best, it is
+    the strength that leaves the others next to no chance. Where all tie, it is 0.
+    """
+    if selection.strength != "auto":
+        return selection.strength
+    if selection.sharing:  # Shared scores have no scale, and fitness is then in proportion to them.
+        return 1.0
+    risks = np.sort(risks[np.isfinite(risks)])
+    gaps = np.unique(risks / 2 - risks[0] / 2)[1:]  # Halved, so that no difference overflows.
+    if not len(gaps):
+        return 0.0
+    wanted = 1 + selection.effective_share * (len(risks) - 1)
+    # The effective size falls as the strength grows, so its logarithm is found by bisection.
+    low, high = math.log(1e-6) - math.log(gaps[-1]), min(math.log(_NO_CHANCE / 2) - math.log(gaps[0]), 700)
+    for _ in range(_BISECTIONS):
+        weights = _exponential(math.exp(middle := (low + high) / 2), risks)
+        low, high = (middle, high) if weights.sum() ** 2 > wanted * (weights @ weights) else (low, middle)
+    return math.exp(high)
+
+
+def _exponential(strength: float, risks: Floats) -> Floats:
+    """Measured from the best, every exponent is at most 0: one that overflows is a weight of 0."""
+    with np.errstate(over="ignore"):
+        weights: Floats = np.exp(-strength * (risks - risks[0]))
+    return weights
+
+
 def _wright_fisher(selection: Selection, risks: Floats) -> Floats:
     if selection.strength == 0:
         return np.ones(len(risks))
     if selection.form == "exponential":
-        # Measured from the best, every exponent is at most 0: one that overflows is a weight of 0.
-        with np.errstate(over="ignore"):
-            weights: Floats = np.exp(-selection.strength * (risks - risks[0]))
-        return weights
+        return _exponential(strength_among(selection, risks), risks)
     assert selection.ceiling is not None
     if risks[0] == risks[-1]:
         return np.ones(len(risks))

@@ -40,8 +40,15 @@ def _ignored(config: Config) -> Iterator[str]:
     rows = [
         (
             ["selection.strength"],
-            not is_exponential and chosen.strength > 0,
+            not is_exponential and chosen.strength != 0,
             "outside exponential wright-fisher",
+        ),
+        (["selection.effective_share"], not chosen.sets_its_strength, 'without selection.strength = "auto"'),
+        (["es.step"], chosen.scheme != "es", 'without selection.scheme = "es"'),
+        (
+            ["founders.shared_weights"],
+            not config.starts_as_built,
+            "as the founders start from stored weights",
         ),
         (["selection.ceiling"], chosen.form != "linear", 'without selection.form = "linear"'),
         (

@@ -71,6 +71,7 @@ def fork(
         copies.copy_weights(source, draft, rows)  # These go first, as a live run soon prunes them.
         copies.copy_inputs(source, draft)
         copies.copy_table(source, draft, at)
+        copies.copy_curves(source, draft, at)
         _complete_weights(source, draft, rows, replay)
         # This comes last, as fitness sharing reads the scores in the checkpoints.
         copies.set_last_fitness(draft, fitness_under(draft, config, individuals.read_generation(draft, at)))
@@ -93,7 +94,7 @@ def _complete_weights(source: StoredRun, draft: StoredRun, rows: list[Row], repl
         if generation < at and retention.keeps(draft.config.checkpoint, generation, at)
         for row in retention.weighted_rows(source, generation)
     ]
-    _copy_sound(source, draft, [*earlier, best])
+    _copy_sound(source, draft, [*earlier, *LoopState.read(draft).top])
     _make_again(source, draft, rows)
     try:
         _make_again(source, draft, [best])

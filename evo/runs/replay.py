@@ -99,7 +99,7 @@ def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
     while slots:
         last = individuals.read_generation(run, generation - 1) if generation else None
         planned = recorded_births(run, individuals.read_generation(run, generation), last)
-        needed.append([planned[slot] for slot in sorted(slots)])
+        needed.append([replace(planned[slot], is_stored=True) for slot in sorted(slots)])
         sources = {source.slot for birth in needed[-1] for source in birth.sources.values()}
         parents = last.take(sorted(sources)).to_pylist() if last and sources else []
         slots = {row["slot"] for row in retention.lacking(run, parents)}

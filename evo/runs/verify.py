@@ -193,8 +193,8 @@ def _table_problems(run: StoredRun) -> Iterator[str]:
     schema, previous, generation = None, None, 0
     for name in individuals.block_names(run):
         block = individuals.read_block(run, name)
-        # A crash while a run begins to record errors leaves only some files with that column.
-        columns = [field for field in block.schema if field != individuals.ERROR]
+        # A crash while a run gains a column leaves only some files with it.
+        columns = [field for field in block.schema if field not in individuals.LATE_COLUMNS]
         schema = schema or columns
         if columns != schema:
             yield f"{run.path / name} has other columns than the first file"

@@ -6,10 +6,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from evo.storage import individuals, retention, weight_files
+from evo.storage import curves, individuals, retention, weight_files
 from evo.storage.individuals import Row
 from evo.storage.run import (
     CALIBRATION,
+    CURVES,
     DATA,
     ECOLOGY,
     FOUNDERS,
@@ -38,6 +39,13 @@ def copy_table(source: StoredRun, draft: StoredRun, at: int) -> None:
         if name == last:
             block = block.slice(0, block["generation"].to_numpy().searchsorted(at + 1))
         (draft.folder / name).write_bytes(individuals.encoded(block))
+
+
+def copy_curves(source: StoredRun, draft: StoredRun, at: int) -> None:
+    """Those after generation `at` in the last file are left out by readers, and replaced."""
+    for name in (f"{CURVES}/{file}" for file in source.store.list(CURVES)):
+        if name <= curves.block_name(at):
+            _copy_file(source, draft, name)
 
 
 def set_last_fitness(draft: StoredRun, fitness: np.ndarray) -> None:

@@ -27,6 +27,9 @@ NO_PARENT = -1
 Row = dict[str, Any]
 
 ERROR = pa.field("error", pa.string())
+STRENGTH = pa.field("strength", pa.float64())
+LATE_COLUMNS = (STRENGTH, ERROR)
+"""A run gains one of these when its settings first need it. It is null in the rows before."""
 DONORS = pa.field("donor_ids", pa.list_(pa.field("element", pa.int64())))
 ERA = pa.field("era", pa.int64())
 _TRAIT_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
@@ -51,9 +54,19 @@ def schema(config: Config, metrics: Sequence[str]) -> pa.Schema:
             *((f"metric_{name}", pa.float64()) for name in metrics),
             *(behaviour if config.ecology.measure else ()),
             *((name, pa.float64()) for name in TIMES),
-            *([ERROR] if config.records_errors else ()),
+            *_late_columns(config),
         ]
     )
+
+
+def _late_columns(config: Config) -> list[pa.Field]:
+    configs = (
+        config.in_all_eras
+        if any(key.startswith("selection") for era in config.eras for key in era.set)
+        else [config]
+    )
+    has_strength = any(one.selection.sets_its_strength for one in configs)
+    return [*([STRENGTH] if has_strength else ()), *([ERROR] if config.records_errors else ())]
 
 
 def block_name(generation: int) -> str:
@@ -170,6 +183,22 @@ def fertility(table: pa.Table, selection: Selection) -> NDArray[np.bool_]:
     return np.asarray(np.isfinite(columns).all(0))
 
 
+def members(table: pa.Table, record: Record) -> NDArray[np.bool_]:
+    """Return which rows are members of an evolution strategy: never stored, never parents, never the best."""
+    generations = table["generation"].to_numpy()
+    configs = (stretch.config for stretch in (*record.past, record))
+    if not any(config.selection.scheme == "es" or config.eras for config in configs):
+        return np.zeros(len(table), bool)
+    having = [number for number in np.unique(generations).tolist() if record.has_members_at(number)]
+    return np.asarray(np.isin(generations, having) & (table["slot"].to_numpy() > 0))
+
+
+def contending_risks(table: pa.Table, record: Record) -> NDArray[np.float64]:
+    """Return the risks, with infinity for each row that cannot be the best."""
+    risks = table["risk"].to_numpy()
+    return np.where(np.isfinite(risks) & ~members(table, record), risks, math.inf)
+
+
 def comparable(table: pa.Table, record: Record) -> pa.Table:
     """The rows whose risks can be compared with the last one's."""
     since = record.comparable_since(table["generation"][-1].as_py()) if len(table) else 0
@@ -189,8 +218,7 @@ def best_row(table: pa.Table, record: Record, so_far: Row | None = None) -> Row 
         and so_far["generation"] < record.comparable_since(table["generation"][-1].as_py())
     ):
         so_far = None
-    risks = table["risk"].to_numpy()
-    risks = np.where(np.isfinite(risks), risks, math.inf)
+    risks = contending_risks(table, record)
     lowest = risks.min(initial=math.inf)
     if lowest == math.inf or (so_far and so_far["risk"] < lowest):
         return so_far
@@ -200,6 +228,26 @@ def best_row(table: pa.Table, record: Record, so_far: Row | None = None) -> Row 
         tied = tied[-1:]
     earlier = [so_far] if so_far and so_far["risk"] == lowest else []
     return _first_on_objectives([*earlier, *table.take(tied).to_pylist()], record)
+
+
+def top_rows(table: pa.Table, record: Record, count: int, so_far: Sequence[Row] = ()) -> list[Row]:
+    """Return the best few, best first, in a table and among earlier ones. Of equal weights, one is taken."""
+    best = best_row(table, record, so_far[0] if so_far else None)
+    if best is None or not len(table):
+        return list(so_far[:count]) if best else []
+    since, table = record.comparable_since(table["generation"][-1].as_py()), comparable(table, record)
+    risks, hashes = contending_risks(table, record), table["weights_sha256"]
+    indices: dict[object, int] = {}
+    for index in np.lexsort((-np.arange(len(risks)), risks)).tolist():
+        if len(indices) == count or risks[index] == math.inf:
+            break
+        indices.setdefault(hashes[index].as_py() or index, index)
+    rows = table.take(pa.array(list(indices.values()), pa.int64())).to_pylist()
+    rows += [row for row in so_far if row["generation"] >= since]
+    top: dict[object, Row] = {}
+    for row in (best, *sorted(rows, key=lambda row: (row["risk"], -row["id"]))):
+        top.setdefault(row["weights_sha256"] or row["id"], row)
+    return list(top.values())[:count]
 
 
 def _first_on_objectives(rows: list[Row], record: Record) -> Row:
@@ -223,7 +271,7 @@ def front_rows(table: pa.Table, record: Record) -> pa.Table:
 
 
 def joined(tables: Iterable[pa.Table]) -> pa.Table:
-    """Parts of one table. Those read before the run began to record errors lack that column."""
+    """Parts of one table. Those read before the run gained a late column lack that."""
     return pa.concat_tables(tables, promote_options="default")
 
 
@@ -238,16 +286,16 @@ def replace_last_fitness(writer: Writer, fitness: NDArray[np.float64]) -> None:
     writer.store.replace(name, encoded(with_last_fitness(read_block(writer.run, name), fitness)))
 
 
-def add_error_column(writer: Writer) -> None:
-    """Add it to every block that lacks it. Other tools read the first's columns, so that goes last."""
+def add_late_columns(writer: Writer) -> None:
+    """Add them to every block that lacks them. Other tools read the first's columns, so that goes last."""
     run = writer.run
     names = block_names(run)
-    if names and ERROR.name not in read_block(run, names[0]).column_names:
-        for name in reversed(names):
+    for field in _late_columns(run.config) if names else ():
+        for name in reversed(names) if field.name not in read_block(run, names[0]).column_names else ():
             block = read_block(run, name)
-            if ERROR.name not in block.column_names:
+            if field.name not in block.column_names:
                 writer.store.replace(
-                    name, encoded(block.append_column(ERROR, pa.nulls(len(block), ERROR.type)))
+                    name, encoded(block.append_column(field, pa.nulls(len(block), field.type)))
                 )
 
 

@@ -31,7 +31,8 @@ def record(fields: dict[str, Any]) -> dict[str, Any]:
     fields = dict(fields)
     # A run of format 1 that 0.2 went on with has format 2, and the number 1 for its rules.
     if fields.pop("rules", 1) == 1:
-        fields = _with_fixed_shape(fields) | {"format_1_until": _SO_FAR}
+        fields = _in_all_stretches(fields, _with_fixed_shape) | {"format_1_until": _SO_FAR}
+    fields = _in_all_stretches(fields, _with_former_defaults)
     return fields | {"format": FORMAT, "compiled": False, "pruned_before": _pruned_before(fields)}
 
 
@@ -46,15 +47,35 @@ def _pruned_before(fields: dict[str, Any]) -> int:
     return int(max([fields.get("pruned_before", 0), *ends]))
 
 
-def _with_fixed_shape(stretch: dict[str, Any]) -> dict[str, Any]:
-    """In format 1, microgpt's traits `width` and `layers` shaped nothing."""
-    config = stretch["config"]
-    if config["organism"] != "microgpt" or not config["traits"].keys() & {"width", "layers"}:
-        return stretch
+def _in_all_stretches(
+    stretch: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Return a record with each of its configs changed."""
     past = {
-        key: list(map(_with_fixed_shape, stretch[key])) for key in ("origins", "changes") if key in stretch
+        key: [_in_all_stretches(one, change) for one in stretch[key]]
+        for key in ("origins", "changes")
+        if key in stretch
     }
-    return stretch | past | {"config": config | {"task": config["task"] | {"fixed_shape": True}}}
+    return stretch | past | {"config": change(stretch["config"])}
+
+
+def _with_fixed_shape(config: dict[str, Any]) -> dict[str, Any]:
+    """In format 1, microgpt's traits `width` and `layers` shaped nothing."""
+    if config["organism"] != "microgpt" or not config["traits"].keys() & {"width", "layers"}:
+        return config
+    return config | {"task": config["task"] | {"fixed_shape": True}}
+
+
+def _with_former_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Only the best individual was kept, and a scheme that has no strength was stored with 1."""
+    chosen = config["selection"]
+    has_strength = config.get("eras") or (chosen["scheme"], chosen["form"]) == (
+        "wright-fisher",
+        "exponential",
+    )
+    if chosen["strength"] == 1 and not has_strength:
+        chosen = chosen | {"strength": "auto"}
+    return config | {"selection": chosen, "checkpoint": config["checkpoint"] | {"keep_best": 1}}
 
 
 def mutation(format_1_until: int, generation: int) -> many_values.Step:

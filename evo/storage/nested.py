@@ -1,10 +1,12 @@
 """State that is not one tensor, as named tensors, so that a checkpoint never holds a pickle.
 
 A value that is stored under NAME becomes NAME/json, the bytes of its outline, and NAME/0, NAME/1, ... for the
-tensors in it.
+tensors in it. Arrays and bytes lie one after another in NAME/bytes, as a replay buffer has many small ones.
 """
 
 import json
+import random
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,15 +14,63 @@ import numpy as np
 import torch
 
 OUTLINE = "/json"
+_BYTES = "/bytes"
+
+
+def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
+    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+    bits = kinds[state["bit_generator"]]()
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _with_state(generator: Any, setter: str, state: object) -> Any:
+    getattr(generator, setter)(state)
+    return generator
+
+
+_GENERATORS: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], object]]] = {
+    "numpy generator": (np.random.Generator, lambda one: one.bit_generator.state, _numpy_generator),
+    "random state": (
+        np.random.RandomState,
+        np.random.RandomState.get_state,
+        lambda state: _with_state(np.random.RandomState(), "set_state", state),
+    ),
+    "random": (
+        random.Random,
+        random.Random.getstate,
+        lambda state: _with_state(random.Random(), "setstate", state),
+    ),
+    "torch generator": (
+        torch.Generator,
+        lambda one: (one.device.type, one.get_state().numpy()),
+        lambda state: torch.Generator(state[0]).set_state(torch.from_numpy(state[1])),
+    ),
+}
+"""By kind: the class, how its state is read, and how one is made from that."""
 
 
 def packed(name: str, value: object) -> dict[str, torch.Tensor]:
-    """Raises TypeError for anything but tensors, numbers, text and None, in dicts, lists and tuples."""
+    """Raises TypeError, with the kinds that it takes, for any other."""
     if isinstance(value, torch.Tensor):
         return {name: value}
     tensors: dict[str, torch.Tensor] = {}
+    raw = bytearray()
 
-    def outline(part: object) -> object:
+    def appended(data: bytes) -> list[int]:
+        raw.extend(data)
+        return [len(raw) - len(data), len(raw)]
+
+    def outline(part: Any) -> object:
+        if isinstance(part, np.ndarray) and part.dtype.kind in "biufcSUMm":
+            return {"array": [*appended(part.tobytes()), part.dtype.str, part.shape]}
+        if isinstance(part, bytes | bytearray):
+            return {"bytes" if isinstance(part, bytes) else "bytearray": appended(bytes(part))}
+        if isinstance(part, deque):
+            return {"deque": [part.maxlen, *map(outline, part)]}
+        for kind, (generator, state_of, _) in _GENERATORS.items():
+            if isinstance(part, generator):
+                return {kind: outline(state_of(part))}
         if isinstance(part, torch.Tensor):
             tensors[f"{name}/{len(tensors)}"] = part
             return {"tensor": len(tensors) - 1}
@@ -33,11 +83,13 @@ def packed(name: str, value: object) -> dict[str, torch.Tensor]:
         if part is None or isinstance(part, bool | int | float | str):
             return part
         raise TypeError(
-            f"{name} holds a {type(part).__name__}, and a checkpoint takes only tensors, numbers, text "
-            "and None, in dicts, lists and tuples"
+            f"{name} holds a {type(part).__name__}, and a checkpoint takes only tensors, arrays, bytes, "
+            "generators, numbers, text and None, in dicts, lists, tuples and deques"
         )
 
     text = json.dumps(outline(value))
+    if raw:
+        tensors[name + _BYTES] = torch.frombuffer(raw, dtype=torch.uint8)
     return tensors | {name + OUTLINE: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
 
@@ -51,6 +103,7 @@ def unpacked(
     """Return the value that was packed under a name, with the `copy` of each tensor."""
     if name in tensors:
         return copy(tensors[name])
+    raw = tensors[name + _BYTES].cpu().numpy().data if name + _BYTES in tensors else memoryview(b"")
 
     def filled(part: Any) -> Any:
         if not isinstance(part, dict):
@@ -58,6 +111,14 @@ def unpacked(
         ((kind, inner),) = part.items()
         if kind == "tensor":
             return copy(tensors[f"{name}/{inner}"])
+        if kind == "array":
+            return np.frombuffer(raw[inner[0] : inner[1]], inner[2]).reshape(inner[3]).copy()
+        if kind in ("bytes", "bytearray"):
+            return (bytes if kind == "bytes" else bytearray)(raw[inner[0] : inner[1]])
+        if kind == "deque":
+            return deque(map(filled, inner[1:]), inner[0])
+        if kind in _GENERATORS:
+            return _GENERATORS[kind][2](filled(inner))
         if kind == "dict":
             return {filled(key): filled(item) for key, item in inner}
         return (list if kind == "list" else tuple)(map(filled, inner))

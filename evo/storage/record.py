@@ -6,11 +6,13 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
+from itertools import pairwise
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from evo.config import Config, changed_keys
+from evo.population import eras
 from evo.population.eras import EVALUATION
 from evo.settings import Settings
 from evo.storage import migrate
@@ -135,6 +137,25 @@ class Record(Stretch):
         stretch = self._stretch_at(generation)
         return Settled(bool(stretch.compiled), stretch.stack_size)
 
+    def has_members_at(self, generation: int) -> bool:
+        """Return whether a generation is an evolution strategy's, of which only slot 0 is stored."""
+        config = self._stretch_at(generation).config
+        may_have = "es" in eras.values_of(config.eras, "selection.scheme", config.selection.scheme)
+        return may_have and config.at(generation).selection.scheme == "es"
+
+    def steps_before(self, generation: int) -> int:
+        """Return the sum of the earlier generations' steps, if this one goes on from their weights."""
+        if not generation or self.settings_at(generation).config.population.inherit != "weights":
+            return 0
+        starts = {1, *(one.generation + 1 for one in self.past)}
+        if any("development.steps" in era.set for one in (*self.past, self) for era in one.config.eras):
+            starts.update(self.era_starts(generation))
+        spans = pairwise([*sorted(start for start in starts if 0 < start < generation), generation])
+        first = self.settings_at(0).config
+        return first.training_in(first.founders).steps + sum(
+            (end - start) * self.settings_at(start).config.development.steps for start, end in spans
+        )
+
     def era_starts(self, last: int) -> list[int]:
         """The generations, from 1 up to `last`, at which an era began."""
         return sorted(
@@ -149,7 +170,7 @@ class Record(Stretch):
 
     def comparable_since(self, generation: int) -> int:
         """Return the first of the generations up to this one whose risks can be compared with its own."""
-        if self.config.evaluation.resample:
+        if self.config.evaluation.resample or self.config.evaluation.opponents:
             return generation
         return max(
             self._evaluation_since(generation), self.best_since if generation >= self.best_since else 0

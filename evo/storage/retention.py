@@ -1,4 +1,4 @@
-"""Which weights stay: the last generations', every Nth generation's, and the best individual's.
+"""Which weights stay: the last generations', every Nth generation's, and those of the best few.
 
 With `checkpoint.keep = "parents"`, a generation before the last keeps only those who have children.
 A generation stays for as long as the policy that it was made under keeps it, or a later one does. So a change
@@ -70,7 +70,7 @@ def _was_written(run: StoredRun, generation: int) -> bool:
     return bool(own["time_committed"][0] != following["time_committed"][0])
 
 
-def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | None) -> None:
+def prune(writer: Writer, generations: Iterable[int], last: int, top: Sequence[Row]) -> None:
     """Remove what these generations need not keep, now that `last` is committed."""
     run = writer.run
     for generation in generations:
@@ -82,7 +82,7 @@ def prune(writer: Writer, generations: Iterable[int], last: int, best: Row | Non
         if not run.store.exists(generation_weights(generation)):
             continue
         kept = parents(run, generation) if any(keeps(policy, generation, last) for policy in history) else []
-        keep_only(writer, generation, [*kept, best] if best and best["generation"] == generation else kept)
+        keep_only(writer, generation, [*kept, *(row for row in top if row["generation"] == generation)])
 
 
 def keep_only(writer: Writer, generation: int, kept: Sequence[Row]) -> None:
@@ -133,8 +133,10 @@ def present(run: StoredRun, rows: Sequence[Row]) -> list[Row]:
 
 
 def weighted_rows(run: StoredRun, generation: int) -> list[Row]:
-    """The individuals of a generation that have or had weights: all but those with a recorded error."""
-    return [row for row in individuals.read_generation(run, generation).to_pylist() if row["weights_sha256"]]
+    """Return those of a generation that have or had weights: all but failures and a strategy's members."""
+    table = individuals.read_generation(run, generation)
+    table = table.filter(~individuals.members(table, run.record))
+    return [row for row in table.to_pylist() if row["weights_sha256"]]
 
 
 def stored_generations(run: StoredRun) -> list[int]:

@@ -25,6 +25,7 @@ RECORD = "run.json"
 TABLE = "individuals"
 WEIGHTS = "weights"
 SHARED = f"{WEIGHTS}/shared"
+CURVES = "curves"
 FOUNDERS = "founders"
 DATA = "data"
 ECOLOGY = "ecology.json"
@@ -156,7 +157,17 @@ class StoredRun:
 
     def holds(self, path: Path) -> bool:
         """Whether the run depends on this local file."""
-        parts = RECORD, digests.DIGESTS, CALIBRATION, TABLE, WEIGHTS, FOUNDERS, WRITERS, *self.input_names()
+        parts = (
+            RECORD,
+            digests.DIGESTS,
+            CALIBRATION,
+            TABLE,
+            CURVES,
+            WEIGHTS,
+            FOUNDERS,
+            WRITERS,
+            *self.input_names(),
+        )
         return any(path.resolve().is_relative_to(self.folder / part) for part in parts)
 
     def read_record(self, as_typed: Location | None = None) -> Record:

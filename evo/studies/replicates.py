@@ -49,11 +49,12 @@ class Replicates:
             )
 
     def _like_its_replicates(self, definition: Definition) -> Definition:
-        """They may spell out a default of `[development]`, and so overrule the organism's own optimiser."""
+        """They may spell out what was a default when they were made, and what this config leaves out."""
         config = definition.config
         for old in self._siblings:
             if differences(old.config, config).keys() <= {"seed", "generations"}:
-                same = config.model_copy(update={"development": old.config.development})
+                tables = ("development", "optimizer", "selection", "checkpoint")
+                same = config.model_copy(update={name: getattr(old.config, name) for name in tables})
                 return replace(definition, config=same)
         return definition
 

@@ -1,6 +1,7 @@
 """Telling errors in training apart: which life caused one, and whether it came from the device."""
 
 import re
+from typing import ClassVar
 
 import torch
 
@@ -21,15 +22,19 @@ class Unstackable(Exception):
 
 
 class OnBehalfOf:
-    """Marks an error in the block as that of one life in a group."""
+    """Marks the block, and an error in it, as that of one life in a group."""
+
+    slot: ClassVar[int | None] = None
+    """That of the innermost block."""
 
     def __init__(self, slot: int) -> None:
         self._slot = slot
 
     def __enter__(self) -> None:
-        pass
+        self._outer, OnBehalfOf.slot = OnBehalfOf.slot, self._slot
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        OnBehalfOf.slot = self._outer
         if error is not None:
             vars(error)[_SLOT] = self._slot
 

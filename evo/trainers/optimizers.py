@@ -16,6 +16,7 @@ from evo.config import Optimizer as OptimizerSettings
 from evo.errors import RunFailed
 from evo.population.traits import Traits, TraitValues
 from evo.storage import migrate, nested
+from evo.storage.curves import LOSS
 from evo.storage.model_state import Tensors
 from evo.trainers.torch_internals import pytree
 from evo.trainers.trainer import Life
@@ -35,7 +36,7 @@ _CLOSED_FORMS = (LambdaLR, OneCycleLR, CyclicLR)
 
 def train(
     life: Life,
-    loss: Callable[[], Tensor],
+    loss: Callable[[], Tensor | None],
     optimizer: "DefaultAdamW | UserOptimizer",
     config: Config,
     heartbeat: Callable[[], None],
@@ -44,11 +45,16 @@ def train(
     optimizer.start(life)
     life.optimizer_state, life.took_default_loop = {}, True
     for rate in life.learning_rates.tolist():
-        loss().backward()
+        if (value := loss()) is not None:  # Without gradients, an optimiser's step leaves the weights alone.
+            value.backward()
+            life.log(**{LOSS: value})
         if config.optimizer.clip_norm:
             torch.nn.utils.clip_grad_norm_(life.model.parameters(), config.optimizer.clip_norm)
         optimizer.step(rate)
+        life.after_step()
         heartbeat()
+    if len(life.learning_rates) and life.generation and not life.curves.has(LOSS):
+        life.warnings.append("loss() has returned None in all steps of a birth, so nothing was learnt in it")
     optimizer.finish(life)
 
 

@@ -6,7 +6,7 @@ import pickle
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from itertools import chain
 from pathlib import PurePath
@@ -58,7 +58,9 @@ def snapshot(owner: object, depth: int = 0) -> Snapshot:
     return snapshot_of([value for name, value in state.items() if name not in _CACHED[kind]], depth)
 
 
-def model_snapshot(model: torch.nn.Module, organism: object) -> dict[str, object]:
+def model_snapshot(
+    model: torch.nn.Module, organism: object, without: Collection[str] = ()
+) -> dict[str, object]:
     """Return a value for each attribute of each module, which differs after any change to it.
 
     Hooks count as attributes. Of a module's parameters and buffers, only the names count.
@@ -92,7 +94,7 @@ def model_snapshot(model: torch.nn.Module, organism: object) -> dict[str, object
         f"{prefix}.{key}".lstrip("."): noted(key, value)
         for prefix, module in model.named_modules()
         for key, value in vars(module).items()
-        if key not in FLAT_WEIGHTS
+        if key not in FLAT_WEIGHTS and not (without and f"{prefix}.{key}".lstrip(".") in without)
     }
 
 

@@ -11,59 +11,33 @@ back. A worker keeps one from birth to birth, with its models, compiled graphs a
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from evo.config import Config, EarlyStage
+from evo.config import Config
+from evo.errors import RunFailed
 from evo.population.traits import Traits
 from evo.randomness import stream
 from evo.storage import model_state, nested
 from evo.storage.model_state import Tensors
 from evo.storage.weights import Checkpoint
-from evo.trainers import shapes
+from evo.trainers import handed_on, shapes
+from evo.trainers.averaging import LAST, RunningMean, averaged_tensors, last_weights
 from evo.trainers.faults import OnBehalfOf
+from evo.trainers.life import Life
 from evo.trainers.models import Models, add_noise, has_nan_weights, trained_weights
 from evo.trainers.process import seed_from, seed_globals, seed_globals_with
+
+__all__ = ["Life", "NotCompilable", "Trainee", "Trainer"]
 
 _NESTED_STATE = "train"
 """The name in a checkpoint of an optimiser's state that is more than tensors by name."""
 _SCHEDULER_STEPS = "scheduler"
-
-
-@dataclass
-class Life:
-    """One individual's training, as `Organism.train` gets it."""
-
-    model: Any
-    traits: Traits
-    rng: np.random.Generator
-    learning_rates: NDArray[np.float64]
-    """The learning rate of each step."""
-    optimizer_state: dict[str, Any]
-    """The parent's state under `optimizer.inherit`, else empty. Training leaves the child's state here.
-
-    It may hold tensors, numbers, text and None, in dicts, lists and tuples, as an optimiser's `state_dict`.
-    """
-    warnings: list[str] = field(default_factory=list)
-    """Training may add warnings. The run's user sees each distinct one once."""
-    teachers: Sequence[Any] = ()
-    """With `reproduction.method = "distil"`: the donors' models, frozen and in eval mode."""
-    speaker: Any = None
-    """With `development.sampled_share`: the model whose text this life trains on, frozen and in eval mode."""
-    generation: int = 0
-    slot: int = 0
-    stage: EarlyStage | None = None
-    """The config's `founders` or `base` for such a life, and None for a child."""
-    scheduler_steps: int = 0
-    """How many steps the scheduler that `Organism.optimizer` returns has taken along this life's line."""
-    took_default_loop: bool = False
-    """Whether `Organism.train` has trained it, which follows all of the config's keys."""
 
 
 class Trainee(Protocol):
@@ -130,7 +104,13 @@ class Trainer:
     def _load(self, life: Life, position: int, checkpoint: Checkpoint) -> None:
         rng = self._build_stream(life)
         life.model = self.models.loaded(checkpoint, life.traits, rng, position, is_alone=self.size == 1)
-        state = dict(checkpoint.optimizer)
+        life.last_weights = last_weights(checkpoint.optimizer)
+        state = {
+            name: one
+            for name, one in checkpoint.optimizer.items()
+            if not name.startswith((LAST, handed_on.PREFIX))
+        }
+        handed_on.restore(life.model, checkpoint.optimizer)
         if nested.holds(state, _SCHEDULER_STEPS):
             life.scheduler_steps = nested.unpacked(_SCHEDULER_STEPS, state, torch.clone)
             del state[_SCHEDULER_STEPS + nested.OUTLINE]
@@ -163,6 +143,26 @@ class Trainer:
         seed_globals(stream(config.seed, "dropout", first.generation, first.slot), self.organism.device)
         self.organism.train(lives)
 
+    @contextmanager
+    def averaging(self, lives: Sequence[Life]) -> Iterator[None]:
+        """Enter this around `train`, which calls `life.after_step`. The models end with their means."""
+        means = [RunningMean() for _ in lives]
+        for life, mean in zip(lives, means, strict=True):
+            life.step_hooks.append(partial(_add_to_mean, mean, life.model, {}))
+        yield
+        for life, mean in zip(lives, means, strict=True):
+            if not mean.count:
+                raise RunFailed("evaluation.average needs train() to call life.after_step() after each step")
+            life.last_weights = mean.swap_into(averaged_tensors(life.model))
+
+    @torch.no_grad()
+    def go_on_from_last(self, lives: Sequence[Life]) -> None:
+        """Give the lives whose parents were averaged the weights with which those ended their training."""
+        for life in (life for life in lives if life.last_weights):
+            for name, tensor in averaged_tensors(life.model).items():
+                tensor.copy_(shapes.overlaid(tensor, life.last_weights.get(name)))
+            life.last_weights = {}
+
     def evaluate(self, lives: Sequence[Life], seed: int) -> Iterator[Mapping[str, Any]]:
         """Yield what the organism reports of each life. Each is evaluated from the same seed."""
         for life in lives:
@@ -174,9 +174,33 @@ class Trainer:
     def add_noise(self, lives: Sequence[Life], sigma: float) -> None:
         """Frozen parameters get none."""
         for life in lives:
-            seed = seed_from(stream(self.organism.config.seed, "noise", life.generation, life.slot))
+            seed, device = self._noise_seed(life.generation, life.slot), self.organism.device
             with OnBehalfOf(life.slot):
-                add_noise(trained_weights(life.model), sigma, seed, self.organism.device)
+                add_noise(trained_weights(life.model), sigma, seed, device)
+                if life.last_weights:  # They get the same noise as their mean, and may be a checkpoint's.
+                    life.last_weights = {name: one.clone() for name, one in life.last_weights.items()}
+                    last = [
+                        life.last_weights[name]
+                        for name, one in life.model.named_parameters()
+                        if name in life.last_weights
+                    ]
+                    add_noise(last, sigma, seed, device)
+
+    @torch.no_grad()
+    def add_noise_of(self, life: Life, generation: int, coefficients: Sequence[float]) -> None:
+        """Add to a model the standard noise that each slot of a generation had, times its coefficient."""
+        weights = trained_weights(life.model)
+        sums = [torch.zeros_like(one, dtype=torch.promote_types(one.dtype, torch.float32)) for one in weights]
+        for slot, coefficient in enumerate(coefficients):
+            if coefficient:
+                add_noise(sums, coefficient, self._noise_seed(generation, slot), self.organism.device)
+                self.organism.heartbeat()
+        for weight, total in zip(weights, sums, strict=True):
+            weight.add_(total)
+        life.last_weights = {}
+
+    def _noise_seed(self, generation: int, slot: int) -> int:
+        return seed_from(stream(self.organism.config.seed, "noise", generation, slot))
 
     def have_nan_weights(self, lives: Sequence[Life]) -> list[bool]:
         return [has_nan_weights(life.model) for life in lives]
@@ -203,7 +227,17 @@ class Trainer:
             inherited = nested.packed(_NESTED_STATE, inherited)
         if life.scheduler_steps:
             inherited = inherited | nested.packed(_SCHEDULER_STEPS, life.scheduler_steps)
-        return replace(self.models.state(life.model, position), optimizer=inherited)
+        last = {LAST + name: tensor for name, tensor in life.last_weights.items()}
+        return replace(
+            self.models.state(life.model, position), optimizer=inherited | last | handed_on.packed(life.model)
+        )
+
+
+def _add_to_mean(mean: RunningMean, model: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+    """The tensors are found after the first step, which may have made lazy ones."""
+    if not tensors:
+        tensors |= averaged_tensors(model)
+    mean.add(tensors)
 
 
 def _shapes(weights: Tensors) -> dict[str, torch.Size]:

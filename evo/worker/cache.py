@@ -67,6 +67,7 @@ class CheckpointCache:
         self._generation, self._keeping = 0, Keeping()
         self._spent: set[_Entry] = set()
         """Those that no birth needs any more. They are held only until they are written."""
+        self._derived: tuple[object, Checkpoint] | None = None
         self._saver = Saver(writer, savers)
         self._fetcher = ThreadPoolExecutor(1, "fetcher")
         self._prefetch: tuple[Parent, Future[tuple[Checkpoint, _Entry | None]]] | None = None
@@ -89,6 +90,13 @@ class CheckpointCache:
         checkpoint, entry = self._held(name) or self._read(name, sha256, needed_until)
         self._hold(entry)
         return checkpoint
+
+    def derived(self, key: object, make: Callable[[], Checkpoint]) -> Checkpoint:
+        """Return a copy of what `make` gives. It is called once for a generation and a key."""
+        if self._derived is None or self._derived[0] != key:
+            self._derived = None
+            self._derived = key, cloned(make())
+        return self._derived[1]
 
     def prefetch(self, parent: Parent, borrow: Borrow) -> None:
         """Begin to fetch the next birth's likely parent, if checkpoints are large and there is room."""
@@ -117,9 +125,9 @@ class CheckpointCache:
                 state = on_host(state)
             elif isinstance(state, Checkpoint):  # A stack is a copy already.
                 state = cloned(state)
-            saved = self._saver.add(births, state, is_wanted=self._keeping.writes)
+            saved = self._saver.add(births, state, is_wanted=self._keeping.writes and births[0].is_stored)
             entry = _Entry(state, [birth.ticket for birth in births], births[0].generation + 1, saved)
-            if not has_heirs and self._keeping.writes:
+            if not births[0].is_stored or (self._keeping.writes and not has_heirs):
                 self._spent.add(entry)
             self._hold(entry)
 
@@ -140,6 +148,7 @@ class CheckpointCache:
         if generation != self._generation:
             self._generation = generation
             self._finish_prefetch()
+            self._derived = None
             self._saver.forget(min(generation - 2, keeping.committed))
             self._spent |= {entry for entry in self._entries if entry.needed_until < generation}
         for parent in (birth.parent for birth in births if birth.parent):
@@ -218,7 +227,10 @@ class CheckpointCache:
         """Return whether an entry of this worker's own has to be written before it can go."""
         assert entry.saved is not None
         is_best = not self._keeping.best.isdisjoint(entry.keys)
-        return entry.saved.is_wanted or is_best or entry.needed_until >= self._generation
+        may_be_wanted = entry.saved.births[0].is_stored and (
+            is_best or entry.needed_until >= self._generation
+        )
+        return entry.saved.is_wanted or may_be_wanted
 
     def _write_what_is_needed(self, return_when: str) -> None:
         unwritten = [(entry, entry.saved) for entry in self._entries if entry.saved and not entry.is_written]
@@ -275,7 +287,7 @@ def _by_file(made: Sequence[tuple[Birth, Checkpoint]]) -> Iterator[tuple[list[Bi
     yield from (([birth], checkpoint) for birth, checkpoint in made if not stacks.layout_of(checkpoint))
     for indices, stack in stacks.gathered([checkpoint for _, checkpoint in made]):
         births = [made[index][0] for index in indices]
-        for _, run in groupby(enumerate(births), lambda pair: pair[1].slot - pair[0]):
+        for _, run in groupby(enumerate(births), lambda pair: (pair[1].slot - pair[0], pair[1].is_stored)):
             rows = [row for row, _ in run]
             part = stack if len(rows) == len(stack) else Stack(stack.layout, stack.rows[rows])
             yield [births[row] for row in rows], part

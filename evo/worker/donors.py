@@ -10,6 +10,7 @@ from evo.storage import model_state
 from evo.storage.model_state import Tensors
 from evo.storage.run import shared_name
 from evo.storage.weights import Checkpoint
+from evo.trainers.averaging import LAST
 from evo.trainers.process import seed_globals
 from evo.trainers.shapes import overlaid
 from evo.worker.merge import Weights
@@ -67,6 +68,10 @@ def _merge_into(model: torch.nn.Module, work: Work) -> None:
 
 def _tensor(work: Work, fetch: _Fetch, parent: Parent, name: str) -> torch.Tensor:
     checkpoint = fetch(parent)
+    if (
+        LAST + name in checkpoint.optimizer
+    ):  # A child trains on from the last weights, and not from their mean.
+        return checkpoint.optimizer[LAST + name]
     if name in checkpoint.weights:
         return checkpoint.weights[name]
     assert checkpoint.shared is not None  # It is a buffer that training has not changed in this individual.

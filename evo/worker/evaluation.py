@@ -22,7 +22,13 @@ from evo.trainers.process import seed_from, seed_globals_with
 
 def evaluation_seed(config: Config, generation: int) -> int:
     """All who are compared are evaluated on the same random numbers, so equal weights have equal metrics."""
-    return seed_from(stream(config.seed, "evaluate", generation if config.evaluation.resample else 0))
+    return seed_from(
+        stream(
+            config.seed,
+            "evaluate",
+            generation if config.evaluation.resample or config.evaluation.opponents else 0,
+        )
+    )
 
 
 @torch.no_grad()

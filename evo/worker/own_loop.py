@@ -100,7 +100,7 @@ def _idle_optimizer(config: Config, life: Life, groups: Sequence[Group], words: 
         yield f"optimizer.{key} has no effect, as train() does not read self.config.optimizer.{key}"
     if "weight_decay" in traits and not (decays or "weight_decay" in getattr(life.traits, "read", ())):
         yield "the trait weight_decay has no effect, as train() does not read it from life.traits"
-    if settings.inherit and not life.optimizer_state:
+    if settings.must_inherit and not life.optimizer_state:
         yield (
             "optimizer.inherit has no effect, as train() leaves life.optimizer_state empty: "
             "load it where it is not, and end with life.optimizer_state = optimizer.state_dict()"

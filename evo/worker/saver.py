@@ -78,7 +78,7 @@ class Saver:
     def write(self, wanted: Iterable[Saved]) -> None:
         """Begin to write those that were only to be hashed."""
         with self._lock:
-            for saved in (saved for saved in wanted if not saved.is_wanted):
+            for saved in (saved for saved in wanted if not saved.is_wanted and saved.births[0].is_stored):
                 self._gathered += [saved] if saved.task else []
                 saved.task, saved.is_wanted = None, True
         self.flush()

@@ -1,23 +1,28 @@
 """The steps of a birth: inherit, train, mutate, evaluate. `steps_of` says which of them a birth takes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 
 import torch
 
 from evo.config import Config
 from evo.engine.births import Birth, Measurement
 from evo.organisms.built_in import BuiltIn
+from evo.organisms.interface import Competing, overrides
 from evo.population.traits import TraitValues
 from evo.randomness import stream
-from evo.storage.run import starting_weights
-from evo.storage.weights import Checkpoint
+from evo.storage import curves
 from evo.trainers.faults import OnBehalfOf
-from evo.trainers.process import wait_for
+from evo.trainers.life import under_way
+from evo.trainers.process import seed_globals_with, wait_for
 from evo.trainers.trainer import Life
 from evo.worker.donors import merge_with_donors, take_speaker, take_teachers
 from evo.worker.evaluation import as_nan, calibrated_tau, evaluation_seed, measurement_of
 from evo.worker.inspection import inspect, try_compiling
+from evo.worker.lost_state import watching_attributes
+from evo.worker.origins import starting_checkpoint
 from evo.worker.own_loop import watching_own_loop
 from evo.worker.work import Step, Work, for_each
 
@@ -28,6 +33,8 @@ def steps_of(birth: Birth, config: Config) -> set[Step]:
         return {inspect}
     if birth.role == "trial":
         return {try_compiling}
+    if birth.role == "match":
+        return {inherit, take_teachers, play}
     if birth.keeps_metrics:
         return {copy_parent}
 
@@ -45,16 +52,22 @@ def steps_of(birth: Birth, config: Config) -> set[Step]:
 
     if birth.role == "founder" and config.founders.one_world:
         steps.add(confine_to_one_world)
-    if birth.role != "elite":
+    if birth.role in ("founder", "child", "survivor"):
         steps.add(train)
+    if birth.parent and birth.role in ("child", "survivor"):
+        steps.add(go_on_from_last)
     steps.add(evaluate_before_mutation if config.evaluation.before_mutation else evaluate)
-    if birth.role == "child" and config.mutation.weight_sigma > 0:
+    if birth.role in ("child", "member") and config.mutation.weight_sigma > 0:
         steps |= {add_noise, evaluate}
+    if config.evaluation.opponents:  # It is evaluated in its match.
+        steps.remove(evaluate)
     return steps | {take_checkpoint}
 
 
 def _first_step(birth: Birth, config: Config) -> Step:
-    has_checkpoint = birth.parent or (birth.role == "founder" and config.founders.checkpoints)
+    has_checkpoint = birth.parent or (
+        birth.is_founder and (config.founders.checkpoints or config.founders_share_weights)
+    )
     return (
         inherit if has_checkpoint or (config.population.inherit == "base" and birth.role != "base") else build
     )
@@ -75,21 +88,13 @@ def build(work: Work) -> None:
 
 
 def inherit(group: Sequence[Work]) -> None:
-    """Start from the parent, from one of `founders.checkpoints`, or from the base model."""
     for work in group:
         work.life = _new_life(work)
-    group[0].trainer.load([work.life for work in group], map(_starting_checkpoint, group))
+    # The first may be made in the trainer's memory, so it comes before any is loaded.
+    checkpoints = chain([starting_checkpoint(group[0])], map(starting_checkpoint, group[1:]))
+    group[0].trainer.load([work.life for work in group], checkpoints)
     for work in (work for work in group if not work.birth.parent):
         work.life.scheduler_steps = 0  # A line begins with its founder, or with each child of the base model.
-
-
-def _starting_checkpoint(work: Work) -> Checkpoint:
-    birth = work.birth
-    if birth.parent:
-        return work.checkpoint_of(birth.parent)
-    if birth.role == "founder" and work.config.founders.checkpoints:
-        return work.checkpoints.named(starting_weights(work.config, birth.slot), needed_until=0)
-    return work.checkpoints.named(work.instance.settings.base)
 
 
 def _new_life(work: Work) -> Life:
@@ -99,7 +104,13 @@ def _new_life(work: Work) -> Life:
     rates = config.learning_rates(stage, birth.generation, birth.traits)
     traits = TraitValues(birth.traits)
     rng = work.stream("train")
-    return Life(None, traits, rng, rates, {}, generation=birth.generation, slot=birth.slot, stage=stage)
+    life = Life(None, traits, rng, rates, {}, generation=birth.generation, slot=birth.slot, stage=stage)
+    life.steps_before, life.curves.most = birth.steps_before, curves.most_points(config.population.size)
+    return life
+
+
+def go_on_from_last(group: Sequence[Work]) -> None:
+    group[0].trainer.go_on_from_last([work.life for work in group])
 
 
 @for_each
@@ -119,8 +130,15 @@ def train(group: Sequence[Work]) -> None:
     if first.upcoming:
         first.checkpoints.prefetch(first.upcoming, first.borrow)
     if len(first.life.learning_rates):
-        with watching_own_loop(group):
-            first.trainer.train([work.life for work in group])
+        lives = [work.life for work in group]
+        averages = first.config.evaluation.average and first.birth.is_individual
+        with (
+            under_way(lives),
+            watching_own_loop(group),
+            watching_attributes(group),
+            first.trainer.averaging(lives) if averages else nullcontext(),
+        ):
+            first.trainer.train(lives)
         wait_for(first.organism.device)
     for work in group:
         work.warnings += work.life.warnings
@@ -143,6 +161,24 @@ def evaluate(group: Sequence[Work]) -> None:
     for work in group:  # Training may have had other traits, or changed its copy.
         work.life.traits = TraitValues(work.birth.traits)
     reports = trainer.evaluate(lives, evaluation_seed(first.config, first.birth.generation))
+    with under_way(lives):
+        _measure(group, reports)
+
+
+@for_each
+@torch.no_grad()
+def play(work: Work) -> None:
+    organism, life = work.organism, work.life
+    assert isinstance(organism, Competing)
+    seed_globals_with(evaluation_seed(work.config, work.birth.generation), organism.device)
+    reported = organism.evaluate_against(life.model.eval(), life.teachers, life.traits)
+    if overrides(organism, Competing.evaluate):
+        reported = {**organism.evaluate(life.model, life.traits), **reported}
+    _measure([work], [reported])
+
+
+def _measure(group: Sequence[Work], reports: Iterable[object]) -> None:
+    trainer, lives = group[0].trainer, [work.life for work in group]
     for work, reported in zip(group, reports, strict=True):
         with OnBehalfOf(work.birth.slot):
             work.measurement = measurement_of(work.organism, partial(trainer.module, work.life), reported)
@@ -183,6 +219,7 @@ STEPS: dict[Step, str] = {
     copy_parent: "storage",
     build: "training",
     inherit: "storage",
+    go_on_from_last: "storage",
     merge_with_donors: "training",
     take_teachers: "storage",
     take_speaker: "storage",
@@ -191,6 +228,7 @@ STEPS: dict[Step, str] = {
     evaluate_before_mutation: "evaluation",
     add_noise: "evaluation",
     evaluate: "evaluation",
+    play: "evaluation",
     calibrate: "evaluation",
     answer: "evaluation",
     take_checkpoint: "storage",

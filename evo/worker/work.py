@@ -11,6 +11,7 @@ from evo.config import Config
 from evo.engine.births import Birth, Description, Measurement, Outcome, Parent
 from evo.organisms.interface import Organism
 from evo.randomness import stream
+from evo.storage.curves import Points
 from evo.storage.weights import Checkpoint
 from evo.trainers.faults import OnBehalfOf
 from evo.trainers.trainer import Life, Trainer
@@ -70,10 +71,20 @@ class Work:
             self.seconds["evaluation"],
             self.seconds["storage"],
             warnings=self.warnings,
+            curves=self._curves(),
             description=self.description,
             not_compiled=self.not_compiled,
             answers=self.answers,
         )
+
+    def _curves(self) -> dict[str, Points]:
+        if not (life := getattr(self, "life", None)):
+            return {}
+        points = life.curves.points(len(life.learning_rates), life.steps_taken)
+        return {
+            name: ([life.steps_before + step for step in steps], values)
+            for name, (steps, values) in points.items()
+        }
 
 
 Step = Callable[[Sequence[Work]], None]

@@ -86,9 +86,11 @@ class NativeKernel:
         optimizer = _Adam(*settings, float(state.get("step", 0)), first.data_ptr(), second.data_ptr())
         optimizer.held = first, second
         for sequences, rates in drawn:
-            yield from self._calls(
-                "train", model, sequences, np.ascontiguousarray(rates), ctypes.byref(optimizer)
-            )
+            # A hook has to see the weights after each step.
+            for block in _blocks(len(rates), 1 if life.step_hooks else len(rates)):
+                own = np.ascontiguousarray(rates[block])
+                yield from self._calls("train", model, sequences[block], own, ctypes.byref(optimizer))
+                life.after_step()
         if adam.inherit:
             life.optimizer_state = dict(zip(MOMENTS, (first, second), strict=True))
             life.optimizer_state["step"] = torch.tensor(optimizer.steps)

@@ -229,11 +229,11 @@ class RedisCopy:
 
 
 def encoded_rows(table: pa.Table) -> list[bytes]:
-    """A row with no error has no such key, so that it is the same before and after the column was added."""
+    """A null of a late column is left out, so that a row is the same before and after that was added."""
     rows = table.to_pylist()
     for row in rows:
-        if row.get(individuals.ERROR.name) is None:
-            row.pop(individuals.ERROR.name, None)
+        for field in (field for field in individuals.LATE_COLUMNS if row.get(field.name) is None):
+            row.pop(field.name, None)
     return [json.dumps(row).encode() for row in rows]
 
 

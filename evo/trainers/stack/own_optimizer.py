@@ -33,6 +33,8 @@ class OwnOptimizerTrainer(StackPasses):
             optimizers = UserOptimizers(self.table, lives, self.organism.config, self.organism.optimizer)
             for step, gradients in enumerate(self._gradients(model, lives)):
                 optimizers.step(step, gradients, self._is_used)
+                for hook in (hook for life in lives.values() for hook in life.step_hooks):
+                    hook()
             optimizers.finish()
         self.table.copy_to(models)
 

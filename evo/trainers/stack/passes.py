@@ -16,9 +16,12 @@ from torch import Tensor, nn
 
 from evo.population.traits import Traits
 from evo.randomness import seed_of, stream
+from evo.storage.curves import LOSS
 from evo.trainers import trials
 from evo.trainers.compiler import Compiler
+from evo.trainers.curves import RowCurves
 from evo.trainers.faults import OnBehalfOf, Unstackable, is_fault_of_the_device, is_out_of_memory
+from evo.trainers.life import for_all_rows, under_way
 from evo.trainers.models import Models, trained_weights
 from evo.trainers.process import seed_globals, seed_globals_with
 from evo.trainers.snapshots import Snapshot, is_same, model_snapshot, snapshot
@@ -135,6 +138,7 @@ class StackPasses(Trainer):
         """Return the function of each row's model and one batch, as [row, ...]."""
         with (
             self._blaming(lives, lambda own, _: function(own, batch)),
+            for_all_rows(),
             unfused(model),
             replacing_operations(),
         ):
@@ -154,20 +158,26 @@ class StackPasses(Trainer):
             self._seed("stack dropout", next(iter(lives.values()))),
         )
 
+        curves = RowCurves(next(iter(lives.values())).curves.most)
+
         def alone(batch: Any, own: nn.Module, row: int) -> None:
             organism.batch_loss(own, row_of(batch, row)).backward()
 
         for step, batch in enumerate(self._batches(lives)):
             seed_globals_with(dropout // 2 + step, organism.device)
-            with self._blaming(lives, partial(alone, batch)):
+            with self._blaming(lives, partial(alone, batch)), for_all_rows():
                 if self._is_compiled:
                     self._compiler.begin_step()
-                    gradients, _, assigned = self._compiled_gradients(table, call, batch)
+                    gradients, _, assigned, losses = self._compiled_gradients(table, call, batch)
                 else:
-                    gradients, self._is_used, assigned = table.gradients(call, batch)
+                    gradients, self._is_used, assigned, losses = table.gradients(call, batch)
             table.assign(assigned)
+            curves.add(losses)
             yield gradients
             organism.heartbeat()
+        for row, points in enumerate(curves.points()):
+            if row in lives:
+                lives[row].curves.put(LOSS, points)
 
     def _batches(self, lives: Rows) -> Iterator[Any]:
         """Yield each step's batch for all rows. Each row draws for many steps in one turn."""
@@ -181,6 +191,7 @@ class StackPasses(Trainer):
                 seed_globals_with(seed, organism.device)
                 with OnBehalfOf(life.slot):
                     for step in range(count):
+                        life.steps_taken = start + step
                         batch = organism.draw_batch(life.traits, life.rng)
                         try:
                             batches.put(step, row, batch)
@@ -188,6 +199,7 @@ class StackPasses(Trainer):
                             with self.module(life) as model:
                                 organism.batch_loss(model, moved(batch, organism.device))
                             raise
+                life.steps_taken = start + count
                 organism.heartbeat()
             yield from batches.by_step(lives)
 
@@ -203,7 +215,8 @@ class StackPasses(Trainer):
         for traits in trials.founders_traits(config):
             seed_globals(stream(config.seed, "draws"), self.organism.device)
             try:
-                return Form(self.organism.draw_batch(traits, stream(config.seed, "shapes")))
+                with under_way([]):  # This batch is nobody's.
+                    return Form(self.organism.draw_batch(traits, stream(config.seed, "shapes")))
             except Exception as raised:  # That founder's own birth reports it.
                 error = raised
         raise Unstackable("none of the first founders can draw a batch") from error

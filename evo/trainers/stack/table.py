@@ -15,6 +15,8 @@ from torch.nn.parameter import is_lazy
 
 from evo.storage import model_state
 from evo.storage.model_state import Tensors
+from evo.trainers import handed_on
+from evo.trainers.averaging import averaged_tensors
 from evo.trainers.faults import Unstackable
 from evo.trainers.stack.operations import replacing_operations
 from evo.trainers.torch_internals import has_gradient_hooks, has_load_hooks
@@ -55,6 +57,7 @@ class Table(nn.Module):
         """The buffers that each birth gets as `build` made them."""
         self.parameter_names = [name for name, _ in model.named_parameters()]
         self._tables = {name: tensor.detach() for name, tensor in self.tensors().items()}
+        self._averaged = {name: self._tables[name] for name in averaged_tensors(model)}
 
     def tensors(self) -> Tensors:
         """Return each of the model's tensors by name, as [row, ...]."""
@@ -73,6 +76,10 @@ class Table(nn.Module):
     def saved_tensors(self) -> Tensors:
         """Return the tensors [row, ...] by the names that they have in a checkpoint."""
         return {saved: self._tables[name] for saved, name in self._saved.items()}
+
+    def averaged_tensors(self) -> Tensors:
+        """Return those that `evaluation.average` takes the mean of."""
+        return self._averaged
 
     def index(self, rows: Sequence[int]) -> slice | Tensor:
         if list(rows) == list(range(rows[0], rows[0] + len(rows))):
@@ -124,28 +131,28 @@ class Table(nn.Module):
         in_dims = 0, 0 if randomness == "different" else None
         return torch.func.vmap(one_row, in_dims, randomness=randomness)(tensors, batch)
 
-    def gradients(self, call: Call, batch: Any) -> tuple[Tensor, list[bool], Tensors]:
+    def gradients(self, call: Call, batch: Any) -> tuple[Tensor, list[bool], Tensors, Tensor]:
         """Return the gradient of each row's own loss as [row, weight], and what else the call shows.
 
-        That is, for each leaf whether the loss depends on it, and the buffers that the call has assigned.
-        Compiled code cannot tell the first, and takes all leaves for used.
+        That is, for each leaf whether the loss depends on it, the buffers that the call has assigned,
+        and the losses. Compiled code cannot tell the first, and takes all leaves for used.
         """
 
-        def total(leaves: list[Tensor], untrained: Tensors) -> tuple[Tensor, Tensors]:
+        def total(leaves: list[Tensor], untrained: Tensors) -> tuple[Tensor, tuple[Tensors, Tensor]]:
             tensors = {**dict(zip(self.trained, leaves, strict=True)), **untrained}
             losses, assigned = self.call_rows(call, tensors, batch, "different")
             if losses.numel() != len(losses):
                 raise TypeError(f"the loss must be one number, not {list(losses.shape[1:])}")
-            return losses.sum(), assigned
+            return losses.sum(), (assigned, losses.detach())
 
         leaves = list(self.leaves)
         if torch.compiler.is_compiling():  # In one graph, the two passes are fused.
-            parts, assigned = torch.func.grad(total, has_aux=True)(
+            parts, (assigned, losses) = torch.func.grad(total, has_aux=True)(
                 [leaf.detach() for leaf in leaves], self.untrained_tensors()
             )
         else:
             with replacing_operations():
-                loss, assigned = total(leaves, self.untrained_tensors())
+                loss, (assigned, losses) = total(leaves, self.untrained_tensors())
             parts = torch.autograd.grad(loss, leaves, allow_unused=True)
             if any(part is not None and part.is_sparse for part in parts):
                 raise Unstackable("it has sparse gradients")
@@ -156,6 +163,7 @@ class Table(nn.Module):
             torch.cat([part.reshape(len(part), -1) for part in filled], 1),
             [part is not None for part in parts],
             assigned,
+            losses,
         )
 
     @torch.no_grad()
@@ -201,6 +209,8 @@ def check_stackable(model: nn.Module) -> None:
             raise Unstackable(f"{name} is sparse")
         if has_gradient_hooks(tensor):
             raise Unstackable(f"{name} has a hook on its gradient")
+    for name in handed_on.holders(model):
+        raise Unstackable(f"{name} is handed on, and a stack would have only one")
     held = set(map(id, tensors_of(model).values()))
     for name, value in model.state_dict(keep_vars=True).items():
         if id(value) not in held:

@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from evo.storage import stacks
 from evo.storage.hashes import Shared
+from evo.storage.model_state import Tensors
 from evo.storage.stacks import Stack
 from evo.storage.weights import Checkpoint, raw_bytes
 from evo.trainers import models
+from evo.trainers.averaging import LAST, RunningMean, last_weights
 from evo.trainers.faults import OnBehalfOf
 from evo.trainers.stack.adamw import TableAdamW, adamw_step
 from evo.trainers.stack.operations import unfused
@@ -38,6 +40,10 @@ class StackTrainer(StackPasses):
         """By row: the tensors that it has had from a shared file."""
         return {}
 
+    _mean: RunningMean | None = None
+    _last: dict[str, Tensor] | None = None
+    """While the table has a birth's mean weights: those that training goes on from, as [row, ...]."""
+
     @cached_property
     def _fitting(self) -> set[str]:
         """The layouts of stacks that are known to fit the model."""
@@ -49,6 +55,7 @@ class StackTrainer(StackPasses):
         row = life.slot % self.rows
         if position == 0:
             self._adamw.reset()
+            self._last = None
         # The first is also put into the rows that will stay empty.
         self.table.put(row if position else slice(None), tensors_of(model))
         self._shared[row] = self.models.shared_at(0)
@@ -56,6 +63,7 @@ class StackTrainer(StackPasses):
     def load(self, lives: Sequence[Life], checkpoints: Iterable[Checkpoint]) -> None:
         rows, checkpoints, table = list(self._by_row(lives)), list(checkpoints), self.table
         self._adamw.reset()
+        self._last, lasts = None, []
         self.models.rebuild_if_changed(lives[0].traits, self._build_stream(lives[0]))
         self._shared.update(
             {row: checkpoint.shared for row, checkpoint in zip(rows, checkpoints, strict=True)}
@@ -65,7 +73,8 @@ class StackTrainer(StackPasses):
             if stack.layout.text not in self._fitting:
                 self._module_of(lives[indices[0]], stack.member(0))
                 self._fitting.add(stack.layout.text)
-            self._put_stack(table.index([rows[index] for index in indices]), stack)
+            heirs, stack = table.index([rows[index] for index in indices]), stack.map(self._on_device)
+            lasts.append((heirs, last_weights(self._put_stack(heirs, stack))))
 
         others = defaultdict(list)
         for index, checkpoint in enumerate(checkpoints):
@@ -75,7 +84,26 @@ class StackTrainer(StackPasses):
             checkpoint, heirs = checkpoints[indices[0]], table.index([rows[index] for index in indices])
             table.put(heirs, tensors_of(self._module_of(lives[indices[0]], checkpoint)))
             self._adamw.restore(heirs, checkpoint.optimizer)
+            lasts.append((heirs, last_weights(checkpoint.optimizer)))
         table.fill_other_rows(rows)
+        if any(last for _, last in lasts):
+            self._last = {name: tensor.clone() for name, tensor in table.averaged_tensors().items()}
+            for heirs, last in lasts:
+                for name in last.keys() & self._last.keys():
+                    self._last[name][heirs] = self._on_device(last[name])
+
+    @contextmanager
+    def averaging(self, lives: Sequence[Life]) -> Iterator[None]:
+        self._mean = mean = RunningMean()
+        try:
+            yield
+        finally:
+            self._mean = None
+        self._last = mean.swap_into(self.table.averaged_tensors())
+
+    def go_on_from_last(self, lives: Sequence[Life]) -> None:
+        self.table.put(slice(None), self._last or {})
+        self._last = None
 
     @contextmanager
     def module(self, life: Life) -> Iterator[nn.Module]:
@@ -83,13 +111,28 @@ class StackTrainer(StackPasses):
         yield model
         self.table.put(row, tensors_of(model))
 
-    @torch.no_grad()
     def add_noise(self, lives: Sequence[Life], sigma: float) -> None:
+        table, rows = self.table, list(self._by_row(lives))
+        noise, index = self._noise(lives), table.index(rows)
+        table.weights[index] = table.weights[index].add_(noise[index], alpha=sigma)
+        for name, view in zip(table.trained, table.views(noise), strict=True):
+            if self._last and name in self._last:  # They get the same noise as their mean.
+                self._last[name][index] = self._last[name][index].add_(view[index], alpha=sigma)
+
+    def _noise(self, lives: Sequence[Life]) -> Tensor:
+        """Return standard noise [row, weight]. A strategy's is a module's, which its update draws again."""
         weights = self.table.weights
-        generator = torch.Generator(weights.device).manual_seed(self._seed("stack noise", lives[0]))
-        noise = torch.randn(weights.shape, generator=generator, device=weights.device, dtype=torch.float32)
-        index = self.table.index(list(self._by_row(lives)))
-        weights[index] = weights[index].add_(noise[index], alpha=sigma)
+        noise = torch.zeros_like(weights, dtype=torch.float32)
+        if self.organism.config.selection.scheme != "es":
+            seed = self._seed("stack noise", lives[0])
+            return noise.normal_(generator=torch.Generator(weights.device).manual_seed(seed))
+        for row, life in self._by_row(lives).items():
+            generator = torch.Generator(weights.device).manual_seed(
+                self._noise_seed(life.generation, life.slot)
+            )
+            for view in self.table.views(noise[row]):
+                view.normal_(generator=generator)
+        return noise
 
     def have_nan_weights(self, lives: Sequence[Life]) -> list[bool]:
         statistics = (
@@ -101,7 +144,8 @@ class StackTrainer(StackPasses):
 
     def states(self, lives: Sequence[Life], scores: Sequence[np.ndarray | None]) -> list[Checkpoint]:
         rows, table = list(self._by_row(lives)), self.table
-        tensors, optimizer = table.saved_tensors(), self._adamw.state()
+        tensors, optimizer = table.saved_tensors(), {**self._adamw.state()}
+        optimizer |= {LAST + name: last for name, last in (self._last or {}).items()}
         alike = defaultdict(list)
         for index, (shared, own) in enumerate(zip(self._still_shared(rows), scores, strict=True)):
             alike[id(shared), None if own is None else len(own)].append((index, shared))
@@ -132,17 +176,24 @@ class StackTrainer(StackPasses):
             update = self._adamw.start(lives, step)
             for gradients in self._gradients(model, lives):
                 update(gradients, self._is_used)
+                if self._mean:
+                    self._mean.add(self.table.averaged_tensors())
 
     def _module_of(self, life: Life, checkpoint: Checkpoint) -> nn.Module:
         """Raises ValueError if the checkpoint does not fit the model."""
         with OnBehalfOf(life.slot):
             return self.models.loaded(checkpoint, life.traits, self._build_stream(life), 0, is_alone=False)
 
-    def _put_stack(self, index: Index, stack: Stack) -> None:
-        stack, layout = stack.map(lambda rows: rows.to(self.organism.device)), stack.layout
+    def _put_stack(self, index: Index, stack: Stack) -> Tensors:
+        """Give these rows a stack's, and return what that only hands on."""
+        layout, handed_on = stack.layout, stack.tables(stack.layout.optimizer)
         common = self.models.shared_tensors(layout.shared) if layout.shared else {}
         self.table.put_saved(index, {**common, **stack.tables(layout.weights)})
-        self._adamw.restore(index, stack.tables(layout.optimizer), has_rows=True)
+        self._adamw.restore(index, handed_on, has_rows=True)
+        return handed_on
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.organism.device)
 
     def _still_shared(self, rows: list[int]) -> list[Shared | None]:
         """Return for each row those of its shared tensors that are still as the shared file has them."""

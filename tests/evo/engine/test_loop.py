@@ -124,11 +124,12 @@ def test_evaluating_before_the_noise_changes_nothing_else(evolved):
     assert rows == support.genealogy(evolved("after", **{"development.steps": 0}))
 
 
-def test_retention_keeps_the_last_every_nth_and_the_best(evolved):
+def test_retention_keeps_the_last_every_nth_and_the_best_few(evolved):
     policy = {"checkpoint.keep_last": 2, "checkpoint.keep_every": 7, "mutation.weight_sigma": 1}
     run = StoredRun(evolved(generations=23, **policy))
     rows, best = support.genealogy(run.path), evo.open_genealogy(run.path).best()
-    kept = [row for row in rows if row["generation"] in (0, 7, 14, 21, 22, 23) or row["id"] == best["id"]]
+    top = sorted(rows, key=lambda row: row["risk"])[:3]
+    kept = [row for row in rows if row["generation"] in (0, 7, 14, 21, 22, 23) or row in top]
     assert Counter(run.path.glob("weights/**/*.safetensors")) == Counter(
         run.path / support.own_file(row) for row in kept
     )

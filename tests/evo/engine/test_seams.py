@@ -43,8 +43,8 @@ def test_the_plan_of_a_generation_follows_from_the_last_table_and_the_seed(evolv
     ("role", "names"),
     [
         ("founder", "build train evaluate_before_mutation"),
-        ("child", "inherit train evaluate_before_mutation add_noise evaluate"),
-        ("survivor", "inherit train evaluate_before_mutation"),
+        ("child", "inherit go_on_from_last train evaluate_before_mutation add_noise evaluate"),
+        ("survivor", "inherit go_on_from_last train evaluate_before_mutation"),
         ("elite", "inherit evaluate_before_mutation"),
     ],
 )
@@ -126,7 +126,7 @@ class MemoryStore:
         self.unflushed -= {name for name in [*self.unflushed] if name.startswith(f"{prefix}/")}
 
     def replace(self, name, contents):
-        if name.endswith(".parquet"):
+        if name.startswith("individuals/"):
             named = set(map(support.own_file, pq.read_table(io.BytesIO(contents)).to_pylist()[-6:]))
             assert named <= set(self.files) - self.unflushed, "a commit came before its weights were durable"
         self.files[name] = contents

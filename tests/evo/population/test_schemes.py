@@ -26,7 +26,7 @@ SCHEMES = {
     "rank": Selection(scheme="rank"),
     "tournament": Selection(scheme="tournament", tournament_size=3),
     "truncation": Selection(scheme="truncation", fraction=0.25),
-    "elitist wright-fisher": Selection(elites=1),
+    "elitist wright-fisher": Selection(elites=1, strength=1),
     "elitist rank": Selection(scheme="rank", elites=1),
     "elitist tournament": Selection(scheme="tournament", elites=1),
     "elitist truncation": Selection(scheme="truncation", fraction=0.5, elites=1),

@@ -57,4 +57,6 @@ def test_an_advantage_fixes_as_often_as_the_markov_chain_says():
     chance = np.linalg.matrix_power(chain, 1000)[1, SIZE]
     risks = np.array([0.0] + [advantage] * (SIZE - 1))
     assert chance > 2 / SIZE
-    assert_frequency([descent(Selection(), risks, seed)[-1][0] == 0 for seed in range(1000)], chance)
+    assert_frequency(
+        [descent(Selection(strength=1), risks, seed)[-1][0] == 0 for seed in range(1000)], chance
+    )

@@ -180,7 +180,13 @@ def loss(self, model, traits, rng):
     model.age += 1
     return Plain.loss(self, model, traits, rng) * NOISE()
 """
-SPARSE = {"generations": 4, "development.steps": 1, "checkpoint.keep_last": 1, "checkpoint.keep_every": 3}
+SPARSE = {
+    "checkpoint.keep_best": 1,
+    "generations": 4,
+    "development.steps": 1,
+    "checkpoint.keep_last": 1,
+    "checkpoint.keep_every": 3,
+}
 
 
 def test_a_fork_has_the_weights_of_its_best_individual(tmp_path):
@@ -237,7 +243,7 @@ def loss(self, model, traits, rng):
 
 
 def test_the_disk_forecast_counts_a_buffer_that_changes(tmp_path):
-    run = StoredRun(own.evolved(tmp_path, GROWING, generations=4))
+    run = StoredRun(own.evolved(tmp_path, GROWING, generations=4, **{"checkpoint.keep_best": 1}))
     (megabytes,) = re.findall(r"will need up to ([\d.]+) MB", "\n".join(run.notices()[0]))
     taken = sum(size for name, size in run.store.sizes("weights").items() if "shared" not in name)
     assert taken <= float(megabytes) * 1e6 <= 1.2 * taken

@@ -33,7 +33,8 @@ def finished(out, settings):
 @pytest.fixture(scope="module")
 def run(corpus, tmp_path_factory):
     return finished(
-        tmp_path_factory.mktemp("probed") / "run", {"task.corpus": corpus, "task.worlds": ["south"]}
+        tmp_path_factory.mktemp("probed") / "run",
+        {"task.corpus": corpus, "task.worlds": ["south"], "checkpoint.keep_best": 1},
     )
 
 

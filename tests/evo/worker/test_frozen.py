@@ -162,7 +162,7 @@ def test_a_child_calls_neither_build_nor_the_hash_on_what_is_frozen(tmp_path, mo
 def test_a_large_model_with_nothing_frozen_is_not_built_for_a_child_and_keeps_the_plain_hash(tmp_path):
     code = "def build(self):\n    count('built'); model = Plain.build(self)\n"
     code += "    model.large = nn.Parameter(torch.rand(2**22)); model.append(nn.BatchNorm1d(1)); return model"
-    run = own.evolved(tmp_path, code, ABOVE)
+    run = own.evolved(tmp_path, code, ABOVE, **{"optimizer.inherit": False})
     assert (tmp_path / "built").read_text() == "." * 5
     (file,) = (run / "weights" / "0000002").glob("00001-*")
     literal = hashlib.sha256()

@@ -129,7 +129,8 @@ def test_parents_keeps_those_with_children_the_best_and_the_last_generation(evol
     run, whole = evolved(**PARENTS | policy), evolved("all", **PARENTS | policy | {"checkpoint.keep": "all"})
     rows = support.genealogy(run)
     assert rows == support.genealogy(whole)
-    useful = {row["parent_id"] for row in rows} | {evo.open_genealogy(run).best()["id"], *range(30, 36)}
+    top = {row["id"] for row in sorted(rows, key=lambda row: row["risk"])[:3]}
+    useful = {row["parent_id"] for row in rows} | {*top, *range(30, 36)}
     assert with_weights(run) == with_weights(whole) & useful
     assert verify(run).problems == []
 
@@ -181,7 +182,7 @@ def test_a_run_says_how_much_disk_it_needs_and_warns_if_that_is_not_free(
 ):
     settings = {"generations": 7, "checkpoint.keep_last": last, "checkpoint.keep_every": every}
     each = max(StoredRun(own.evolved(tmp_path / "twin", COUNTING)).store.sizes("weights").values())
-    needed = (2 * generations + 1) * each
+    needed = (2 * generations + 3) * each
 
     def free(total):
         return lambda store: total - sum(store.sizes("weights/0000000").values())

@@ -217,7 +217,7 @@ def test_gradients(kernel, shape):
     [{}, {"betas": (0.85, 0.99), "weight_decay": 0.5}, {"clip_norm": 0.01, "eps": 1e-4}, {"clip_norm": 1e3}],
 )
 def test_adam_steps(kernel, settings):
-    adam = Optimizer(**{"eps": 1e-6} | settings)
+    adam = Optimizer(**{"eps": 1e-6, "inherit": False} | settings)
     rates = [0.001, 0.005, 0, 0.004, 0.003, 0.002]
     lives = [new_life(rates), new_life(rates[::-1], seed=1, weight_decay=2.0)]
     expected = [plain.exact(life.model) for life in lives]

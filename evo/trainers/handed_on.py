@@ -1,0 +1,43 @@
+"""State on a model that children inherit, but which is no part of its weights."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+
+from torch import Tensor, nn
+
+from evo.storage import nested
+
+PREFIX = "handed on/"
+"""How a checkpoint's `optimizer` begins its names."""
+
+
+class HandedOn(SimpleNamespace):
+    """As an attribute of a model or of one of its modules, it passes its own attributes from parent to child.
+
+    They are neither merged nor exported. They may hold tensors, arrays, bytes, generators, numbers, text and
+    None, in dicts, lists, tuples and deques.
+    """
+
+
+def holders(model: nn.Module) -> dict[str, HandedOn]:
+    return {
+        f"{prefix}.{key}".lstrip("."): value
+        for prefix, module in model.named_modules()
+        for key, value in vars(module).items()
+        if type(value) is HandedOn
+    }
+
+
+def packed(model: nn.Module) -> dict[str, Tensor]:
+    parts = (nested.packed(PREFIX + name, vars(holder)) for name, holder in holders(model).items())
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+def restore(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Tensors come on the CPU, wherever the checkpoint lies."""
+    if any(name.startswith(PREFIX) for name in saved):
+        for name, holder in holders(model).items():
+            if nested.holds(saved, PREFIX + name):
+                vars(holder).update(
+                    nested.unpacked(PREFIX + name, saved, lambda one: one.to("cpu", copy=True))
+                )
