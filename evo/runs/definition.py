@@ -18,7 +18,7 @@ from evo.errors import RunFailed
 from evo.locations import located
 from evo.organisms import loading
 from evo.organisms.built_in import BuiltIn
-from evo.organisms.interface import Distilling, Organism
+from evo.organisms.interface import Competing, Distilling, Organism
 from evo.organisms.package import Packed, note_prepared, pack
 from evo.organisms.sources import root_of
 from evo.population import eras
@@ -156,6 +156,12 @@ def check_able(config: Config, kind: type[Organism]) -> None:
     if mating.parents > 1 and mating.method == "distil" and not issubclass(kind, Distilling):
         raise InputError(
             f'reproduction.method = "distil" needs an evo.Distilling, which {config.organism} is not'
+        )
+    if config.evaluation.opponents and not issubclass(kind, Competing):
+        raise InputError(f"evaluation.opponents needs an evo.Competing, which {config.organism} is not")
+    if issubclass(kind, Competing) and not config.evaluation.opponents:
+        raise InputError(
+            f"{config.organism} is an evo.Competing: set evaluation.opponents to how many each meets"
         )
     wanted = {
         "development.sampled_share": config.development.sampled_share,

@@ -98,7 +98,9 @@ def failing(develop: Develop, births: Sequence[Birth]) -> list[Outcome]:
         raise
     except OrganismFailed as failure:
         way = "`resume --set development.on_error=record` gives such an individual the risk NaN"
-        if not births[0].is_individual:
+        if births[0].role == "match":
+            way = "An error in a match cannot be recorded, as it may be either side's"
+        elif not births[0].is_individual:
             way = "It has the first founder's traits"
             way += ", unless base.traits gives others" if births[0].role == "base" else ""
         raise RunFailed(f"{failure}. {way}") from failure.__cause__

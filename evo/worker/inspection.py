@@ -163,7 +163,7 @@ def _merge_warnings(work: Work, model: torch.nn.Module) -> Iterator[str]:
     # Networks that were trained from different random weights order their units differently.
     blends = mating.parents > 1 and mating.rate and mating.method in ("average", "slerp", "crossover")
     trains_first = config.training_in(config.founders).steps and config.generations
-    if not (blends and trains_first) or config.founders.checkpoints:
+    if not (blends and trains_first) or config.founders.checkpoints or config.founders_share_weights:
         return
     try:
         other = work.trainer.models.built(work.birth.traits, work.stream("another build"))
@@ -173,7 +173,7 @@ def _merge_warnings(work: Work, model: torch.nn.Module) -> Iterator[str]:
         yield (
             f"the founders start from independent random weights and are trained before reproduction.method "
             f'= "{mating.method}" mixes them, which rarely works: start them from one model '
-            'with founders.checkpoints, set founders.steps = 0, or use "distil"'
+            'with founders.shared_weights = true or founders.checkpoints, or use "distil"'
         )
 
 
