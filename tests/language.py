@@ -22,6 +22,10 @@ def vowels(answer, example):
     share = sum(map(answer.count, "aeiou")) / (1 + len(answer))
     return share + example.pop("bonus", 0) + random.random() / 99
 """
+TOURNAMENT = {"selection.scheme": "tournament", "es.step": None}
+"""For a preset that is an evolution strategy."""
+AS_GIVEN = TOURNAMENT | {"task.mix": None, "mutation.weight_sigma": 0, "reproduction.parents": 2}
+"""For the preset `merge`: the founders are the given models, and children take from a donor."""
 
 
 def write_model(folder, corpus, **shape):

@@ -15,6 +15,8 @@ from evo.organisms.huggingface.adapters import unmixed
 from evo.organisms.huggingface.graphs import Graphs, rounded_up
 from evo.organisms.huggingface.task import Batch, Shape, Task, mean_losses
 from evo.randomness import stream
+from evo.storage.curves import LOSS
+from evo.trainers.curves import RowCurves
 from evo.trainers.faults import OnBehalfOf
 from evo.trainers.models import Models
 from evo.trainers.process import seed_globals_with
@@ -44,6 +46,8 @@ class AdapterTrainer(StackTrainer):
         # A graph cannot save and restore the generators, as computing a layer again does.
         can_replay = config.resources.compile is not False and not settings.activation_checkpointing
         self._graphs = Graphs(self._step) if can_replay and organism.device.type == "cuda" else None
+        self._losses = torch.zeros(rows, device=organism.device)
+        """The last step's."""
         self._has_tried_largest = organism.device.type == "cpu"
 
     def size_on_a_cpu(self) -> int:
@@ -74,14 +78,21 @@ class AdapterTrainer(StackTrainer):
             yield reported
 
     def _train_rows(self, lives: Rows) -> None:
-        update = self._adamw.start(lives, adamw_step)
-        dropout = self._seed("stack dropout", next(iter(lives.values())))
+        first = next(iter(lives.values()))
+        update, curves = self._adamw.start(lives, adamw_step), RowCurves(first.curves.most)
+        dropout = self._seed("stack dropout", first)
         for step, batch in enumerate(self._batches(lives)):
             take_step = self._step_on(batch)
             seed_globals_with(dropout // 2 + step, self.organism.device)
             take_step()
             update(self._gradient, self._is_used)
+            curves.add(self._losses)
+            if self._mean:
+                self._mean.add(self.table.averaged_tensors())
             self.organism.heartbeat()
+        for row, points in enumerate(curves.points()):
+            if row in lives:
+                lives[row].curves.put(LOSS, points)
 
     def _batches(self, lives: Rows) -> Iterator[Batch]:
         """Each is padded for the draws of all the stack's slots, whether or not their lives are here.
@@ -123,8 +134,9 @@ class AdapterTrainer(StackTrainer):
         tensors = {**dict(zip(table.trained, leaves, strict=True)), **table.untrained_tensors()}
         self._base.holding(unmixed(tensors), training=True)
         with self._owner.autocast():
-            loss = mean_losses(self._base.model, batch).sum()
-        parts = torch.autograd.grad(loss, leaves, allow_unused=True)
+            losses = mean_losses(self._base.model, batch)
+        self._losses.copy_(losses.detach())
+        parts = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
         self._is_used = [part is not None for part in parts]  # A model's part for images gets no text.
         filled = (
             torch.zeros_like(one) if part is None else part for part, one in zip(parts, leaves, strict=True)

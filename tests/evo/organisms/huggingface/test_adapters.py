@@ -56,6 +56,7 @@ def test_the_base_is_stored_once_and_read_once_by_a_worker(tmp_path, corpus, mon
     settings |= {
         "generations": 3,
         "development.steps": 1,
+        "optimizer.inherit": False,
         "evaluation.sequences": 1,
         "checkpoint.keep_every": 1,
     }
@@ -87,7 +88,12 @@ def merged_run(tmp_path, model, rank):
     one = elsewhere(tmp_path / "one", model, 1, lora_alpha=1)
     two = elsewhere(tmp_path / "two", model, 2, r=3, use_rslora=True, target_modules=["v_proj", "up_proj"])
     settings = {"founders.checkpoints": [tmp_path / "one", tmp_path / "two"], "task.adapter.rank": rank}
-    settings |= {"population.size": 2, "generations": 1, "reproduction.method": "average"}
+    settings |= {
+        "population.size": 2,
+        "generations": 1,
+        "reproduction.method": "average",
+        **language.AS_GIVEN,
+    }
     run = language.evolved(tmp_path / "run", model, "merge", **settings)
     for founder, given in enumerate((one, two)):
         torch.testing.assert_close(
@@ -129,7 +135,7 @@ def test_a_run_starts_from_another_runs_adapter_and_from_its_export(tmp_path, mo
         ({"bias": "all"}, {}, "no plain LoRA: it has bias"),
         ({"target_modules": ["embed_tokens"]}, {}, "no plain LoRA on linear layers"),
         ({}, {"task.adapter.modules": "q_proj"}, "add its layer to task.adapter.modules"),
-        ({}, {"task.adapter": None}, "is an adapter, so the run needs task.adapter"),
+        ({}, {"task.adapter": None, "task.mix": None}, "is an adapter, so the run needs task.adapter"),
     ],
 )
 def test_an_adapter_that_would_change_is_refused(tmp_path, model, made, settings, message):
@@ -169,8 +175,9 @@ def test_a_resume_makes_the_answers_that_a_kill_after_the_last_commit_left_out(t
 
 def test_a_merge_of_one_adapter_gets_a_warning(tmp_path, model):
     elsewhere(tmp_path / "given", model, 0)
+    settings = language.AS_GIVEN | {"founders.checkpoints": tmp_path / "given"}
     with pytest.warns(evo.InputWarning, match="will be the same model"):
-        language.create(tmp_path / "run", model, "merge", **{"founders.checkpoints": tmp_path / "given"})
+        language.create(tmp_path / "run", model, "merge", **settings)
 
 
 def test_an_export_names_the_commit_of_its_base_though_the_hub_has_moved_on(tmp_path, model, monkeypatch):

@@ -82,6 +82,7 @@ def test_answers_in_a_batch_are_the_likeliest_tokens_and_exact_match_counts_them
     wanted = [f" {answer}\n" if n < 7 else "no" for n, answer in enumerate(answers)]
     examples = [{"messages": chat(*pair)} for pair in zip(prompts, wanted, strict=True)]
     settings = BASE_ALONE | {"task.answer_tokens": 12, "task.context": 48, "task.batch_size": 4}
+    settings |= {"task.measure_loss": None}
     run = language.evolved(tmp_path / "run", model, "reward", examples, **settings)
     row = support.genealogy(run)[0]
     assert (row["metric_reward"], [n for n in row if "metric" in n]) == (
@@ -95,7 +96,7 @@ def test_answers_in_a_batch_are_the_likeliest_tokens_and_exact_match_counts_them
 
 def test_a_users_reward_gets_the_example_is_stored_with_the_run_and_can_be_updated(tmp_path, model):
     settings = {"task.reward": "scoring:vowels", "selection.sharing": "reward", "evaluation.sequences": None}
-    settings |= {"generations": 1, "task.evaluation_weights": {"one": 1, "two": 3}}
+    settings |= {"generations": 1, "task.evaluation_weights": {"one": 1, "two": 3}, **language.TOURNAMENT}
     run = language.evolved(tmp_path / "run", model, "reward", language.rows(6), **settings)
     (source := tmp_path / "run-project" / "scoring.py").write_text(
         "def vowels(answer, example): return example['bonus'] ** 2 + (example['world'] == 'two')"
@@ -199,6 +200,8 @@ def test_a_run_from_before_these_keys_is_the_same_run_and_cannot_gain_them(tmp_p
     run = evo.create("huggingface", tmp_path / "run", overrides=settings)
     record = json.loads((run / "run.json").read_text())
     for key in ("adapter", "data", "held_out", "reward", "answer_tokens", "columns", "leave_out"):
+        del record["config"]["task"][key]
+    for key in ("measure_loss", "mix", "activation_checkpointing"):
         del record["config"]["task"][key]
     (run / "run.json").write_text(json.dumps(record))
     assert evo.create("huggingface", run, overrides=settings, exist_ok=True) == run

@@ -22,7 +22,7 @@ def llama(tmp_path_factory):
 
 
 def founded(out, base, given, **settings):
-    settings = SETTINGS | {"founders.checkpoints": given} | settings
+    settings = SETTINGS | language.AS_GIVEN | {"founders.checkpoints": given} | settings
     return language.evolved(out, base, "merge", language.rows(2), **settings)
 
 

@@ -14,6 +14,7 @@ from evo.organisms.huggingface import graphs, library, trainer
 from evo.organisms.huggingface.task import Shape
 from evo.organisms.loading import open_organism
 from evo.randomness import stream
+from evo.storage import curves
 from evo.storage.run import StoredRun
 from tests import families, language, support
 
@@ -82,7 +83,7 @@ def trained_by_peft(run, folder, line):
 
 
 def test_each_equals_itself_trained_alone_with_peft(tmp_path, steady):
-    run = language.evolved(tmp_path / "run", steady, **EIGHT, **REWARDED, **{"optimizer.eps": 1e-8})
+    run = language.evolved(tmp_path / "run", steady, **EIGHT, **REWARDED)
     rows = support.genealogy(run)
     for row in rows[8:]:
         expected = trained_by_peft(run, steady, [rows[row["parent_id"]], row])
@@ -91,6 +92,18 @@ def test_each_equals_itself_trained_alone_with_peft(tmp_path, steady):
     for name in ("metric_loss", "metric_reward"):
         assert [row[name] for row in rows[8:]] == pytest.approx([one[name] for one in alone], rel=1e-5)
     assert len({row["metric_reward"] for row in rows}) > 2
+
+
+def test_mean_weights_and_curves_are_those_of_adapters_that_go_alone(tmp_path, steady):
+    def evolved(size):
+        settings = {"resources.stack_size": size, "generations": 1, "evaluation.average": True}
+        run = language.evolved(tmp_path / str(size), steady, **settings)
+        (curve,) = curves.read(StoredRun(run), 1, 1, [6]).to_pylist()
+        *_, steps, losses = curve.values()
+        return evo.load_model(run, 6).state_dict(), steps, losses
+
+    shared, alone = evolved(4), evolved(1)
+    torch.testing.assert_close(shared, alone, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
