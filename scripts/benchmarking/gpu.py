@@ -64,15 +64,22 @@ def lora(bench: Bench) -> Iterator[str]:
 
 
 def small(bench: Bench) -> Iterator[str]:
-    settings = {"organism": "benchmarking.modules:Transformer", "population.size": 64, "task.stack": 64}
-    run = _new_run(bench, {}, _EVOLVING | settings | {"generations": 2})
-    yield from _compared(bench, "Tiny transformer in one stack", run, 8, at_least=15)
-    for device in dict.fromkeys((_device(bench), "cpu")):
-        run = _new_run(
-            bench, "quickstart", {"population.size": 256, "generations": 1, "resources.device": device}
-        )
-        evo.evolve(run)
-        yield row(f"microgpt, K = 256, on {device}", duration(per_generation(commit_times(run), 0)))
+    """Sixty generations are enough for `resources.compile = "auto"` to compile these."""
+    stacked = _EVOLVING | {"organism": "benchmarking.modules:Transformer", "generations": 60}
+    yield from _compared(bench, "Tiny transformer, K = 64", _new_run(bench, {}, stacked | {"population.size": 64}), 8, at_least=15)
+
+    seconds = {}
+    for device, generations in (("cpu", 3), ("auto", 60)):
+        settings = {"population.size": 256, "generations": generations, "resources.device": device}
+        evo.evolve(run := _new_run(bench, "quickstart", settings))
+        seconds[device] = per_generation(commit_times(run), 0)
+        yield row(f"microgpt, K = 256, on {device}", duration(seconds[device]))
+    yield ratio("The host's cores ÷ auto", seconds["cpu"] / seconds["auto"], at_least=2)
+
+    evo.evolve(run := _new_run(bench, {}, stacked | {"population.size": 2048, "generations": 2, "resources.compile": not bench.smoke}))
+    table = pq.read_table(run / "individuals", filters=[("generation", "=", 1)])
+    yield row("Tiny transformer, K = 2,048", duration(per_generation(commit_times(run), 0)))
+    yield row("… of which its steps, with the draws of their batches", duration(sum(table["time_train"].to_pylist())))
 
 
 def _device(bench: Bench) -> str:

@@ -14,7 +14,7 @@ class SetStack(evo.Stacked):
     """`task.stack` sets its stack's size."""
 
     class Settings(evo.Settings):
-        stack: int = evo.Stacked.stack_size
+        stack: int | None = None
 
     @property
     def stack_size(self):

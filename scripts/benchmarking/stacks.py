@@ -50,6 +50,7 @@ def _compared(bench: Bench, organism: str, name: str, steps: int) -> Iterator[st
         "traits": {"alpha": {"low": 0.0, "high": 1.0}},
         "mutation": {"weight_sigma": NOISE},
         "selection": {"scheme": "rank"},
+        "optimizer": {"inherit": False},
         "resources": {"device": "cpu", "compile": False},
     }
 

@@ -60,12 +60,18 @@ class Bench:
 
 
 def per_generation(ends: Sequence[float], warm_up: int = WARM_UP) -> float:
-    """The mean time from one generation's end to the next's, the founders being the first."""
-    return (ends[-1] - ends[warm_up]) / (len(ends) - 1 - warm_up)
+    """The mean time from one generation's end to the next's, the founders being the first.
+
+    Generations that were committed together share the end of the last, so the time counts from such a one.
+    """
+    first = min(max(index for index, end in enumerate(ends) if end == ends[warm_up]), len(ends) - 2)
+    first = max(index for index in range(first + 1) if ends[index] < ends[-1]) if ends[0] < ends[-1] else first
+    return (ends[-1] - ends[first]) / (len(ends) - 1 - first)
 
 
 def commit_times(run: Path) -> list[float]:
-    return sorted(set(pq.read_table(run / "individuals")["time_committed"].to_pylist()))
+    """Return one for each generation."""
+    return pq.read_table(run / "individuals", filters=[("slot", "=", 0)])["time_committed"].to_pylist()
 
 
 def duration(seconds: float) -> str:
@@ -101,5 +107,5 @@ def in_turns(
         bare += [bare_birth() for _ in range(size * generations // 2)]
         first = len(commit_times(run)) if ours else 0
         evo.evolve(run, generations=first + generations)
-        ours += list(np.diff(commit_times(run)[first:]) / size)
+        ours.append(per_generation(commit_times(run)[first:], 0) / size)
     return float(np.median(bare)), float(np.median(ours))

@@ -1,0 +1,110 @@
+"""Training ahead of a store that is behind."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pyarrow.parquet as pq
+import pytest
+
+import evo
+from evo.runs.verify import verify
+from evo.storage import retention
+from evo.storage.backends.folder_writer import FolderWriter
+from evo.storage.run import StoredRun
+from tests import own, support
+from tests.actors.rig import reached
+from tests.evo.trainers.test_trainers import ABOVE
+
+COUNTING = """
+stack_size = {}
+
+def evaluate(self, model, traits):
+    with open(Path(__file__).parents[2] / "births", "a") as file:
+        file.write(".")
+    import time; time.sleep(0.01)
+    return Plain.evaluate(self, model, traits)
+"""
+SETTINGS = {"generations": 14, "population.size": 4, "mutation.weight_sigma": 0.3}
+SETTINGS |= {"checkpoint": {"keep_last": 1, "keep_every": 9}}
+
+
+@contextmanager
+def stuck_disk(monkeypatch, run, **options):
+    """Evolves the run, whose weights cannot be written until the block ends."""
+    gate, create_all = threading.Event(), FolderWriter.create_all
+    monkeypatch.setattr(FolderWriter, "create_all", lambda *given: (gate.wait(), create_all(*given)))
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(evo.evolve, run, **options)
+        try:
+            yield
+        finally:
+            gate.set()
+        running.result()
+
+
+def generations_trained(folder):
+    return len((folder / "births").read_text()) // 4 if (folder / "births").exists() else 0
+
+
+def ends_of_commits(run):
+    table = pq.read_table(run / "individuals").to_pylist()
+    return sorted({row["time_committed"]: row["generation"] for row in table}.values())
+
+
+@pytest.mark.parametrize("stack_size", [1, 2])
+def test_generations_are_passed_over_and_no_row_depends_on_it(tmp_path, monkeypatch, stack_size):
+    members = COUNTING.format(stack_size)
+    expected = support.genealogy(own.evolved(tmp_path / "free", members, ABOVE, **SETTINGS))
+    run = own.create(tmp_path, members, ABOVE, **SETTINGS)
+    monkeypatch.setattr("evo.engine.progress._AHEAD_EVERY", 0)
+    with stuck_disk(monkeypatch, run):
+        support.until(lambda: generations_trained(tmp_path) == 15)
+        support.until(lambda: json.loads(support.in_process("status", run, "--json"))["ahead"] >= 12)
+        assert reached(run) == -1 and "training is ahead of the store" in support.in_process("status", run)
+        assert verify(run).problems == []
+    assert support.genealogy(run) == expected and ends_of_commits(run) == [0, 1, 9, 14]
+    top = {row["id"] for row in sorted(expected, key=lambda row: row["risk"])[:3]}
+    stored = {row["id"] for row in retention.present(StoredRun(run), expected)}
+    assert stored == top | {row["id"] for row in expected if row["generation"] in (0, 9, 14)}
+    assert any(individual // 4 not in (0, 1, 9, 14) for individual in top)
+    assert verify(run).problems == [] and evo.replay(run, 29)["equal"]
+    assert evo.open_genealogy(run).status()["ahead"] == 0
+
+
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0, 2, 2), (0.2, 2, 6)])
+def test_the_work_that_a_crash_can_lose_is_bounded(tmp_path, monkeypatch, seconds, least, most):
+    run = own.create(tmp_path, COUNTING.format(1), ABOVE, **SETTINGS, **{"checkpoint.unsaved_seconds": seconds})
+    with stuck_disk(monkeypatch, run):
+        support.until(lambda: generations_trained(tmp_path) >= least)
+        time.sleep(1)
+        assert generations_trained(tmp_path) <= most
+
+
+def test_a_callback_can_load_each_individual_that_it_is_given(tmp_path, monkeypatch):
+    run, loaded = own.create(tmp_path, COUNTING.format(1), ABOVE, **SETTINGS), []
+    with stuck_disk(monkeypatch, run, on_generation=lambda rows: loaded.append(evo.load_model(run, rows["id"][1].as_py()))):
+        support.until(lambda: generations_trained(tmp_path) == 2)
+        time.sleep(0.3)
+    assert len(loaded) == 15
+
+
+def test_an_error_far_ahead_costs_no_generation_that_was_trained(tmp_path, monkeypatch):
+    members = f"{COUNTING.format(1)}\ndef train(self, lives): assert lives[0].generation < 7; Plain.train(self, lives)"
+    run = own.create(tmp_path, members, ABOVE, **SETTINGS, **{"optimizer.inherit": False})
+    with pytest.raises(evo.RunFailed, match="generation 7"), stuck_disk(monkeypatch, run):
+        support.until(lambda: generations_trained(tmp_path) == 7)
+    assert ends_of_commits(run)[-1] == 6 and verify(run).problems == []
+
+
+def test_a_table_that_has_lost_its_end_is_not_taken_for_one_that_is_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr("evo.storage.individuals.BLOCK", 5)
+    run = own.create(tmp_path, "def train(self, lives): assert lives[0].generation < 7", generations=9)
+    with pytest.raises(evo.RunFailed, match="generation 7"):
+        evo.evolve(run)
+    (run / "individuals" / "0000005.parquet").unlink()
+    with pytest.raises(evo.RunFailed, match="lacks it: restore that"):
+        evo.evolve(run)
+    assert (run / "weights" / "0000006").exists()
