@@ -62,6 +62,7 @@ def fork(
         origins=tuple(origin.cut_at(at) for origin in (*old.origins, here)),
         format_1_until=min(old.format_1_until, at),
         best_since=min(old.best_since, at),
+        ties_go_to_latest=old.ties_go_to_latest,
         source=old.source,
         corpus_sha256=old.corpus_sha256,
         inputs_sha256=old.inputs_sha256,

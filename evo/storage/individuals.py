@@ -224,8 +224,9 @@ def best_row(table: pa.Table, record: Record, so_far: Row | None = None) -> Row 
         return so_far
     tied = np.flatnonzero(risks == lowest)
     configs = [stretch.config for stretch in (*record.past, record)]
-    if not any(config.selection.objectives or config.eras for config in configs):
-        tied = tied[-1:]
+    if record.ties_go_to_latest or not any(config.selection.objectives or config.eras for config in configs):
+        latest: Row = table.slice(tied[-1], 1).to_pylist()[0]
+        return latest
     earlier = [so_far] if so_far and so_far["risk"] == lowest else []
     return _first_on_objectives([*earlier, *table.take(tied).to_pylist()], record)
 

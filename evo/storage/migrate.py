@@ -33,6 +33,10 @@ def record(fields: dict[str, Any]) -> dict[str, Any]:
     if fields.pop("rules", 1) == 1:
         fields = _in_all_stretches(fields, _with_fixed_shape) | {"format_1_until": _SO_FAR}
     fields = _in_all_stretches(fields, _with_former_defaults)
+    # In format 2 the latest of equal risks was the best. Only elites have kept one with better objectives.
+    chosen = fields["config"]["selection"]
+    if chosen.get("objectives") and not (chosen["scheme"] == "pareto" and chosen["elites"]):
+        fields["ties_go_to_latest"] = True
     return fields | {"format": FORMAT, "compiled": False, "pruned_before": _pruned_before(fields)}
 
 

@@ -111,6 +111,8 @@ class Record(Stretch):
     """The generations before this one may have lost their weights to `evoctl prune`."""
     best_since: int = 0
     """In a fork that could not get the weights of an earlier best individual: its first generation."""
+    ties_go_to_latest: bool = False
+    """Whether the objectives play no part in who is the best. See migrate.py."""
     has_digests: bool = False
     """Whether digests.json has been written, so that its loss is noticed."""
 

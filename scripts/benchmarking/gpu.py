@@ -66,7 +66,13 @@ def lora(bench: Bench) -> Iterator[str]:
 def small(bench: Bench) -> Iterator[str]:
     """Sixty generations are enough for `resources.compile = "auto"` to compile these."""
     stacked = _EVOLVING | {"organism": "benchmarking.modules:Transformer", "generations": 60}
-    yield from _compared(bench, "Tiny transformer, K = 64", _new_run(bench, {}, stacked | {"population.size": 64}), 8, at_least=15)
+    yield from _compared(
+        bench,
+        "Tiny transformer, K = 64",
+        _new_run(bench, {}, stacked | {"population.size": 64}),
+        8,
+        at_least=15,
+    )
 
     seconds = {}
     for device, generations in (("cpu", 3), ("auto", 60)):
@@ -76,10 +82,19 @@ def small(bench: Bench) -> Iterator[str]:
         yield row(f"microgpt, K = 256, on {device}", duration(seconds[device]))
     yield ratio("The host's cores ÷ auto", seconds["cpu"] / seconds["auto"], at_least=2)
 
-    evo.evolve(run := _new_run(bench, {}, stacked | {"population.size": 2048, "generations": 2, "resources.compile": not bench.smoke}))
+    evo.evolve(
+        run := _new_run(
+            bench,
+            {},
+            stacked | {"population.size": 2048, "generations": 2, "resources.compile": not bench.smoke},
+        )
+    )
     table = pq.read_table(run / "individuals", filters=[("generation", "=", 1)])
     yield row("Tiny transformer, K = 2,048", duration(per_generation(commit_times(run), 0)))
-    yield row("… of which its steps, with the draws of their batches", duration(sum(table["time_train"].to_pylist())))
+    yield row(
+        "… of which its steps, with the draws of their batches",
+        duration(sum(table["time_train"].to_pylist())),
+    )
 
 
 def _device(bench: Bench) -> str:

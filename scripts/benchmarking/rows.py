@@ -52,11 +52,16 @@ def rows(bench: Bench) -> Iterator[str]:
         run = _new_run(bench, size, 2, generations, **{"optimizer.inherit": False})
         command = [sys.executable, "-c", "import evo, sys; evo.evolve(sys.argv[1])", run]
         peaks[size] = os.wait4(subprocess.Popen(command).pid, 0)[2].ru_maxrss * 1024
-        yield row(f"Generation of {size:,} small MLPs, 2 steps", duration(per_generation(commit_times(run), 1)))
+        yield row(
+            f"Generation of {size:,} small MLPs, 2 steps", duration(per_generation(commit_times(run), 1))
+        )
         yield row("… the process's peak memory", f"{peaks[size] / 1e6:.0f} MB")
     (few, low), (many, high) = peaks.items()
     weights = sum(weight.nbytes for weight in Small.build(None).parameters())
-    yield row("… for each further individual; its weights", f"{(high - low) / (many - few) / 1e3:.1f} kB; {weights / 1e3:.1f} kB")
+    yield row(
+        "… for each further individual; its weights",
+        f"{(high - low) / (many - few) / 1e3:.1f} kB; {weights / 1e3:.1f} kB",
+    )
 
 
 def behind(bench: Bench) -> Iterator[str]:
@@ -76,6 +81,9 @@ def behind(bench: Bench) -> Iterator[str]:
     with patch.object(FolderWriter, "create_all", slowly):
         evo.evolve(run := _new_run(bench, size, steps, total))
     shares = evo.open_genealogy(run).status()["time_shares"]
-    yield row(f"Generations of {total + 1} that a store at a third of their pace took", str(len(set(commit_times(run)))))
+    yield row(
+        f"Generations of {total + 1} that a store at a third of their pace took",
+        str(len(set(commit_times(run)))),
+    )
     name = "Share of the worker's time in births, the last writes included"
     yield ratio(name, shares["training"] + shares["evaluation"], at_least=0.9)

@@ -30,6 +30,7 @@ SETTINGS = {
     "task.init_sd": INIT_SD,
     "mutation.weight_sigma": NOISE,
     "evaluation.sequences": EVALUATED // 2,
+    "optimizer.inherit": False,
     "resources.device": "cpu",
 }
 
@@ -65,7 +66,9 @@ def per_generation(ends: Sequence[float], warm_up: int = WARM_UP) -> float:
     Generations that were committed together share the end of the last, so the time counts from such a one.
     """
     first = min(max(index for index, end in enumerate(ends) if end == ends[warm_up]), len(ends) - 2)
-    first = max(index for index in range(first + 1) if ends[index] < ends[-1]) if ends[0] < ends[-1] else first
+    first = (
+        max(index for index in range(first + 1) if ends[index] < ends[-1]) if ends[0] < ends[-1] else first
+    )
     return (ends[-1] - ends[first]) / (len(ends) - 1 - first)
 
 

@@ -122,7 +122,11 @@ STRATEGY = {"development": {}, "selection": {"scheme": "es"}, "generations": 6}
 @pytest.mark.parametrize(
     ("members", "above", "settings"),
     [
-        (f"stack_size = 3\n{SLOW_STORE}", ABOVE, {"evaluation.average": True, "reproduction.parents": 2, "founders.shared_weights": True}),
+        (
+            f"stack_size = 3\n{SLOW_STORE}",
+            ABOVE,
+            {"evaluation.average": True, "reproduction.parents": 2, "founders.shared_weights": True},
+        ),
         (f"stack_size = 3\n{SLOW_STORE}", ABOVE, STRATEGY),
         ("pass", DUEL, {"evaluation.opponents": 2, "generations": 4}),
     ],

@@ -76,7 +76,9 @@ def test_generations_are_passed_over_and_no_row_depends_on_it(tmp_path, monkeypa
 
 @pytest.mark.parametrize(("seconds", "least", "most"), [(0, 2, 2), (0.2, 2, 6)])
 def test_the_work_that_a_crash_can_lose_is_bounded(tmp_path, monkeypatch, seconds, least, most):
-    run = own.create(tmp_path, COUNTING.format(1), ABOVE, **SETTINGS, **{"checkpoint.unsaved_seconds": seconds})
+    run = own.create(
+        tmp_path, COUNTING.format(1), ABOVE, **SETTINGS, **{"checkpoint.unsaved_seconds": seconds}
+    )
     with stuck_disk(monkeypatch, run):
         support.until(lambda: generations_trained(tmp_path) >= least)
         time.sleep(1)
@@ -85,14 +87,16 @@ def test_the_work_that_a_crash_can_lose_is_bounded(tmp_path, monkeypatch, second
 
 def test_a_callback_can_load_each_individual_that_it_is_given(tmp_path, monkeypatch):
     run, loaded = own.create(tmp_path, COUNTING.format(1), ABOVE, **SETTINGS), []
-    with stuck_disk(monkeypatch, run, on_generation=lambda rows: loaded.append(evo.load_model(run, rows["id"][1].as_py()))):
+    with stuck_disk(
+        monkeypatch, run, on_generation=lambda rows: loaded.append(evo.load_model(run, rows["id"][1].as_py()))
+    ):
         support.until(lambda: generations_trained(tmp_path) == 2)
         time.sleep(0.3)
     assert len(loaded) == 15
 
 
 def test_an_error_far_ahead_costs_no_generation_that_was_trained(tmp_path, monkeypatch):
-    members = f"{COUNTING.format(1)}\ndef train(self, lives): assert lives[0].generation < 7; Plain.train(self, lives)"
+    members = COUNTING.format(1) + "def train(self, lives): assert lives[0].generation < 7"
     run = own.create(tmp_path, members, ABOVE, **SETTINGS, **{"optimizer.inherit": False})
     with pytest.raises(evo.RunFailed, match="generation 7"), stuck_disk(monkeypatch, run):
         support.until(lambda: generations_trained(tmp_path) == 7)

@@ -42,3 +42,35 @@ def test_the_best_is_the_same_generation_by_generation_as_at_once(settings):
         for generation in individuals.generations(table):
             best = individuals.best_row(generation, record, best)
         assert best["id"] == individuals.best_row(table, record)["id"]
+
+
+def test_the_best_few_are_the_same_however_the_table_is_read_and_have_no_copies():
+    for seed in range(10):
+        (table, record), top = with_many_ties(seed), []
+        hashes = [f"{risk} {key % 2}" for key, risk in enumerate(table["risk"].to_pylist())]
+        table = table.set_column(
+            table.column_names.index("weights_sha256"), "weights_sha256", pa.array(hashes)
+        )
+        for generation in individuals.generations(table):
+            top = individuals.top_rows(generation, record, 3, top)
+        latest = {row["weights_sha256"]: row for row in table.to_pylist()}
+        expected = [
+            row["id"] for row in sorted(latest.values(), key=lambda row: (row["risk"], -row["id"]))[:3]
+        ]
+        assert (
+            [row["id"] for row in top]
+            == expected
+            == [row["id"] for row in individuals.top_rows(table, record, 3)]
+        )
+
+
+@pytest.mark.parametrize("elites", [0, 3])
+def test_a_run_of_format_2_keeps_the_best_whose_weights_it_has(elites):
+    differs = []
+    for seed in range(10):
+        table, record = with_many_ties(seed, selection=PARETO | {"elites": elites})
+        old = Record.model_validate(record.model_dump(mode="json") | {"format": 2, "rules": 2})
+        latest = max(row["id"] for row in table.to_pylist() if row["risk"] == 0)
+        differs.append(latest != (on_the_front := individuals.best_row(table, record)["id"]))
+        assert individuals.best_row(table, old)["id"] == (on_the_front if elites else latest)
+    assert any(differs)

@@ -68,21 +68,34 @@ def test_a_child_has_no_module_and_no_file_of_its_own(tmp_path, monkeypatch):
 
 
 def test_each_child_gets_noise_of_its_own_and_a_survivor_none(tmp_path):
-    settings = {"development.steps": 0, "generations": 1, "selection": {"scheme": "truncation", "fraction": 0.5}}
+    settings = {
+        "development.steps": 0,
+        "generations": 1,
+        "selection": {"scheme": "truncation", "fraction": 0.5},
+    }
     rows, noises = support.genealogy(run := evolved(tmp_path, "stack_size = 3", **settings)), []
     for row in rows[8:]:
         child, parent = (own.tensors(run, individual) for individual in (row["id"], row["parent_id"]))
         changed = [name for name in child if not torch.equal(child[name], parent[name])]
-        assert changed == (["0.weight", "1.weight", "1.bias", "5.weight", "5.bias"] if row["slot"] >= 4 else [])
+        assert changed == (
+            ["0.weight", "1.weight", "1.bias", "5.weight", "5.bias"] if row["slot"] >= 4 else []
+        )
         noises += [torch.cat([(child[name] - parent[name]).flatten() for name in changed])] if changed else []
     assert 0.17 < np.std(noises) < 0.23 and np.abs(np.corrcoef(noises) - np.eye(4)).max() < 0.5
 
 
 @pytest.mark.parametrize(
     ("population", "members", "settings", "rows"),
-    [(25, "pass", {}, 9), (400, "pass", {}, 25), (25, "stack_size = 5", {}, 5), (25, "stack_size = 5", {"resources.stack_size": 13}, 13)],
+    [
+        (25, "pass", {}, 9),
+        (400, "pass", {}, 25),
+        (25, "stack_size = 5", {}, 5),
+        (25, "stack_size = 5", {"resources.stack_size": 13}, 13),
+    ],
 )
-def test_the_size_of_a_stack_is_the_configs_the_organisms_or_one_that_suits(tmp_path, population, members, settings, rows):
+def test_the_size_of_a_stack_is_the_configs_the_organisms_or_one_that_suits(
+    tmp_path, population, members, settings, rows
+):
     settings = settings | {"population.size": population, "generations": 0, "founders.shared_weights": True}
     run = StoredRun(evolved(tmp_path, members, **settings))
     assert weight_files.stack_slots(min(weight_files.listed(run, 0))) == range(rows)
@@ -93,7 +106,9 @@ def test_on_a_gpu_it_is_a_workers_share_within_its_memory_and_is_settled_once(tm
 
     def as_on_a_gpu(fitting):
         def described(old, **fields):
-            on_gpu = {"unsettled_size": fitting, "takes_its_share": True} if "unsettled_size" in fields else {}
+            on_gpu = (
+                {"unsettled_size": fitting, "takes_its_share": True} if "unsettled_size" in fields else {}
+            )
             return replace(old, **fields | on_gpu)
 
         monkeypatch.setattr(inspection, "replace", described)
@@ -103,7 +118,10 @@ def test_on_a_gpu_it_is_a_workers_share_within_its_memory_and_is_settled_once(tm
     as_on_a_gpu(20)
     tight = evolved(tmp_path / "tight", "pass", **{"population.size": 30})
     evo.evolve(roomy, generations=3)
-    assert [len(weight_files.listed(StoredRun(run), last)) for run, last in ((roomy, 3), (tight, 2))] == [1, 2]
+    assert [len(weight_files.listed(StoredRun(run), last)) for run, last in ((roomy, 3), (tight, 2))] == [
+        1,
+        2,
+    ]
     assert any("set resources.stack_size = 30" in line for line in StoredRun(roomy).notices()[0])
     again = evolved(tmp_path / "again", "pass", **{"population.size": 30, "resources.stack_size": 30})
     assert support.genealogy(again) == support.genealogy(roomy)[:90] and evo.replay(roomy, 100)["equal"]
@@ -112,7 +130,10 @@ def test_on_a_gpu_it_is_a_workers_share_within_its_memory_and_is_settled_once(tm
 @pytest.mark.parametrize("keep", ["all", "parents"])
 def test_retention_and_prune_keep_individuals_and_not_their_stacks(tmp_path, keep):
     policy = {"checkpoint": {"keep": keep, "keep_last": 2, "keep_every": 0}, "mutation.weight_sigma": 1.0}
-    run, whole = evolved(tmp_path / "a", generations=5, **policy), evolved(tmp_path / "b", generations=5, **{"mutation.weight_sigma": 1.0})
+    run, whole = (
+        evolved(tmp_path / "a", generations=5, **policy),
+        evolved(tmp_path / "b", generations=5, **{"mutation.weight_sigma": 1.0}),
+    )
     rows = support.genealogy(run)
     top = {row["id"] for row in sorted(rows, key=lambda row: row["risk"])[:3]}
     before_last = {row["parent_id"] for row in rows[40:]} if keep == "parents" else set(range(32, 40))
@@ -182,14 +203,22 @@ def microgpt(folder, corpus, **more):
 @pytest.mark.parametrize("kind", ["prose", "code-validation", "balance-checking"])
 def test_microgpt_is_evaluated_as_a_stack_as_it_is_on_a_gpu(tmp_path, corpus, monkeypatch, kind):
     (tmp_path / "code").mkdir()
-    (tmp_path / "code" / "a.lisp").write_text(" ".join(f"(f{'abcdefg'[n % 7] * (n % 5)} (g {'xyz'[n % 3] * (n % 11)}))" for n in range(999)))
+    (tmp_path / "code" / "a.lisp").write_text(
+        " ".join(f"(f{'abcdefg'[n % 7] * (n % 5)} (g {'xyz'[n % 3] * (n % 11)}))" for n in range(999))
+    )
     settings = {"task.kernel": "torch", "task.kind": kind, "generations": 0, "evaluation.resample": True}
     texts = corpus if kind == "prose" else tmp_path / "code"
     alone, start = support.genealogy(microgpt(tmp_path / "a", texts, **settings)), MicroGPTStacks.__init__
-    monkeypatch.setattr(MicroGPTStacks, "__init__", lambda self, *given: start(self, *given) or setattr(self, "evaluates_stacks", True))
+    monkeypatch.setattr(
+        MicroGPTStacks,
+        "__init__",
+        lambda self, *given: start(self, *given) or setattr(self, "evaluates_stacks", True),
+    )
     monkeypatch.setattr("evo.organisms.microgpt.trainer._STACKED_SEQUENCES", 4)
-    monkeypatch.setattr(MicroGPTStacks, "module", None)
-    for row, expected in zip(support.genealogy(microgpt(tmp_path / "b", texts, **settings)), alone, strict=True):
+    monkeypatch.setattr(MicroGPTStacks, "module", lambda *_: pytest.fail("a row got a module"))
+    for row, expected in zip(
+        support.genealogy(microgpt(tmp_path / "b", texts, **settings)), alone, strict=True
+    ):
         assert row == pytest.approx(expected, abs=1e-5)
 
 
@@ -202,7 +231,12 @@ def test_microgpts_kernels_take_over_each_others_optimiser(tmp_path, corpus, ker
 
 @pytest.mark.parametrize(
     ("settings", "device"),
-    [({}, "cpu"), ({"population.size": 256}, "auto"), ({"task.width": 256}, "auto"), ({"resources.device": "cuda"}, "cuda")],
+    [
+        ({}, "cpu"),
+        ({"population.size": 256}, "auto"),
+        ({"task.width": 256}, "auto"),
+        ({"resources.device": "cuda"}, "cuda"),
+    ],
 )
 def test_auto_leaves_a_gpu_alone_for_a_few_small_microgpts(tmp_path, corpus, settings, device):
     run = StoredRun(evo.create({"task": {"corpus": corpus}}, tmp_path / "run", overrides=settings))

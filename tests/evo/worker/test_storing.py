@@ -49,7 +49,12 @@ def with_weights(run):
 def test_a_stuck_disk_holds_the_run_at_one_generation_ahead_or_at_the_bound(
     tmp_path, monkeypatch, bound, births
 ):
-    settings = {"population.size": 4, "generations": 3, "checkpoint.keep_last": 1, "checkpoint.unsaved_seconds": 0}
+    settings = {
+        "population.size": 4,
+        "generations": 3,
+        "checkpoint.keep_last": 1,
+        "checkpoint.unsaved_seconds": 0,
+    }
     expected = support.genealogy(own.evolved(tmp_path / "free", COUNTING, **settings))
     run = own.create(tmp_path, COUNTING, **settings, **{"resources.checkpoint_mb": bound})
     gate, done = threading.Event(), tmp_path / "births"
