@@ -54,7 +54,8 @@ class AdapterTrainer(StackTrainer):
         """A pass gets just enough tokens to keep a core busy. More would add padding and idle others."""
         settings, width = self._owner.settings, self._base.model.get_input_embeddings().weight.shape[1]
         only_answers = settings.reward and not self.organism.config.most_steps
-        each = settings.batch_size * (1 if only_answers else self._task.longest)
+        # An answer gets one token a pass. It counts as two, as the pass on its prompt is a full one.
+        each = settings.batch_size * (2 if only_answers else self._task.longest)
         tokens = min(max(_PRODUCTS // width**2, _LEAST_TOKENS), _MOST_TOKENS)
         return int(min(max(tokens // each, 1), _MOST_ROWS))
 
