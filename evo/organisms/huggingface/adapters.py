@@ -173,6 +173,9 @@ class Adapted(torch.nn.Module):
     def generate(self, *given: Any, **named: Any) -> Any:
         return self.peft().generate(*given, **named)
 
+    def get_output_embeddings(self) -> Any:
+        return self._base().model.get_output_embeddings()
+
     def write(self, folder: Path) -> None:
         """The weights, beside a config that is there."""
         save_file(

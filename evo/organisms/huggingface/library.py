@@ -157,6 +157,11 @@ def recompute_activations(model: Any) -> None:
     model.disable_input_require_grads()  # Only the reentrant kind needs that hook.
 
 
+def rope(layout: Any) -> Mapping[str, Any]:
+    """Return the settings of the model's rotary positions, if it has any."""
+    return getattr(layout.get_text_config(), "rope_parameters", None) or {}
+
+
 def default_precision(published: str, device: torch.device) -> str:
     """A CPU is slow in bfloat16. float16 is never taken, as its small gradients would round to 0."""
     is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -131,7 +131,7 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
     def loss(self, model: Any, traits: Traits, rng: np.random.Generator) -> torch.Tensor:
         batch = self._task.batch(self.draw(traits, rng))
         with self.autocast():
-            return mean_losses(self._whole(model), batch)[0]
+            return mean_losses(model, batch)[0]
 
     def distillation_loss(
         self, model: Any, teachers: Sequence[Any], traits: Traits, rng: np.random.Generator
@@ -139,7 +139,7 @@ class HuggingFaceOrganism(BuiltIn, Distilling):
         tokens, targets, positions = self._task.batch(self.draw(traits, rng))
         imitation = self.config.reproduction.imitation
         with self.autocast():
-            logits = (library.logits_at(self._whole(one), tokens, positions) for one in (model, *teachers))
+            logits = (library.logits_at(one, tokens, positions) for one in (model, *teachers))
             losses = distillation.token_losses(next(logits), targets.flatten(), logits, imitation)
         self._whole(model)  # The backward pass may compute layers again, and a teacher was in the base last.
         return losses.sum() / (targets != IGNORED).sum()

@@ -21,7 +21,7 @@ def obstacle(base: Base, task: Task) -> str | None:
         return "the model's experts round a token's result by which other tokens they get"
     if getattr(layout, "layerdrop", 0):
         return "the model drops whole layers at random"
-    rope = getattr(layout, "rope_parameters", None) or {}
+    rope = library.rope(layout)
     if rope.get("rope_type") == "longrope" and task.longest > rope["original_max_position_embeddings"]:
         return "the model encodes positions by the length of the longest sequence in a pass"
     try:

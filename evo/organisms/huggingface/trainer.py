@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from evo.organisms.huggingface import library
 from evo.organisms.huggingface.adapters import unmixed
 from evo.organisms.huggingface.graphs import Graphs, rounded_up
 from evo.organisms.huggingface.task import Batch, Shape, Task, mean_losses
@@ -43,8 +44,9 @@ class AdapterTrainer(StackTrainer):
         settings, config = organism.settings, organism.config
         self._largest = Shape(task.longest - 1, settings.batch_size * (task.longest - 1))
         self._draws_vary = config.founders.one_world or any(n.startswith("share_") for n in config.traits)
-        # A graph cannot save and restore the generators, as computing a layer again does.
-        can_replay = config.resources.compile is not False and not settings.activation_checkpointing
+        # A graph cannot read the generators, as checkpointing does, nor a length, as these kinds of RoPE do.
+        reads_length = library.rope(self._base.model.config).get("rope_type") in ("dynamic", "longrope")
+        can_replay = config.resources.compile and not (settings.activation_checkpointing or reads_length)
         self._graphs = Graphs(self._step) if can_replay and organism.device.type == "cuda" else None
         self._losses = torch.zeros(rows, device=organism.device)
         """The last step's."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import peft
 import pytest
@@ -152,6 +153,37 @@ def test_graphs_get_few_shapes_and_each_steps_own_batch(tmp_path, steady, monkey
     assert risks[1] == pytest.approx(risks[0], rel=1e-4) and 0 < len(captured) <= 3
     sizes = {graphs.rounded_up(Shape(size, 1), Shape(100, 1)).length for size in range(1, 101)}
     assert sorted(sizes) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 100]
+
+
+def test_a_step_that_is_captured_never_waits_and_has_the_operations_of_one_row(tmp_path, model, monkeypatch):
+    step, counts = trainer.AdapterTrainer._step, {}
+
+    def counted(self, batch):
+        with monkeypatch.context() as patch, torch.profiler.profile() as profile:
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            step(self, batch)
+        counts[self.rows] = Counter(event.name for event in profile.events())
+
+    monkeypatch.setattr(trainer.AdapterTrainer, "_step", counted)
+    for size in (2, 8):
+        settings = {"population.size": size, "generations": 0, "development.steps": 1}
+        language.evolved(tmp_path / str(size), model, **settings)
+    for name in ("aten::mm", "aten::bmm"):
+        assert counts[2][name] == counts[8][name] > 0
+    assert not counts[8]["aten::is_nonzero"] and not counts[8]["aten::nonzero"]
+
+
+@pytest.mark.gpu
+def test_a_gpu_replays_the_step_as_a_graph(tmp_path, steady, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
+    settings = EIGHT | {"resources.device": "cuda"}
+    eager = language.evolved(tmp_path / "eager", steady, **settings, **{"resources.compile": False})
+    assert not replays
+    run = language.evolved(tmp_path / "run", steady, **settings)
+    risks = [[row["risk"] for row in support.genealogy(one)[:8]] for one in (run, eager)]
+    assert len(replays) >= 6 and risks[0] == pytest.approx(risks[1], rel=1e-3)
+    assert evo.replay(run, 11)["equal"]
 
 
 @pytest.mark.parametrize("adapter", [None, {"rank": 2}], ids=["whole", "adapter"])
