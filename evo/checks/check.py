@@ -114,6 +114,7 @@ def _shrunk(config: Config, kind: type[Organism]) -> dict[str, object]:
         "generations": 1,
         "population.size": max(size, parents, 2),
         "evaluation.sequences": min(config.evaluation.sequences or _SEQUENCES, _SEQUENCES),
+        "evaluation.opponents": min(config.evaluation.opponents, 1),
         "ecology.prefixes": _SEQUENCES,
         "population.islands": 1,
         "reproduction.parents": parents,

@@ -71,13 +71,13 @@ class _Trials:
         self._unsteady = self._differing(founder, again)
         if risks := [name for name in self._risks if name in self._unsteady]:
             raise Problem(
-                f"unseeded randomness: the same founder has another {risks[0]} each time. Seed all generators "
-                "from the birth's seed, or from the global ones of torch, NumPy and Python"
+                f"unseeded randomness: the same founder has another {risks[0]} each time. Seed all "
+                "generators from the birth's seed, or from the global ones of torch, NumPy and Python"
             )
         if self._unsteady:
             findings.notes.append(
-                f"{', '.join(sorted(self._unsteady))} came out otherwise from the same seed, as with a time in "
-                "it: the run will work, but a replay may not be equal"
+                f"{', '.join(sorted(self._unsteady))} came out otherwise from the same seed, as with a "
+                "time in it: the run will work, but a replay may not be equal"
             )
         else:
             findings.passed.append("a founder gives the same files and metrics again from the same seed")
@@ -91,7 +91,8 @@ class _Trials:
 
     def _check_goes_on(self, founder: _Result) -> None:
         """A founder and its child should be as one birth of their steps together."""
-        child, unbroken = self._birth(founder), self._birth(None, times=2)
+        child = self._birth(founder)
+        unbroken = self._birth(None, steps=child.state.steps_done)
         first, second = founder.batches, unbroken.batches[len(founder.batches) :]
         if first and child.batches == first and second and second != first:
             raise Problem(f"births repeat their data: a child reads its parent's batches again. {_SAVE_MORE}")
@@ -114,7 +115,8 @@ class _Trials:
             )
         else:
             raise Problem(
-                f"{cause}, whatever the child's seed: births repeat their data, or lose other state. {_SAVE_MORE}"
+                f"{cause}, whatever the child's seed: births repeat their data, or lose other state. "
+                f"{_SAVE_MORE}"
             )
 
     def _check_trait(self, name: str, trait: Trait, founder: _Result) -> None:
@@ -131,14 +133,14 @@ class _Trials:
             self._findings.notes.append(f"the trait {name} changes neither files nor metrics in a few steps")
         elif can_mutate:
             raise Problem(
-                f"the trait {name} has no effect after a load: it changes a founder, but children come out the "
-                f"same with {values[0]} and with {values[-1]}. A checkpoint may bring back the parent's value, "
-                "as an optimiser's load_state_dict does its learning rate: set it again after loading. If it "
-                f"is only for founders, give it {'resample' if trait.choices else 'sigma'} = 0"
+                f"the trait {name} has no effect after a load: it changes a founder, but children come out "
+                f"the same with {values[0]} and with {values[-1]}. A checkpoint may bring back the parent's "
+                "value, as an optimiser's load_state_dict does its learning rate: set it again after "
+                f"loading. If it is only for founders, give it {'resample' if trait.choices else 'sigma'} = 0"
             )
 
     def _has_effect(self, name: str, values: tuple[Any, ...], parent: _Result | None) -> bool:
-        """A value that is merely reported or saved is no effect. Under equal traits, a next birth drops it."""
+        """A value that is merely reported or saved is no effect: a birth with equal traits drops it."""
         results = []
         for value in values:
             try:
@@ -167,11 +169,11 @@ class _Trials:
         return {name for name in names if len({one.get(name) for one in parts}) > 1}
 
     def _birth(
-        self, parent: _Result | None, traits: Traits | None = None, *, times: int = 1, slot: int = 0
+        self, parent: _Result | None, traits: Traits | None = None, *, steps: int = 0, slot: int = 0
     ) -> _Result:
         own = TraitValues(self._traits if traits is None else traits)
         generation = -(-parent.state.steps_done // max(self._steps, 1)) if parent else 0
-        leg = Leg(own, generation, slot, parent.state if parent else None, self._steps * times)
+        leg = Leg(own, generation, slot, parent.state if parent else None, steps or self._steps)
         model = Folder(leg, is_birth=True)
         with _noting_batches() as batches:
             self._organism.open(model)

@@ -1,7 +1,7 @@
 """The trials of `evoctl check` on single models: is each stage repeatable, and does each trait matter?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,9 @@ from evo.storage.overlay import scratch_writer
 from evo.storage.run import StoredRun
 from evo.storage.weights import Checkpoint
 from evo.storage.writer import Writer
+from evo.trainers import handed_on
 from evo.trainers.frozen import FrozenTensors
+from evo.trainers.life import under_way
 from evo.trainers.models import in_train_mode, parts_kept_in_eval_mode
 from evo.trainers.process import reproducible
 from evo.trainers.trainer import Life
@@ -131,11 +133,14 @@ class _Trials:
 
     def _round_trip(self, model: torch.nn.Module, measured: Measurement) -> None:
         instance, file = self._instances[-1], self._run.folder / "trial.safetensors"
-        Checkpoint.of(model).write(file)
+        replace(Checkpoint.of(model), optimizer=handed_on.packed(model)).write(file)
         child = self._built(instance, generation=1)
-        Checkpoint.read(file).load_into(child)
+        saved = Checkpoint.read(file)
+        saved.load_into(child)
+        handed_on.restore(child, saved.optimizer)
         advice = (
-            "Keep all that is random or learnt in parameters and persistent buffers, as only they are saved"
+            "Keep all that is random or learnt in parameters and persistent buffers, or in an evo.HandedOn, "
+            "as only they are saved"
         )
         if differing := _differing([measured, measure(instance.organism, child, self._traits)]):
             raise Problem(
@@ -161,7 +166,8 @@ class _Trials:
         rates = config.learning_rates(stage, 0 if stage else 1, traits)
         life = Life(in_train_mode(model), traits, stream(config.seed, "train"), rates, {}, stage=stage)
         if len(rates):
-            instance.trainer.alone.train([life])
+            with under_way([life]):
+                instance.trainer.alone.train([life])
         return model
 
 

@@ -36,6 +36,7 @@ from evo.storage.record import GenerationSettings
 from evo.storage.run import StoredRun
 from evo.storage.scratch import scratch_folder
 from evo.storage.weights import Checkpoint
+from evo.trainers import handed_on
 
 BUILT_IN = {
     "microgpt": "evo.organisms.microgpt.organism:MicroGPTOrganism",
@@ -205,6 +206,7 @@ def restored_model(organism: Organism, row: Row, checkpoint: Checkpoint) -> torc
         return organism.restored(checkpoint, TraitValues(traits), row["generation"], row["slot"])
     model = build_model(organism, traits)
     checkpoint.load_into(model)
+    handed_on.restore(model, checkpoint.optimizer)
     return model
 
 

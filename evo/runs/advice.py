@@ -35,6 +35,7 @@ def config_warnings(config: Config) -> list[str]:
 def _ignored(config: Config) -> Iterator[str]:
     chosen, mating, inherit = config.selection, config.reproduction, config.population.inherit
     is_exponential = chosen.scheme == "wright-fisher" and chosen.form == "exponential"
+    is_built_in = ":" not in config.organism and config.organism != "command"
     replaced = "as the trait {} replaces it".format
     # Each row: keys, whether they are without effect, and why.
     rows = [
@@ -94,7 +95,7 @@ def _ignored(config: Config) -> Iterator[str]:
         (["stopping.min_delta"], config.stopping.patience is None, "without stopping.patience"),
         (
             ["evaluation.resample"],
-            ":" not in config.organism and config.evaluation.sequences is None,
+            is_built_in and config.evaluation.sequences is None,
             "on the cases without evaluation.sequences, as each generation then gets them all",
         ),
         (["development.sampled_share"], not config.development.steps, "without development.steps"),
@@ -102,9 +103,7 @@ def _ignored(config: Config) -> Iterator[str]:
         (
             ["development.schedule_over"],
             # A user's organism may have a scheduler of its own.
-            ":" not in config.organism
-            and config.development.schedule == "constant"
-            and not config.development.warmup,
+            is_built_in and config.development.schedule == "constant" and not config.development.warmup,
             "with a constant schedule and no warm-up",
         ),
     ]

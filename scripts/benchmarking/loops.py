@@ -21,6 +21,7 @@ from benchmarking.work import CORES, ROOT, WARM_UP, Bench, duration, per_generat
 
 _SEEDS, _EPISODES, _SOLVED = 5, 100, 475
 _SIZE = 4
+_NO_SELECTION = {"scheme": "none", "risk": "reward", "maximize": True}
 
 
 def ppo(bench: Bench) -> Iterator[str]:
@@ -29,7 +30,7 @@ def ppo(bench: Bench) -> Iterator[str]:
     rewards: dict[str, list[float]] = {"evolution": [], "random search": []}
     founders = []
     for seed in range(bench.scaled(_SEEDS)):
-        for name, overrides in zip(rewards, ({}, {"selection.scheme": "none"}), strict=True):
+        for name, overrides in zip(rewards, ({}, {"selection": _NO_SELECTION}), strict=True):
             settings = small | overrides | {"seed": seed}
             run = evo.create(ROOT / "examples" / "ppo.toml", bench.new_folder(), overrides=settings)
             evo.evolve(run)

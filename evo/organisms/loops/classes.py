@@ -9,7 +9,7 @@ from ecology import InputError
 from evo.config import Config
 from evo.organisms.loops.folder import read_folder
 from evo.organisms.loops.organism import Evaluate, Folder, Leg, LoopOrganism
-from evo.organisms.loops.trainable import Trainable
+from evo.organisms.loops.trainable import Circumstances, Trainable
 
 
 class TrainableOrganism(LoopOrganism):
@@ -26,33 +26,32 @@ class TrainableOrganism(LoopOrganism):
         with model.closing:
             self.open(model)
 
-    def new_trainable(self, leg: Leg, scratch: Path) -> Trainable:
+    def new_trainable(self, leg: Leg, scratch: Path, told: Circumstances) -> Trainable:
         trainable: Trainable = self.loop.__new__(self.loop)
-        vars(trainable).update(
-            settings=self.settings,
-            device=self.device,
-            seed=self.seed_for(leg),
-            generation=leg.generation,
-            steps_done=leg.steps_before,
-            heartbeat=self.heartbeat,
-        )
+        trainable._circumstances = told
         self.loop.__init__(trainable)
         return trainable
 
     @contextmanager
     def running(self, leg: Leg, scratch: Path) -> Iterator[Evaluate]:
-        trainable = self.new_trainable(leg, scratch)
+        seed = self.seed_for(leg)
+        told = Circumstances(
+            self.settings, self.device, seed, leg.generation, leg.steps_before, self.heartbeat
+        )
+        trainable = self.new_trainable(leg, scratch, told)
         trainable.setup(leg.traits)
         with closing(trainable):
             if leg.parent:
                 self.continue_generators(leg)
                 trainable.load(scratch / "load")
             metrics: dict[str, Any] = {}
-            for step in range(leg.steps):
+            for _ in range(leg.steps):
                 self.heartbeat()
-                if (reported := trainable.step()) is not None:
-                    metrics |= self.numbers(reported, "step()")
-                trainable.steps_done = leg.steps_before + step + 1
+                reported = trainable.step()
+                numbers = {} if reported is None else self.numbers(reported, "step()")
+                metrics |= numbers
+                leg.after_step(numbers)
+                told.steps_done += 1
             if leg.saves:
                 trainable.save(scratch / "save")
                 self.keep(leg, read_folder(scratch / "save", is_final=True), leg.steps, metrics)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,6 +22,7 @@ from evo.organisms.loops.folder import FolderState, generator_states, set_genera
 from evo.population.traits import Traits
 from evo.randomness import seed_of
 from evo.settings import flattened
+from evo.storage.curves import RESERVED
 from evo.storage.model_state import Tensors
 from evo.storage.scratch import scratch_folder
 from evo.storage.weights import Checkpoint
@@ -30,12 +32,8 @@ from evo.trainers.trainer import Life, Trainer
 
 Evaluate = Callable[[], Mapping[str, Any]]
 
-_NEEDING_WEIGHTS = (
-    "mutation.weight_sigma",
-    "ecology.measure",
-    "evaluation.average",
-    "founders.shared_weights",
-)
+_MOST_CURVES = 50
+"""Of a step's metrics, only so many become curves."""
 _OF_OUR_LOOP = (
     *(f"{stage}.{key}" for stage in ("development", "founders") for key in ("lr", "schedule", "warmup")),
     *(f"optimizer.{key}" for key in ("betas", "eps", "weight_decay", "clip_norm")),
@@ -54,6 +52,7 @@ class Leg:
     saves: bool = True
     """If not, the parent is only loaded to be evaluated."""
     warnings: list[str] = field(default_factory=list)
+    after_step: Callable[[Mapping[str, Any]], None] = lambda metrics: None
     saved: FolderState | None = None
 
     @property
@@ -63,6 +62,13 @@ class Leg:
 
 class Folder(torch.nn.Module):
     """It stands where other organisms have a model."""
+
+    __slots__ = (
+        "closing",
+        "evaluate",
+        "is_birth",
+        "leg",
+    )  # Those who watch a module's attributes pass these by.
 
     def __init__(self, leg: Leg, *, is_birth: bool) -> None:
         super().__init__()
@@ -98,14 +104,17 @@ class LoopOrganism(BuiltIn):
 
     @classmethod
     def check_config(cls, config: Config) -> None:
-        keys = flattened(config.model_dump())
         needing_weights = {
+            'selection.scheme = "es"': config.selection.scheme == "es",
+            "mutation.weight_sigma": config.mutation.weight_sigma,
+            "evaluation.average": config.evaluation.average,
+            "founders.shared_weights": config.founders.shared_weights,
+            "ecology.measure": config.ecology.measure,
             "reproduction.parents above 1": config.reproduction.parents > 1,
             'population.inherit = "base"': config.population.inherit == "base",
-            'selection.scheme = "es"': keys["selection.scheme"] == "es",
             "resources.compile = true": config.resources.compile is True,
             "resources.stack_size above 1": (config.resources.stack_size or 1) > 1,
-        } | {key: keys.get(key) for key in _NEEDING_WEIGHTS}
+        }
         for what in (what for what, is_wanted in needing_weights.items() if is_wanted):
             raise InputError(
                 f"{what} needs a model's weights, and the state of {config.organism} is a folder: "
@@ -125,6 +134,8 @@ class LoopOrganism(BuiltIn):
         given, default = (flattened(config.model_dump()) for config in (self.config, Config()))
         for key in (key for key in given if key.startswith(_OF_OUR_LOOP) and given[key] != default[key]):
             yield f"{key} has no effect, as {self.config.organism} has a loop of its own"
+        if self.config.passes_on_weights and not self.config.optimizer.inherit:
+            yield "optimizer.inherit = false has no effect, as a child gets its parent's whole folder"
 
     def trainer(self, models: Models, rows: int, cores: int) -> Trainer:
         return LoopTrainer(self, models)
@@ -173,7 +184,7 @@ class LoopOrganism(BuiltIn):
 
     def keep(self, leg: Leg, files: Tensors, steps: int, metrics: dict[str, Any]) -> None:
         """Note what the leg has saved after so many steps."""
-        if not files and self.config.passes_on_weights and self.config.generations:
+        if not files and self.config.passes_on_weights:
             leg.warnings.append(f"{self.config.organism} saves no file, so each child starts afresh")
         stream = (self.config.seed, leg.slot)
         leg.saved = FolderState(
@@ -222,7 +233,8 @@ class LoopTrainer(Trainer):
 
     def train(self, lives: Sequence[Life]) -> None:
         for life in lives:
-            life.model.leg = replace(life.model.leg, steps=len(life.learning_rates), saves=True)
+            steps, after_step = len(life.learning_rates), partial(_after_step, life, set())
+            life.model.leg = replace(life.model.leg, steps=steps, saves=True, after_step=after_step)
             self.organism.open(life.model)
 
     def have_nan_weights(self, lives: Sequence[Life]) -> list[bool]:
@@ -231,3 +243,13 @@ class LoopTrainer(Trainer):
     def _state(self, life: Life, position: int) -> Checkpoint:
         model: Folder = life.model
         return model.saved.checkpoint()
+
+
+def _after_step(life: Life, ours: set[str], metrics: Mapping[str, Any]) -> None:
+    """Log a step's metrics, but for those that the loop logs itself. `ours` has the names logged so far."""
+    for name, value in metrics.items():
+        is_new = name not in RESERVED and not life.curves.has(name) and len(ours) < _MOST_CURVES
+        if isinstance(value, float) and (name in ours or is_new):
+            ours.add(name)
+            life.curves.add(life.steps_taken, {name: value})
+    life.after_step()

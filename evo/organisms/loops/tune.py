@@ -26,13 +26,14 @@ from evo.config import Config
 from evo.organisms.loops.classes import TrainableOrganism
 from evo.organisms.loops.folder import read_folder
 from evo.organisms.loops.organism import Evaluate, Leg, LoopOrganism
-from evo.organisms.loops.trainable import Trainable
+from evo.organisms.loops.trainable import Circumstances, Trainable
 
 _DICT = "checkpoint_dict.pt"
 """The dict that `save_checkpoint` returns. A plain pickle of tensors would hold their addresses."""
 _TUNES_DICT = "_dict_checkpoint.pkl"
 """The same in a checkpoint that Tune wrote, which a founder may start from."""
 _NOT_METRICS = {"done", "should_checkpoint", "perf", "training_iteration", "timesteps_since_restore"}
+_SPARE_REPORTS = 10
 _ONLY_TRAINS = "a trainable of Tune's reports only from its steps"
 
 
@@ -63,7 +64,7 @@ class TuneClassOrganism(TrainableOrganism):
             if getattr(self.loop, name) is getattr(tune.Trainable, name):
                 raise InputError(f"{self.config.organism} must define {name}(), as Tune's PBT needs it too")
 
-    def new_trainable(self, leg: Leg, scratch: Path) -> Trainable:
+    def new_trainable(self, leg: Leg, scratch: Path, told: Circumstances) -> Trainable:
         return _TuneClass(self.loop, _tune_config(self.config, leg), leg, scratch)
 
 
@@ -138,7 +139,7 @@ class TuneFunctionOrganism(LoopOrganism):
                 # A summary after the last report is no step.
                 if isinstance(result, dict) and (result is not returned or not reports.count):
                     reports.report(result)
-        name, config = self.config.organism, self.config
+        name = self.config.organism
         if leg.parent and leg.parent.files and not reports.has_loaded:
             raise ValueError(f"{name} does not call tune.get_checkpoint(), so a child would start afresh")
         if not (reports.count or leg.parent):
@@ -148,12 +149,17 @@ class TuneFunctionOrganism(LoopOrganism):
                 f"{name} returns before a birth has its {leg.steps} reports, so its line trains no further: "
                 "let it loop for longer, or lower generations"
             )
+        if reports.count > leg.steps:
+            leg.warnings.append(
+                f"a birth of {name} takes {reports.count} reports, as it goes on to the next that has a "
+                "checkpoint: make development.steps a multiple of the reports between two checkpoints"
+            )
         if reports.count > reports.saved_at:
-            if config.passes_on_weights and config.generations:
+            if self.config.passes_on_weights:
                 raise ValueError(
-                    f"report {leg.steps_before + reports.count} of {name} ends a birth without a "
-                    "checkpoint, so a child could not go on from there: give tune.report() one, or make "
-                    "development.steps a multiple of the reports between two checkpoints"
+                    f"the last {reports.count - reports.saved_at} reports of {name} have no checkpoint, so a "
+                    "child could not go on from there: give tune.report() one, raise development.steps, "
+                    'or set population.inherit = "recipe"'
                 )
             self.keep(leg, leg.saved.files if leg.saved else {}, reports.count, reports.metrics)
         yield dict
@@ -189,15 +195,24 @@ class _Session:
         return checkpoint  # type: ignore[no-any-return]
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
-        if self.count == self._leg.steps:  # The function has caught the exit.
+        if self._has_enough:  # The function has caught the exit.
             raise _Enough
         self._organism.heartbeat()
         self.count += 1
         numbers = self._organism.numbers(metrics, "tune.report()")
-        self.metrics = self.metrics | {name: numbers[name] for name in numbers if name not in _NOT_METRICS}
+        numbers = {name: value for name, value in numbers.items() if name not in _NOT_METRICS}
+        self.metrics = self.metrics | numbers
+        self._leg.after_step(numbers)
         if checkpoint is not None:  # Its folder is mostly a temporary one, and this may be the last report.
             with checkpoint.as_directory() as folder:
                 self._organism.keep(self._leg, read_folder(Path(folder)), self.count, self.metrics)
             self.saved_at = self.count
-        if self.count == self._leg.steps:
+        if self._has_enough:
             raise _Enough
+
+    @property
+    def _has_enough(self) -> bool:
+        """A birth goes on for a while if its last report has no checkpoint, as a child needs one."""
+        steps = self._leg.steps
+        can_end = self.saved_at == self.count or not self._organism.config.passes_on_weights
+        return self.count >= (steps if can_end else 2 * steps + _SPARE_REPORTS)

@@ -1,0 +1,1 @@
+MOMENTUM = 0.9
