@@ -8,6 +8,7 @@ from evo.genealogy.queries import open_genealogy
 from evo.genealogy.snapshot import Snapshot
 from evo.locations import Location
 from evo.runs.status import RunView, described_times
+from evo.studies.luck import lead_within_noise
 from evoctl.output import shown
 from evoctl.report.findings import early_end, findings
 
@@ -27,7 +28,13 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
         lines = [f"{path} finished at generation {snapshot.last} of {total}, {how}."]
     else:
         lines = [f"{path} finished at generation {total}."]
-    lines += [f"  {line}" for line in (*_first_last_and_best(snapshot), *findings(snapshot, _TOPICS))]
+    lines += [f"  {line}" for line in _first_last_and_best(snapshot)]
+    if luck := lead_within_noise(snapshot):
+        lines.append(
+            f"  its lead of {luck.lead:.2g} over the last generation's median is within the noise between "
+            f"siblings (sd {luck.noise:.2g}), so it may be luck"
+        )
+    lines += [f"  {line}" for line in findings(snapshot, _TOPICS)]
     if shares := run.time_shares():
         lines.append(f"  the workers' time: {described_times(shares)}")
     if warned := len(run.warnings(logged)[0]):
@@ -38,6 +45,9 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
         f"evoctl lineage ancestors {typed} best": "where the best model came from",
         f"evoctl stats {typed}": "whether selection or drift moved the traits",
     }
+    if luck:
+        again = f"evoctl evaluate {typed} --top {run.config.checkpoint.keep_best} --repeats 10"
+        steps = {again: "score the best few again"} | steps
     if snapshot.objectives:
         steps = {f"evoctl lineage front {typed}": "the models that nobody dominates"} | steps
     if state != "finished":

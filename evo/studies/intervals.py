@@ -1,32 +1,13 @@
-"""What replicates say together: a mean with Student's 95% interval, and a p-value."""
+"""What replicates say together: a mean with its interval, in words or on another scale, and a p-value."""
 
 import math
 import sys
 from collections.abc import Iterable
-from functools import cache
-from typing import Any, TypedDict
+from typing import Any
 
-import numpy as np
+from evo.runs.estimates import Estimate, estimate, t_95
 
-
-class Estimate(TypedDict):
-    """`low` and `high` are None with fewer than two values, and `mean` with none."""
-
-    mean: float | None
-    low: float | None
-    high: float | None
-    values: list[float | None]
-
-
-def estimate(replicates: Iterable[float]) -> Estimate:
-    """What is not finite is listed as None, and left out."""
-    values = [float(value) if math.isfinite(value) else None for value in replicates]
-    known = np.array([value for value in values if value is not None])
-    mean = float(known.mean()) if len(known) else None
-    if mean is None or len(known) < 2:
-        return {"mean": mean, "low": None, "high": None, "values": values}
-    margin = t_95(len(known) - 1) * float(known.std(ddof=1)) / math.sqrt(len(known))
-    return {"mean": mean, "low": mean - margin, "high": mean + margin, "values": values}
+__all__ = ["Estimate", "combined_p", "estimate", "exponentiated", "in_words", "t_95"]
 
 
 def exponentiated(part: Any) -> Any:
@@ -55,13 +36,3 @@ def combined_p(p_values: Iterable[float | None]) -> float | None:
         return 1.0 if known else None
     terms = (k * math.log(surprise) - math.lgamma(k + 1) - surprise for k in range(len(known)))
     return min(sum(map(math.exp, terms)), 1.0)
-
-
-@cache
-def t_95(degrees: int) -> float:
-    """The t within ± which Student's distribution has 95% of its mass."""
-    # With t = sqrt(degrees) tan(angle), the density is cos(angle)^(degrees - 1) on a finite range.
-    angles = np.linspace(0, math.pi / 2, 100_001)
-    density = np.cos(angles) ** (degrees - 1)
-    mass = np.cumsum(density) - (density + density[0]) / 2
-    return math.sqrt(degrees) * math.tan(np.interp(0.95, mass / mass[-1], angles))

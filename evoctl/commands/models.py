@@ -1,5 +1,6 @@
 """`evoctl evaluate`, `export`, `sample` and `replay`: using an individual's model."""
 
+import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -9,7 +10,7 @@ import typer
 
 import evo
 from evoctl.options import Individual, Overrides, Replay, RunArgument, location, parsed_overrides
-from evoctl.output import JsonFlag, print_json, print_table, say
+from evoctl.output import JsonFlag, format_estimate, print_json, print_table, say
 
 RunOrExport = Annotated[
     Any,
@@ -24,6 +25,13 @@ RunOrExport = Annotated[
 def evaluate(
     run: RunOrExport,
     individuals: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Default: best.")] = None,
+    top: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="K", help="The run's best K, replayed if their weights are gone."),
+    ] = None,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Score on N new draws, and give 95% intervals.")
+    ] = None,
     overrides: Overrides = None,
     replay: Replay = False,
     as_json: JsonFlag = False,
@@ -31,13 +39,47 @@ def evaluate(
     """Score kept individuals again, perhaps under other settings. The run is not changed."""
     with redirect_stdout(sys.stderr):  # What the organism prints is not the answer.
         scores = evo.evaluate(
-            run, individuals or "best", overrides=parsed_overrides(overrides), replay=replay
+            run,
+            individuals or "best",
+            overrides=parsed_overrides(overrides),
+            replay=replay,
+            top=top,
+            repeats=repeats,
         )
     if as_json:
         print_json(scores)
+    elif top or repeats:
+        _print_estimates(scores)
     else:
         keys = list(dict.fromkeys(key for score in scores for key in score))
         print_table(keys, ([score.get(key) for key in keys] for score in scores))
+
+
+def _print_estimates(scores: list[dict[str, Any]]) -> None:
+    keys = [key for key in scores[0]["estimates"] if key != "behind" or len(scores) > 1]
+    print_table(
+        ["id", "generation", "recorded risk", *keys],
+        (
+            [one["id"], one["generation"], one["recorded_risk"]]
+            + [format_estimate(one["estimates"].get(key)) for key in keys]
+            for one in scores
+        ),
+    )
+    if verdict := _verdict([one for one in scores if math.isfinite(one["risk"])]):
+        typer.echo(f"\n{verdict}")
+
+
+def _verdict(scores: list[dict[str, Any]]) -> str | None:
+    """Say whom the repeats cannot tell from the one with the lowest mean risk."""
+    draws = [one["estimates"]["risk"]["values"] for one in scores]
+    if not draws or len(draws[0]) < 2:
+        return None
+    if all(len(set(own)) == 1 for own in draws):
+        return "Every repeat gave the same risk, as nothing is drawn: only other data can show luck."
+    leader, *others = sorted(scores, key=lambda one: one["risk"])
+    if close := [str(one["id"]) for one in others if one["estimates"]["behind"]["low"] <= 0]:
+        return f"Individual {leader['id']} leads, but its lead over {', '.join(close)} is within the noise."
+    return f"Individual {leader['id']} leads each of the others by more than the noise." if others else None
 
 
 def export(
