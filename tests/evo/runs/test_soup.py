@@ -1,0 +1,77 @@
+"""The greedy soup, against a literal one."""
+
+import pytest
+import torch
+
+import evo
+from evo.runs.soup import greedy_soup
+from tests import own, support
+
+# Training only shakes the weights, so a mean of several is nearer to 0 than any one.
+SHAKEN = """
+def build(self):
+    model = nn.Sequential(nn.Linear(30, 1, bias=False), nn.BatchNorm1d(1, affine=False))
+    nn.init.zeros_(model[0].weight)
+    return model
+
+def loss(self, model, traits, rng):
+    model(torch.randn(4, 30) + 1)
+    return (model[0].weight * torch.randn(30)).sum() + traits["drift"] * model[0].weight.sum()
+
+def evaluate(self, model, traits):
+    return {"closeness": -model[0].weight.square().sum()}
+"""
+SETTINGS = {
+    "generations": 0,
+    "population.size": 6,
+    "selection": {"risk": "closeness", "maximize": True},
+    "traits.drift": {"low": 0, "high": 100, "grid": [0, 0, 0, 0, 100, 100]},
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return own.evolved(tmp_path_factory.mktemp("soup"), SHAKEN, **SETTINGS)
+
+
+def test_a_member_is_added_only_if_the_selected_metric_improves(run):
+    ids = [row["id"] for row in sorted(support.genealogy(run), key=lambda row: row["risk"])]
+    states = {one: own.tensors(run, one) for one in ids}
+
+    def mean(members, name="0.weight"):
+        return torch.stack([states[one][name] for one in members]).mean(0)
+
+    members = ids[:1]
+    for other in ids[1:]:
+        if mean([*members, other]).square().sum() < mean(members).square().sum():
+            members.append(other)
+    soup = greedy_soup(run)
+    assert soup.row["soup"] == members and 2 < len(members) < len(ids) and soup.tried == 5
+    for name in ("0.weight", "1.running_mean", "1.running_var"):
+        torch.testing.assert_close(soup.checkpoint.weights[name], mean(members, name))
+    assert soup.checkpoint.weights["1.num_batches_tracked"] == 3
+    assert soup.row["risk"] == -soup.row["metric_closeness"] < soup.first_risk
+
+
+def test_models_of_another_shape_are_left_out(tmp_path):
+    members = "def build(self, traits): return nn.Sequential(nn.Linear(4, n := traits['n']), nn.Linear(n, 1))"
+    widths = {"kind": "choice", "choices": [2, 3], "grid": [2, 3]}
+    soup = greedy_soup(own.evolved(tmp_path, members, generations=0, **{"traits.n": widths}))
+    assert (soup.tried, len(soup.row["soup"]), soup.row["risk"]) == (0, 1, soup.first_risk)
+
+
+def test_a_loop_s_folder_is_refused(tmp_path):
+    class Loop(evo.Trainable):
+        def step(self):
+            return {"loss": 1}
+
+        def save(self, folder):
+            (folder / "state").write_text("")
+
+        def load(self, folder):
+            pass
+
+    settings = {"generations": 0, "population": {"size": 1}, "development": {"steps": 1}}
+    evo.evolve(run := evo.create(settings, tmp_path / "run", organism=Loop))
+    with pytest.raises(evo.InputError, match="--soup needs a model's weights"):
+        greedy_soup(run)
