@@ -53,6 +53,7 @@ def compare(runs: Located | Iterable[Located]) -> list[dict[str, Any]]:
                 ),
                 "control": control,
                 "baseline": baseline,
+                "cosine": condition.has_cosine,
                 "selected_on": _selected_on(condition),
                 "goal": asdict(condition.config.selection.goal),
                 "runs": [str(run.path) for run in condition.runs.values()],

@@ -23,6 +23,8 @@ DRAWING = (
     "reproduction.mate",
 )
 """The settings that say how parents are drawn, which a neutral control does not share."""
+SCHEDULING = ("development.schedule", "development.schedule_over", "founders.schedule", "generations")
+"""The settings in which a baseline under a cosine differs from a twin with constant rates."""
 # A run that is cut short is the same run as far as it goes.
 _WITHOUT_EFFECT = ("checkpoint.", "resources.", "stopping.hours", "development.on_error")
 _STOPPING = ("stopping.patience", "stopping.min_delta", "stopping.target")
@@ -59,6 +61,11 @@ class Condition:
         return all(own.selection.scheme == "none" for own in self.config.in_all_eras)
 
     @property
+    def has_cosine(self) -> bool:
+        """Whether its learning rates fall along one cosine over the whole run."""
+        return self.config.total_shapes_rates and self.config.development.schedule == "cosine"
+
+    @property
     def kind(self) -> str:
         """The last word of a twin's label."""
         return "neutral" if self.neutral else "baseline" if self.is_baseline else ""
@@ -67,7 +74,10 @@ class Condition:
         return self.neutral and not other.kind and self._apart_from(DRAWING) == other._apart_from(DRAWING)
 
     def is_baseline_of(self, other: "Condition") -> bool:
-        own = (*DRAWING, *_STOPPING)
+        own: tuple[str, ...] = (*DRAWING, *_STOPPING)
+        is_as_long = self.generations == other.generations
+        if self.has_cosine and is_as_long and other.config.development.schedule == "constant":
+            own += SCHEDULING
         return self.is_baseline and not other.kind and self._apart_from(own) == other._apart_from(own)
 
     def _apart_from(self, keys: Collection[str]) -> dict[str, object]:
@@ -147,7 +157,7 @@ def _label(condition: Condition, everyone: list[Condition]) -> str:
         """Those from which it is this key that must tell it."""
         if _without_era(key) in DRAWING:
             return [other for other in everyone if other.kind == condition.kind]
-        if key in _STOPPING:
+        if key in _STOPPING or key in SCHEDULING:
             return [other for other in everyone if other.is_baseline == condition.is_baseline]
         # A digest goes without saying where the organism's name, or the task, is another.
         named = {

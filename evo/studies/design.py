@@ -23,6 +23,7 @@ from evo.storage.drafts import check_vacant, is_unfinished
 from evo.storage.run import StoredRun
 from evo.storage.stores import open_store
 from evo.storage.task_secrets import variable
+from evo.studies.baselines import with_cosine
 from evo.studies.conditions import DRAWING, runs_in
 from evo.studies.replicates import Replicates
 
@@ -54,9 +55,9 @@ def create_study(
     """Make a run for each seed and each combination in `grid`, and return them, ready to evolve.
 
     A number of `seeds` counts up from the config's. `control` adds twins whose parents are drawn by chance,
-    and `baseline` twins whose founders each train on with fixed traits. `sweep` is a trait and its values:
-    each run is then one founder per value. Runs that are there already are kept, and get a higher total of
-    generations if one is asked for.
+    and `baseline` twins whose founders each train on with fixed traits, under a cosine. `sweep` is a trait
+    and its values: each run is then one founder per value. Runs that are there already are kept, and get a
+    higher total of generations if one is asked for.
     """
     out, grid, fixed = located(out), grid or {}, dict(overrides or {})
     twins = {name: _TWINS[name] for name, wanted in (("neutral", control), ("baseline", baseline)) if wanted}
@@ -75,7 +76,7 @@ def create_study(
         held = _held_equal(first, sweep[0], grid, siblings)
     if isinstance(seeds, int):
         seeds = range(first.seed, first.seed + seeds)
-    conditions = dict(_conditions(define, fixed | held, points, twins))
+    conditions = dict(_conditions(define, fixed | held, points, twins, siblings))
     # Seed by seed, so that a study that is cut short has every condition.
     members = {
         out / f"{name}seed-{seed}": settings | {"seed": seed}
@@ -176,6 +177,7 @@ def _conditions(
     fixed: Overrides,
     points: Sequence[Overrides],
     twins: Mapping[str, Overrides],
+    siblings: Sequence[StoredRun],
 ) -> Iterator[tuple[str, Overrides]]:
     """The start of each distinct condition's folder names, and its settings."""
     candidates = [(_named(point), fixed | point) for point in points]
@@ -186,9 +188,8 @@ def _conditions(
                 era.model_dump() | {"set": {key: value for key, value in era.set.items() if key not in own}}
                 for era in define(fixed | kept).config.eras
             ]
-            candidates.append(
-                (f"{_named(kept)}{kind}_", fixed | kept | own | ({"eras": eras} if eras else {}))
-            )
+            twin = f"{_named(kept)}{kind}_", fixed | kept | own | ({"eras": eras} if eras else {})
+            candidates.append(with_cosine(*twin, define(twin[1]), siblings) if kind == "baseline" else twin)
     seen = set()
     for name, settings in candidates:
         definition = define(settings)

@@ -135,7 +135,7 @@ def _print(conditions: Sequence[Summary], names: Sequence[str]) -> None:
     if verdicts := [line for condition in evolved for line in _verdicts(condition)]:
         typer.echo("\n".join([*verdicts, ""]))
     if paired := [condition for condition in evolved if condition["baseline"]]:
-        _print_best(paired)
+        _print_best(paired, {condition["label"] for condition in evolved if condition["cosine"]})
     for condition in (condition for condition in conditions if condition["sweep"]):
         sweep = condition["sweep"]
         shown = {name: sweep["quantities"][name] for name in names if name in sweep["quantities"]}
@@ -205,7 +205,7 @@ def _print_fronts(conditions: Sequence[Summary]) -> None:
         typer.echo()
 
 
-def _print_best(conditions: Sequence[Summary]) -> None:
+def _print_best(conditions: Sequence[Summary], with_cosine: set[str]) -> None:
     typer.echo(
         "Best against best, paired by seed. The baseline is random search with the same founders and steps."
     )
@@ -221,7 +221,23 @@ def _print_best(conditions: Sequence[Summary]) -> None:
             for c in conditions
         ),
     )
-    typer.echo()
+    typer.echo("\n".join(["", *(_who_won(c, c["baseline"] in with_cosine) for c in conditions), ""]))
+
+
+def _who_won(condition: Summary, has_cosine: bool) -> str:
+    name = quantity_name(condition["selected_on"])
+    above = condition["quantities"][condition["selected_on"]]["above_baseline"]
+    rival = "random search under a cosine" if has_cosine else "random search"
+    if above is None or above["low"] is None:
+        return f"{condition['label']}: it takes two seeds or more to say whether evolution beat {rival}."
+    lead = _negated(above) if condition["goal"]["sign"] > 0 else above
+    if lead["low"] > 0:
+        said = f"evolution beat {rival}, by {format_estimate(lead)} in {name}"
+    elif lead["high"] < 0:
+        said = f"{rival} beat evolution, by {format_estimate(_negated(lead))} in {name}"
+    else:
+        said = f"neither evolution nor {rival} is shown to be better, as the interval of the lead includes 0"
+    return f"{condition['label']}: {said}."
 
 
 def _reached(condition: Summary) -> str:

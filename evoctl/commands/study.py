@@ -43,7 +43,7 @@ def study(
     baseline: Annotated[
         bool,
         typer.Option(
-            "--baseline", help="Add random search: the same founders, trained on with fixed traits."
+            "--baseline", help="Add random search: the same founders, with fixed traits, under a cosine."
         ),
     ] = False,
     sweep: Annotated[

@@ -4,10 +4,11 @@ import json
 import math
 import shutil
 
-import numpy as np
 import pytest
 
 import evo
+from evo.studies.intervals import estimate
+from evoctl.output import format_estimate
 from tests import own, support
 
 SAYS = 'def evaluate(self, model, traits): return {{"loss": {}}}'.format
@@ -140,7 +141,7 @@ def test_the_baseline_is_random_search_and_best_is_set_against_best(tmp_path):
         "neutral",
     )
     assert selected["quantities"]["metric_loss"]["above_baseline"]["values"] == pytest.approx(gaps)
-    assert "Best against best" in printed and f"{np.mean(gaps):.2f} ±" in printed
+    assert "Best against best" in printed and format_estimate(estimate(gaps)) in printed
 
 
 def test_in_a_baseline_a_diverged_line_is_replaced_by_an_unmutated_copy(tmp_path):
