@@ -94,7 +94,7 @@ def _copy_folder(draft: StoredRun, slot: int, given: str) -> str:
     name, individual = split_checkpoint(given)
     path = located(name)
     if individual or StoredRun.exists(path):
-        files = dict(_read(given).tensors)
+        files = _read(given).tensors
         if not folder.is_folder(files):
             raise InputError(
                 f"founders.checkpoints: {given} has a model's weights, and a loop loads a folder"

@@ -206,7 +206,7 @@ class LoopOrganism(BuiltIn):
             elif value is None:  # JSON has no NaN.
                 metrics[name] = math.nan
             elif isinstance(value, Real) or (is_array and math.prod(value.shape) == 1):
-                metrics[name] = float(value.item() if is_array else value)  # type: ignore[union-attr]
+                metrics[name] = float(value.item() if is_array else value)
         return metrics
 
 

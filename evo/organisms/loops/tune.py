@@ -113,7 +113,7 @@ class _TuneClass(Trainable):
         self._inner.stop()
 
 
-_address_on_a_cluster = ray.util.get_node_ip_address
+_address_on_a_cluster: Any = ray.util.get_node_ip_address
 
 
 def _node_address(*arguments: Any) -> str:
