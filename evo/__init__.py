@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from evo.genealogy.queries import Genealogy, list_runs, open_genealogy
     from evo.organisms.interface import Competing, Distilling, Life, Organism
     from evo.organisms.loops.trainable import Trainable
+    from evo.organisms.references import outside
     from evo.organisms.stacked import Stacked
     from evo.runs.amend import amend
     from evo.runs.create import create
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
     from evo.runs.export import load_model
     from evo.runs.fork import fork
     from evo.runs.prune import prune
+    from evo.runs.relocate import relocate
     from evo.runs.replay import replay
+    from evo.runs.retrain import retrain
     from evo.settings import Settings
     from evo.studies.comparison import compare
     from evo.studies.design import create_study
@@ -56,7 +59,10 @@ _HOMES = {
     "open_genealogy": "genealogy.queries",
     "probe": "studies.probes",
     "prune": "runs.prune",
+    "outside": "organisms.references",
+    "relocate": "runs.relocate",
     "replay": "runs.replay",
+    "retrain": "runs.retrain",
 }
 
 __all__ = [
@@ -85,9 +91,12 @@ __all__ = [
     "load_model",
     "log",
     "open_genealogy",
+    "outside",
     "probe",
     "prune",
+    "relocate",
     "replay",
+    "retrain",
     "step",
 ]
 

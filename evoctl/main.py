@@ -17,11 +17,13 @@ from evoctl.commands import (
     compare,
     control,
     corpus,
+    curves,
     ecology,
     evolve,
     lineage,
     models,
     report,
+    retrain,
     runs,
     serve,
     stats,
@@ -42,15 +44,21 @@ _COMMANDS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
         "resume": evolve.resume,
         "fork": evolve.fork,
     },
-    "Understand a result": {"report": report.report, "stats": stats.stats, "lineage": lineage.app},
+    "Understand a result": {
+        "report": report.report,
+        "stats": stats.stats,
+        "curves": curves.curves,
+        "lineage": lineage.app,
+    },
     "Use a model": {
         "evaluate": models.evaluate,
         "sample": models.sample,
         "export": models.export,
         "replay": models.replay_individual,
+        "retrain": retrain.retrain,
     },
     "Compare runs": {"study": study.study, "compare": compare.compare, "probe": study.probe},
-    "Keep a run": {"verify": control.verify, "prune": runs.prune},
+    "Keep a run": {"verify": control.verify, "prune": runs.prune, "relocate": control.relocate},
     "The science": {"ecology": ecology.app, "canonicaliser": canonicaliser.app},
 }
 
@@ -106,7 +114,7 @@ class _WithoutPandas:
 def main() -> None:
     gc.set_threshold(20_000)  # Searching for cycles costs a second while torch loads.
     atexit.register(gc.freeze)  # Or Python searches the libraries' objects once more as it ends.
-    if sys.argv[1:2] in (["status"], ["lineage"], ["stats"], ["runs"]):
+    if sys.argv[1:2] in (["status"], ["lineage"], ["stats"], ["curves"], ["runs"]):
         sys.meta_path.insert(0, _WithoutPandas())
     try:
         app(prog_name="evoctl")

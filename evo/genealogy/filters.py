@@ -22,18 +22,31 @@ _OPERATORS = {
 _CONDITION = re.compile(rf"(.+?)({'|'.join(_OPERATORS)})(.*)", re.DOTALL)
 
 
-def chosen(table: pa.Table, where: Iterable[str], sort: str, descending: bool, limit: int | None) -> pa.Table:
-    """The rows that meet every condition, in order. NaN and infinity go last, and ties latest first."""
+def chosen(
+    table: pa.Table,
+    where: Iterable[str],
+    sort: str,
+    descending: bool,
+    limit: int | None,
+    unranked: np.ndarray,
+) -> pa.Table:
+    """The rows that meet every condition, in order. NaN and infinity go last, and ties latest first.
+
+    The `unranked` follow all others in an order by the risk or a metric.
+    """
     if limit is not None and limit < 0:
         raise InputError(f"the limit cannot be negative, and is {limit}")
     meets = np.ones(len(table), bool)
     for condition in where:
         meets &= _meets(table, condition)
     places = np.flatnonzero(meets)[::-1]
-    keys = table[column_of(table, sort)].take(places)
+    column = column_of(table, sort)
+    keys = table[column].take(places)
     if pa.types.is_floating(keys.type):
         keys = pc.if_else(pc.is_finite(keys), keys, None)
     order = pc.array_sort_indices(keys, order="descending" if descending else "ascending").to_numpy()
+    if column.startswith(("risk", "metric_")) and unranked.any():
+        order = order[np.argsort(unranked[places[order]], kind="stable")]
     return table.take(places[order[:limit]])
 
 

@@ -16,7 +16,7 @@ from evo.population import many_values, plan
 from evo.population.selection import Floats
 from evo.population.traits import Trait, Value
 from evo.randomness import stream
-from evo.storage import migrate
+from evo.storage import individuals, migrate
 from evo.storage.individuals import fertility, parent_ids
 from evo.storage.record import Record
 
@@ -122,7 +122,7 @@ class _Drops:
         ):  # Its kind was changed, so only its values are comparable.
             trait = self._trait
         before = self._table.slice(self._starts[generation - 1], np.diff(self._starts)[generation - 1])
-        fertile = fertility(before, settings.config.selection)
+        fertile = fertility(before, settings.config.selection) & ~individuals.members(before, self._record)
         breeding = replace(settings.config.breeding(), size=values.shape[1])
         mutates = np.array(plan.roles(breeding, generation, fertile)) == "child"
         values = many_values.admitted(trait, values, self._listed, rng)

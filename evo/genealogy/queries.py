@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from ecology import InputError
 from evo.genealogy import donations, exports, filters, statistics, verdicts
+from evo.genealogy.curves import MOST_POINTS, LineCurves
 from evo.genealogy.pedigree import Ids, Pedigree
-from evo.genealogy.snapshot import Snapshot, revision
+from evo.genealogy.snapshot import Snapshot, front_of, revision
 from evo.locations import Located
-from evo.storage.individuals import Row, front_rows
+from evo.storage.individuals import Row, members
 from evo.storage.readers import RunReader, TableReader
 from evo.storage.record import Record
 
@@ -89,10 +90,14 @@ class Genealogy:
         descending: bool = False,
         limit: int | None = None,
     ) -> pa.Table:
-        """Those who meet each condition, such as "alpha>0.5", in order of a column: by default best first."""
+        """Those who meet each condition, such as "alpha>0.5", in order of a column: by default best first.
+
+        In an order by the risk or a metric, an evolution strategy's members come after all others.
+        """
         if not len(table := self.table()):
             return table
-        return filters.chosen(table, [where] if isinstance(where, str) else where, sort, descending, limit)
+        conditions = [where] if isinstance(where, str) else where
+        return filters.chosen(table, conditions, sort, descending, limit, members(table, self.record))
 
     def ancestors(self, individual: Individual, *, donors: bool = False) -> list[Row]:
         """From the individual itself back to its founder. With `donors`, those too, and all behind them."""
@@ -109,6 +114,19 @@ class Genealogy:
         )
         return self._reader.rows(ids[:limit])
 
+    def curves(self, individual: Individual = "best", points: int = MOST_POINTS) -> list[dict[str, Any]]:
+        """What training logged along its line: each point's `step`, `generation` and values by name.
+
+        A longer line is thinned to so many means of neighbours. With 0 it is not.
+        """
+        return self.line_curves(individual, points).points()
+
+    def line_curves(self, individual: Individual = "best", points: int = MOST_POINTS) -> LineCurves:
+        if points < 0:
+            raise InputError(f"the number of points cannot be negative, and is {points}")
+        pedigree, (found,) = self._located([individual])
+        return LineCurves.of(self._reader.curves(pedigree.line(found)[::-1]), self.record, points)
+
     def contributions(self, individual: Individual = "best") -> dict[int, float] | None:
         """Each founder's share of its weights, largest first. None where the method does not define that."""
         (found,) = self._located([individual])[1]
@@ -116,7 +134,7 @@ class Genealogy:
 
     def front(self) -> pa.Table:
         """The rows that no other dominates on `selection.objectives`, or without those on the risk; by id."""
-        return front_rows(self.table(), self.record)
+        return front_of(self.table(), self.record)
 
     def descendants(self, individual: Individual) -> list[Row]:
         """Its children, their children and so on, by id."""

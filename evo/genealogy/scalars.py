@@ -3,7 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from evo.genealogy.statistics import Floats, by_quantity, floats, group_means, per_generation
+from evo.genealogy.statistics import Floats, by_quantity, floats, group_means, members_means, per_generation
+from evo.storage.individuals import members
 from evo.storage.record import Record
 
 
@@ -15,13 +16,25 @@ def curves(table: pa.Table, record: Record) -> dict[str, Floats]:
         for quantity, rows in quantities.items()
         for column in ("mean", "price", "selection", "z")
     }
-    found["risk/best"] = best = np.fmin.reduceat(floats(table, "risk"), _starts(born))
+    is_member = members(table, record)
+    if is_member.any():
+        is_centre = np.logical_or.reduceat(is_member, _starts(born))
+        found["risk/centre"] = np.where(is_centre, found["risk/mean"], np.nan)
+        found["risk/mean"] = np.where(is_centre, np.nan, found["risk/mean"])
+        found["risk/members_mean"] = members_means(table, is_member, "risk")
+
+    def without_members(column: str) -> Floats:
+        return np.where(is_member, np.nan, floats(table, column))
+
+    found["risk/best"] = best = np.fmin.reduceat(without_members("risk"), _starts(born))
     for generation in range(1, len(best)):
         if record.comparable_since(generation) < generation:
             best[generation] = np.fmin(best[generation - 1], best[generation])
     found["population/effective_size"] = floats(quantities["risk"], "effective_size")
+    if "strength" in table.column_names:
+        found["population/strength"] = group_means(floats(table, "strength"), born)
     for column in (name for name in table.column_names if name.startswith("metric_")):
-        found[f"metrics/{column.removeprefix('metric_')}"] = group_means(floats(table, column), born)
+        found[f"metrics/{column.removeprefix('metric_')}"] = group_means(without_members(column), born)
     return found
 
 

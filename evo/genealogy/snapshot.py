@@ -22,6 +22,12 @@ def revision(table: pa.Table, record: Record) -> str:
     return hashlib.sha256(f"{len(table)} {last} ".encode() + record.encoded()).hexdigest()[:16]
 
 
+def front_of(table: pa.Table, record: Record) -> pa.Table:
+    """A strategy's members are not kept, so they are neither on the front nor dominate anybody."""
+    is_member = individuals.members(table, record)
+    return individuals.front_rows(table.filter(~is_member) if is_member.any() else table, record)
+
+
 class Snapshot:
     """The facts that the terminal, the report and the page tell. Each is worked out when first needed."""
 
@@ -49,6 +55,21 @@ class Snapshot:
     @cached_property
     def history(self) -> History:
         return History(self.record, self.last)
+
+    @cached_property
+    def members(self) -> NDArray[np.bool_]:
+        """By id, whether it is a member of an evolution strategy. Those are ranked with nobody."""
+        return individuals.members(self.table, self.record)
+
+    @cached_property
+    def strategic(self) -> NDArray[np.bool_]:
+        """By generation, whether it is an evolution strategy's."""
+        return np.logical_or.reduceat(self.members, self.pedigree.starts[:-1])
+
+    @property
+    def has_selection(self) -> bool:
+        """Whether it has a tree to tell of. A strategy's centres and a retrained model are one line."""
+        return not (self.strategic.all() or self.record.retrained)
 
     @cached_property
     def rows(self) -> pa.Table:
@@ -108,7 +129,7 @@ class Snapshot:
 
     @cached_property
     def front_rows(self) -> pa.Table:
-        return individuals.front_rows(self.table, self.record)
+        return front_of(self.table, self.record)
 
     @cached_property
     def front(self) -> pa.Table:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from evo.genealogy import averages
 from evo.genealogy.history import History
-from evo.storage.individuals import parent_ids
+from evo.storage.individuals import members, parent_ids
 from evo.storage.record import Record
 
 Floats = NDArray[np.float64]
@@ -29,6 +29,8 @@ SCHEMA = pa.schema(
         ("independent", pa.bool_()),
     ]
 )
+_OF_PARENTS = ("price", "selection", "sd", "z", "drift_sd", "effective_size")
+"""These mean nothing where the only parent was a strategy's centre."""
 _BEFORE_MUTATION = "metric_risk_before_mutation"
 _ROUNDING = 1e-12
 """A sum that is this small beside its terms is what rounding left of 0."""
@@ -50,6 +52,11 @@ def group_means(values: Floats, groups: np.ndarray) -> Floats:
     known = ~np.isnan(values)
     with np.errstate(invalid="ignore"):
         return np.bincount(groups, np.where(known, values, 0)) / np.bincount(groups, known)
+
+
+def members_means(table: pa.Table, is_member: NDArray[np.bool_], column: str) -> Floats:
+    """Return by generation the mean of an evolution strategy's members, or NaN where there are none."""
+    return group_means(np.where(is_member, floats(table, column), np.nan), table["generation"].to_numpy())
 
 
 def net(terms: Sequence[float] | Floats) -> float:
@@ -123,7 +130,10 @@ class _Generations:
 
 
 def per_generation(table: pa.Table, record: Record, quantities: Sequence[str] | None = None) -> pa.Table:
-    """Return a row for each generation and quantity: by default the risk and the numeric traits."""
+    """Return a row for each generation and quantity: by default the risk and the numeric traits.
+
+    An evolution strategy's generation counts as its centre alone.
+    """
     quantities = ["risk", *numeric_traits(table)] if quantities is None else quantities
     if not (len(table) and quantities):
         return SCHEMA.empty_table()
@@ -134,11 +144,17 @@ def per_generation(table: pa.Table, record: Record, quantities: Sequence[str] | 
         independent[stretch.start - 1 : stretch.stop - 1] = True
     # The steps across which an era has changed what the risk and the metrics mean.
     shifts = [generation - 1 for generation in history.evaluation_shifts]
+    if record.config.evaluation.opponents:  # Each generation meets other opponents.
+        shifts = list(range(count - 1))
+    is_member = members(table, record)
+    from_centre = np.logical_or.reduceat(is_member, generations.starts)[:-1]
+    were_drawn = pa.array(np.append(False, independent), mask=np.append(True, from_centre))
     parts = []
     with np.errstate(all="ignore"):  # What is undefined or overflows becomes null.
         effective_size = 1 / generations.sum(generations.chances**2)[:-1]
         for quantity in quantities:
             values, is_trait = floats(table, quantity), not quantity.startswith(("risk", "metric_"))
+            values[is_member] = np.nan
             if is_trait:
                 before = values[generations.parents]  # Training does not change a trait.
             elif quantity == "risk" and _BEFORE_MUTATION in table.column_names:
@@ -147,13 +163,14 @@ def per_generation(table: pa.Table, record: Record, quantities: Sequence[str] | 
                 before = np.full(len(table), np.nan)
             steps = generations.steps(values, before) | {"effective_size": effective_size}
             steps |= {name: np.where(independent, steps[name], np.nan) for name in ("sd", "z")}
+            steps |= {name: np.where(from_centre, np.nan, steps[name]) for name in _OF_PARENTS}
             for name in () if is_trait else ("change", "transmission", "development"):
                 steps[name][shifts] = np.nan
             columns = {name: np.append(np.nan, column) for name, column in steps.items()}
             columns["mean"] = generations.mean(values)
             fields = {name: pa.array(column, mask=~np.isfinite(column)) for name, column in columns.items()}
             fields |= {"generation": np.arange(count), "quantity": [quantity] * count}
-            parts.append(pa.table(fields | {"independent": [None, *independent.tolist()]}, SCHEMA))
+            parts.append(pa.table(fields | {"independent": were_drawn}, SCHEMA))
     return pa.concat_tables(parts).sort_by("generation")
 
 
@@ -204,11 +221,12 @@ def summary(statistics: pa.Table) -> dict[str, Any]:
     quantities = by_quantity(statistics)
     risk = quantities.pop("risk", statistics)
     sizes = floats(risk, "effective_size")[1:]
+    known = sizes[~np.isnan(sizes)]
     traits = {name.removeprefix("trait_"): totals(rows) for name, rows in quantities.items()}
     return {
         "generations": len(sizes),
         "independent": False not in risk["independent"].to_pylist(),
-        "effective_size": float(1 / np.mean(1 / sizes)) if len(sizes) else None,
+        "effective_size": float(1 / np.mean(1 / known)) if len(known) else None,
         "risk": totals(risk),
         "traits": traits,
     }
@@ -223,6 +241,7 @@ def totals(rows: pa.Table) -> dict[str, Any]:
     }
     z = rows["z"].drop_null().to_numpy()
     drift_sd = math.hypot(*rows["drift_sd"].drop_null().to_pylist())
+    has_no_parents = len(rows) > 1 and rows["effective_size"].null_count == len(rows)
     return {
         "first": means[0],
         "last": means[-1],
@@ -230,6 +249,6 @@ def totals(rows: pa.Table) -> dict[str, Any]:
         "draws": len(z),
         "rms_z": math.hypot(*z) / math.sqrt(len(z)) if len(z) else None,
         "coverage": float(np.mean(np.abs(z) <= Z_95)) if len(z) else None,
-        "drift_sd": drift_sd,
+        "drift_sd": None if has_no_parents else drift_sd,
         "drift_z": sums["selection"] / drift_sd if drift_sd and sums["selection"] is not None else None,
     }

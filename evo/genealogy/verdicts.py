@@ -20,6 +20,11 @@ _FEW_PARENTS = 24
 _MOST_ERAS = 8
 """More are judged together: each would be too short to tell, and some would pass by chance."""
 
+NO_PARENTS_DRAWN = (
+    "An evolution strategy draws no parents: each centre follows from all members of the generation before, "
+    "and the traits are constant. So it has no Price term, drift, effective size, verdicts or coalescence."
+)
+
 Totals = dict[str, Any]
 
 
@@ -99,6 +104,13 @@ class _Stretch:
 
     def judged(self, tests: dict[str, Test | None]) -> dict[str, Any]:
         objectives = {name: way for one in self._selections for name, way in one.objectives.items()}
+        if self._selections and all(one.scheme == "es" for one in self._selections):
+            verdict = {"verdict": NO_PARENTS_DRAWN}
+            return {
+                "risk": verdict,
+                "objectives": {name: {"direction": way} | verdict for name, way in objectives.items()},
+                "traits": {name: {"p_value": None} | verdict for name in tests},
+            }
         return {
             "risk": {"verdict": self._risk_verdict()},
             "objectives": {
@@ -131,6 +143,7 @@ class _Stretch:
             return verdict
         shifts = [g for g in self._run.history.evaluation_shifts if self._first < g <= self._end]
         across = ", across a change of the evaluation ecology" if shifts else ""
+        across = ", against other opponents" if self._run.config.evaluation.opponents else across
         return f"{verdict} Its mean went from {means[0]:.5g} to {means[1]:.5g}{across}."
 
     def _price_verdict(self, column: str, what: str, sign: int, is_alone: bool) -> str:

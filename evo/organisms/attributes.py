@@ -2,6 +2,7 @@
 
 The user's own classes and functions are stored by name, and come back as the reading organism's.
 So a kept object always runs the run's code, whatever else the process has imported under that name.
+Memory maps and the paths of outside files are stored as references, and come back from where those are now.
 """
 
 import io
@@ -14,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from evo.organisms import fingerprint
+from evo.organisms import fingerprint, references
 from evo.organisms.interface import Organism
 from evo.storage import migrate, task_secrets
 
@@ -35,11 +36,11 @@ def encoded(organism: Organism, attributes: Mapping[str, object]) -> bytes:
     names[id(organism)] = _SELF
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, part: object) -> str | None:
+        def persistent_id(self, part: object) -> object:
             text = part.decode("latin-1") if type(part) is bytes else part
             if type(text) is str and task_secrets.is_in(text):
                 raise pickle.PicklingError("it holds a secret of [task]")
-            return names.get(id(part))
+            return names.get(id(part)) or references.pickled(part)
 
     Pickler(file := io.BytesIO()).dump(dict(attributes))
     return file.getvalue()
@@ -54,6 +55,8 @@ def restore(organism: Organism) -> None:
 
     class Unpickler(migrate.Unpickler):
         def persistent_load(self, name: Any) -> object:
+            if not isinstance(name, str):
+                return references.unpickled(organism.folder, name)
             return defined[name] if name in defined else pkgutil.resolve_name(name)
 
     with (organism.folder / FILE).open("rb") as file:

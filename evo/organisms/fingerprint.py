@@ -161,7 +161,9 @@ class _Walk:
             data = value.detach().cpu().clone(memory_format=torch.contiguous_format).reshape(-1)
             return f"{value.dtype} {tuple(value.shape)} {self.text(data.view(torch.uint8).numpy())}"
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return f"{value.dtype} {value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
+            is_mapped = isinstance(value, np.memmap) and value.flags.c_contiguous  # It may exceed the memory.
+            raw = value.reshape(-1).view(np.uint8).data if is_mapped else value.tobytes()
+            return f"{value.dtype} {value.shape} {hashlib.sha256(raw).hexdigest()}"
         if isinstance(value, dict):
             return _sha256(repr([(self.text(key), self.text(item)) for key, item in value.items()]))
         if isinstance(value, list | tuple):

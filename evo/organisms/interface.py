@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ecology import Ecology, InputError
 from evo import settings
 from evo.config import Config
+from evo.organisms import references
 from evo.population.traits import Traits
 from evo.storage.arrays import read_arrays
 from evo.trainers import optimizers
@@ -49,6 +50,7 @@ class Organism:
         self.device = device
         self.heartbeat: Callable[[], None] = lambda: None
         """Call this during long work of your own, so that the worker is not taken for stuck."""
+        references.use(folder)
 
     def prepare(self, rng: np.random.Generator) -> Arrays:
         """Read or make the data, once, when the run is created. Raise InputError if it is unusable.
@@ -164,7 +166,7 @@ class Competing(Organism):
 
     def evaluate(self, model: Any, traits: Traits) -> Mapping[str, Any]:
         """Override this to add metrics that need no opponent. Outside a run, a model plays itself."""
-        return self.evaluate_against(model, [model] * self.config.evaluation.opponents, traits)
+        return self.evaluate_against(model, [model] * max(self.config.evaluation.opponents, 1), traits)
 
 
 def overrides(organism: Organism, member: Callable[..., object]) -> bool:

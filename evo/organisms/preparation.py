@@ -5,6 +5,7 @@ import os
 import pickle
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,8 +13,9 @@ import torch
 
 from ecology import InputError
 from evo.errors import warn
-from evo.organisms import attributes, fingerprint
+from evo.organisms import attributes, fingerprint, references
 from evo.organisms.interface import Organism
+from evo.organisms.loops.adapting import as_written
 from evo.storage import task_secrets
 from evo.storage.arrays import write_arrays
 
@@ -28,6 +30,11 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
 
     Raises InputError for a change that workers would silently go without.
     """
+    with references.collecting(organism.folder) as referred:
+        _prepare(organism, rng, referred)
+
+
+def _prepare(organism: Organism, rng: np.random.Generator, referred: references.References) -> None:
     kind = type(organism)
     attributes.reset_environment()
     class_before, before = fingerprint.state(kind)[0], _attribute_digests(organism)
@@ -35,7 +42,10 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
     arrays = organism.prepare(rng)
     if not isinstance(arrays, Mapping | None):
         raise TypeError(f"prepare() must return a dict of NumPy arrays, not a {type(arrays).__name__}")
-    write_arrays(organism.folder, arrays or {})
+    referred.arrays = {name: place for name, one in (arrays or {}).items() if (place := referred.mapped(one))}
+    write_arrays(
+        organism.folder, {name: one for name, one in (arrays or {}).items() if name not in referred.arrays}
+    )
 
     changed = {name for name, now in _attribute_digests(organism).items() if before.get(name) != now}
     if lost := [f"self.{name}" for name in sorted(changed & _GIVEN)]:
@@ -55,10 +65,20 @@ def prepare(organism: Organism, rng: np.random.Generator) -> None:
     if later & {"getattr", "hasattr"}:  # So it would with a default.
         stale |= {name for name in kept if name.rpartition(".")[2] in later}
     kept = {name: value for name, value in kept.items() if _can_keep(organism, name, value, name in stale)}
+    _guess_files(organism, kept, later, referred)
     if variables := _changed_variables(organism, environment, later):
         kept[attributes.ENVIRONMENT] = variables
     if kept:
         (organism.folder / attributes.FILE).write_bytes(attributes.encoded(organism, kept))
+
+
+def _guess_files(
+    organism: Organism, kept: Mapping[str, object], later: set[str], referred: references.References
+) -> None:
+    """Note the files that births may open: in what `prepare` set, and in the settings that they name."""
+    is_loop = as_written(type(organism)) is not type(organism)  # It reads all of them in its births.
+    referred.guess(value for name, value in organism.settings if is_loop or name in later)
+    referred.guess(value for value in kept.values() if isinstance(value, Path | str))
 
 
 def _attribute_digests(organism: Organism) -> dict[str, tuple[int, str]]:

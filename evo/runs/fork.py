@@ -64,6 +64,7 @@ def fork(
         best_since=min(old.best_since, at),
         ties_go_to_latest=old.ties_go_to_latest,
         source=old.source,
+        moved=old.moved,
         corpus_sha256=old.corpus_sha256,
         inputs_sha256=old.inputs_sha256,
     )

@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ecology import InputError
-from evo.config import Config
 from evo.errors import RunFailed
 from evo.genealogy.averages import average, finite_risks
 from evo.runs.status import RunView
+from evo.storage.record import Record
 from evo.storage.run import WARNING
 
 _TRAITS_SHOWN = 6
@@ -27,7 +27,8 @@ _TRAITS_SHOWN = 6
 class Display:
     """A line per generation on stderr, and on a terminal a bar below them."""
 
-    def __init__(self, config: Config, total: int) -> None:
+    def __init__(self, record: Record, total: int) -> None:
+        self._record, config = record, record.config
         self._total, self._traits, self._goal = total, config.traits, config.selection.goal
         self._commits: deque[float] = deque(maxlen=20)
         self._console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
@@ -57,11 +58,17 @@ class Display:
         self._commits.append(table["time_committed"][0].as_py())
         place = f"generation {number}/{self._total}"
         name, sign = self._goal.name, self._goal.sign
-        parts = [place, f"{name} {sign * risks.mean():.4f} (best {sign * risks.min():.4f})"]
-        parts += [
-            f"{key} {average(table, key, trait)[1]}"
-            for key, trait in list(self._traits.items())[:_TRAITS_SHOWN]
-        ]
+        if self._record.has_members_at(number):  # Its traits are constant, and no member is the best.
+            members = finite_risks(table.slice(1))
+            mean = f" (members' mean {sign * members.mean():.4f})" if len(members) else ""
+            parts = [place, f"centre's {name} {sign * table['risk'][0].as_py():.4f}{mean}"]
+        else:
+            among = " against each other" if self._record.config.evaluation.opponents else ""
+            parts = [place, f"{name}{among} {sign * risks.mean():.4f} (best {sign * risks.min():.4f})"]
+            parts += [
+                f"{key} {average(table, key, trait)[1]}"
+                for key, trait in list(self._traits.items())[:_TRAITS_SHOWN]
+            ]
         if len(risks) < len(table):
             parts.append(f"{len(table) - len(risks)} without a finite {name}")
         times, generations = np.unique(self._commits, return_counts=True)  # A commit may have several.
@@ -104,7 +111,7 @@ def following(run: RunView, total: int) -> Iterator[Callable[[], None]]:
             look()
             done.wait(10 * (time.monotonic() - started))  # A large table must not keep a core busy.
 
-    with Display(run.config, total) as display:
+    with Display(run.record, total) as display:
         thread = threading.Thread(target=follow, daemon=True)
         thread.start()
         try:

@@ -1,12 +1,13 @@
 """Making individuals again from their nearest stored ancestors. The run is only read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from evo.engine.births import Batch, Birth, Parent
+from ecology import InputError
+from evo.engine.births import Batch, Birth, Outcome, Parent
 from evo.engine.plan import recorded_births
 from evo.errors import RunFailed
 from evo.genealogy.queries import Individual, open_genealogy
@@ -17,6 +18,7 @@ from evo.storage.individuals import Row
 from evo.storage.overlay import scratch_writer
 from evo.storage.record import library_versions
 from evo.storage.run import StoredRun, generation_weights
+from evo.storage.writer import Writer
 from evo.worker.device import choose_device
 from evo.worker.worker import Worker
 
@@ -62,7 +64,7 @@ def with_weights(run: StoredRun, rows: Sequence[Row], *, replay: bool) -> Iterat
 def offer(run: StoredRun, rows: Sequence[Row]) -> str:
     """The end of a message about these rows of one generation, whose weights were not kept."""
     missing = retention.lacking(run, rows)
-    count = sum(map(len, _needed_births(run, missing)))
+    count = sum(map(len, births_behind(run, missing)))
     return f"--replay makes them again in {count} {'birth' if count == 1 else 'births'}"
 
 
@@ -79,22 +81,35 @@ def likely_cause(run: Location) -> str:
 
 @contextmanager
 def _replaying(run: StoredRun, rows: Sequence[Row]) -> Iterator[Replayed]:
-    generations = _needed_births(run, rows)
-    hashes: dict[int, str | None] = {}
+    generations = births_behind(run, rows)
     with scratch_writer(run) as writer:
         worker = Worker(writer, choose_device(loading.with_device(run).resources), lambda: None)
         with closing(worker.checkpoints):
-            for index, births in enumerate(generations):
-                worker.develop(Batch([b.located(partial(_as_replayed, hashes), b.id) for b in births]))
-                stored = worker.checkpoints.stored([birth.id for birth in births]).result()
-                hashes |= {birth.id: one.sha256 for birth, one in zip(births, stored, strict=True)}
-                if index:  # A long line must not fill the disk.
-                    writer.store.delete(generation_weights(births[0].generation - 1))
+            hashes = {birth.id: sha256 for birth, _, sha256 in made_again(writer, worker, generations)}
         yield Replayed(writer.run, hashes, len(hashes))
 
 
-def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
-    """Return the births of these rows and of their ancestors back to stored ones, oldest first."""
+def made_again(
+    writer: Writer, worker: Worker, generations: Iterable[list[Birth]]
+) -> Iterator[tuple[Birth, Outcome, str | None]]:
+    """Do these births, and yield each with its outcome and its hash. The last generation's stay stored."""
+    hashes: dict[int, str | None] = {}
+    for index, births in enumerate(generations):
+        outcomes = worker.develop(Batch([b.located(partial(as_replayed, hashes), b.id) for b in births]))
+        stored = worker.checkpoints.stored([birth.id for birth in births]).result()
+        hashes = {birth.id: one.sha256 for birth, one in zip(births, stored, strict=True)}
+        if index:  # A long line must not fill the disk.
+            writer.store.delete(generation_weights(births[0].generation - 1))
+        yield from zip(births, outcomes, hashes.values(), strict=True)
+
+
+def births_behind(run: StoredRun, rows: Sequence[Row], *, from_stored: bool = True) -> list[list[Birth]]:
+    """Return the births of these rows and of their ancestors, oldest first, by default from stored ones."""
+    if origin := run.record.retrained:
+        raise InputError(
+            f"{run.name} keeps only its last model, and cannot be replayed: it was retrained in the slots of "
+            f"a line of {origin.name}. Retrain that run, through the ancestor that you want"
+        )
     generation, slots, needed = rows[0]["generation"], {row["slot"] for row in rows}, []
     while slots:
         last = individuals.read_generation(run, generation - 1) if generation else None
@@ -102,12 +117,12 @@ def _needed_births(run: StoredRun, rows: Sequence[Row]) -> list[list[Birth]]:
         needed.append([replace(planned[slot], is_stored=True) for slot in sorted(slots)])
         sources = {source.slot for birth in needed[-1] for source in birth.sources.values()}
         parents = last.take(sorted(sources)).to_pylist() if last and sources else []
-        slots = {row["slot"] for row in retention.lacking(run, parents)}
+        slots = {row["slot"] for row in (retention.lacking(run, parents) if from_stored else parents)}
         generation -= 1
     return needed[::-1]
 
 
-def _as_replayed(hashes: dict[int, str | None], individual: int, source: Parent) -> Parent:
+def as_replayed(hashes: dict[int, str | None], individual: int, source: Parent) -> Parent:
     """One that came out differently is still the one to go on from, so that the end can be compared."""
     if individual not in hashes:
         return source

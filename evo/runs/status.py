@@ -77,6 +77,7 @@ class RunView:
         self._run, self._as_typed = StoredRun(path), path
         self.path, self.name = self._run.path, self._run.name
         self.id, self.config = self._run.record.id, self._run.config
+        self.record = self._run.record
         self.poll_seconds = self._run.store.poll_seconds
 
     @property

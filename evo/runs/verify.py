@@ -13,12 +13,12 @@ from evo.engine.state import LoopState
 from evo.errors import RunFailed
 from evo.locations import Located
 from evo.population import islands
-from evo.storage import individuals, retention, times, weight_files
+from evo.storage import curves, individuals, outside, retention, times, weight_files
 from evo.storage.arrays import read_arrays
 from evo.storage.backends.lease import lease_status
 from evo.storage.hashes import DamagedCheckpoint, Shared
 from evo.storage.individuals import Row
-from evo.storage.run import AHEAD, DATA, StoredRun, shared_name, starting_weights
+from evo.storage.run import AHEAD, CURVES, DATA, StoredRun, shared_name, starting_weights
 from evo.storage.weights import Checkpoint
 
 
@@ -37,6 +37,8 @@ def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = Fa
             return Verification(problems, None)
         if problems := run.input_damage(run.input_names()):
             return Verification(problems, None)
+        if problems := outside.of(run.data).problems(thorough=True):
+            return Verification(problems, None)
         _read_inputs(run)
     except individuals.DamagedTable as error:
         return Verification([_without_way_on(error)], _advice(run))
@@ -45,6 +47,7 @@ def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = Fa
     state = LoopState.read(run)
     damage = _checkpoint_problems(run, state)
     problems = [problem for found in damage.values() for problem in found]
+    problems += _curve_problems(run)
     if redis_url:
         from evo.storage.redis.audit import audit
 
@@ -79,6 +82,8 @@ def lost_rows(run: StoredRun) -> str | None:
 
 def _read_inputs(run: StoredRun) -> None:
     """Each reader raises InputError for a damaged file."""
+    for problem in outside.of(run.data).problems():
+        raise InputError(problem)
     read_arrays(run.data)
     if run.config.ecology.measure:
         run.ecology()
@@ -128,6 +133,17 @@ class CheckpointChecker:
             except DamagedCheckpoint as error:
                 problems[row["id"]] = f"individual {row['id']} (generation {row['generation']}): {error}"
         return problems
+
+
+def _curve_problems(run: StoredRun) -> Iterator[str]:
+    for name in (f"{CURVES}/{file}" for file in run.store.list(CURVES) if file.endswith(".parquet")):
+        try:
+            if individuals.read_block(run, name).schema.equals(curves.SCHEMA):
+                continue
+            damage = f"{run.path / name} is damaged: it has other columns than curves have"
+        except individuals.DamagedTable as error:
+            damage = _without_way_on(error)
+        yield f"{damage}. Restore it, or delete it: the run then lacks only those generations' curves"
 
 
 def _without_way_on(error: individuals.DamagedTable) -> str:

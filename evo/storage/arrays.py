@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecology import InputError
+from evo.storage import outside
 
 ARRAYS = "arrays.npz"
 
@@ -20,6 +21,8 @@ def write_arrays(folder: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
 def read_arrays(folder: Path) -> dict[str, NDArray[Any]]:
     try:
         with np.load(folder / ARRAYS) as arrays:
-            return dict(arrays)
+            copied = dict(arrays)
     except (OSError, ValueError, EOFError, BadZipFile) as error:
         raise InputError(f"{folder / ARRAYS} is damaged: {error}") from error
+    references = outside.of(folder)
+    return copied | {name: references.array(mapped) for name, mapped in references.arrays.items()}

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ecology import InputError
 from evo.config import Config
 from evo.locations import Located
-from evo.storage import individuals
+from evo.storage import curves, individuals
 from evo.storage.individuals import Row
 from evo.storage.record import Record
 from evo.storage.run import StoredRun
@@ -101,11 +101,17 @@ class TableReader(ABC):
     def best(self) -> Row | None:
         return individuals.best_row(self.table(), self.record())
 
+    def curves(self, line: Ids) -> pa.Table:
+        """Return the stored curves of a line of descent, which starts at its founder."""
+        raise InputError("Redis has no copy of the curves, so give the run's folder or address")
+
 
 class RunReader(TableReader):
     def __init__(self, path: Located) -> None:
         self._run = StoredRun(path)
         super().__init__(str(self._run.path))
+        self._last_line = np.zeros((0, 2)), curves.SCHEMA.empty_table()
+        """The ids and commit times of the line that was last asked for, and its curves."""
 
     def reopened(self) -> "RunReader":
         return RunReader(self._run.path)
@@ -122,6 +128,18 @@ class RunReader(TableReader):
 
     def pause(self, generation: int) -> None:
         time.sleep(self._run.store.poll_seconds / 2)
+
+    def curves(self, line: Ids) -> pa.Table:
+        """Lines share their beginnings, so only the files after the last one's branch point are read."""
+        members = np.column_stack([line, self.table()["time_committed"].to_numpy()[line]])
+        known, rows = self._last_line
+        shared = int((members[: len(known)] == known[: len(members)]).all(1).cumprod().sum())
+        rows = rows.slice(0, rows["generation"].to_numpy().searchsorted(shared))
+        if shared < len(line):
+            rest = curves.read(self._run, shared, len(line) - 1, line[shared:].tolist())
+            rows = pa.concat_tables([rows, rest]).combine_chunks()
+        self._last_line = members, rows
+        return rows
 
     def _newer(self, count: int, generation: int) -> Iterator[pa.Table]:
         with ThreadPoolExecutor(pa.cpu_count()) as threads:

@@ -86,6 +86,23 @@ class Origin(Change):
         return super().cut_at(generation).model_copy(update={"changes": changes})
 
 
+class Retrained(Settings):
+    """Whose line a run of `evoctl retrain` went through."""
+
+    name: str
+    id: str
+    individual: int
+    set: tuple[str, ...] = ()
+    """The keys that were given other values."""
+
+
+class Place(Settings):
+    """Where an outside file or folder is now. See outside.py."""
+
+    path: str
+    stamp: str
+
+
 class Record(Stretch):
     """The contents of run.json. Its own settings are those of the generations still to come."""
 
@@ -113,6 +130,9 @@ class Record(Stretch):
     """In a fork that could not get the weights of an earlier best individual: its first generation."""
     ties_go_to_latest: bool = False
     """Whether the objectives play no part in who is the best. See migrate.py."""
+    retrained: Retrained | None = None
+    moved: dict[str, Place] = Field(default_factory=dict)
+    """The outside files that have been relocated, by the paths that they had when the run was made."""
     has_digests: bool = False
     """Whether digests.json has been written, so that its loss is noticed."""
 

@@ -14,7 +14,7 @@ from ecology import InputError
 from evo.config import Config
 from evo.errors import WorkerFault, is_mount_fault
 from evo.locations import Located, Location, located
-from evo.storage import digests
+from evo.storage import digests, outside
 from evo.storage.backends.keeper import WRITERS
 from evo.storage.migrate import FORMAT
 from evo.storage.record import Record
@@ -99,7 +99,8 @@ class StoredRun:
         if not self._is_data_checked:
             self.check_inputs([DATA])
             self._is_data_checked = True
-        return self.store.local(DATA)
+        outside.follow(folder := self.store.local(DATA), self.record.moved)
+        return folder
 
     @property
     def code(self) -> Path:

@@ -8,7 +8,7 @@ import torch
 
 from evo.engine.births import Birth
 from evo.errors import RunFailed
-from evo.organisms import fingerprint, loading
+from evo.organisms import fingerprint, loading, references
 from evo.organisms.attributes import prepared_values
 from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Organism, overrides
@@ -52,6 +52,7 @@ class Instance:
         self.unstackable: Unstackable | None = None
         """Why an `evo.Stacked` trains unstacked."""
         self._rows, self._evaluates_stacks = 0, False
+        self._doubts: set[str] = set()
         self.reopen()
         if self.chosen_size != 1 and settings.config.population.size > 1 and self._has_stacks():
             if isinstance(self.organism, Stacked):
@@ -121,7 +122,13 @@ class Instance:
         self._writer.store.append(LOG, scrubbed(text).encode(errors="backslashreplace"))
 
     def changed_data(self) -> str | None:
-        """Return the name of a prepared array that the organism has changed in place, if there is one."""
+        """Return the name of a prepared array that the organism has changed in place, if there is one.
+
+        Raises RunFailed if a file outside the run has changed.
+        """
+        for doubt in sorted({*references.check(self.organism.folder)} - self._doubts):
+            self._doubts.add(doubt)
+            self._writer.warn(doubt)
         now = self._data_checksums()
         return next((name for name, before in self._checksums.items() if now.get(name) != before), None)
 
@@ -201,7 +208,7 @@ class Instance:
 
 def _arrays(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, np.ndarray | torch.Tensor]]:
     if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
-        yield name, value
+        yield from [] if references.is_mapped(value) else [(name, value)]
     elif depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_ENTRIES:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _arrays(

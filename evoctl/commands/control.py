@@ -1,4 +1,4 @@
-"""The commands around a run: init, status, log, stop and verify."""
+"""The commands around a run: init, status, log, stop, verify and relocate."""
 
 from typing import Annotated, Any
 
@@ -27,7 +27,7 @@ def status(
         from evo.runs.progress import Display
 
         now = genealogy.status()
-        with Display(genealogy.record.config, now["generations"]) as display:
+        with Display(genealogy.record, now["generations"]) as display:
             for table in genealogy.follow(max((now["generation"] or 0) - 4, 0)):
                 display.generation(table)
     now = genealogy.status()
@@ -71,6 +71,18 @@ def verify(
         typer.echo("\n".join(filter(None, [*found.problems, found.advice])) or sound)
     if found.problems:
         raise typer.Exit(1)
+
+
+def relocate(
+    run: RunArgument,
+    old: Annotated[str, typer.Argument(metavar="OLD", help="Where a file or a folder was.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="Where it is now.")],
+) -> None:
+    """Tell a run where data that it reads from outside its folder has moved."""
+    from evo.runs import relocate
+
+    for was_at, is_at in relocate.relocate(run, old, new).items():
+        typer.echo(f"{was_at} is now at {is_at}.")
 
 
 def _print_status(status: dict[str, Any], as_json: bool) -> None:

@@ -14,6 +14,7 @@ from evoctl.options import Individual, Run, Source, opened
 from evoctl.output import JsonFlag, print_json, print_table, say, shown
 
 if TYPE_CHECKING:
+    from evo.genealogy.queries import Genealogy
     from evo.population.selection import Goal
 
 app = typer.Typer(help="Ask where an individual came from, and what became of it.", no_args_is_help=True)
@@ -44,11 +45,18 @@ def list_individuals(
     """The best individuals, or those who meet conditions, in any order."""
     from evo.genealogy.filters import column_of, named_in
 
-    table = opened(run, redis).individuals(where or (), sort=sort, descending=descending)
+    genealogy = opened(run, redis)
+    table = genealogy.individuals(where or (), sort=sort, descending=descending)
     named = [*(named_in(table, one) for one in where or ()), column_of(table, sort)] if len(table) else []
     _print_rows(table.slice(0, top or None).to_pylist(), as_json, named)
     if 0 < top < len(table):
         say(f"These are the first {top:,} of {len(table):,}; --top 0 gives all.")
+    if not as_json and len(table) and column_of(table, sort).startswith(("risk", "metric_")):
+        record, generations = genealogy.record, set(table["generation"][: top or None].to_pylist())
+        if any(map(record.has_members_at, generations)):
+            say("An evolution strategy's centres come first. Its members follow, and are never the best.")
+        if record.config.evaluation.opponents and len(generations) > 1:
+            say("Each generation played against itself, so risks compare only within one.")
 
 
 @app.command()
@@ -108,7 +116,9 @@ def mrca(
     as_json: JsonFlag = False,
 ) -> None:
     """The most recent common ancestor."""
-    _print_row(opened(run, redis).mrca(individuals or None), as_json, "No common ancestor yet.")
+    genealogy = opened(run, redis)
+    _print_row(genealogy.mrca(individuals or None), as_json, "No common ancestor yet.")
+    _note_strategy(genealogy)
 
 
 @app.command()
@@ -119,6 +129,7 @@ def founders(run: Run, redis: Source = None, as_json: JsonFlag = False) -> None:
     fixation, shares = genealogy.fixation(), genealogy.founder_shares().to_pylist()
     if as_json:
         return print_json({"fixation": fixation, "shares": shares})
+    _note_strategy(genealogy)
     generations = defaultdict(list)
     for row in sorted(shares, key=lambda row: (row["generation"], -row["share"])):
         if fixation is None or row["generation"] <= fixation:
@@ -166,6 +177,11 @@ def export(
         write_whole(out, pieces)
     else:
         sys.stdout.buffer.writelines(pieces)
+
+
+def _note_strategy(genealogy: "Genealogy") -> None:
+    if genealogy.record.has_members_at(max(genealogy.size()[0] - 2, 0)):
+        say("In an evolution strategy all descend from the last centre, so this says nothing of selection.")
 
 
 def _print_row(row: Row | None, as_json: bool, absent: str) -> None:

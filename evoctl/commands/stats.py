@@ -46,7 +46,9 @@ def stats(
     if snapshot is None:
         return typer.echo("No individuals yet.")
     goal = genealogy.record.config.selection.goal
-    if trait is None:
+    if trait is None and snapshot.strategic.all():
+        _print_centres(snapshot)
+    elif trait is None:
         _print_generations(statistics.signed(chosen, goal.sign), f"mean {goal.name}", is_risk=True)
     else:
         _print_trait(snapshot, trait)
@@ -56,7 +58,7 @@ def stats(
 def _write_scalars(genealogy: "Genealogy", folder: Path) -> None:
     from evo.genealogy import scalars
     from evo.runs.tracking.process import check_installed
-    from evo.runs.tracking.trackers import TensorBoard
+    from evo.runs.tracking.trackers import TensorBoard, finish
 
     check_installed("tensorboard")
     if not len(table := genealogy.table()):
@@ -64,7 +66,22 @@ def _write_scalars(genealogy: "Genealogy", folder: Path) -> None:
     board = TensorBoard(folder, genealogy.record)
     for step in scalars.steps(table, genealogy.record):
         board.log(*step)
-    board.finish(genealogy.status()["state"], genealogy.best())
+    finish(board, genealogy)
+
+
+def _print_centres(snapshot: "Snapshot") -> None:
+    from evo.genealogy import statistics
+
+    goal = snapshot.goal
+    rows = statistics.signed(snapshot.statistics["risk"], goal.sign).to_pylist()
+    means = goal.sign * statistics.members_means(snapshot.table, snapshot.members, "risk")
+    print_table(
+        ["generation", f"centre's {goal.name}", "change", "members' mean"],
+        (
+            [row["generation"], row["mean"], row["change"], mean]
+            for row, mean in zip(rows, means, strict=True)
+        ),
+    )
 
 
 def _print_trait(snapshot: "Snapshot", name: str) -> None:

@@ -17,6 +17,35 @@ def changes(run: Snapshot) -> Iterator[str]:
     return (f"{described_change(turn)}." for turn in run.record.turns())
 
 
+def retraining(run: Snapshot) -> Iterator[str]:
+    if origin := run.record.retrained:
+        how = f"with another {', '.join(origin.set)}" if origin.set else "with the same settings"
+        yield (
+            f"This is one model, trained anew through the line of individual {origin.individual} of "
+            f"{origin.name}, {how}."
+        )
+
+
+def strategy(run: Snapshot) -> Iterator[str]:
+    if not run.strategic.any():
+        return
+    stretches = run.history.when(lambda config: config.selection.scheme == "es")
+    when = _during(stretches, run.last) if stretches else " in its first generation" * bool(run.last)
+    yield (
+        f"The run was an evolution strategy{when}. Slot 0 is the centre, and stands for its generation in "
+        "the means. The other slots are members, the centre plus noise, which are never the winner."
+    )
+
+
+def strength(run: Snapshot) -> Iterator[str]:
+    if "strength" in run.table.column_names and len(known := run.table["strength"].drop_null()):
+        low, middle, high = np.quantile(known.to_numpy(), [0, 0.5, 1], method="lower")
+        yield (
+            "The strength of selection was set anew for each generation, to hold the effective size: its "
+            f"median was {middle:.3g}, and it lay between {low:.3g} and {high:.3g}."
+        )
+
+
 def eras(run: Snapshot) -> Iterator[str]:
     for number, era, first in run.history.eras():
         keys = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in era.set.items())
@@ -56,10 +85,20 @@ def islands(run: Snapshot) -> Iterator[str]:
 
 def scoring(run: Snapshot) -> Iterator[str]:
     config = run.record.config
-    if config.evaluation.resample:
+    if opponents := config.evaluation.opponents:
+        yield (
+            f"Each individual played {counted(opponents, 'other')} of its generation, so its "
+            f"{run.goal.name} compares only within that generation, and the winner is the best of the last."
+        )
+    elif config.evaluation.resample:
         yield (
             "Each generation was evaluated on cases of its own, so the winner is the best of the last, "
             "and part of each change from one generation to the next is that of the cases."
+        )
+    elif run.comparable_since == run.record.best_since > 0 and not run.record.retrained:
+        yield (
+            f"The winner is the best from generation {run.comparable_since:,} on, as the fork could not get "
+            "the weights of the best individual before that."
         )
     if stretches := run.history.when(_shares_fitness):
         yield (

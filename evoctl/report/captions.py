@@ -7,6 +7,7 @@ from evoctl.report.fronts import Scatter
 
 TITLES = {
     "traits": "Risk and traits",
+    "curves": "Training curves",
     "genealogy": "Genealogy",
     "survivors": "Survivors' tree",
     "founders": "Muller plot",
@@ -27,24 +28,30 @@ def caption(figure: str, data: ReportData) -> str:
 
 
 def _traits(data: ReportData) -> dict[str, bool]:
-    quantities = [data.quantity(column) for column in ["risk", *data.traits][: trends.MAX_PANELS]]
+    quantities = [data.quantity(column) for column in ["risk", *data.varying_traits][: trends.MAX_PANELS]]
     schedule = ": the schedule by which it was trained" if data.inherits_weights else ""
     return {
-        "The blue line is the population's mean.": True,
+        "The blue line is the population's mean.": not data.strategic.all(),
+        "In an evolution strategy the blue line is the centre.": bool(data.strategic.any()),
+        f"The {data.goal.name} compares only within a generation, as each met other opponents.": bool(
+            data.record.config.evaluation.opponents
+        ),
         "For a log trait it is the geometric mean.": any(quantity.log for quantity in quantities),
         "The band runs from the 10th to the 90th percentile.": any(
             not quantity.labels and data.spread(quantity).has_band for quantity in quantities
         ),
-        f"The red line runs through the winner's ancestors{schedule}.": not data.line_copies[1:].all(),
+        f"The red line runs through the winner's ancestors{schedule}.": (
+            data.has_selection and not data.line_copies[1:].all()
+        ),
         "Along a dotted red line, a model was copied unchanged, and not trained.": bool(
-            data.line_copies.any()
+            data.has_selection and data.line_copies.any()
         ),
         "The star is the winner.": True,
         f"A cross marks a generation in which some diverged. {left_out(data.goal.name)}": bool(
             data.diverged.any()
         ),
         f"Of {len(data.traits)} traits, these are the {len(quantities) - 1} most surely selected.": (
-            len(data.traits) >= len(quantities)
+            len(data.varying_traits) >= len(quantities)
         ),
     }
 
@@ -93,6 +100,7 @@ def _front(data: ReportData) -> dict[str, bool]:
 def _selection(data: ReportData) -> dict[str, bool]:
     return {
         "The Price term is the change that fitness leads one to expect among the drawn parents.": True,
+        "A step from an evolution strategy's centre has none of these.": bool(data.strategic[:-1].any()),
         "z tests the draw against it.": bool(data.summary["risk"]["draws"]),
         "A trait can leave the grey band of plain drift by riding along with a winning line, which the "
         "verdicts above allow for.": any(
@@ -113,7 +121,7 @@ def _ecology(data: ReportData) -> dict[str, bool]:
 
 
 def _metrics(data: ReportData) -> dict[str, bool]:
-    return {"The other metrics, as training curves. The table below lists every one.": True}
+    return {"The other metrics, by generation. The table below lists every one.": True}
 
 
 _SENTENCES = {

@@ -89,12 +89,14 @@ class Spread:
 class Census:
     """The members of evenly spaced generations, or of all in a short run."""
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, centred: NDArray[np.bool_] | None = None) -> None:
+        """`centred` says by generation where slot 0, a strategy's centre, stands in place of the mean."""
         born = table["generation"].to_numpy()
         self.generations = evenly(int(born[-1]) + 1)
         first, end = born.searchsorted(self.generations), born.searchsorted(self.generations + 1)
         self._ids = first[:, None] + np.arange((end - first).max())
         self._present: NDArray[np.bool_] = self._ids < end[:, None]
+        self._centred = False if centred is None else centred[self.generations]
 
     def members(self, values: Floats) -> Floats:
         """[generation, slot], with NaN where a generation is smaller than others."""
@@ -108,7 +110,8 @@ class Census:
         )
         with np.errstate(invalid="ignore"):
             mean = np.nansum(np.log(ordered) if log else ordered, 1) / counts
-        return Spread(self.generations, np.exp(mean) if log else mean, low, high)
+        mean = np.where(self._centred, values[self._ids[:, 0]], np.exp(mean) if log else mean)
+        return Spread(self.generations, mean, low, high)
 
     def shares(self, codes: Floats, kinds: int) -> Floats:
         """[kind, generation]"""

@@ -32,7 +32,22 @@ class ReportData(Snapshot):
 
     @cached_property
     def census(self) -> Census:
-        return Census(self.table)
+        return Census(self.table, self.strategic)
+
+    @property
+    def middle(self) -> str:
+        """What the line of a spread is."""
+        if self.strategic.any():
+            return "centre" if self.strategic.all() else "mean or centre"
+        return "mean"
+
+    @property
+    def legend(self) -> str:
+        """What the page's curves over the generations are."""
+        lines = "a strategy's centres" if self.strategic.any() else "means"
+        lines = f"means, or {lines}" if self.strategic.any() and not self.strategic.all() else lines
+        apart = " Each generation met other opponents." * bool(self.record.config.evaluation.opponents)
+        return f"The curves above are {lines}, in a band from the 10th to the 90th percentile.{apart}"
 
     def quantity(self, column: str) -> Quantity:
         return Quantity.of(self.table, column, self.record.config)
@@ -90,6 +105,10 @@ class ReportData(Snapshot):
             return found["p_value"] or 1, -abs(found["drift_z"] or 0)
 
         return sorted((name for name in self.table.column_names if name.startswith("trait_")), key=doubt)
+
+    @property
+    def varying_traits(self) -> list[str]:
+        return [] if self.strategic.all() else self.traits
 
     @property
     def metrics(self) -> list[str]:

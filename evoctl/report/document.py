@@ -20,6 +20,7 @@ from evoctl.report import PAGE, captions, selection, standing, style, trees, tre
 from evoctl.report.curves import evenly
 from evoctl.report.data import ReportData
 from evoctl.report.findings import early_end
+from evoctl.report.training import Training
 
 _TABLE_ROWS = 30
 _MOST_WARNINGS = 10
@@ -36,14 +37,18 @@ def write(run: Location, out: Location | None, trait: str | None) -> Location:
     body, stale = [f"<h1>{escape(view.name)}</h1>"], _figures_in(out)
     if len(table):
         data = ReportData(table, genealogy.record)
+        training = Training.of(genealogy, data.winner["id"])
         body += _overview(data, status, view.warnings()[0])
+        if training.note and not training.curves:
+            body.append(f'<p class="note">{escape(training.note)}</p>')
         with style.styled():
-            for name, figure in _figures(data, view, trait):
+            for name, figure in _figures(data, training, view, trait):
                 images = style.rendered(figure)
                 for suffix, image in images.items():
                     write_file(out / f"{name}.{suffix}", image)
                 stale.discard(name)
-                body.append(_section(name, data, images["svg"]))
+                caption = training.note if name == "curves" else captions.caption(name, data)
+                body.append(_section(name, caption, data, images["svg"]))
         body += [*_answers(data, view.answers()), *_tables(data)]
     else:
         body.append(f"<p>The run is {status['state']}, and has no individuals yet.</p>")
@@ -71,13 +76,18 @@ def _figures_in(out: Location) -> set[str]:
     }
 
 
-def _figures(data: ReportData, view: RunView, trait: str | None) -> Iterator[tuple[str, Figure]]:
+def _figures(
+    data: ReportData, training: Training, view: RunView, trait: str | None
+) -> Iterator[tuple[str, Figure]]:
     column = [*data.traits, "risk"][0] if trait is None else f"trait_{trait}"
     colour = data.quantity(column if column in data.traits else "risk")
     yield "traits", trends.risk_and_traits(data)
-    yield "genealogy", trees.genealogy(data, colour)
-    yield "survivors", trees.survivors(data, colour)
-    yield "founders", trees.muller(data)
+    if training.curves:
+        yield "curves", trends.training(training)
+    if data.has_selection:
+        yield "genealogy", trees.genealogy(data, colour)
+        yield "survivors", trees.survivors(data, colour)
+        yield "founders", trees.muller(data)
     if figure := trends.front(data):
         yield "front", figure
     if figure := selection.diagnostics(data):
@@ -94,20 +104,24 @@ def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str])
     born = None if common is None else data.table["generation"][common].as_py()
     goal, ancestor = data.goal, "common ancestor of the last generation"
     state = " ".join(filter(None, [status["state"], early_end(data, status)]))
+    among = " of a centre" if data.strategic[winner["generation"]] else ""
+    among += f" in {standing.compared_generations(data)}" if data.comparable_since else ""
+    best = f"{goal.best} {goal.name}{among}" if not data.record.retrained else f"last {goal.name}"
     facts = {
         f"generations, {state}": f"{data.last:,} of {status['generations']:,}",
         f"individuals, {len(pedigree.living):,} in the last generation": f"{len(pedigree):,}",
-        f"{goal.best} {goal.name}: individual {winner['id']}, generation {winner['generation']:,}": shown(
+        f"{best}: individual {winner['id']}, generation {winner['generation']:,}": shown(
             goal.sign * winner["risk"] + 0
         ),
     }
     if data.objectives:
         facts[f"models on the front of {', '.join(data.objectives)}"] = f"{len(data.front):,}"
-    facts |= (
-        {ancestor: "none yet"}
-        if common is None
-        else {f"{ancestor}, born in generation {born:,}": f"id {common}"}
-    )
+    if data.has_selection and not data.strategic[-1]:
+        facts |= (
+            {ancestor: "none yet"}
+            if common is None
+            else {f"{ancestor}, born in generation {born:,}": f"id {common}"}
+        )
     notes = list(data.findings)
     if shares := status["time_shares"]:
         notes.append(f"The workers' time: {described_times(shares)}.")
@@ -125,8 +139,8 @@ def _overview(data: ReportData, status: dict[str, Any], warnings: Sequence[str])
     ]
 
 
-def _section(name: str, data: ReportData, svg: bytes) -> str:
-    title, caption = escape(captions.TITLES[name]), escape(captions.caption(name, data))
+def _section(name: str, caption: str, data: ReportData, svg: bytes) -> str:
+    title, caption = escape(captions.TITLES[name]), escape(caption)
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     section = (
         f'<h2>{title}</h2><p class="note">{caption}'
@@ -162,23 +176,29 @@ def _tables(data: ReportData) -> list[str]:
     rows = [row for column in columns for row in _first_last_and_best(data, column)]
     rows += [["partition", None, None, data.winner["partition"]]] if "partition" in data.winner else []
     sources = [key for key in ("donor_ids", "island", "era") if key in data.winner]
-    keys = ["generation", "id", *sources, "risk", "fitness", *data.traits]
+    keys = ["generation", "id", *sources, "risk", *["fitness"] * data.has_selection, *data.traits]
     members, ranks = evenly(len(data.line), _TABLE_ROWS), standing.ranks(data)
     line = data.table.select(keys).take(data.line[members]).to_pylist()
     for row, generation in zip(line, members, strict=True):
-        row |= {"risk": data.goal.sign * row["risk"], "rank": "{:,} of {:,}".format(*ranks[generation])}
+        row["risk"] *= data.goal.sign
+        if data.has_selection:
+            row["rank"] = (
+                "centre" if data.strategic[generation] else "{:,} of {:,}".format(*ranks[generation])
+            )
         if "donor_ids" in row:
             row["donor_ids"] = ", ".join(map(str, row["donor_ids"])) or None
         row["id"] = f"{row['id']} (copy)" if data.line_copies[generation] else row["id"]
     some = f"{len(line)} of its {len(data.line):,} members. " if len(line) < len(data.line) else ""
     some += "A copy is its parent's model, unchanged. " if data.line_copies.any() else ""
+    first = "first centre" if data.strategic[0] else "founders' mean"
+    last = "last centre" if data.strategic[-1] else "last generation's mean"
     return [
         "<h2>First, last and best</h2>",
-        _table(["", "founders' mean", "last generation's mean", "winner"], rows),
+        _table(["", first, last, "winner"], rows),
         "<h2>The winner's line</h2>",
         f'<p class="note">{some}<code>evoctl lineage ancestors RUN best --json</code> has every column.</p>',
         _table(
-            [data.goal.name if key == "risk" else key.removeprefix("trait_") for key in keys] + ["rank"],
+            [data.goal.name if key == "risk" else key.removeprefix("trait_") for key in line[0]],
             (row.values() for row in line),
         ),
     ]

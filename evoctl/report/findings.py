@@ -9,6 +9,7 @@ from typing import Any
 
 from evo.genealogy import statistics
 from evo.genealogy.snapshot import Snapshot
+from evo.genealogy.verdicts import NO_PARENTS_DRAWN
 from evoctl.report import breeding, standing
 
 
@@ -50,12 +51,18 @@ def _course(run: Snapshot) -> Iterator[str]:
     if not run.last:
         yield "There has been no selection yet."
         return
+    if run.record.config.evaluation.opponents:
+        yield f"The mean {run.goal.name} has no course to tell, as each generation met other opponents."
+        return
     rows, shifts = statistics.signed(run.statistics["risk"], run.goal.sign), run.history.evaluation_shifts
     parts = statistics.parts_of_change(rows, shifts)
     split = ", ".join(f"{statistics.net(steps):+.3g} by {name}" for name, steps in parts.items())
     means = (rows["mean"][generation].as_py() for generation in (0, -1))
     ends = " to ".join("an undefined value" if mean is None else f"{mean:.5g}" for mean in means)
-    yield f"Mean {run.goal.name} went from {ends}: {split}."
+    if run.has_selection:
+        yield f"Mean {run.goal.name} went from {ends}: {split}."
+    else:
+        yield f"The {'centre' if run.strategic.all() else 'model'}'s {run.goal.name} went from {ends}."
     if shifts:
         times = "once" if len(shifts) == 1 else f"{len(shifts):,} times"
         yield (
@@ -67,7 +74,7 @@ def _course(run: Snapshot) -> Iterator[str]:
 
 def _sampling(run: Snapshot) -> Iterator[str]:
     summary, risk = run.summary, run.summary["risk"]
-    if not run.last:
+    if summary["effective_size"] is None or not run.has_selection:
         return
     yield f"The effective population size was {summary['effective_size']:.3g} (harmonic mean)."
     if risk["draws"]:
@@ -84,6 +91,9 @@ def _sampling(run: Snapshot) -> Iterator[str]:
 
 def _verdicts(run: Snapshot) -> Iterator[str]:
     """Where the settings have changed, each stretch has its own verdicts."""
+    if not run.has_selection:
+        yield from [NO_PARENTS_DRAWN] * (not run.record.retrained)
+        return
     summary = run.summary
     if summary["traits"] and summary["tested_generations"] < run.last:
         yield f"The tests of the traits take the first {summary['tested_generations']:,} generations."
@@ -92,11 +102,13 @@ def _verdicts(run: Snapshot) -> Iterator[str]:
         if summary["stretches"]:
             first, last = part["first"], part["last"]
             lead = f"Generation {first}: " if first == last else f"Generations {first} to {last}: "
-        for judged in (part["risk"], *part["objectives"].values(), *part["traits"].values()):
-            yield f"{lead}{judged['verdict']}"
+        judged = (part["risk"], *part["objectives"].values(), *part["traits"].values())
+        yield from dict.fromkeys(f"{lead}{one['verdict']}" for one in judged)  # A strategy has one for all.
 
 
 TOPICS: dict[str, Callable[[Snapshot], Iterable[str]]] = {
+    "retraining": breeding.retraining,
+    "strategy": breeding.strategy,
     "copies": standing.copies,
     "front": standing.front,
     "standing": standing.lead_and_ranks,
@@ -108,6 +120,7 @@ TOPICS: dict[str, Callable[[Snapshot], Iterable[str]]] = {
     "diverged": _diverged,
     "errors": _errors,
     "course": _course,
+    "strength": breeding.strength,
     "sampling": _sampling,
     "verdicts": _verdicts,
 }

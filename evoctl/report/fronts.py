@@ -35,7 +35,7 @@ class Scatter:
         values = {
             f"{name} ({way})": drawable(run.table, f"metric_{name}") for name, way in run.objectives.items()
         }
-        is_known = np.asarray(np.isfinite(list(values.values())).all(0))
+        is_known = np.asarray(np.isfinite(list(values.values())).all(0)) & ~run.members
         is_known[: run.pedigree.starts[run.comparable_since]] = False
         on_front = np.isin(np.arange(len(run.table)), run.front_rows["id"].to_numpy())
         marked = [one for one in (run.winner["id"], chosen) if one is not None and is_known[one]]

@@ -23,14 +23,14 @@ def drawn_traits(data: ReportData) -> list[str]:
 
 
 def diagnostics(data: ReportData) -> Figure | None:
-    if not data.last:
+    if not (data.last and data.has_selection):
         return None
     traits = drawn_traits(data)
     figure, panels = style.panels(4 + len(traits), height=3.5)
     risk, shown = signed(data.statistics["risk"], data.goal.sign), 1 + evenly(data.last)
     _draws(panels[0], risk, shown, style.short(data.goal.name, 14))
     _residuals(panels[1], risk, shown)
-    _split(panels[2], risk, data.history.evaluation_shifts, style.short(data.goal.name, 14))
+    _split(panels[2], data, risk)
     sizes = np.diff(data.pedigree.starts)
     panels[3].plot(shown, sizes[shown - 1], color=style.GREY, linestyle="--", linewidth=1, label="census")
     marker = "o" if len(shown) == 1 else None
@@ -88,11 +88,17 @@ def _residuals(axes: Axes, risk: pa.Table, shown: Ids) -> None:
         style.over_generations(axes, "z of the draw (95% in the band)")
 
 
-def _split(axes: Axes, risk: pa.Table, shifts: list[int], name: str) -> None:
+def _split(axes: Axes, data: ReportData, risk: pa.Table) -> None:
+    """In self-play only the choice of parents can be told, as that is within a generation."""
+    name, is_comparable = style.short(data.goal.name, 14), not data.record.config.evaluation.opponents
+    parts = list(parts_of_change(risk, data.history.evaluation_shifts).items())[
+        : None if is_comparable else 2
+    ]
     shown, means = evenly(len(risk)), drawable(risk, "mean")
-    for (label, steps), colour in zip(parts_of_change(risk, shifts).items(), style.COLOURS, strict=False):
+    for (label, steps), colour in zip(parts, style.COLOURS, strict=False):
         axes.plot(shown, np.nancumsum(clipped(steps))[shown], color=colour, label=label)
-    axes.plot(shown, means[shown] - means[0], color=style.INK, label="total")
+    if is_comparable:
+        axes.plot(shown, means[shown] - means[0], color=style.INK, label="total")
     style.legend(axes)
     style.over_generations(axes, f"Change in {name}, summed")
 

@@ -73,16 +73,17 @@ def ranks(run: Snapshot) -> list[tuple[int, int]]:
 
 
 def lead_and_ranks(run: Snapshot) -> Iterator[str]:
-    """Copies count neither as the winner's rivals nor as its ancestors."""
+    """Copies count neither as the winner's rivals nor as its ancestors, and a centre has no rank."""
     winner, peers = run.winner, run.generation(run.winner["generation"])
     models = model_numbers(peers)
     risks = np.where(models == models[winner["slot"]], np.nan, floats(peers, "risk"))
-    if not np.isnan(risks).all():
+    if not (np.isnan(risks).all() or run.strategic[winner["generation"]]):
         rival, lead = peers["id"][int(np.nanargmin(risks))], float(np.nanmin(risks)) - winner["risk"]
         how = f"is ahead of individual {rival} by {shown(lead)}" if lead else f"ties with individual {rival}"
         yield f"In its generation, the winner {how} in {run.goal.name}."
-    places = np.array(ranks(run))[~run.line_copies, 0][:-1]
-    if len(places):
+    ancestors = np.flatnonzero(~run.line_copies)[:-1]
+    places = np.array(ranks(run))[ancestors[~run.strategic[ancestors]], 0]
+    if len(places) and run.has_selection:
         yield (
             f"The winner descends from founder {run.line[0]}. In their generations, its ancestors had a "
             f"median rank of {np.median(places):g} by {run.goal.name}, and {(places == 1).sum():,} of "

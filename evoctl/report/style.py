@@ -150,8 +150,8 @@ def spans_decades(values: Floats) -> bool:
     return bool(finite.size and 0 < 1000 * finite.min() < finite.max())
 
 
-def band(axes: Axes, spread: Spread, colour: str = COLOURS[0]) -> None:
-    label = "mean, 10–90%" if spread.has_band else "mean"
+def band(axes: Axes, spread: Spread, colour: str = COLOURS[0], middle: str = "mean") -> None:
+    label = f"{middle}, 10–90%" if spread.has_band else middle
     axes.fill_between(spread.generations, spread.low, spread.high, color=colour, alpha=0.18, linewidth=0)
     marker = "o" if len(spread.generations) == 1 else None
     axes.plot(spread.generations, spread.mean, color=colour, label=label, marker=marker)

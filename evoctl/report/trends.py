@@ -13,13 +13,14 @@ from evoctl.report import style
 from evoctl.report.curves import KINDS, Quantity, evenly
 from evoctl.report.data import ReportData
 from evoctl.report.fronts import Scatter
+from evoctl.report.training import Training
 
 MAX_PANELS = 12
 _SEPARATOR = "[/.]"
 
 
 def risk_and_traits(data: ReportData) -> Figure:
-    columns = ["risk", *data.traits][:MAX_PANELS]
+    columns = ["risk", *data.varying_traits][:MAX_PANELS]
     figure, panels = style.panels(len(columns), height=3.5 if len(columns) < 4 else 3.1)
     for axes, column in zip(panels, columns, strict=True):
         quantity = data.quantity(column)
@@ -44,7 +45,7 @@ def _count_diverged(axes: Axes, data: ReportData) -> None:
 
 def curve(axes: Axes, data: ReportData, quantity: Quantity) -> None:
     spread, born = data.spread(quantity), data.winner["generation"]
-    style.band(axes, spread)
+    style.band(axes, spread, middle=data.middle)
     generations = np.append(spread.generations[spread.generations < born], born)
     line = quantity.values[data.line[generations]]
     width = 1.2 if len(generations) < 100 else 0.6
@@ -52,7 +53,7 @@ def curve(axes: Axes, data: ReportData, quantity: Quantity) -> None:
     # Between two drawn generations, the line is dotted if it was only copied.
     is_copied = np.diff(np.cumsum(~data.line_copies)[generations]) == 0
     for steps, dashes, label in ((is_copied, ":", "copied unchanged"), (~is_copied, "-", "winner's line")):
-        if steps.any():
+        if steps.any() and data.has_selection:  # Otherwise it is the blue line.
             gaps = np.flatnonzero(~steps) + 1
             x, y = (np.insert(values.astype(float), gaps, np.nan) for values in (generations, line))
             axes.plot(x, y, linestyle=dashes, label=label, **look)
@@ -122,6 +123,18 @@ def metrics(data: ReportData) -> Figure | None:
     return figure
 
 
+def training(logged: Training) -> Figure:
+    figure, panels = style.panels(len(logged.curves))
+    titles = style.distinct([name for name, *_ in logged.curves])
+    for axes, title, (_, places, values) in zip(panels, titles, logged.curves, strict=True):
+        axes.plot(places, values, color=style.WINNER, linewidth=1.2, marker="." if len(places) < 60 else None)
+        style.over_generations(axes, title)
+        axes.set_xlabel(logged.axis)
+        if style.spans_decades(values):
+            style.log_scale(axes)
+    return figure
+
+
 def families(names: Sequence[str]) -> dict[str, list[str]]:
     """`loss_north` and `held_out_loss` go with `loss`, if that is a metric. Others go by their first word."""
     words = {name: f"_{re.sub(_SEPARATOR, '_', name)}_" for name in names}
@@ -141,6 +154,8 @@ def _means(axes: Axes, data: ReportData, stem: str, quantities: list[Quantity]) 
     ]
     labels = style.distinct([q.name.replace(stem, "", 1).strip("_/.") or q.name for q in quantities], 20)
     style.legend(axes, lines, labels)
-    style.over_generations(axes, f"{style.short(stem, 24)}: means", data.marks)
+    style.over_generations(
+        axes, f"{style.short(stem, 24)}: {'centres' if data.strategic.all() else 'means'}", data.marks
+    )
     if style.spans_decades(np.concatenate(means)):
         style.log_scale(axes)

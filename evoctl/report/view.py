@@ -15,6 +15,7 @@ from evoctl.report.data import ReportData
 from evoctl.report.findings import early_end
 from evoctl.report.fronts import Scatter
 from evoctl.report.layout import MAX_ROWS
+from evoctl.report.training import Training
 
 _MARKS, _GENERATIONS = 6_000, 50
 
@@ -35,7 +36,11 @@ class Views:
         """
         chosen = None if individual is None else genealogy.individual(individual)
         data = self._data_of(genealogy)
-        return None if data is None else _view(data, column, last, chosen)
+        if data is None:
+            return None
+        training = Training.of(genealogy, (chosen or data.winner)["id"])
+        curves = [_lists({"name": name, "places": x, "values": y}) for name, x, y in training.curves]
+        return _view(data, column, last, chosen) | {"training": asdict(training) | {"curves": curves}}
 
     def standing(self, genealogy: Genealogy) -> dict[str, Any]:
         """Return the `revision` that a view must have to be up to date, and any `early_end`."""
@@ -66,6 +71,8 @@ def _view(
     # In the table's order: a live page should not change its colours as selection goes on.
     traits = [name for name in data.table.column_names if name.startswith("trait_")]
     columns = [*traits, "risk", "fitness", *data.metrics]
+    if data.strategic.all():  # Its traits are constant, and it draws no parents.
+        columns = ["risk", *data.metrics]
     columns += [name for name in ("island", "era", "partition") if name in data.table.column_names]
     if (column := column or columns[0]) not in columns:
         raise InputError(f"the run has no column {column} to colour by")
@@ -87,6 +94,7 @@ def _view(
         "winner": data.winner["id"],
         "chosen": traced,
         "goal": asdict(data.goal),
+        "legend": data.legend,
         "findings": data.findings,
         "marks": list(data.marks),
         "shores": data.shores,

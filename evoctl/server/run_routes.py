@@ -12,6 +12,7 @@ from fastapi import APIRouter, Depends, Path, Query, Response
 from ecology import InputError
 from evo.errors import RunFailed
 from evo.genealogy import exports
+from evo.genealogy.curves import MOST_POINTS
 from evo.genealogy.formats import Format
 from evo.genealogy.queries import Genealogy
 from evo.strict_json import strict_text
@@ -118,6 +119,15 @@ def run_router(runs: Runs) -> APIRouter:
         return await turns.answer(
             rows, lambda: exports.plain_json(run.genealogy.ancestor_table(individual, limit, donors=donors))
         )
+
+    @router.get("/runs/{run}/individuals/{individual}/curves")
+    async def curves(
+        run: Large,
+        individual: Individual,
+        points: Annotated[int, Query(ge=0, lt=2**53, description="At most so many; 0 is all.")] = MOST_POINTS,
+    ) -> Response:
+        """What training logged along its line: each point's `step`, `generation` and values by name."""
+        return await turns.answer(run.individuals, lambda: [_text(run.genealogy.curves(individual, points))])
 
     @router.get("/runs/{run}/front")
     async def front(run: Large) -> Response:

@@ -97,7 +97,7 @@ def test_a_wrong_condition_is_named(varied, condition, message):
 def test_progress_has_choices_and_a_geometric_mean(varied, capsys):
     run, rows = varied
     genealogy = evo.open_genealogy(run)
-    Display(genealogy.record.config, 7).generation(genealogy.table().slice(0, 10))
+    Display(genealogy.record, 7).generation(genealogy.table().slice(0, 10))
     line = capsys.readouterr().err
     assert f"lr {np.prod([row['trait_lr'] for row in rows[:10]]) ** 0.1:.3g} " in line
     value, share = re.search(r"kind (.*?) \((\d+)%\)", line).groups()
@@ -108,7 +108,7 @@ def test_a_maximised_metric_keeps_its_name_and_sign_in_the_terminal(evolved, cap
     run = evolved(**{"selection.maximize": True})
     rows, genealogy = support.genealogy(run), evo.open_genealogy(run)
     highest, mean = max(row["metric_loss"] for row in rows), np.mean([r["metric_loss"] for r in rows[:6]])
-    Display(genealogy.record.config, 5).generation(genealogy.table().slice(0, 6))
+    Display(genealogy.record, 5).generation(genealogy.table().slice(0, 6))
     assert f"loss {mean:.4f} (best" in capsys.readouterr().err
     summary = closing_summary(run, "finished", None, 0)
     assert f"loss {highest:.4f}" in summary and "Selection raised the loss" in summary

@@ -14,7 +14,7 @@ from evo.genealogy import scalars
 from evo.genealogy.queries import Genealogy, open_genealogy
 from evo.locations import Location, located
 from evo.runs.tracking.process import PROGRESS
-from evo.runs.tracking.trackers import Tracker, opened
+from evo.runs.tracking.trackers import Tracker, finish, opened
 from evo.storage.access import without_credentials
 
 _POLL_SECONDS, _RETRY_SECONDS = 1.0, 10.0
@@ -38,7 +38,7 @@ def main(name: str, path: Location) -> int:
             tracker = tracker or opened(name, path, genealogy.record, partial(_say, notices))
             _send(genealogy, tracker, notices)
             if is_last:
-                tracker.finish(genealogy.status()["state"], genealogy.best())
+                finish(tracker, genealogy)
                 return 0
             if is_down:
                 _say(notices, f"{name} has caught up.")

@@ -9,12 +9,15 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, Protocol
 
+from ecology import InputError
 from ecology.writing import write_whole
+from evo.genealogy.queries import Genealogy
 from evo.locations import Location
 from evo.settings import flattened
 from evo.storage import individuals
@@ -26,6 +29,10 @@ from evo.strict_json import strict
 FOLDER = "tracking"
 """Within a run, for the trackers' local files. Nothing of the run depends on it."""
 _ABANDONED = "{} (abandoned history)"
+_CURVE_POINTS = 300
+
+Curves = Mapping[str, Sequence[tuple[int, float]]]
+"""By name, the training steps along a line and the values there."""
 
 
 class Tracker(Protocol):
@@ -34,7 +41,18 @@ class Tracker(Protocol):
 
     def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None: ...
 
-    def finish(self, state: str, winner: Row | None) -> None: ...
+    def finish(self, state: str, winner: Row | None, curves: Curves) -> None: ...
+
+
+def finish(tracker: Tracker, genealogy: Genealogy) -> None:
+    """The winner's curves come last, as its line changes while a run goes on."""
+    state, winner = genealogy.status()["state"], genealogy.best()
+    curves: Curves = {}
+    if winner:
+        with suppress(InputError):  # Redis has none, and `verify` names a damaged file.
+            line = genealogy.line_curves(winner["id"], _CURVE_POINTS).finite()
+            curves = {f"line_of_{winner['id']}/{name}": points for name, points in line.items() if points}
+    tracker.finish(state, winner, curves)
 
 
 def opened(name: str, run: Location, record: Record, notice: Callable[[str], None]) -> Tracker:
@@ -118,11 +136,21 @@ class MLflow:
         from mlflow.entities import Metric
 
         values = {self._key(key): value for key, value in scalars.items()} | {self._MARK: step}
-        metrics = iter([Metric(key, value, int(1000 * time), step) for key, value in values.items()])
+        self._send(Metric(key, value, int(1000 * time), step) for key, value in values.items())
+
+    def _send(self, metrics: Iterator[Any]) -> None:
         while batch := list(islice(metrics, self._METRICS_PER_CALL)):
             self._client.log_batch(self._id, metrics=batch, synchronous=True)
 
-    def finish(self, state: str, winner: Row | None) -> None:
+    def finish(self, state: str, winner: Row | None, curves: Curves) -> None:
+        from mlflow.entities import Metric
+
+        milliseconds = int(1000 * winner["time_committed"]) if winner else 0
+        self._send(
+            Metric(self._key(name), value, milliseconds, step)
+            for name, points in curves.items()
+            for step, value in points
+        )
         for key, value in winner_fields(winner).items():
             self._client.set_tag(self._id, self._key(key), value)
         self._client.set_terminated(self._id, self._STATES.get(state, "KILLED"))
@@ -196,8 +224,10 @@ class WeightsAndBiases:
     def log(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
         self._run.log({**scalars, self._MARK: step, self._TIME: int(1000 * time)}, step=step, commit=True)
 
-    def finish(self, state: str, winner: Row | None) -> None:
+    def finish(self, state: str, winner: Row | None, curves: Curves) -> None:
+        """The history has a row for each generation and no others, so the curves go into the summary."""
         self._run.summary.update(winner_fields(winner))
+        self._run.summary.update({name: list(map(list, points)) for name, points in curves.items()})
         self._run.finish(exit_code=1 if state == "failed" else 0)
         for folder in self._superseded:
             shutil.rmtree(folder)
@@ -225,7 +255,10 @@ class TensorBoard:
             event.summary.value.add(tag=tag, simple_value=value)
         self._write(event)
 
-    def finish(self, state: str, winner: Row | None) -> None:
+    def finish(self, state: str, winner: Row | None, curves: Curves) -> None:
+        for name, points in curves.items():
+            for step, value in points:
+                self.log(step, self._time, {name: value})
         self._write_text("winner", winner_fields(winner))
         self._records.close()
 

@@ -71,11 +71,19 @@ export function drawCurves(parent, curves, marks) {
   curves.forEach((curve, i) => drawCurve(frames[i], curve, marks));
 }
 
+/** What training logged along the chosen individual's line. */
+export function drawTraining(section, { note, axis, curves }) {
+  section.hidden = !note;
+  section.querySelector("p").textContent = curves.length ? `${note} They are drawn against the ${axis}.` : note;
+  const lines = curves.map(({ name, places, values }) => ({ name, generations: places, mean: values, low: values, high: values }));
+  drawCurves(section.querySelector("div"), lines, []);
+}
+
 function drawCurve(svg, { generations, mean, low, high, log }, marks) {
   const { width, height } = svg.getBoundingClientRect();
   const known = [...generations.keys()].filter((i) => mean[i] !== null);
   if (!known.length) return;
-  const values = known.flatMap((i) => [mean[i], low[i], high[i]]);
+  const values = known.flatMap((i) => [mean[i], low[i] ?? mean[i], high[i] ?? mean[i]]);
   const [least, most] = [Math.min(...values), Math.max(...values)];
   log ||= least > 0 && most > 1000 * least;
   const levels = log && most > 3 * least ? [least, Math.sqrt(least * most), most] : ticks(least, most, 5);
@@ -83,7 +91,7 @@ function drawCurve(svg, { generations, mean, low, high, log }, marks) {
   const left = widthOf(labels);
   const x = scale(0, generations.at(-1), left, width - 10);
   const y = scale(least, most, height - 22, 8, log);
-  const points = (series, order) => order.map((i) => `${x(generations[i])},${y(series[i])}`).join("L");
+  const points = (series, order) => order.map((i) => `${x(generations[i])},${y(series[i] ?? mean[i])}`).join("L");
   levels.forEach((value, i) =>
     svg.append(
       shape("path", { class: "grid", d: `M${left},${y(value)}H${width - 10}` }),
@@ -92,7 +100,7 @@ function drawCurve(svg, { generations, mean, low, high, log }, marks) {
   );
   svg.append(
     shape("path", { class: "band", d: `M${points(low, known)}L${points(high, known.toReversed())}Z` }),
-    shape("path", { class: "mean", d: `M${points(mean, known)}h0` }),
+    shape("path", { class: "mean", d: known.map((i) => `${mean[i - 1] == null ? "M" : "L"}${points(mean, [i])}h0`).join("") }),
     ...turns(marks, 0, generations.at(-1), x, height),
     ...generationLabels(0, generations.at(-1), x, height - 4, width),
   );

@@ -1,7 +1,7 @@
 // Follows the run that the address names. Controls change the address, and the page follows from that.
 
 import { hashOf, queryOf, readAddress } from "./address.js";
-import { drawCurves, drawKey, drawTree, element } from "./drawing.js";
+import { drawCurves, drawKey, drawTraining, drawTree, element } from "./drawing.js";
 import { drawFronts } from "./fronts.js";
 import { fitAncestry, showAncestry, showDetails } from "./panel.js";
 
@@ -61,11 +61,12 @@ function offerRuns() {
   offer($("run"), current ? options : [["Choose a run", ""], ...options], current?.key ?? "");
 }
 
-function showStatus(label, { state, generation, generations, error }, earlyEnd) {
+function showStatus(label, { state, generation, generations, ahead, error }, earlyEnd) {
   document.title = `${label} · ${state}`;
   $("state").textContent = $("state").className = state;
   const reached = generation === null ? "no individuals yet" : `generation ${generation} of ${generations}`;
-  $("progress").textContent = state === "unknown" ? "" : `${reached}${earlyEnd ? `, ${earlyEnd}` : ""}${error ? `: ${error}` : ""}`;
+  const waiting = ahead ? `, and ${ahead} more trained but not yet stored` : "";
+  $("progress").textContent = state === "unknown" ? "" : `${reached}${waiting}${earlyEnd ? `, ${earlyEnd}` : ""}${error ? `: ${error}` : ""}`;
 }
 
 function showNothing() {
@@ -186,9 +187,10 @@ function ancestryOf(run, individual, limit) {
   return get(`${run.path}/view/ancestry`, { individual, limit }, VIEW_WAIT);
 }
 
-function showControls({ columns, colour, findings, generation, goal, shores, donations, window: tree }) {
+function showControls({ columns, colour, findings, generation, goal, legend, shores, donations, window: tree }) {
   const named = (column) => (column === "risk" ? goal.name : column.replace("_", ": "));
   offer($("column"), columns.map((column) => [named(column), column]), colour.column);
+  $("legend").textContent = $("curves").title = legend;
   $("findings").replaceChildren(...findings.map((line) => element("li", line)));
   const [first, last] = [tree.generations[0], tree.generations.at(-1)];
   $("scroll").hidden = last - first === generation;
@@ -204,6 +206,7 @@ function showControls({ columns, colour, findings, generation, goal, shores, don
 
 function draw({ view }) {
   drawCurves($("curves"), view.curves, view.marks);
+  drawTraining($("training"), view.training);
   drawKey($("key"), view.colour);
   drawTree($("tree"), view, choose);
   drawFronts($("fronts"), view, (id) => {

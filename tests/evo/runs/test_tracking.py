@@ -90,7 +90,7 @@ def send(tracker_name, run):
     steps = scalars.steps(genealogy.table(), genealogy.record)
     for step in steps[tracker.next_step :]:
         tracker.log(*step)
-    tracker.finish("finished", genealogy.best())
+    tracker.finish("finished", genealogy.best(), {})
     return [values["risk/mean"] for _, _, values in steps], notices
 
 

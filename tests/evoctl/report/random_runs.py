@@ -32,7 +32,7 @@ FEATURES = {
     "population.migration.every": [0, 2],
     "reproduction.parents": [1, 1, 2],
     "selection.scheme": ["wright-fisher", "rank", "truncation", "pareto", "pareto", "none"],
-    "selection.strength": [0, 3, 3, 3],
+    "selection.strength": [0, 3, "auto", "auto"],
     "selection.maximize": [False, False, True],
     "selection.objectives": [
         {},
@@ -41,10 +41,16 @@ FEATURES = {
     ],
     "selection.elites": [0, 0, 1],
     "evaluation.resample": [False, False, False, True],
+    "evaluation.opponents": [0, 0, 0, 2],
     "evaluation.before_mutation": [False, True],
     "eras": [[], [], SHIFTS, [{"start": 3, "set": {"selection.elites": 0}}, {"start": 50, "set": {}}]],
 }
+STRATEGY = {"selection.scheme": "es", "selection.strength": "auto", "development.steps": 0}
+STRATEGY |= {"selection.elites": 0, "mutation.weight_sigma": 0.1}
+ALONE = {"population.islands": 1, "reproduction.parents": 1, "evaluation.before_mutation": False}
+"""What a strategy needs of the rest."""
 RESUMES = [
+    STRATEGY,
     None,
     {"population.migration.every": 0},
     {"selection.scheme": "wright-fisher", "selection.strength": 0, "selection.elites": 0},
@@ -58,8 +64,10 @@ def drawn(seed):
     choose = random.Random(seed).choice
     while True:
         with suppress(InputError):  # Some features refuse each other.
-            tables = overridden({"seed": seed, "traits": TRAITS}, {k: choose(v) for k, v in FEATURES.items()})
-            first, change = validated(Config, tables), choose(RESUMES)
+            features, change = {key: choose(values) for key, values in FEATURES.items()}, choose(RESUMES)
+            features |= choose([{}, {}, {}, {}, STRATEGY | ALONE]) | (ALONE if change is STRATEGY else {})
+            tables = overridden({"seed": seed, "traits": TRAITS}, features)
+            first = validated(Config, tables)
             record = Record(config=first, versions={})
             if change and first.generations > 3:
                 past = Change(config=first, generation=3)
@@ -97,11 +105,12 @@ def evolved(record, diverging=0.0, gain=0.1):
             row |= {"metric_loss": loss, "risk": risk, "metric_risk_before_mutation": risk - 0.01 * slot}
             row |= {"id": len(rows) + slot, "generation": generation, "slot": slot, "parent_id": parent["id"]}
             row |= {"island": int(homes[slot]), "era": eras.number(config.eras, generation)}
+            row["strength"] = planned.strength
             children.append(row | {"donor_ids": [adults[one]["id"] for one in planned.donor_slots]})
         following = record.settings_at(generation + 1).config
         table = pa.Table.from_pylist(children)
         last = plan.Candidates(
-            table["risk"].to_numpy(),
+            np.where(individuals.members(table, record), np.nan, table["risk"].to_numpy()),
             [{name: row[f"trait_{name}"] for name in config.traits} for row in children],
             individuals.objectives(table, following.selection),
         )
@@ -109,4 +118,5 @@ def evolved(record, diverging=0.0, gain=0.1):
         adults = [row | {"fitness": own} for row, own in zip(children, fitness, strict=True)]
         rows += adults
     metrics = ["age", "loss", "size", *["risk_before_mutation"] * record.config.evaluation.before_mutation]
-    return Snapshot(pa.Table.from_pylist(rows, individuals.schema(record.config, metrics)), record), elites
+    schemas = [individuals.schema(stretch.config, metrics) for stretch in (*record.past, record)]
+    return Snapshot(pa.Table.from_pylist(rows, pa.unify_schemas(schemas)), record), elites

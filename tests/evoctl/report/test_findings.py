@@ -2,16 +2,18 @@
 
 import json
 import math
+import random
 import re
 from html import unescape
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
 import pytest
 
 import evo
 from evo.config import Config
 from evo.genealogy import gene_drops
+from evo.genealogy.verdicts import NO_PARENTS_DRAWN
 from evo.storage.record import Record
 from evoctl.report import findings as found
 from evoctl.report import write_report
@@ -21,6 +23,7 @@ from evoctl.summary import closing_summary
 from tests import own, support
 from tests.evo.genealogy import made_up, naive
 from tests.evo.runs import combinations
+from tests.evoctl import kinds
 from tests.evoctl.report import random_runs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -45,7 +48,12 @@ class Literal:
         self.line = [self.rows[i] for i in naive.line(self.rows, self.winner["id"])[::-1]]
         tasks = [config.task.get("evaluation_weights") for config in self.configs]
         self.shifts = [g for g in range(1, self.last + 1) if tasks[g] != tasks[g - 1]]
-        self.since = self.last if self.record.config.evaluation.resample else max(self.shifts, default=0)
+        evaluation = self.record.config.evaluation
+        self.since = max(self.record.best_since, *self.shifts, 0)
+        self.since = self.last if evaluation.resample or evaluation.opponents else self.since
+        self.strategic = [config.selection.scheme == "es" for config in self.configs]
+        self.ranked = [row for row in self.rows if not (self.strategic[row["generation"]] and row["slot"])]
+        """Everyone but a strategy's members."""
 
     def model(self, row):
         return row["weights_sha256"] or row["id"], *(v for k, v in row.items() if k.startswith("trait_"))
@@ -54,7 +62,7 @@ class Literal:
         return row["parent_id"] is not None and self.model(row) == self.model(self.rows[row["parent_id"]])
 
     def mean(self, generation, value, weight=lambda row: 1):
-        rows = [row for row in naive.generation(self.rows, generation) if math.isfinite(value(row))]
+        rows = [row for row in naive.generation(self.ranked, generation) if math.isfinite(value(row))]
         return fmean(map(value, rows), list(map(weight, rows)))
 
     def price(self, value, first, last):
@@ -86,7 +94,7 @@ class Literal:
             row["id"]: [
                 row[f"metric_{name}"] * (1 if way == "min" else -1) for name, way in objectives.items()
             ]
-            for row in self.rows
+            for row in self.ranked
             if row["generation"] >= self.since
         }
         points = {key: point for key, point in points.items() if all(map(math.isfinite, point))}
@@ -103,10 +111,13 @@ class Literal:
             assert self.winner["id"] in front
 
     def standing(self, said):
+        assert self.winner in self.ranked
         assert self.winner["risk"] == min(
-            row["risk"] for row in self.rows if row["generation"] >= self.since and math.isfinite(row["risk"])
+            row["risk"]
+            for row in self.ranked
+            if row["generation"] >= self.since and math.isfinite(row["risk"])
         )
-        peers = naive.generation(self.rows, self.winner["generation"])
+        peers = naive.generation(self.ranked, self.winner["generation"])
         rivals = [r for r in peers if math.isfinite(r["risk"]) and self.model(r) != self.model(self.winner)]
         if rivals:
             rival = min(rivals, key=lambda row: row["risk"])
@@ -114,10 +125,25 @@ class Literal:
             assert numbers(said.pop(0)) == [rival["id"], *[rounded(lead)] * bool(lead)]
         places = [
             1 + sum(peer["risk"] < row["risk"] for peer in naive.generation(self.rows, row["generation"]))
-            for row in self.line
-            if not self.is_copy(row)
-        ][:-1]
+            for row in [row for row in self.line if not self.is_copy(row)][:-1]
+            if not self.strategic[row["generation"]]
+        ]
         expected = [[self.line[0]["id"], median(places), places.count(1), len(places)]] if places else []
+        assert list(map(numbers, said)) == expected
+
+    def retraining(self, said):
+        assert len(said) == bool(self.record.retrained)
+
+    def strategy(self, said):
+        assert len(said) == any(self.strategic)
+        bred = [g for g in range(1, self.last + 1) if self.strategic[g]]
+        if bred:
+            assert numbers(said[0]) == [*sorted({bred[0], bred[-1]}) * (len(bred) < self.last), 0]
+
+    def strength(self, said):
+        known = [row["strength"] for row in self.rows if row.get("strength") is not None]
+        assert bool(known) == any(config.selection.sets_its_strength for config in self.configs[1:])
+        expected = [[rounded(f(known)) for f in (median_low, min, max)]] if known else []
         assert list(map(numbers, said)) == expected
 
     def changes(self, said):
@@ -143,7 +169,10 @@ class Literal:
 
     def scoring(self, said):
         shared = any(c.selection.sharing and not c.selection.is_off for c in self.configs[1:])
-        assert len(said) == self.record.config.evaluation.resample + shared
+        evaluation = self.record.config.evaluation
+        is_limited = evaluation.resample or evaluation.opponents or self.since == self.record.best_since > 0
+        assert len(said) == bool(is_limited) + shared
+        assert any("only within" in one for one in said) == bool(evaluation.opponents)
 
     def diverged(self, said):
         lost = {row["id"] for row in self.rows if not math.isfinite(row["risk"])}
@@ -158,23 +187,34 @@ class Literal:
         if not self.last:
             assert said == ["There has been no selection yet."]
             return
+        if self.record.config.evaluation.opponents:
+            assert len(said) == 1 and not numbers(said[0])
+            return
         first, last, *parts = numbers(said[0])
         ends = [self.mean(generation, self.score) for generation in (0, self.last)]
         assert [first, last] == pytest.approx(ends, rel=1e-4, abs=1e-9)
+        assert len(said) == 1 + bool(self.shifts)
+        if all(self.strategic):
+            assert said[0].startswith("The centre's") and not parts
+            return
         assert sum(parts) == pytest.approx(ends[1] - ends[0], abs=5.1e-3 * sum(map(abs, parts)) + 1e-9)
         price, selected = self.price(self.score, 1, self.last), self.selected(self.score, 1, self.last)
         assert parts[:2] == [rounded(price), rounded(selected - price)]
-        assert len(said) == 1 + bool(self.shifts)
 
     def sampling(self, said):
-        if self.last:
-            adults = [naive.generation(self.rows, g) for g in range(self.last)]
+        drawn = [g for g in range(self.last) if not self.strategic[g]]
+        assert bool(said) == bool(drawn)
+        if drawn:
+            adults = [naive.generation(self.rows, g) for g in drawn]
             inverses = [sum((row["fitness"] / len(rows)) ** 2 for row in rows) for rows in adults]
             assert numbers(said[0]) == [rounded(1 / fmean(inverses))]
-            independent = all(config.selection.independent for config in self.configs[1:])
+            independent = all(self.configs[g + 1].selection.independent for g in drawn)
             assert any("not independent" in one for one in said) != independent
 
     def verdicts(self, said):
+        if all(self.strategic):
+            assert said == [NO_PARENTS_DRAWN]
+            return
         stretches = {}
         for sentence in said:
             first, last, verdict = re.fullmatch(
@@ -184,6 +224,10 @@ class Literal:
         assert [g for first, last in stretches for g in range(first, last + 1)] == [*range(1, self.last + 1)]
         for (first, last), (on_risk, *others) in stretches.items():
             selections = [config.selection for config in self.configs[first : last + 1]]
+            assert (on_risk == NO_PARENTS_DRAWN) == all(self.strategic[first : last + 1])
+            if on_risk == NO_PARENTS_DRAWN:
+                assert not others
+                continue
             shrinks = [
                 c.population.size > d.population.size for c, d in pairwise(self.configs[first - 1 : last + 1])
             ]
@@ -256,7 +300,7 @@ def few_drops(monkeypatch):
     monkeypatch.setattr(gene_drops, "_FEW_VALUES", 0)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(100))
 def test_the_findings_of_any_combination_are_those_of_its_table(seed):
     run, elites = random_runs.drawn(seed)
     literal = check(run)
@@ -279,6 +323,21 @@ def test_so_are_those_of_runs_that_train(seed, tmp_path):
             continue
     evo.evolve(run)
     check(evo.open_genealogy(run).snapshot())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_so_are_those_of_a_users_own_loop(seed, tmp_path):
+    choose = random.Random(seed).choice
+    settings = {key: choose(random_runs.FEATURES[key]) for key in ("population.islands", "selection.elites")}
+    settings["selection.scheme"] = ["wright-fisher", "truncation", "rank"][seed]
+    check(evo.open_genealogy(kinds.own_loop(tmp_path, **settings)).snapshot())
+
+
+def test_a_fork_that_lost_its_best_says_from_when_the_winner_is():
+    record = with_settings().model_copy(update={"best_since": 4})
+    run, _ = random_runs.evolved(record, gain=-0.5)
+    check(run)
+    assert numbers(findings(run, ["scoring"])[0]) == [4]
 
 
 def with_settings(**settings):

@@ -11,6 +11,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 import evo
+from evo.storage import curves, individuals
+from evo.storage.drafts import write_files
 from evoctl.server.app import create_app
 from evoctl.server.run_routes import run_router
 from evoctl.server.runs import Runs
@@ -19,7 +21,9 @@ from tests.evo.genealogy import made_up
 
 @pytest.fixture
 def client(tmp_path):
-    runs = Runs([evo.open_genealogy(made_up.run(tmp_path / "first", [1] * 5))])
+    run, logged = made_up.run(tmp_path / "first", [1] * 5), curves.table_of(0, [(0, {"loss": ([1], [0.5])})])
+    write_files(run, {curves.block_name(0): individuals.encoded(logged)})
+    runs = Runs([evo.open_genealogy(run)])
     return TestClient(create_app(ecologies={}, token=None, routers=[run_router(runs)]), "http://127.0.0.1")
 
 

@@ -1,0 +1,40 @@
+"""Telling a run where its outside files have moved."""
+
+import os
+from pathlib import Path
+
+from ecology import InputError
+from evo.locations import Located
+from evo.storage import outside
+from evo.storage.backends.lease import at_rest
+from evo.storage.record import Place
+from evo.storage.run import StoredRun
+
+
+def relocate(run: Located, old: str | Path, new: str | Path) -> dict[str, str]:
+    """Tell a run that is not running that a file or folder is now at `new`, with all that lay under it.
+
+    Returns the new paths by the old. Unless the contents are the same, it raises InputError.
+    """
+    before, after = (Path(os.path.abspath(os.path.expanduser(one))) for one in (old, new))  # noqa: PTH100, PTH111
+    with at_rest(StoredRun(run)) as writer:
+        known, moved = outside.of(writer.run.data), {}
+        for key, entry in known.entries.items():
+            was = next((one for one in (known.place(key), Path(key)) if one.is_relative_to(before)), None)
+            if was is None:
+                continue
+            place = after / was.relative_to(before)
+            if not place.exists():
+                raise InputError(f"{was} cannot be at {place}, as there is nothing there")
+            stamp = outside.stamp_of(place)
+            if entry.sha256 and outside.sha256_of(place) != entry.sha256:
+                raise InputError(f"{place} does not have the contents that {key} had when the run was made")
+            moved[key] = Place(path=str(place), stamp=stamp)
+        if not moved:
+            listed = ", ".join(str(known.place(key)) for key in known.entries) or "none"
+            raise InputError(f"{run} refers to nothing at or under {before}; its outside files are: {listed}")
+        writer.amend(moved=writer.run.record.moved | moved)
+        paths = {str(known.place(key)): place.path for key, place in moved.items()}
+        for was_at, is_at in paths.items():
+            writer.notice(f"{was_at} is now at {is_at}.")
+    return paths

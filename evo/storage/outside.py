@@ -1,0 +1,192 @@
+"""Data that stays where it is: the files and folders outside a run that its organism reads.
+
+The data folder's outside.json names each by the path that it had when the run was made, with a hash of its
+contents. A stamp of sizes and times spares the hashing while nothing has been touched. The run's record says
+where those that have moved are now.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, ValidationError
+
+from ecology import InputError
+from evo.settings import Settings
+from evo.storage.record import Place
+
+FILE = "outside.json"
+_IDLE_SHARE = 20
+"""Between two looks at a large folder, so many times the last one's duration passes."""
+_QUICK_SECONDS = 0.01
+
+
+class Entry(Settings):
+    sha256: str
+    """It is empty for a large one that is not declared. Any new stamp then counts as a change."""
+    stamp: str
+    is_declared: bool = True
+    """If not, it only looks as if births read it. A change is then a warning, as it may be an output."""
+    spellings: tuple[str, ...] = ()
+    """The relative paths by which `prepare` named it, which mean nothing in another working folder."""
+
+
+class Mapped(Settings):
+    """An array in a file. A relative path is in the data folder."""
+
+    path: str
+    offset: int
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Contents(Settings):
+    entries: dict[str, Entry] = Field(default_factory=dict)
+    arrays: dict[str, Mapped] = Field(default_factory=dict)
+    """Those that `prepare` returned as memory maps."""
+
+
+def files_in(path: Path) -> Iterator[Path]:
+    """Yield the file, or those under the folder in order. Hidden files and Python's caches are no data."""
+    if path.is_file():
+        yield path
+    for folder, inner, names in os.walk(path):
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__pycache__")))
+        files = (Path(folder, name) for name in sorted(names) if name[0] != ".")
+        yield from filter(Path.is_file, files)
+
+
+def stamp_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in files_in(path):
+        status = file.stat()
+        digest.update(os.fsencode(f"{file.relative_to(path)} {status.st_size} {status.st_mtime_ns}\0"))
+    return digest.hexdigest()
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in files_in(path):
+        with file.open("rb") as contents:
+            own = hashlib.file_digest(contents, "sha256").hexdigest()
+        digest.update(os.fsencode(f"{file.relative_to(path)} {own}\0"))
+    return digest.hexdigest()
+
+
+class Outside:
+    """What one data folder refers to."""
+
+    def __init__(self, folder: Path, moved: Mapping[str, Place]) -> None:
+        self._folder, self._moved = folder, moved
+        file = folder / FILE
+        try:
+            contents = Contents.model_validate_json(file.read_bytes()) if file.exists() else Contents()
+        except ValidationError as error:
+            raise InputError(f"{file} is damaged: {error}") from error
+        self.entries, self.arrays = contents.entries, contents.arrays
+        self._verdicts: dict[tuple[str, str], bool] = {}
+        """By entry and stamp, whether the contents were as recorded."""
+        self._looks: dict[str, tuple[float, str | None]] = {}
+        """By entry, until when the last look holds, and what it found."""
+
+    def place(self, key: str) -> Path:
+        return Path(self._moved[key].path if key in self._moved else key)
+
+    def find(self, path: str | os.PathLike[str]) -> tuple[str, Path] | None:
+        """Return the entry that holds a path, as it was or as it is now, and the path within that."""
+        given = Path(path)
+        for key, entry in self.entries.items():
+            for root in (key, *entry.spellings, self.place(key)):
+                if given.is_relative_to(root):
+                    return key, given.relative_to(root)
+        return None
+
+    def opened(self, key: str) -> Path:
+        """Return where an entry is now. Raises InputError unless it is as it was."""
+        if problem := self.problem(key):
+            raise InputError(problem)
+        return self.place(key)
+
+    def array(self, mapped: Mapped) -> NDArray[Any]:
+        """Return a memory map that cannot be written to."""
+        found = self.find(mapped.path) if Path(mapped.path).is_absolute() else None
+        file = self.opened(found[0]) / found[1] if found else self._folder / mapped.path
+        dtype = np.lib.format.descr_to_dtype(_with_tuples(mapped.dtype))
+        return np.ndarray(mapped.shape, dtype, np.memmap(file, mode="r"), mapped.offset, mapped.strides)
+
+    def problem(self, key: str, *, thorough: bool = False) -> str | None:
+        """Return what is wrong with an entry, with the remedy. `thorough` hashes it whatever its stamp."""
+        started = time.monotonic()
+        until, problem = self._looks.get(key, (0.0, None))
+        if thorough or started >= until:
+            problem, took = self._look(key, thorough)
+            is_slow = took > _QUICK_SECONDS and self.place(key).is_dir()
+            self._looks[key] = time.monotonic() + _IDLE_SHARE * took * is_slow, problem
+        return problem
+
+    def problems(self, *, thorough: bool = False) -> list[str]:
+        """Return those of the entries that the organism has declared."""
+        declared = (key for key, entry in self.entries.items() if entry.is_declared)
+        return [problem for key in declared if (problem := self.problem(key, thorough=thorough))]
+
+    def doubts(self) -> list[str]:
+        """Return a warning for each other entry that has changed. One that is gone cannot be misread."""
+        return [
+            f"{self.place(key)} has changed since the run was made. If births read it, they now see other "
+            "data than earlier ones did: open it through evo.outside() to have that refused"
+            for key, entry in self.entries.items()
+            if not entry.is_declared and self.place(key).exists() and self.problem(key)
+        ]
+
+    def _look(self, key: str, thorough: bool) -> tuple[str | None, float]:
+        """Return the problem, and the seconds that the stamp took."""
+        entry, place, started = self.entries[key], self.place(key), time.monotonic()
+        way = f"`evoctl relocate RUN {place} NEW` tells the run where"
+        if not place.exists():
+            return f"{place}, which the run reads, is not there. If it has moved, {way}", 0
+        try:
+            stamp = stamp_of(place)
+            took = time.monotonic() - started
+            is_untouched = stamp == self._moved.get(key, entry).stamp
+            if thorough or not (is_untouched or (key, stamp) in self._verdicts):
+                self._verdicts[key, stamp] = bool(entry.sha256) and sha256_of(place) == entry.sha256
+        except OSError as error:
+            return f"{place}, which the run reads, cannot be read: {error}", 0
+        if self._verdicts.get((key, stamp), True):
+            return None, took
+        return (
+            f"{place} has changed since the run was made. Restore it. If there is a copy as it was, {way}. "
+            "Other data needs a new run, or `evoctl retrain`"
+        ), took
+
+
+_OPEN: dict[Path, tuple[object, Outside]] = {}
+
+
+def follow(folder: Path, moved: Mapping[str, Place]) -> Outside:
+    """Tell this process where the outside files of a data folder are. An organism knows only the folder."""
+    file = folder / FILE
+    if not file.exists():
+        _OPEN.pop(folder, None)
+        return Outside(folder, moved)
+    version = file.read_bytes(), dict(moved)
+    if folder not in _OPEN or _OPEN[folder][0] != version:
+        _OPEN[folder] = version, Outside(folder, moved)
+    return _OPEN[folder][1]
+
+
+def of(folder: Path) -> Outside:
+    return _OPEN[folder][1] if folder in _OPEN else follow(folder, {})
+
+
+def _with_tuples(description: Any) -> Any:
+    """NumPy describes a record's fields as tuples, of which JSON makes lists."""
+    if isinstance(description, str):
+        return description
+    return [(name, _with_tuples(kind), *map(tuple, shape)) for name, kind, *shape in description]
