@@ -26,7 +26,7 @@ class WorkerPool:
         self._unfit: dict[Monitor, str] = {}
         """Those that could not open the run, and why. Each is kept, so that no other gets its device."""
         self._assembled = False
-        self._wanted = self._room = 0
+        self.wanted = self._room = 0
         self._failed_starts = 0
         self._polled = 0.0
         self._seconds_without_workers = 0.0
@@ -43,7 +43,7 @@ class WorkerPool:
             waited = True
             if len(self.ready) >= least:
                 deadline = min(deadline, time.monotonic() + self._resources.silent_seconds)
-                if time.monotonic() >= deadline or len(self.ready) >= min(self._wanted, self._room):
+                if time.monotonic() >= deadline or len(self.ready) >= min(self.wanted, self._room):
                     break
             elif self.ready and time.monotonic() > give_up:
                 self._writer.warn(
@@ -91,11 +91,11 @@ class WorkerPool:
                 worker.kill()
             self._starting.clear()
         self._room = self._demand.room([node for node in nodes if node["NodeID"] not in faulty])
-        self._wanted = self._demand.workers or min(
-            max(self._wanted, self._room, 1), self._writer.run.config.population.size
+        self.wanted = self._demand.workers or min(
+            max(self.wanted, self._room, 1), self._writer.run.config.population.size
         )
         selector = {"ray.io/node-id": f"!in({','.join(faulty)})"} if faulty else None
-        for _ in range(self._wanted - len(self.ready) - len(self._starting)):
+        for _ in range(self.wanted - len(self.ready) - len(self._starting)):
             actor = LineageActor.options(**self._demand.options, label_selector=selector).remote()  # type: ignore[attr-defined]
             self._starting.append(worker := Monitor(actor, self._resources, self._heartbeat))
             worker.ask("open", Membership.of(self._writer))
@@ -121,6 +121,6 @@ class WorkerPool:
             worker.kill()
             if worker.placed:
                 self._failed_starts += 1
-            if not self.ready and self._failed_starts > self._resources.retries * self._wanted:
+            if not self.ready and self._failed_starts > self._resources.retries * self.wanted:
                 raise RunFailed(f"no lineage actor can be started; of the last one: {reason}") from None
         self._starting.remove(worker)

@@ -47,6 +47,9 @@ class RayWorkers:
     def ready(self) -> Sequence[Monitor]:
         return list(self._pool.ready)
 
+    def wanted(self) -> int:
+        return self._pool.wanted
+
     def start(self, worker: Any, batch: Batch, lenders: Mapping[int, Any]) -> None:
         actors = {ticket: lender.actor for ticket, lender in lenders.items()}
         worker.ask("develop", batch, actors, self._to_write.pop(worker, []))

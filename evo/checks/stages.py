@@ -137,7 +137,7 @@ class _Trials:
         child = self._built(instance, generation=1)
         saved = Checkpoint.read(file)
         saved.load_into(child)
-        handed_on.restore(child, saved.optimizer)
+        handed_on.restore(child, saved.optimizer, self._device)
         advice = (
             "Keep all that is random or learnt in parameters and persistent buffers, or in an evo.HandedOn, "
             "as only they are saved"

@@ -90,12 +90,12 @@ class Config(Settings):
     @classmethod
     def _members_do_not_train(cls, given: Any) -> Any:
         chosen = given.get("selection") if isinstance(given, dict) else None
-        if (
-            isinstance(chosen, dict)
-            and chosen.get("scheme") == "es"
-            and isinstance(training := given.get("development", {}), dict)
-        ):
-            return given | {"development": {"steps": 0} | training}
+        if not (isinstance(chosen, dict) and chosen.get("scheme") == "es"):
+            return given
+        given = dict(given)
+        for table, key, value in (("development", "steps", 0), ("optimizer", "inherit", False)):
+            if isinstance(own := given.get(table, {}), dict) and own.get(key) is None:
+                given[table] = own | {key: value}
         return given
 
     @field_validator("eras")
@@ -162,6 +162,7 @@ class Config(Settings):
             "a population.size of 3 or more": population.size >= 3,
             "development.steps = 0, as its members do not train": not self.development.steps,
             'population.inherit = "weights"': population.inherit == "weights",
+            "founders.one_world = false": not self.founders.one_world,
             "population.islands = 1": population.islands == 1,
             "reproduction.parents = 1": self.reproduction.parents == 1,
             "selection.elites = 0": not chosen.elites,
@@ -230,7 +231,7 @@ class Config(Settings):
         tables, chosen = self.model_dump(mode="json"), self.selection
         if chosen.elites == _default_elites(chosen, self.population):
             del tables["selection"]["elites"]
-        if self.population.inherit != "weights":
+        if self.population.inherit != "weights" or chosen.scheme == "es":
             del tables["optimizer"]["inherit"]
         return tables
 

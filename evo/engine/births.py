@@ -12,6 +12,9 @@ from evo.population.traits import Value
 from evo.storage.curves import Points
 from evo.storage.record import Settled
 
+DIVERGED = "diverged"
+"""Before its match, the one metric of an individual: whether it has NaN weights."""
+
 
 @dataclass(frozen=True)
 class Parent:
@@ -23,6 +26,16 @@ class Parent:
     """The id of the attempt that made this parent: its key in a worker's cache."""
     traits: Mapping[str, Value] = field(default_factory=dict, compare=False)
     """Its own traits, for building its model as a teacher."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """An evolution strategy's step from the last generation's centre."""
+
+    seed: int
+    """The one that its members' noise was drawn from."""
+    coefficients: tuple[float, ...]
+    """By slot, how much of each one's noise the centre gains."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +80,7 @@ class Birth:
     keeps_metrics: bool = False
     """Whether it is an elite that takes its parent's metrics, as its evaluation would be the same again."""
     settled: Settled = Settled()  # noqa: RUF009
-    update: tuple[float, ...] = ()
-    """In an evolution strategy: by slot, how much of each one's noise the last generation's centre gains."""
+    update: Update | None = None
     is_stored: bool = True
     """A strategy's member is only hashed, unless it is replayed."""
     steps_before: int = 0
@@ -221,6 +233,9 @@ class Workers(Protocol):
 
     def ready(self) -> Sequence[Hashable]:
         """Return the workers that can take births, or are doing some."""
+
+    def wanted(self) -> int:
+        """Return how many workers the run asks for, whether or not they have come."""
 
     def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
         """Give an idle worker a batch. `lenders` may hold its parents, by ticket."""

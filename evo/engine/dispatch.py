@@ -63,19 +63,22 @@ class _Job:
     birth: Birth
     attempt: Attempt | None = None
     is_dropped: bool = False
+    batch: "_Running | None" = None
+    """That of its attempt."""
 
     @property
     def is_open(self) -> bool:
         return not (self.attempt or self.is_dropped)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Running:
     jobs: list[_Job]
     tickets: list[int]
     started: float
     writes: bool
     is_doubled: bool = False
+    one_at_a_time: bool = False
 
     def pace(self, now: float) -> float:
         """Seconds so far for each birth that trains, which an elite does not."""
@@ -237,9 +240,10 @@ class Dispatcher:
         births = [job.birth.located(where, next(self._tickets)) for job in jobs]
         upcoming = following.birth.located(where).parent if (following := self._queue.peek(worker)) else None
         is_doubled = any(job in batch.jobs for batch in self._doubled() for job in jobs)
-        tickets = [birth.ticket for birth in births]
-        self._busy[worker] = _Running(jobs, tickets, self._clock(), self._keeping.writes, is_doubled)
-        has_suspects = any(birth.id in self._suspects for birth in births)
+        tickets, has_suspects = [b.ticket for b in births], any(b.id in self._suspects for b in births)
+        self._busy[worker] = _Running(
+            jobs, tickets, self._clock(), self._keeping.writes, is_doubled, has_suspects
+        )
         self._workers.start(worker, Batch(births, upcoming, has_suspects, self._keeping), lenders)
 
     def _doubled(self) -> list[_Running]:
@@ -285,6 +289,7 @@ class Dispatcher:
                 job.attempt = Attempt(
                     outcome, event.worker, batch.tickets[index], event.stored, index, batch.writes
                 )
+                job.batch = batch
                 self._wanted.discard(job)
                 self._durations.observe(job.birth, outcome.train_seconds + outcome.evaluate_seconds)
         self._unwritten[event.stored] = event.worker
@@ -339,9 +344,7 @@ class Dispatcher:
             for j in self._jobs.values()
             if j.attempt and j.attempt.worker == worker and not j.attempt.is_safe
         ]
-        # On a GPU, a birth that is done again may come out differently, so what started from it goes too.
-        ids = {job.birth.id for job in unstored}
-        self._drop([*unstored, *(j for j in self._jobs.values() if not ids.isdisjoint(j.birth.sources))])
+        self._drop(unstored)
         unfinished = [
             writes for writes, own in self._unwritten.items() if own == worker and not writes.done()
         ]
@@ -360,10 +363,32 @@ class Dispatcher:
         return CheckpointLost() if unstored or had_more else None
 
     def _drop(self, jobs: Iterable[_Job]) -> None:
-        for job in jobs:
-            job.is_dropped = True
-            self._wanted.discard(job)
-            self._jobs.pop(job.birth.id, None)
+        """On a GPU, a birth that is done again may come out differently.
+
+        So what started from it goes too, and so do those that have one file with it.
+        """
+        jobs = list(jobs)
+        while jobs:
+            for job in jobs:
+                job.is_dropped = True
+                self._wanted.discard(job)
+                self._jobs.pop(job.birth.id, None)
+            ids, files = {job.birth.id for job in jobs}, {file for job in jobs for file in self._files(job)}
+            jobs = [
+                job
+                for job in self._jobs.values()
+                if not (
+                    ids.isdisjoint(job.birth.sources) and files.isdisjoint(self._files(job) if files else ())
+                )
+            ]
+
+    def _files(self, job: _Job) -> list[tuple[_Running, int]]:
+        """Return the batch and the stack that have made a job's checkpoint, or those that are making one."""
+        rows = self.organism.stack_rows
+        if not (rows and job.birth.is_individual) or (job.attempt and job.attempt.outcome.error):
+            return []
+        batches = [job.batch] if job.batch else [one for one in self._busy.values() if job in one.jobs]
+        return [(batch, job.birth.slot // rows) for batch in batches if not batch.one_at_a_time]
 
     def _raise_write_failure(self) -> None:
         for writes in [writes for writes in self._unwritten if writes.done()]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from evo.engine.births import Birth, Description, Keeping, Outcome, Parent, Workers
+from evo.engine.births import DIVERGED, Birth, Description, Keeping, Measurement, Outcome, Parent, Workers
 from evo.engine.commits import Committer, Trained
 from evo.engine.dispatch import CheckpointLost, Dispatcher
 from evo.engine.plan import births_after, matches
@@ -127,10 +127,15 @@ class Loop:
         sound = [slot for slot, outcome in enumerate(outcomes) if outcome.error is None]
         if not sound:
             return outcomes
+        diverged = {slot for slot in sound if outcomes[slot].measurement.metrics[DIVERGED]}
+        sound = [slot for slot in sound if slot not in diverged] or sound
         played = self._dispatcher.develop(
             matches(self._run, births, sound), self._committer.finish_if_ready, keeping
         )
-        after = list(outcomes)
+        first, after = played[0].outcome.measurement, list(outcomes)
+        undefined = Measurement(dict.fromkeys(first.metrics, math.nan), [math.nan] * len(first.distances))
+        for slot in diverged:
+            after[slot] = replace(outcomes[slot], measurement=undefined)
         for slot, match in zip(sound, (one.outcome for one in played), strict=True):
             warnings = [*outcomes[slot].warnings, *match.warnings]
             after[slot] = replace(
@@ -176,7 +181,7 @@ class Loop:
     def _settle_stacks(self, size: int, takes_its_share: bool) -> None:
         """A row's bits depend on the size of its stack, so that is chosen once and stored with the run."""
         if takes_its_share:
-            size = min(size, math.ceil(self._run.config.population.size / max(len(self._workers.ready()), 1)))
+            size = min(size, math.ceil(self._run.config.population.size / self._workers.wanted()))
             self._writer.notice(
                 f"A stack has up to {size} rows. "
                 f"To make the run again to the bit, set resources.stack_size = {size}."

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from evo.config import Config, differences
-from evo.engine.births import Birth, Parent
+from evo.engine.births import Birth, Parent, Update
 from evo.errors import RunFailed
 from evo.population import plan, strategy
 from evo.population.plan import Candidates, Planned
@@ -79,12 +79,16 @@ def _fertility(run: StoredRun, config: Config, last: pa.Table) -> np.ndarray:
     return np.asarray(is_fertile & ~is_member)
 
 
-def _update(run: StoredRun, config: Config, last: pa.Table | None) -> tuple[float, ...]:
-    """A strategy that follows another scheme begins at its best individual, without a step."""
+def _update(run: StoredRun, config: Config, last: pa.Table | None) -> Update | None:
+    """There is none from another scheme's best, nor where another kind of device has drawn the noise."""
     if last is None or config.selection.scheme != "es" or not individuals.members(last, run.record).any():
-        return ()
-    step = config.es.step or config.mutation.weight_sigma / 2
-    return tuple(strategy.coefficients(last["risk"].to_numpy(), step).tolist())
+        return None
+    if (generation := last["generation"][0].as_py()) in run.record.moved_after:
+        return None
+    coefficients = strategy.coefficients(
+        last["risk"].to_numpy(), config.es.step or config.mutation.weight_sigma / 2
+    )
+    return Update(run.record.settings_at(generation).config.seed, tuple(coefficients.tolist()))
 
 
 def matches(run: StoredRun, births: Sequence[Birth], sound: Sequence[int]) -> list[Birth]:

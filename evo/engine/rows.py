@@ -17,10 +17,8 @@ from evo.errors import RunFailed, way_to_mend
 from evo.population import eras, islands, plan, selection
 from evo.population.selection import Selection
 from evo.storage import individuals
-from evo.storage.individuals import Row
+from evo.storage.individuals import BEFORE_MUTATION, Row
 from evo.storage.run import StoredRun
-
-_BEFORE_MUTATION = "metric_risk_before_mutation"
 
 
 def resolved_selection(run: StoredRun, config: Config) -> Selection:
@@ -58,7 +56,7 @@ def _taken_over(births: Sequence[Birth], last: pa.Table | None) -> dict[int, Row
     ]
     rows = last.select(kept).take(list(parents.values())).to_pylist()
     # Nothing mutates in an elite.
-    return {slot: row | {_BEFORE_MUTATION: row["risk"]} for slot, row in zip(parents, rows, strict=True)}
+    return {slot: row | {BEFORE_MUTATION: row["risk"]} for slot, row in zip(parents, rows, strict=True)}
 
 
 def as_committed(table: pa.Table, hashes: Sequence[str | None], now: float) -> pa.Table:
@@ -91,7 +89,7 @@ class Rows:
         measured = self._scored([outcomes[slot].measurement for slot in sound])
         if before := [outcome.before_mutation for outcome in outcomes if outcome.before_mutation]:
             for row, earlier in zip(measured, self._scored(before), strict=True):
-                row[_BEFORE_MUTATION] = earlier["risk"]
+                row[BEFORE_MUTATION] = earlier["risk"]
         schema = self._schema([births[slot] for slot in sound], measured, last)
         unmeasured = {name: math.nan for name in schema.names if name.startswith(("risk", "metric_"))}
         by_slot = dict(zip(sound, measured, strict=True)) | _taken_over(births, last)

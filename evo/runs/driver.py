@@ -23,7 +23,7 @@ from evo.runs.status import RunView
 from evo.runs.stop import Stopper
 from evo.runs.tracking.process import check_installed, tracking
 from evo.runs.verify import check_resumable, lost_rows
-from evo.storage import code, task_secrets
+from evo.storage import code, individuals, task_secrets
 from evo.storage.backends.keeper import State
 from evo.storage.backends.lease import Lease
 from evo.storage.redis.private_server import private_server
@@ -181,8 +181,10 @@ def _why_nothing_trains(state: LoopState) -> str:
 def note_device(lease: Lease, kind: str) -> None:
     """With `resources.device = "auto"`, a resume may find other hardware than the run had."""
     if (before := lease.run.record.device) != kind:
-        # What suited the other device would be far too small or too large.
-        lease.writer.amend(device=kind, **{"stack_size": None} if before else {})
+        last = individuals.last_generation(lease.run)
+        moves = (*lease.run.record.moved_after, *(() if last is None else (last,)))
+        # A stack that suited the other device would be far too small or too large.
+        lease.writer.amend(device=kind, **{"stack_size": None, "moved_after": moves} if before else {})
         if before:
             lease.writer.notice(
                 f"This run trained on {before} and goes on on {kind}, so it will differ from an unbroken run."

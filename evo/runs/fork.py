@@ -63,6 +63,8 @@ def fork(
         format_1_until=min(old.format_1_until, at),
         best_since=min(old.best_since, at),
         ties_go_to_latest=old.ties_go_to_latest,
+        device=old.device,
+        moved_after=tuple(generation for generation in old.moved_after if generation < at),
         source=old.source,
         moved=old.moved,
         corpus_sha256=old.corpus_sha256,

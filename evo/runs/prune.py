@@ -15,6 +15,7 @@ from evo.settings import validated
 from evo.storage import retention, weight_files
 from evo.storage.backends.keeper import WRITERS
 from evo.storage.backends.lease import at_rest, await_free_lease
+from evo.storage.individuals import Row
 from evo.storage.run import StoredRun, generation_weights
 
 _PROBE = f"{WRITERS}/room"
@@ -29,13 +30,14 @@ class _Spare:
     generation: int
     checkpoints: int
     bytes: int
-    has_best: bool
+    best: list[Row]
+    """Those of the best few that are in it."""
 
 
 def prune(run: Located, *, keep_last: int = 1, keep_every: int = 0, remove: bool = False) -> dict[str, Any]:
     """The `generations`, number of `checkpoints` and `bytes` that can go, and whether they were `removed`.
 
-    The best individual's weights stay. The run's own `[checkpoint]` goes on to govern new generations.
+    The weights of the best few stay. The run's own `[checkpoint]` goes on to govern new generations.
     """
     stored, policy = StoredRun(run), validated(Checkpoint, {"keep_last": keep_last, "keep_every": keep_every})
     if lost := lost_rows(stored):
@@ -54,9 +56,7 @@ def prune(run: Located, *, keep_last: int = 1, keep_every: int = 0, remove: bool
             # The record goes first, so that after a crash no file is missing that it promises.
             writer.amend(pruned_before=max(stored.record.pruned_before, last - keep_last + 1))
             for one in spare:
-                retention.keep_only(
-                    writer, one.generation, [state.best] if one.has_best and state.best else []
-                )
+                retention.keep_only(writer, one.generation, one.best)
             writer.notice(f"Pruned {_described(freed + spare)['checkpoints']} checkpoints.")
     return _described(freed + spare) | {"removed": True}
 
@@ -73,13 +73,11 @@ def _make_room(run: StoredRun, policy: Checkpoint) -> list[_Spare]:
         _check_last_generation(run, state.generation)
     for one in spare:
         prefix = generation_weights(one.generation)
-        sizes, best = run.store.sizes(prefix), _file_of_best(run, state)
-        sizes.pop(best, None)  # It takes room to take a row out of a stack.
-        for name in sizes if one.has_best else [prefix]:
+        kept = weight_files.by_id(run, one.best).values()  # It takes room to take a row out of a stack.
+        sizes = {name: size for name, size in run.store.sizes(prefix).items() if name not in kept}
+        for name in sizes if kept else [prefix]:
             run.store.remove(name)
-        freed += (
-            [_Spare(one.generation, weight_files.count(sizes), sum(sizes.values()), False)] if sizes else []
-        )
+        freed += [_Spare(one.generation, weight_files.count(sizes), sum(sizes.values()), [])] if sizes else []
         if _has_room(run):
             break
     return freed
@@ -102,21 +100,20 @@ def _check_last_generation(run: StoredRun, last: int) -> None:
         raise RunFailed(f"nothing was removed, as the run may need its old weights: {damage[0]}")
 
 
-def _file_of_best(run: StoredRun, state: LoopState) -> str:
-    return next(iter(weight_files.by_id(run, [state.best] if state.best else []).values()), "")
-
-
 def _spare(run: StoredRun, policy: Checkpoint) -> list[_Spare]:
-    """The generation of the best individual comes last, as that one may need room to leave its stack."""
+    """The generations of the best few come last, as those may need room to leave their stacks."""
     state, found = LoopState.read(run), []
-    best = _file_of_best(run, state)
+    files = weight_files.by_id(run, state.top)
     for generation in retention.stored_generations(run):
         if generation < state.generation and not retention.keeps(policy, generation, state.generation):
             sizes = run.store.sizes(generation_weights(generation))
-            kept_bytes = sizes.get(best, 0) // weight_files.count([best])
-            if checkpoints := weight_files.count(sizes) - (best in sizes):
-                found.append(_Spare(generation, checkpoints, sum(sizes.values()) - kept_bytes, best in sizes))
-    return sorted(found, key=lambda one: one.has_best)
+            best = [row for row in state.top if files.get(row["id"]) in sizes]
+            kept = sum(
+                sizes[name] // weight_files.count([name]) for name in (files[row["id"]] for row in best)
+            )
+            if checkpoints := weight_files.count(sizes) - len(best):
+                found.append(_Spare(generation, checkpoints, sum(sizes.values()) - kept, best))
+    return sorted(found, key=lambda one: bool(one.best))
 
 
 def _described(spare: list[_Spare]) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The table of individuals: one Parquet file per block of generations, replaced as it grows."""
 
+import heapq
 import math
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from evo.storage.writer import Writer
 BLOCK = 50
 TIMES = ("time_train", "time_evaluate", "time_committed")
 NO_PARENT = -1
+BEFORE_MUTATION = "metric_risk_before_mutation"
 Row = dict[str, Any]
 
 ERROR = pa.field("error", pa.string())
@@ -232,23 +235,39 @@ def best_row(table: pa.Table, record: Record, so_far: Row | None = None) -> Row 
 
 
 def top_rows(table: pa.Table, record: Record, count: int, so_far: Sequence[Row] = ()) -> list[Row]:
-    """Return the best few, best first, in a table and among earlier ones. Of equal weights, one is taken."""
+    """Return the best few, best first, in a table and among earlier ones.
+
+    Rows with equal traits and metrics are taken for copies, of which the latest counts. Their hashes would
+    tell better, but the coordinator has to choose before it knows those.
+    """
     best = best_row(table, record, so_far[0] if so_far else None)
     if best is None or not len(table):
         return list(so_far[:count]) if best else []
     since, table = record.comparable_since(table["generation"][-1].as_py()), comparable(table, record)
-    risks, hashes = contending_risks(table, record), table["weights_sha256"]
-    indices: dict[object, int] = {}
-    for index in np.lexsort((-np.arange(len(risks)), risks)).tolist():
-        if len(indices) == count or risks[index] == math.inf:
+    names = [
+        name
+        for name in table.column_names
+        if name.startswith(("risk", "trait_", "metric_")) and name != BEFORE_MUTATION
+    ]
+
+    def in_order() -> Iterator[Row]:
+        risks = contending_risks(table, record)
+        order = np.lexsort((-np.arange(len(risks)), risks))[: np.isfinite(risks).sum()]
+        start, size = 0, count
+        while start < len(order):  # Mostly the first few are enough.
+            yield from table.take(order[start : start + size]).to_pylist()
+            start, size = start + size, 2 * size
+
+    def rank(row: Row) -> tuple[float, int]:
+        return row["risk"], -row["id"]
+
+    top: dict[str, Row] = {}
+    earlier = sorted((row for row in so_far if row["generation"] >= since), key=rank)
+    for row in chain([best], heapq.merge(earlier, in_order(), key=rank)):
+        top.setdefault(repr([row[name] for name in names]), row)
+        if len(top) == count:
             break
-        indices.setdefault(hashes[index].as_py() or index, index)
-    rows = table.take(pa.array(list(indices.values()), pa.int64())).to_pylist()
-    rows += [row for row in so_far if row["generation"] >= since]
-    top: dict[object, Row] = {}
-    for row in (best, *sorted(rows, key=lambda row: (row["risk"], -row["id"]))):
-        top.setdefault(row["weights_sha256"] or row["id"], row)
-    return list(top.values())[:count]
+    return list(top.values())
 
 
 def _first_on_objectives(rows: list[Row], record: Record) -> Row:

@@ -6,8 +6,10 @@ tensors in it. Arrays and bytes lie one after another in NAME/bytes, as a replay
 
 import json
 import random
-from collections import deque
+import sys
+from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ import torch
 
 OUTLINE = "/json"
 _BYTES = "/bytes"
+_BASES = (dict, list, tuple, deque, np.ndarray, bool, int, float, str)
 
 
 def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
@@ -50,8 +53,20 @@ _GENERATORS: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], obje
 """By kind: the class, how its state is read, and how one is made from that."""
 
 
-def packed(name: str, value: object) -> dict[str, torch.Tensor]:
-    """Raises TypeError, with the kinds that it takes, for any other."""
+def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    """Return the user's class if their module has it, and else one with the same fields."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind if getattr(kind, "_fields", None) == fields else _new_named_tuple(name, fields)
+
+
+_new_named_tuple = cache(namedtuple)
+
+
+def packed(name: str, value: object, *, exactly: bool = False) -> dict[str, torch.Tensor]:
+    """Raises TypeError, with the kinds that it takes, for any other.
+
+    Without `exactly`, a subclass comes back as its base class, and a NumPy scalar as Python's.
+    """
     if isinstance(value, torch.Tensor):
         return {name: value}
     tensors: dict[str, torch.Tensor] = {}
@@ -62,6 +77,18 @@ def packed(name: str, value: object) -> dict[str, torch.Tensor]:
         return [len(raw) - len(data), len(raw)]
 
     def outline(part: Any) -> object:
+        if exactly and isinstance(part, np.generic):
+            return {"scalar": outline(np.asarray(part))}
+        if exactly and isinstance(part, tuple) and hasattr(part, "_fields"):
+            return {
+                "named tuple": [type(part).__module__, type(part).__name__, part._fields, *map(outline, part)]
+            }
+        if exactly and type(part) is OrderedDict:
+            return {"ordered": outline(dict(part))}
+        if exactly and isinstance(part, _BASES) and type(part) not in _BASES:
+            raise TypeError(
+                f"{name} holds a {type(part).__name__}, which a child would get as a plain one of its kind"
+            )
         if isinstance(part, np.ndarray) and part.dtype.kind in "biufcSUMm":
             return {"array": [*appended(part.tobytes()), part.dtype.str, part.shape]}
         if isinstance(part, bytes | bytearray):
@@ -73,7 +100,7 @@ def packed(name: str, value: object) -> dict[str, torch.Tensor]:
                 return {kind: outline(state_of(part))}
         if isinstance(part, torch.Tensor):
             tensors[f"{name}/{len(tensors)}"] = part
-            return {"tensor": len(tensors) - 1}
+            return {"tensor" if part.is_cpu or not exactly else "device tensor": len(tensors) - 1}
         if isinstance(part, dict):
             return {"dict": [[outline(key), outline(item)] for key, item in part.items()]}
         if isinstance(part, list | tuple):
@@ -98,7 +125,10 @@ def holds(tensors: Mapping[str, torch.Tensor], name: str) -> bool:
 
 
 def unpacked(
-    name: str, tensors: Mapping[str, torch.Tensor], copy: Callable[[torch.Tensor], torch.Tensor]
+    name: str,
+    tensors: Mapping[str, torch.Tensor],
+    copy: Callable[[torch.Tensor], torch.Tensor],
+    device: torch.device | None = None,
 ) -> Any:
     """Return the value that was packed under a name, with the `copy` of each tensor."""
     if name in tensors:
@@ -109,8 +139,13 @@ def unpacked(
         if not isinstance(part, dict):
             return part
         ((kind, inner),) = part.items()
-        if kind == "tensor":
-            return copy(tensors[f"{name}/{inner}"])
+        if kind in ("tensor", "device tensor"):
+            tensor = copy(tensors[f"{name}/{inner}"])
+            return tensor if kind == "tensor" else tensor.to(device)
+        if kind in ("scalar", "ordered"):
+            return filled(inner)[()] if kind == "scalar" else OrderedDict(filled(inner))
+        if kind == "named tuple":
+            return _named_tuple(inner[0], inner[1], tuple(inner[2]))(*map(filled, inner[3:]))
         if kind == "array":
             return np.frombuffer(raw[inner[0] : inner[1]], inner[2]).reshape(inner[3]).copy()
         if kind in ("bytes", "bytearray"):

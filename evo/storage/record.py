@@ -114,6 +114,8 @@ class Record(Stretch):
     """The last generation that was made under format 1. See migrate.py."""
     device: str | None = None
     """The kind that it last trained on: "cpu" or "cuda"."""
+    moved_after: tuple[int, ...] = ()
+    """The generations after which that kind changed."""
     corpus_sha256: str | None = None
     """The digest of the corpus's files, so that runs on different texts are not taken for replicates."""
     inputs_sha256: str | None = None

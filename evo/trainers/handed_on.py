@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from types import SimpleNamespace
 
+import torch
 from torch import Tensor, nn
 
 from evo.storage import nested
@@ -29,15 +30,17 @@ def holders(model: nn.Module) -> dict[str, HandedOn]:
 
 
 def packed(model: nn.Module) -> dict[str, Tensor]:
-    parts = (nested.packed(PREFIX + name, vars(holder)) for name, holder in holders(model).items())
+    parts = (
+        nested.packed(PREFIX + name, vars(holder), exactly=True) for name, holder in holders(model).items()
+    )
     return {name: tensor for part in parts for name, tensor in part.items()}
 
 
-def restore(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Tensors come on the CPU, wherever the checkpoint lies."""
+def restore(model: nn.Module, saved: Mapping[str, Tensor], device: torch.device | None = None) -> None:
+    """A tensor that was on a GPU comes on `device` if that is given, and any other on the CPU."""
     if any(name.startswith(PREFIX) for name in saved):
         for name, holder in holders(model).items():
             if nested.holds(saved, PREFIX + name):
                 vars(holder).update(
-                    nested.unpacked(PREFIX + name, saved, lambda one: one.to("cpu", copy=True))
+                    nested.unpacked(PREFIX + name, saved, lambda one: one.to("cpu", copy=True), device)
                 )

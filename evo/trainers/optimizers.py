@@ -1,7 +1,7 @@
 """The default training loop, and its optimiser: the learning rates, weight decay and inherited state."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ MakeOptimizer = Callable[[Any, Traits], Any]
 """`Organism.optimizer`"""
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_SWITCHED = {"momentum": "momentum_buffer", "amsgrad": "max_exp_avg_sq", "centered": "grad_avg"}
+"""The state that each of these settings makes torch's optimisers expect."""
 _ROUNDING = 1e-9
 _LEAST_PEAK, _MOST_PEAK = 0.1, 1.001
 """A schedule that peaks outside these shares of the optimiser's learning rate gives absolute rates."""
@@ -56,23 +58,6 @@ def train(
     if len(life.learning_rates) and life.generation and not life.curves.has(LOSS):
         life.warnings.append("loss() has returned None in all steps of a birth, so nothing was learnt in it")
     optimizer.finish(life)
-
-
-def step_adamw(
-    tensors: Sequence[list[Tensor]],
-    rate: float,
-    decay: float,
-    settings: OptimizerSettings,
-    *,
-    fused: bool = True,
-) -> None:
-    """`tensors` are the weights, their gradients, both moments and the counts of steps."""
-    weights, gradients, first, second, steps = tensors
-    adamw(
-        weights, gradients, first, second, [], steps,
-        lr=rate, beta1=settings.betas[0], beta2=settings.betas[1], eps=settings.eps, weight_decay=decay,
-        fused=fused, has_complex=not fused, amsgrad=False, maximize=False,
-    )  # fmt: skip
 
 
 class DefaultAdamW:
@@ -112,8 +97,13 @@ class DefaultAdamW:
             rows.append((parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
             parameter.grad = None
         if rows:
-            columns = [list(column) for column in zip(*rows, strict=True)]
-            step_adamw(columns, rate, self._decay, self._settings, fused=self._is_fused)
+            weights, gradients, first, second, steps = map(list, zip(*rows, strict=True))
+            (beta1, beta2), fused = self._settings.betas, self._is_fused
+            adamw(
+                weights, gradients, first, second, [], steps,
+                lr=rate, beta1=beta1, beta2=beta2, eps=self._settings.eps, weight_decay=self._decay,
+                fused=fused, has_complex=not fused, amsgrad=False, maximize=False,
+            )  # fmt: skip
 
     def finish(self, life: Life) -> None:
         life.optimizer_state = self.state() if self._settings.inherit else {}
@@ -192,6 +182,18 @@ class UserOptimizer:
     def restore(self, saved: Tensors) -> None:
         """Take over the parent's moments, but not its hyperparameters: those come from the child's traits."""
         states = saved_states(saved, self._kind, self._parameters)
+        if type(self.optimizer).__module__.startswith(
+            "torch."
+        ):  # A trait may have switched on a further moment.
+            groups = self.optimizer.param_groups
+            needed = {
+                id(p): {key for switch, key in _SWITCHED.items() if g.get(switch)}
+                for g in groups
+                for p in g["params"]
+            }
+            states = {
+                name: one for name, one in states.items() if needed[id(self._parameters[name])] <= one.keys()
+            }
         if not states:
             return
         by_index = {index: states[name] for index, name in enumerate(self._parameters) if name in states}

@@ -33,7 +33,7 @@ from evo.trainers.life import Life
 from evo.trainers.models import Models, add_noise, has_nan_weights, trained_weights
 from evo.trainers.process import seed_from, seed_globals, seed_globals_with
 
-__all__ = ["Life", "NotCompilable", "Trainee", "Trainer"]
+__all__ = ["Life", "NotCompilable", "Trainee", "Trainer", "noise_seed"]
 
 _NESTED_STATE = "train"
 """The name in a checkpoint of an optimiser's state that is more than tensors by name."""
@@ -110,7 +110,7 @@ class Trainer:
             for name, one in checkpoint.optimizer.items()
             if not name.startswith((LAST, handed_on.PREFIX))
         }
-        handed_on.restore(life.model, checkpoint.optimizer)
+        handed_on.restore(life.model, checkpoint.optimizer, self.organism.device)
         if nested.holds(state, _SCHEDULER_STEPS):
             life.scheduler_steps = nested.unpacked(_SCHEDULER_STEPS, state, torch.clone)
             del state[_SCHEDULER_STEPS + nested.OUTLINE]
@@ -174,7 +174,10 @@ class Trainer:
     def add_noise(self, lives: Sequence[Life], sigma: float) -> None:
         """Frozen parameters get none."""
         for life in lives:
-            seed, device = self._noise_seed(life.generation, life.slot), self.organism.device
+            seed, device = (
+                noise_seed(self.organism.config.seed, life.generation, life.slot),
+                self.organism.device,
+            )
             with OnBehalfOf(life.slot):
                 add_noise(trained_weights(life.model), sigma, seed, device)
                 if life.last_weights:  # They get the same noise as their mean, and may be a checkpoint's.
@@ -187,20 +190,17 @@ class Trainer:
                     add_noise(last, sigma, seed, device)
 
     @torch.no_grad()
-    def add_noise_of(self, life: Life, generation: int, coefficients: Sequence[float]) -> None:
+    def add_noise_of(self, life: Life, seed: int, generation: int, coefficients: Sequence[float]) -> None:
         """Add to a model the standard noise that each slot of a generation had, times its coefficient."""
         weights = trained_weights(life.model)
         sums = [torch.zeros_like(one, dtype=torch.promote_types(one.dtype, torch.float32)) for one in weights]
         for slot, coefficient in enumerate(coefficients):
             if coefficient:
-                add_noise(sums, coefficient, self._noise_seed(generation, slot), self.organism.device)
+                add_noise(sums, coefficient, noise_seed(seed, generation, slot), self.organism.device)
                 self.organism.heartbeat()
         for weight, total in zip(weights, sums, strict=True):
             weight.add_(total)
         life.last_weights = {}
-
-    def _noise_seed(self, generation: int, slot: int) -> int:
-        return seed_from(stream(self.organism.config.seed, "noise", generation, slot))
 
     def have_nan_weights(self, lives: Sequence[Life]) -> list[bool]:
         return [has_nan_weights(life.model) for life in lives]
@@ -231,6 +231,10 @@ class Trainer:
         return replace(
             self.models.state(life.model, position), optimizer=inherited | last | handed_on.packed(life.model)
         )
+
+
+def noise_seed(seed: int, generation: int, slot: int) -> int:
+    return seed_from(stream(seed, "noise", generation, slot))
 
 
 def _add_to_mean(mean: RunningMean, model: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> None:

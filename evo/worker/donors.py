@@ -10,6 +10,7 @@ from evo.storage import model_state
 from evo.storage.model_state import Tensors
 from evo.storage.run import shared_name
 from evo.storage.weights import Checkpoint
+from evo.trainers import handed_on
 from evo.trainers.averaging import LAST
 from evo.trainers.process import seed_globals
 from evo.trainers.shapes import overlaid
@@ -100,4 +101,8 @@ def take_speaker(work: Work) -> None:
 
 def _frozen_model(work: Work, parent: Parent, role: int | str) -> torch.nn.Module:
     checkpoint, rng = work.checkpoint_of(parent), partial(work.stream, "build")
-    return work.trainer.models.teacher(checkpoint, parent.traits, rng, (work.position, role), work.life.model)
+    model = work.trainer.models.teacher(
+        checkpoint, parent.traits, rng, (work.position, role), work.life.model
+    )
+    handed_on.restore(model, checkpoint.optimizer, work.organism.device)
+    return model

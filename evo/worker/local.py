@@ -28,6 +28,9 @@ class LocalWorkers:
     def ready(self) -> Sequence[Hashable]:
         return [self._worker]
 
+    def wanted(self) -> int:
+        return 1
+
     def start(self, worker: Hashable, batch: Batch, lenders: Mapping[int, Hashable]) -> None:
         self._batch = batch
 

@@ -1,12 +1,15 @@
 """The checkpoint that a birth starts from."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
+from evo.population.traits import TraitValues, founder_traits
 from evo.randomness import stream
 from evo.storage.run import starting_weights
 from evo.storage.weights import Checkpoint
 from evo.trainers.curves import Curves
+from evo.trainers.life import under_way
 from evo.trainers.trainer import Life, Trainer
 from evo.worker.work import Work
 
@@ -30,7 +33,7 @@ def _derived(work: Work, key: object, make: Callable[[Work, Trainer, Life], None
     """Return a state that all births of a generation start from. Each worker makes it once."""
 
     def made() -> Checkpoint:
-        trainer, life = work.trainer.alone, replace(work.life, slot=0)
+        trainer, life = work.trainer.alone, replace(work.life, slot=0, step_hooks=[])
         make(work, trainer, life)
         return trainer.states([life], [None])[0]
 
@@ -39,7 +42,9 @@ def _derived(work: Work, key: object, make: Callable[[Work, Trainer, Life], None
 
 def _first_weights(work: Work, trainer: Trainer, life: Life) -> None:
     """They are those that the founder in slot 0 would have by itself."""
-    trainer.build(life, 0, stream(work.config.seed, "build"))
+    config = work.config
+    life.traits = TraitValues(founder_traits(config.traits, config.seed, 0))
+    trainer.build(life, 0, stream(config.seed, "build"))
 
 
 def _first_centre(work: Work, trainer: Trainer, life: Life) -> None:
@@ -52,10 +57,13 @@ def _first_centre(work: Work, trainer: Trainer, life: Life) -> None:
     life.stage, life.rng, life.curves = config.founders, stream(config.seed, "train"), Curves()
     life.learning_rates = config.learning_rates(config.founders, 0, life.traits)
     if len(life.learning_rates):
-        trainer.train([life])
+        with under_way([life]), trainer.averaging([life]) if config.evaluation.average else nullcontext():
+            trainer.train([life])
 
 
 def _moved_centre(work: Work, trainer: Trainer, life: Life) -> None:
-    assert work.birth.parent is not None
+    assert work.birth.parent and work.birth.update
     trainer.load([life], [work.checkpoint_of(work.birth.parent)])
-    trainer.add_noise_of(life, work.birth.parent.generation, work.birth.update)
+    trainer.add_noise_of(
+        life, work.birth.update.seed, work.birth.parent.generation, work.birth.update.coefficients
+    )

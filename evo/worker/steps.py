@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 
 from evo.config import Config
-from evo.engine.births import Birth, Measurement
+from evo.engine.births import DIVERGED, Birth, Measurement
 from evo.organisms.built_in import BuiltIn
 from evo.organisms.interface import Competing, overrides
 from evo.population.traits import TraitValues
@@ -60,7 +60,7 @@ def steps_of(birth: Birth, config: Config) -> set[Step]:
     if birth.role in ("child", "member") and config.mutation.weight_sigma > 0:
         steps |= {add_noise, evaluate}
     if config.evaluation.opponents:  # It is evaluated in its match.
-        steps.remove(evaluate)
+        steps = steps - {evaluate} | {screen}
     return steps | {take_checkpoint}
 
 
@@ -165,6 +165,12 @@ def evaluate(group: Sequence[Work]) -> None:
         _measure(group, reports)
 
 
+def screen(group: Sequence[Work]) -> None:
+    """A model with NaN weights must meet nobody, as it would spoil its opponents' results."""
+    for work, has_nan in zip(group, group[0].trainer.have_nan_weights([w.life for w in group]), strict=True):
+        work.measurement = Measurement({DIVERGED: has_nan})
+
+
 @for_each
 @torch.no_grad()
 def play(work: Work) -> None:
@@ -228,6 +234,7 @@ STEPS: dict[Step, str] = {
     evaluate_before_mutation: "evaluation",
     add_noise: "evaluation",
     evaluate: "evaluation",
+    screen: "evaluation",
     play: "evaluation",
     calibrate: "evaluation",
     answer: "evaluation",

@@ -144,7 +144,7 @@ class Trial:
             assert rows[: len(self.rows)] == self.rows, "committed rows have changed"
             assert not (problems := list(verify._table_problems(run))), problems
             self.rows, state = rows, LoopState.read(run)
-            owed = {state.best["id"]} if rows else set()
+            owed = {row["id"] for row in state.top}
             for generation in range(state.generation + 1):
                 owed |= retention.owed_ids(run, generation, state.generation)
             self.owed = defaultdict(set)

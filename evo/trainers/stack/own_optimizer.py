@@ -77,8 +77,11 @@ class UserOptimizers:
                 parameter.grad = gradient.clone() if used and parameter.requires_grad else None
             if self._settings.clip_norm:
                 torch.nn.utils.clip_grad_norm_(parameters, self._settings.clip_norm)
+            life = self._lives[row]
+            drawn, life.steps_taken = life.steps_taken, step  # Its batches are drawn ahead.
             with self._turn(row):
-                optimizer.step(float(self._lives[row].learning_rates[step]))
+                optimizer.step(float(life.learning_rates[step]))
+            life.steps_taken = drawn
             self._follow(row)
         self._rates = self._current_rates()
 

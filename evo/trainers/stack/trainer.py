@@ -25,7 +25,7 @@ from evo.trainers.stack.adamw import TableAdamW, adamw_step
 from evo.trainers.stack.operations import unfused
 from evo.trainers.stack.passes import Rows, StackPasses
 from evo.trainers.stack.table import Index, tensors_of
-from evo.trainers.trainer import Life
+from evo.trainers.trainer import Life, noise_seed
 
 
 class StackTrainer(StackPasses):
@@ -128,7 +128,7 @@ class StackTrainer(StackPasses):
             return noise.normal_(generator=torch.Generator(weights.device).manual_seed(seed))
         for row, life in self._by_row(lives).items():
             generator = torch.Generator(weights.device).manual_seed(
-                self._noise_seed(life.generation, life.slot)
+                noise_seed(self.organism.config.seed, life.generation, life.slot)
             )
             for view in self.table.views(noise[row]):
                 view.normal_(generator=generator)

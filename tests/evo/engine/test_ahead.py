@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import evo
+from evo.engine.state import LoopState
 from evo.runs.verify import verify
 from evo.storage import retention
 from evo.storage.backends.folder_writer import FolderWriter
@@ -72,6 +73,14 @@ def test_generations_are_passed_over_and_no_row_depends_on_it(tmp_path, monkeypa
     assert any(individual // 4 not in (0, 1, 9, 14) for individual in top)
     assert verify(run).problems == [] and evo.replay(run, 29)["equal"]
     assert evo.open_genealogy(run).status()["ahead"] == 0
+
+
+def test_the_best_few_are_written_though_an_elite_has_copies(tmp_path, monkeypatch):
+    run = own.create(tmp_path, COUNTING.format(1), ABOVE, **SETTINGS, **{"selection.elites": 1})
+    with stuck_disk(monkeypatch, run):
+        support.until(lambda: generations_trained(tmp_path) == (4 + 3 * 14) // 4)
+    top = LoopState.read(StoredRun(run)).top
+    assert len({row["weights_sha256"] for row in top}) == 3 and not retention.lacking(StoredRun(run), top)
 
 
 @pytest.mark.parametrize(("seconds", "least", "most"), [(0, 2, 2), (0.2, 2, 6)])

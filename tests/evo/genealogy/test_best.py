@@ -47,13 +47,12 @@ def test_the_best_is_the_same_generation_by_generation_as_at_once(settings):
 def test_the_best_few_are_the_same_however_the_table_is_read_and_have_no_copies():
     for seed in range(10):
         (table, record), top = with_many_ties(seed), []
-        hashes = [f"{risk} {key % 2}" for key, risk in enumerate(table["risk"].to_pylist())]
-        table = table.set_column(
-            table.column_names.index("weights_sha256"), "weights_sha256", pa.array(hashes)
-        )
         for generation in individuals.generations(table):
             top = individuals.top_rows(generation, record, 3, top)
-        latest = {row["weights_sha256"]: row for row in table.to_pylist()}
+        latest = {
+            repr([row[key] for key in row if key.startswith(("trait", "metric"))]): row
+            for row in table.to_pylist()
+        }
         expected = [
             row["id"] for row in sorted(latest.values(), key=lambda row: (row["risk"], -row["id"]))[:3]
         ]

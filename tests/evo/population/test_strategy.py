@@ -122,3 +122,18 @@ def test_a_member_without_a_finite_risk_counts_as_the_worst():
 def test_what_cannot_go_with_it_is_refused_by_name(tmp_path, key, value):
     with pytest.raises(evo.InputError, match=f'"es" needs {key}'):
         evolved(tmp_path, **{key: value})
+
+
+def test_a_fork_with_another_seed_takes_the_step_that_the_members_have_shown(tmp_path):
+    run = evolved(tmp_path, generations=1)
+    evo.evolve(fork := evo.fork(run, 0, tmp_path / "fork", overrides={"seed": 1}))
+    ours, theirs = ([row["weights_sha256"] for row in support.genealogy(one)[SIZE:]] for one in (run, fork))
+    assert ours[0] == theirs[0] and ours[1] != theirs[1]
+
+
+def test_it_takes_no_step_with_noise_that_another_kind_of_device_has_drawn(tmp_path):
+    record = evolved(tmp_path, generations=1) / "run.json"
+    record.write_text(record.read_text().replace('"device": "cpu"', '"device": "cuda"'))
+    evo.evolve(run := tmp_path / "run", generations=3)
+    centres = [row["weights_sha256"] for row in support.genealogy(run)[::SIZE]]
+    assert centres[0] != centres[1] == centres[2] != centres[3] and evo.replay(run, 2 * SIZE)["equal"]

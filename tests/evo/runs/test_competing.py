@@ -70,3 +70,20 @@ def test_its_own_evaluate_adds_metrics_and_a_failed_individual_does_not_play(tmp
 def test_opponents_and_the_base_class_go_together(tmp_path, above, opponents, said):
     with pytest.raises(evo.InputError, match=said):
         own.evolved(tmp_path, "pass", above, **{"evaluation.opponents": opponents})
+
+
+def test_a_diverged_model_meets_nobody_and_an_opponent_has_what_it_hands_on(tmp_path):
+    members = """
+    def build(self):
+        model = Plain.build(self)
+        model.memory = evo.HandedOn(age=0)
+        return model
+    def train(self, lives):
+        lives[0].model.memory.age += 1
+        lives[0].model[2].bias.data += np.nan if lives[0].slot == 1 else 0
+    def evaluate_against(self, model, opponents, traits):
+        return {"loss": sum(one[2].bias for one in opponents), "age": opponents[0].memory.age}
+    """
+    rows = support.genealogy(own.evolved(tmp_path, members, DUEL, **SETTINGS | {"selection.elites": 0}))
+    assert [row["slot"] for row in rows if row["risk"] != row["risk"]] == [1] * 4
+    assert all(row["metric_age"] == row["generation"] + 1 for row in rows if row["slot"] != 1)

@@ -95,3 +95,13 @@ def test_founders_can_share_their_first_weights(tmp_path, members):
         own.evolved(tmp_path / "b", members, ABOVE, **settings, founders={"shared_weights": True})
     )
     assert {row["weights_sha256"] for row in rows} == {first["weights_sha256"]}
+
+
+def test_shared_first_weights_of_several_shapes_do_not_depend_on_who_comes_first(tmp_path):
+    members = "def build(self, traits): return nn.Sequential(nn.Linear(4, n := traits['n']), nn.Linear(n, 1))"
+    settings = {
+        "traits.n": {"kind": "choice", "choices": [3, 8, 20], "grid": [8, 3, 20]},
+        "population.size": 3,
+    }
+    run = own.evolved(tmp_path, members, generations=0, founders={"shared_weights": True}, **settings)
+    assert all(evo.replay(run, founder)["equal"] for founder in range(3))

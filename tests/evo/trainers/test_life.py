@@ -1,7 +1,7 @@
 """What a user's code can do in a birth: log curves, know its step, skip one, and hand on state."""
 
 import random
-from collections import deque
+from collections import OrderedDict, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ from tests.evo.trainers.test_trainers import ABOVE
 
 REPLAY_BUFFER = """
 def build(self):
-    from collections import deque
+    from collections import OrderedDict, defaultdict, deque, namedtuple
     model = Plain.build(self)
     model.memory = evo.HandedOn(seen=deque(maxlen=7), rng=np.random.default_rng(0))
     return model
@@ -145,3 +145,29 @@ def test_each_kind_of_state_comes_back_as_it_was():
     assert repr(again["all"]) == repr(value["all"]) and repr(again[2]) == repr(arrays)
     assert [one.random() for one in again[1]] == [one.random() for one in generators]
     assert torch.rand(1, generator=again["torch"]) == torch.rand(1, generator=value["torch"])
+
+
+Transition = namedtuple("Transition", "state reward")
+
+
+def test_what_is_handed_on_keeps_its_types_or_is_refused():
+    value = [Transition(np.float32(1), np.bool_(True)), OrderedDict(a=(1,)), namedtuple("Local", "x")(2)]
+    again = nested.unpacked("x", nested.packed("x", value, exactly=True), torch.clone)
+    assert repr(again) == repr(value) and type(again[0]) is Transition
+    with pytest.raises(TypeError, match="defaultdict"):
+        nested.packed("x", [defaultdict(int)], exactly=True)
+
+
+@pytest.mark.parametrize(
+    "optimizer", ["RMSprop(p, momentum=0.9 * on)", "RMSprop(p, centered=on)", "Adam(p, amsgrad=on)"]
+)
+def test_a_trait_may_switch_on_a_moment_that_the_parent_lacks(tmp_path, optimizer):
+    members = f"""
+    def optimizer(self, model, traits):
+        p, on = model.parameters(), traits["on"]
+        return torch.optim.{optimizer}
+    """
+    trait = {"kind": "choice", "choices": [False, True], "initial": False, "resample": 1.0}
+    assert any(
+        row["trait_on"] for row in support.genealogy(own.evolved(tmp_path, members, **{"traits.on": trait}))
+    )

@@ -142,8 +142,12 @@ def test_retention_and_prune_keep_individuals_and_not_their_stacks(tmp_path, kee
         kept, original = (read_individual(StoredRun(one), row) for one in (run, whole))
         assert own.equal(kept.weights, original.weights) and own.equal(kept.optimizer, original.optimizer)
 
-    assert evo.prune(whole)["checkpoints"] == 39 == evo.prune(whole, remove=True)["checkpoints"]
-    assert stored_ids(whole) == {evo.open_genealogy(whole).best()["id"], *range(40, 48)}
+    assert (
+        evo.prune(whole)["checkpoints"]
+        == 40 - len(top - set(range(40, 48)))
+        == evo.prune(whole, remove=True)["checkpoints"]
+    )
+    assert stored_ids(whole) == {*top, *range(40, 48)}
     assert verify(run).problems == verify(whole).problems == [] and evo.prune(whole)["checkpoints"] == 0
 
 
