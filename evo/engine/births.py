@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
@@ -99,10 +99,14 @@ class Birth:
 
     def located(self, where: Callable[[int, Parent], Parent], ticket: int = 0) -> "Birth":
         """Return the birth with a ticket, and with each source replaced by `where(id, source)`."""
-        sources = {key: where(key, source) for key, source in self.sources.items()}
-        parent = self.parent if self.parent_id is None else sources.get(self.parent_id)
-        donors, speakers = ({key: sources[key] for key in group} for group in (self.donors, self.speakers))
-        return replace(self, parent=parent, donors=donors, speakers=speakers, ticket=ticket)
+        parent = self.parent and (
+            self.parent if self.parent_id is None else where(self.parent_id, self.parent)
+        )
+        donors = self.donors and {key: where(key, source) for key, source in self.donors.items()}
+        speakers = self.speakers and {key: where(key, source) for key, source in self.speakers.items()}
+        return Birth(
+            **vars(self) | {"parent": parent, "donors": donors, "speakers": speakers, "ticket": ticket}
+        )
 
     @property
     def is_individual(self) -> bool:

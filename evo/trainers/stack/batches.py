@@ -1,6 +1,7 @@
 """Users' batches as tensors, and those of a stack's rows as one."""
 
-from collections.abc import Collection
+import operator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,18 @@ class Form:
     def __init__(self, batch: Any) -> None:
         parts, self.structure = pytree.tree_flatten(batch)
         self.examples = [_tensor(part) for part in parts]
+        self._is_flat = (
+            type(batch) is tuple and all(map(operator.is_, batch, parts)) and len(batch) == len(parts)
+        )
+
+    def parts(self, batch: Any) -> Sequence[Any]:
+        """Return a batch's leaves. A dict's keys may come in any order. This runs for each row and step."""
+        if self._is_flat and type(batch) is tuple and len(batch) == len(self.examples):
+            return batch
+        try:
+            return self.structure.flatten_up_to(batch)  # type: ignore[no-any-return]
+        except ValueError:
+            raise Unstackable("draw_batch() does not always give the same tuples, lists and keys") from None
 
     def steps_at_once(self, rows: int) -> int:
         """Return for how many steps the batches of a stack are drawn ahead."""
@@ -50,12 +63,8 @@ class Batches:
         """The tables that have taken an array. NumPy copies a small one in a tenth of torch's time."""
 
     def put(self, step: int, row: int, batch: Any) -> None:
-        """Copy a batch in, as the next draw may refill its tensors. A dict's keys may come in any order."""
-        try:
-            parts = self._form.structure.flatten_up_to(batch)
-        except ValueError:
-            raise Unstackable("draw_batch() does not always give the same tuples, lists and keys") from None
-        for index, part in enumerate(parts):
+        """Copy a batch in, as the next draw may refill its tensors."""
+        for index, part in enumerate(self._form.parts(batch)):
             array = self._arrays.get(index) if isinstance(part, np.ndarray) else None
             if array is not None and part.dtype == array.dtype and part.shape == array.shape[2:]:
                 array[step, row] = part
