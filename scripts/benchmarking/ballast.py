@@ -1,5 +1,6 @@
 """A trainable for Ray Tune whose cost is its checkpoint. It imports nothing of the product."""
 
+import logging
 import os
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from ray import tune
 
 class Ballast(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
+        logging.disable(logging.WARNING)
         self.weights = np.zeros(config["megabytes"] * 10**6 // 4, np.float32)
         if roll := config.get("roll"):  # Tune cancels an actor that is still starting once another is free.
             Path(roll, str(os.getpid())).touch()

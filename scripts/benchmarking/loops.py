@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,7 @@ def trainable(bench: Bench) -> Iterator[str]:
 
 def _here(folder: Path, megabytes: int, generations: int) -> float:
     config = {
+        "organism": "ballast:Ballast",
         "generations": generations,
         "population": {"size": _SIZE},
         "task": {"megabytes": megabytes},
@@ -66,7 +67,11 @@ def _here(folder: Path, megabytes: int, generations: int) -> float:
         "development": {"steps": 1},
         "selection": {"scheme": "truncation", "fraction": 0.25, "risk": "risk"},
     }
-    actors.evolve(evo.create(config, folder, organism=ballast.Ballast), workers=CORES)
+    (source := folder.with_suffix(".source")).mkdir()
+    shutil.copy(ballast.__file__, source)  # In its package, the run would keep all of that.
+    with chdir(source):
+        evo.create(config, folder)
+    actors.evolve(folder, workers=CORES)
     ends = pq.read_table(folder / "individuals").group_by("generation").aggregate([("metric_ended", "max")])
     shutil.rmtree(folder)
     return per_generation(sorted(ends["metric_ended_max"].to_pylist()))

@@ -6,11 +6,13 @@ Its weights are the files' bytes, by relative path. So it is hashed, lent, store
 import json
 import os
 import random
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 import numpy as np
+import psutil
 import torch
 
 from evo.storage.model_state import Tensors
@@ -20,6 +22,7 @@ _FILES = "files/"
 """It begins each name, as a folder may be called optimizer/, which a checkpoint takes for its other part."""
 _PROGRESS, _GENERATORS = "progress", "generators/"
 _MAPPED_FROM_BYTES = 2**20
+_IN_MEMORY, _GIGABYTE = Path("/dev/shm"), 2**30
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,19 @@ def write_folder(files: Tensors, folder: Path) -> None:
         else:
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             (folder / relative).write_bytes(contents.numpy().data)
+
+
+def place_for(parent: FolderState | None) -> Path | None:
+    """Return where a birth's folders are to lie, or None for the system's temporary folder.
+
+    They are written only to be read at once, which takes less than half the time in memory. It needs ample
+    room, as a child may save more than its parent. A founder's size is not known.
+    """
+    if parent is None or "TMPDIR" in os.environ or not os.access(_IN_MEMORY, os.W_OK):
+        return None
+    size = sum(file.nbytes for file in parent.files.values())
+    room = min(shutil.disk_usage(_IN_MEMORY).free, psutil.virtual_memory().available)
+    return _IN_MEMORY if size <= _GIGABYTE and 16 * size + 2 * _GIGABYTE <= room else None
 
 
 def generator_states(device: torch.device) -> Tensors:

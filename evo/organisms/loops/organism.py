@@ -18,7 +18,7 @@ import torch
 from ecology import InputError
 from evo.config import Config
 from evo.organisms.built_in import BuiltIn
-from evo.organisms.loops.folder import FolderState, generator_states, set_generators, write_folder
+from evo.organisms.loops.folder import FolderState, generator_states, place_for, set_generators, write_folder
 from evo.population.traits import Traits
 from evo.randomness import seed_of
 from evo.settings import flattened
@@ -164,7 +164,7 @@ class LoopOrganism(BuiltIn):
     def open(self, model: Folder) -> None:
         """Run the leg. Its loop stays open for `evaluate`."""
         with ExitStack() as stack:
-            scratch = stack.enter_context(scratch_folder("evo-loop-"))
+            scratch = stack.enter_context(scratch_folder("evo-loop-", place_for(model.leg.parent)))
             for name in ("load", "save"):
                 (scratch / name).mkdir()
             if model.leg.parent:
