@@ -40,7 +40,7 @@ class LineCurves:
         groups = np.arange(len(keys)) * count // len(keys)
         ends = keys[groups.searchsorted(np.arange(count), "right") - 1]
         names = rows["name"].combine_chunks().dictionary_encode()
-        codes, series = names.indices.to_numpy()[owners], {}
+        codes, series = names.indices.to_numpy()[owners], dict[str, Any]()
         for code, name in enumerate(names.dictionary.to_pylist()):
             own = codes == code
             logged, places, sizes = np.unique(groups[points[own]], return_inverse=True, return_counts=True)

@@ -1,12 +1,13 @@
 """How an organism refers to data outside its run: by `evo.outside`, by a memory map, or by a bare path."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 
 from ecology import InputError
 from evo.errors import RunFailed, warn
@@ -28,7 +29,7 @@ class References:
         self.arrays: dict[str, Mapped] = {}
 
     def declare(self, given: str | os.PathLike[str]) -> Path:
-        path = Path(os.path.abspath(os.path.expanduser(given)))  # noqa: PTH100, PTH111
+        path = stored.absolute(given)
         if not path.exists():
             raise InputError(f"evo.outside() finds nothing at {path}")
         if self._folder.is_relative_to(path.resolve()):
@@ -42,8 +43,10 @@ class References:
         for value in values:
             if isinstance(value, dict | list | tuple):
                 self.guess(value.values() if isinstance(value, dict) else value)
-            elif isinstance(value, Path) or (isinstance(value, str) and os.path.isfile(value)):  # noqa: PTH113
-                self._guessed.add(Path(os.path.abspath(value)))  # noqa: PTH100
+            elif isinstance(value, BaseModel):
+                self.guess(dict(value).values())
+            elif isinstance(value, Path) or (isinstance(value, str) and _is_a_path(value)):
+                self._guessed.add(stored.absolute(value))
 
     def holds(self, path: str | PurePath) -> bool:
         text = os.fspath(path)
@@ -122,12 +125,12 @@ def use(folder: Path) -> None:
     _Process.folder = folder
 
 
-def check(folder: Path) -> list[str]:
-    """Raise RunFailed if a declared file is no longer as it was, and return a warning for each other one."""
+def check(folder: Path, known: Container[str]) -> list[str]:
+    """Raise RunFailed if a declared file is no longer as it was, and return the new warnings of others."""
     references = stored.of(folder)
     for problem in references.problems():
         raise RunFailed(problem)
-    return references.doubts()
+    return list(references.doubts(known))
 
 
 def outside(path: str | os.PathLike[str]) -> Path:
@@ -175,6 +178,11 @@ def is_mapped(array: object) -> bool:
     return (
         isinstance(array, np.ndarray) and isinstance(_whole(array), np.memmap) and not array.flags.writeable
     )
+
+
+def _is_a_path(text: str) -> bool:
+    """A word such as "train" may be a folder's name by chance, so a folder must have a slash."""
+    return os.path.isfile(text) or (os.sep in text and os.path.isdir(text))  # noqa: PTH112, PTH113
 
 
 def _whole(array: np.ndarray) -> np.ndarray:

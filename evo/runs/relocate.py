@@ -1,6 +1,5 @@
 """Telling a run where its outside files have moved."""
 
-import os
 from pathlib import Path
 
 from ecology import InputError
@@ -16,7 +15,7 @@ def relocate(run: Located, old: str | Path, new: str | Path) -> dict[str, str]:
 
     Returns the new paths by the old. Unless the contents are the same, it raises InputError.
     """
-    before, after = (Path(os.path.abspath(os.path.expanduser(one))) for one in (old, new))  # noqa: PTH100, PTH111
+    before, after = outside.absolute(old), outside.absolute(new)
     with at_rest(StoredRun(run)) as writer:
         known, moved = outside.of(writer.run.data), {}
         for key, entry in known.entries.items():

@@ -92,9 +92,9 @@ def retrain(
         }
     )
     with new_run(out, record) as draft:
-        _fill(source, draft, changed)
+        _fill(source, draft, list(flattened(overrides)))
         line = _train(draft, source.record, generations, row, progress)
-        if not changed and line.sha256 != row["weights_sha256"]:
+        if not overrides and line.sha256 != row["weights_sha256"]:
             warn(f"the model is not individual {row['id']} to the bit: {likely_cause(source.path)}")
         origin = Retrained(name=source.name, id=source.record.id, individual=row["id"], set=tuple(changed))
         line.write(draft, origin)
@@ -162,13 +162,13 @@ def _changed_record(source: StoredRun, overrides: Mapping[str, Any]) -> Record:
     return record
 
 
-def _fill(source: StoredRun, draft: StoredRun, changed: Sequence[str]) -> None:
-    """Give the draft the run's code, and its data unless a changed key of `[task]` may make other data."""
+def _fill(source: StoredRun, draft: StoredRun, given: Sequence[str]) -> None:
+    """Give the draft the run's code, and its data unless a given key of `[task]` may make other data."""
     first, secrets = draft.record.settings_at(0), task_secrets.of_run(draft.record.id)
     for name in filter(source.store.exists, source.code_names()):
         shutil.copytree(source.store.local(name), draft.folder / name)
     kind = loading.stored(first.config.organism, draft.folder / first.code)
-    keys = {key.split(".")[1] for key in changed if key.startswith("task.")}
+    keys = {key.split(".")[1] for key in given if key.startswith("task.")}
     has_new_data = bool(keys - kind.training_settings)
     with blaming(f"the organism {first.config.organism} could not be prepared", draft.folder / first.code):
         if has_new_data:  # With the run's own seed, the data differs only as the keys make it.
@@ -178,7 +178,7 @@ def _fill(source: StoredRun, draft: StoredRun, changed: Sequence[str]) -> None:
             _copy_data(source, draft)
         check_with_data(_stretches(draft.record)[0].config, kind, draft.data, secrets)
         organism = loading.open_organism(draft, torch.device("cpu"), first)
-        _copy_founders(source, draft, organism, has_new_data or "founders.checkpoints" in changed)
+        _copy_founders(source, draft, organism, has_new_data or "founders.checkpoints" in given)
         if first.config.ecology.measure and (has_new_data or not source.store.exists(ECOLOGY)):
             ecology.save(organism.ecology(), draft.folder / ECOLOGY)
         elif first.config.ecology.measure:
@@ -262,7 +262,7 @@ class _Line:
 
 def _alone(config: Config, generations: int) -> Config:
     """Return the config of a population of one, which selects nothing."""
-    tables = config.model_copy(update={"eras": ()}).tables() | {"generations": generations}
+    tables = config.model_copy(update={"eras": (), "generations": generations}).tables()
     for table in ("es", "reproduction", "stopping", "checkpoint"):
         del tables[table]
     kept = ("risk", "maximize", "objectives", "sharing")

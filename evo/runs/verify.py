@@ -37,7 +37,7 @@ def verify(path: Located, redis_url: str | None = None, rebuild_redis: bool = Fa
             return Verification(problems, None)
         if problems := run.input_damage(run.input_names()):
             return Verification(problems, None)
-        if problems := outside.of(run.data).problems(thorough=True):
+        if problems := outside.of(run.data).problems("thorough"):
             return Verification(problems, None)
         _read_inputs(run)
     except individuals.DamagedTable as error:
@@ -82,7 +82,7 @@ def lost_rows(run: StoredRun) -> str | None:
 
 def _read_inputs(run: StoredRun) -> None:
     """Each reader raises InputError for a damaged file."""
-    for problem in outside.of(run.data).problems():
+    for problem in outside.of(run.data).problems("now"):
         raise InputError(problem)
     read_arrays(run.data)
     if run.config.ecology.measure:

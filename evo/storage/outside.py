@@ -8,9 +8,10 @@ where those that have moved are now.
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +23,10 @@ from evo.storage.record import Place
 
 FILE = "outside.json"
 _IDLE_SHARE = 20
-"""Between two looks at a large folder, so many times the last one's duration passes."""
-_QUICK_SECONDS = 0.01
+"""Between two routine looks at a folder, so many times the last one's duration passes."""
+
+Care = Literal["routine", "now", "thorough"]
+"""A routine look may rely on a recent one, and a thorough one hashes whatever the stamp says."""
 
 
 class Entry(Settings):
@@ -50,6 +53,11 @@ class Contents(Settings):
     entries: dict[str, Entry] = Field(default_factory=dict)
     arrays: dict[str, Mapped] = Field(default_factory=dict)
     """Those that `prepare` returned as memory maps."""
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Links are kept, so that a run follows one that is turned to another copy of its data."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 def files_in(path: Path) -> Iterator[Path]:
@@ -90,6 +98,7 @@ class Outside:
         except ValidationError as error:
             raise InputError(f"{file} is damaged: {error}") from error
         self.entries, self.arrays = contents.entries, contents.arrays
+        self._maps: WeakValueDictionary[object, NDArray[Any]] = WeakValueDictionary()
         self._verdicts: dict[tuple[str, str], bool] = {}
         """By entry and stamp, whether the contents were as recorded."""
         self._looks: dict[str, tuple[float, str | None]] = {}
@@ -100,11 +109,11 @@ class Outside:
 
     def find(self, path: str | os.PathLike[str]) -> tuple[str, Path] | None:
         """Return the entry that holds a path, as it was or as it is now, and the path within that."""
-        given = Path(path)
-        for key, entry in self.entries.items():
-            for root in (key, *entry.spellings, self.place(key)):
-                if given.is_relative_to(root):
-                    return key, given.relative_to(root)
+        for given in (Path(path), absolute(path)):
+            for key, entry in self.entries.items():
+                for root in (key, *entry.spellings, str(self.place(key))):
+                    if given.is_relative_to(root):
+                        return key, given.relative_to(root)
         return None
 
     def opened(self, key: str) -> Path:
@@ -118,31 +127,33 @@ class Outside:
         found = self.find(mapped.path) if Path(mapped.path).is_absolute() else None
         file = self.opened(found[0]) / found[1] if found else self._folder / mapped.path
         dtype = np.lib.format.descr_to_dtype(_with_tuples(mapped.dtype))
-        return np.ndarray(mapped.shape, dtype, np.memmap(file, mode="r"), mapped.offset, mapped.strides)
+        version = file, stamp_of(file)  # Each map holds a descriptor, so the views of a file share one.
+        if (whole := self._maps.get(version)) is None:
+            whole = self._maps[version] = np.memmap(file, mode="r")
+        return np.ndarray(mapped.shape, dtype, whole, mapped.offset, mapped.strides)
 
-    def problem(self, key: str, *, thorough: bool = False) -> str | None:
-        """Return what is wrong with an entry, with the remedy. `thorough` hashes it whatever its stamp."""
-        started = time.monotonic()
+    def problem(self, key: str, care: Care = "routine") -> str | None:
+        """Return what is wrong with an entry, with the remedy."""
         until, problem = self._looks.get(key, (0.0, None))
-        if thorough or started >= until:
-            problem, took = self._look(key, thorough)
-            is_slow = took > _QUICK_SECONDS and self.place(key).is_dir()
-            self._looks[key] = time.monotonic() + _IDLE_SHARE * took * is_slow, problem
+        if care != "routine" or time.monotonic() >= until:
+            problem, took = self._look(key, thorough=care == "thorough")
+            self._looks[key] = time.monotonic() + _IDLE_SHARE * took * self.place(key).is_dir(), problem
         return problem
 
-    def problems(self, *, thorough: bool = False) -> list[str]:
+    def problems(self, care: Care = "routine") -> list[str]:
         """Return those of the entries that the organism has declared."""
         declared = (key for key, entry in self.entries.items() if entry.is_declared)
-        return [problem for key in declared if (problem := self.problem(key, thorough=thorough))]
+        return [problem for key in declared if (problem := self.problem(key, care))]
 
-    def doubts(self) -> list[str]:
-        """Return a warning for each other entry that has changed. One that is gone cannot be misread."""
-        return [
-            f"{self.place(key)} has changed since the run was made. If births read it, they now see other "
-            "data than earlier ones did: open it through evo.outside() to have that refused"
-            for key, entry in self.entries.items()
-            if not entry.is_declared and self.place(key).exists() and self.problem(key)
-        ]
+    def doubts(self, known: Container[str]) -> Iterator[str]:
+        """Yield each new warning of another entry's change. One that is gone cannot be misread."""
+        for key in (key for key, entry in self.entries.items() if not entry.is_declared):
+            doubt = (
+                f"{self.place(key)} has changed since the run was made. If births read it, they now see "
+                "other data than earlier ones did: open it through evo.outside() to have that refused"
+            )
+            if doubt not in known and self.place(key).exists() and self.problem(key):
+                yield doubt
 
     def _look(self, key: str, thorough: bool) -> tuple[str | None, float]:
         """Return the problem, and the seconds that the stamp took."""
@@ -162,7 +173,7 @@ class Outside:
             return None, took
         return (
             f"{place} has changed since the run was made. Restore it. If there is a copy as it was, {way}. "
-            "Other data needs a new run, or `evoctl retrain`"
+            "Other data needs a new run, or `evoctl retrain` with --set"
         ), took
 
 

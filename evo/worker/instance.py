@@ -126,7 +126,7 @@ class Instance:
 
         Raises RunFailed if a file outside the run has changed.
         """
-        for doubt in sorted({*references.check(self.organism.folder)} - self._doubts):
+        for doubt in references.check(self.organism.folder, self._doubts):
             self._doubts.add(doubt)
             self._writer.warn(doubt)
         now = self._data_checksums()

@@ -48,6 +48,8 @@ def stats(
     goal = genealogy.record.config.selection.goal
     if trait is None and snapshot.strategic.all():
         _print_centres(snapshot)
+    elif trait is None and snapshot.record.retrained:
+        print_table(["generation", goal.name], enumerate(goal.sign * snapshot.table["risk"].to_numpy()))
     elif trait is None:
         _print_generations(statistics.signed(chosen, goal.sign), f"mean {goal.name}", is_risk=True)
     else:

@@ -82,6 +82,7 @@ def _view(
         is_recent = chosen is None or chosen["generation"] > data.last - width
         last = data.last if chosen is None or is_recent else chosen["generation"] + width // 4
     traced = (chosen or data.winner)["id"]
+    is_of_strategy = data.strategic[(chosen or data.winner)["generation"]]
     window = data.window(last, width, also=traced)
     values = colour.values[window.ids]
     line, front = data.pedigree.line(traced), Scatter.of(data, traced)
@@ -93,6 +94,7 @@ def _view(
         "generation": data.last,
         "winner": data.winner["id"],
         "chosen": traced,
+        "role": ("member" if data.members[traced] else "centre") if is_of_strategy else None,
         "goal": asdict(data.goal),
         "legend": data.legend,
         "findings": data.findings,

@@ -166,7 +166,7 @@ async function showView(run, revision) {
     const frontAt = $("fronts").getBoundingClientRect().top;
     showControls(view);
     draw(run);
-    showDetails(ancestry, (individual ?? "best") === "best", view.goal, choose);
+    showDetails(ancestry, (individual ?? "best") === "best", view, choose);
     showAncestry(ancestry, view.goal, choose, keepPlace);
     if (!scrollsToPanel) scrollBy(0, $("fronts").getBoundingClientRect().top - frontAt);
     else if (!keepPlace && isNewAddress && individual) $("panel").scrollIntoView({ block: "nearest" });

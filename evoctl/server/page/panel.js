@@ -2,6 +2,7 @@
 
 import { element, shown } from "./drawing.js";
 
+const ROLES = { centre: "the centre", member: "a member: the centre plus noise, and never the best" };
 const $ = (id) => document.getElementById(id);
 const row = (tag, cells) => element("tr", ...cells.map((cell) => element(tag, cell)));
 const columnsOf = (individual, start) => Object.keys(individual).filter((column) => column.startsWith(start));
@@ -20,13 +21,14 @@ function value(individual, column, goal, choose, digits) {
   return cell === null ? "not finite" : shown(goal.sign * cell, digits);
 }
 
-export function showDetails({ rows: [own], copies: [isCopy] }, isBest, goal, choose) {
+export function showDetails({ rows: [own], copies: [isCopy] }, isBest, { goal, role }, choose) {
   $("chosen").textContent = `${isBest ? "Best:" : "Individual"} ${own.id}`;
   const lines = (names) => names.map((column) => row("td", [label(column, goal), value(own, column, goal, choose)]));
   const group = (title, names) => (names.length ? [row("th", [title, ""]), ...lines(names)] : []);
   const general = ["generation", "parent_id", "donor_ids", "island", "era", "risk", "fitness", "partition"];
   $("details").replaceChildren(
-    ...lines(general.filter((column) => column in own)),
+    ...lines(general.filter((column) => column in own && !(role && column === "fitness"))),
+    ...(role ? [row("td", ["role", ROLES[role]])] : []),
     ...(isCopy ? [row("td", ["birth", "an unchanged copy of its parent"])] : []),
     ...lines(own.error ? ["error"] : []),
     ...group("Traits", columnsOf(own, "trait_")),

@@ -9,6 +9,7 @@ import pytest
 import evo
 from evo.runs.verify import verify
 from tests import own, support
+from tests.evoctl import kinds
 
 MEMBERS = """
 class Settings(evo.Settings):
@@ -22,6 +23,7 @@ MAP = "np.load(self.settings.path, mmap_mode='r')"
 WAYS = {
     "returned": (f"return {{'x': {MAP}[2:]}}", "self.data['x'][5]"),
     "set": (f"self.x = [np.asarray({MAP})[::-1]]", "self.x[0][-8]"),
+    "views": (f"x = {MAP}; self.x = [x[i : i + 1] for i in range(20)]", "self.x[7][0]"),
     "raw": ("self.x = np.memmap(self.settings.path, 'i8', offset=128)[1::2]", "self.x[3]"),
     "kept path": ("self.file = evo.outside(self.settings.path)", "np.load(self.file)[7]"),
     "folder": ("self.f = [str(evo.outside(self.settings.path.parent) / 'x.npy')]", "np.load(self.f[0])[7]"),
@@ -128,6 +130,19 @@ def test_a_map_of_the_runs_own_file_is_stored_once_and_moves_with_it(tmp_path):
     run, _ = created(tmp_path, prepare, "self.data['x']['a'][5, 1]")
     evo.evolve(run := run.rename(tmp_path / "elsewhere"))
     assert data_bytes(run) < 170_000 and evo.open_genealogy(run).best()["metric_read"] == 7
+
+
+def test_a_loop_of_ones_own_refers_to_what_its_task_names(tmp_path):
+    (file := tmp_path / "x.txt").write_text("3")
+    loop = kinds.LOOP.replace("3.0", "float(evo.outside(self.settings.path).read_text())")
+    loop += "    class Settings(evo.Settings):\n        path: Path\n"
+    config = {"organism": "mine:Loop", "traits.rate": {"low": 0, "high": 1}, "development": {"steps": 2}}
+    run = own.evolved(tmp_path, above=loop, **config | {"task.path": str(file)})
+    evo.relocate(run, file, moved := file.rename(tmp_path / "y.txt"))
+    evo.evolve(run, generations=3)
+    moved.write_text("4.0")
+    with pytest.raises(evo.RunFailed, match=r"y\.txt has changed"):
+        evo.evolve(run, generations=4)
 
 
 def test_a_file_that_the_run_does_not_know_is_refused(tmp_path):

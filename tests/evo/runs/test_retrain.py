@@ -9,6 +9,7 @@ from evo.runs.verify import verify
 from tests import own, support
 from tests.evo.population.test_strategy import SETTINGS as STRATEGY
 from tests.evo.trainers.test_trainers import ABOVE
+from tests.evoctl import kinds
 
 pytestmark = pytest.mark.filterwarnings("ignore::evo.errors.InputWarning")
 BASE = {"generations": 3, "population.size": 4, "traits.lr": {"kind": "log", "low": 0.01, "high": 0.1}}
@@ -63,6 +64,14 @@ def test_without_changes_it_is_that_individual_again(tmp_path, case):
         assert verify(new).problems == [] and evo.open_genealogy(new).status()["state"] == "finished"
         assert case == "base" or evo.open_genealogy(new).curves() == old.curves(individual)
     assert own.equal(own.tensors(new, "best"), evo.load_model(run, individual, replay=True).state_dict())
+
+
+def test_so_it_is_for_a_users_own_loop(tmp_path):
+    run = kinds.own_loop(tmp_path, generations=2)
+    new = evo.retrain(run, out=tmp_path / "new")
+    assert best(new)["weights_sha256"] == best(run)["weights_sha256"]
+    support.in_process("export", new, "best", "--out", tmp_path / "export")
+    assert float((tmp_path / "export" / "x").read_text()) ** 2 == best(run)["risk"]
 
 
 def test_it_follows_the_settings_of_a_fork_and_of_a_resume(tmp_path):

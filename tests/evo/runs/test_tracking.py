@@ -90,8 +90,23 @@ def send(tracker_name, run):
     steps = scalars.steps(genealogy.table(), genealogy.record)
     for step in steps[tracker.next_step :]:
         tracker.log(*step)
-    tracker.finish("finished", genealogy.best(), {})
+    trackers.finish(tracker, genealogy)
     return [values["risk/mean"] for _, _, values in steps], notices
+
+
+@pytest.mark.slow
+def test_mlflow_has_the_winners_curves_once(evolved, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+    import mlflow
+
+    genealogy, client = evo.open_genealogy(run := evolved(generations=2)), mlflow.MlflowClient()
+    send("mlflow", run), send("mlflow", run)
+    (tracked,) = client.search_runs([client.get_experiment_by_name("evo-ecology").experiment_id])
+    sent = client.get_metric_history(tracked.info.run_id, f"line_of_{genealogy.best()['id']}/training_loss")
+    expected = [(point["step"], point["training_loss"]) for point in genealogy.curves()]
+    assert expected and sorted((one.step, one.value) for one in sent) == expected
 
 
 def restored(tracker_name, run, total):
