@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -104,9 +104,7 @@ class Birth:
         )
         donors = self.donors and {key: where(key, source) for key, source in self.donors.items()}
         speakers = self.speakers and {key: where(key, source) for key, source in self.speakers.items()}
-        return Birth(
-            **vars(self) | {"parent": parent, "donors": donors, "speakers": speakers, "ticket": ticket}
-        )
+        return replace(self, parent=parent, donors=donors, speakers=speakers, ticket=ticket)
 
     @property
     def is_individual(self) -> bool:

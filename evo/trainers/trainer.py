@@ -8,6 +8,8 @@ back. A worker keeps one from birth to birth, with its models, compiled graphs a
 - `StackTrainer` in stack/trainer.py: many small models as the rows of one table, without modules.
 - `OwnOptimizerTrainer` in stack/own_optimizer.py: the same passes, for modules with the user's optimiser.
 - `MicroGPTTrainer` in organisms/microgpt/trainer.py: the built-in model's C kernel.
+- `AdapterTrainer` in organisms/huggingface/trainer.py: several adapters in one pass through their base.
+- `LoopTrainer` in organisms/loops/organism.py: a user's own loop, whose state is a folder.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -61,6 +63,8 @@ class Trainer:
     """If above 0, each run of this many slots is one group, which costs the same however few are in it."""
     cannot_compile: str | None = None
     """Why this trainer is never compiled, as a clause that follows "as"."""
+    lends_its_memory = True
+    """Whether the tensors that `states` gives are used again by the next group, and so have to be copied."""
     gives_host_state = True
     """Whether a life gets its own copy of the optimiser's state on the CPU, as a user's `train` expects."""
 

@@ -113,8 +113,8 @@ class CheckpointCache:
         write = next((saved.task for saved in self._saver.of([ticket]) if saved.is_written), None)
         return write.result()[ticket].sha256 if write and not write.exception() else None
 
-    def save(self, made: Sequence[tuple[Birth, Checkpoint]], *, has_heirs: bool) -> None:
-        """Copy a group's checkpoints, and have them hashed or written. With `has_heirs` they may stay."""
+    def save(self, made: Sequence[tuple[Birth, Checkpoint]], *, has_heirs: bool, copies: bool) -> None:
+        """Take a group's checkpoints, and have them hashed or written. With `has_heirs` they may stay."""
         for births, state in _by_file(made):
             if self._saver.of([births[0].ticket]):  # The device ran out of memory at a later one.
                 continue
@@ -123,7 +123,7 @@ class CheckpointCache:
                 self._device_room = room if room >= 2 * state.nbytes else 0
             if state.accelerator and not self._device_room:
                 state = on_host(state)
-            elif isinstance(state, Checkpoint):  # A stack is a copy already.
+            elif copies and isinstance(state, Checkpoint):  # A stack is a copy already.
                 state = cloned(state)
             saved = self._saver.add(births, state, is_wanted=self._keeping.writes and births[0].is_stored)
             entry = _Entry(state, [birth.ticket for birth in births], births[0].generation + 1, saved)

@@ -107,7 +107,14 @@ class Worker:
                 time.perf_counter(),
                 [(work.birth, work.checkpoint) for work in group if work.checkpoint],
             )
-            self._with_all_memory(partial(self.checkpoints.save, made, has_heirs=config.passes_on_weights))
+            self._with_all_memory(
+                partial(
+                    self.checkpoints.save,
+                    made,
+                    has_heirs=config.passes_on_weights,
+                    copies=group[0].trainer.lends_its_memory,
+                )
+            )
             group[0].seconds["storage"] += waited + time.perf_counter() - started
         return [work.outcome() for work in group]
 

@@ -213,6 +213,7 @@ class LoopOrganism(BuiltIn):
 class LoopTrainer(Trainer):
     organism: LoopOrganism
     cannot_compile = "the loop is the user's own"
+    lends_its_memory = False
 
     def __init__(self, organism: LoopOrganism, models: Models) -> None:
         super().__init__(organism, models)

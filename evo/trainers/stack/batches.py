@@ -30,7 +30,7 @@ class Form:
         if self._is_flat and type(batch) is tuple and len(batch) == len(self.examples):
             return batch
         try:
-            return self.structure.flatten_up_to(batch)  # type: ignore[no-any-return]
+            return self.structure.flatten_up_to(batch)
         except ValueError:
             raise Unstackable("draw_batch() does not always give the same tuples, lists and keys") from None
 
