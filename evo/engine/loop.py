@@ -69,7 +69,7 @@ class Loop:
         That is on this process's monotonic clock. At least one generation is made, whatever it takes.
         """
         self._committer.on_commit, has_time = on_progress, True
-        self._progress.write_ahead(self._state.generation, self._state.generation)
+        self._progress.begin(self._state.generation)
         inspected = [self._settings_after(self._state)]
         described = self._inspect(inspected[0])
         while has_time and not self._state.complete:

@@ -29,12 +29,17 @@ class Progress:
         self._now = self._times_written = self._noted = clock()
         self._note: list[Future[None]] = []
 
+    def begin(self, committed: int) -> None:
+        """The file has to be there before any weights are far ahead, also after a power cut."""
+        self._write_ahead(committed, committed)
+        self._writer.store.flush(".")
+
     def note(self, trained: int, committed: int) -> None:
         """Say how far training is ahead, without waiting for the store."""
         self._now = self._clock()
         if self._now - self._noted >= _AHEAD_EVERY and all(note.done() for note in self._note):
             self._noted = self._now
-            self._note = [self._executor.submit(lambda: self.write_ahead(trained, committed))]
+            self._note = [self._executor.submit(lambda: self._write_ahead(trained, committed))]
 
     def write_times_if_due(self) -> None:
         if self._now - self._times_written >= _TIMES_EVERY:
@@ -43,13 +48,13 @@ class Progress:
     def write(self, committed: int) -> None:
         """Bring both files up to date, while nothing trains."""
         wait(self._note)
-        self.write_ahead(committed, committed)
+        self._write_ahead(committed, committed)
         self._write_times()
 
-    def write_ahead(self, trained: int, committed: int) -> None:
+    def _write_ahead(self, trained: int, committed: int) -> None:
         ahead = Ahead(epoch=self._writer.epoch, trained=trained, committed=committed)
         with suppress(RunFailed, InputError):
-            self._writer.run.store.put(AHEAD, ahead.model_dump_json().encode())
+            self._writer.store.create(AHEAD, ahead.model_dump_json().encode())
 
     def _write_times(self) -> None:
         self._times_written = self._now

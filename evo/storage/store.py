@@ -66,7 +66,7 @@ class StoreWriter(Protocol):
     """
 
     def create(self, name: str, contents: Contents) -> None:
-        """Write a name once. It is durable after `flush`. If a birth is done twice, either copy may stay."""
+        """Write a name. It is durable after `flush`. Of two writes at a time, either may stay."""
 
     def create_all(self, files: Mapping[str, bytes]) -> None:
         """As `create` of each, but quicker for many small ones. After an error, any of them may be there."""

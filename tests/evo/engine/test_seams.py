@@ -104,9 +104,6 @@ class MemoryStore:
     def sizes(self, prefix):
         return {name: len(held) for name, held in self.files.items() if name.startswith(f"{prefix}/")}
 
-    def put(self, name, contents):
-        self.files[name] = contents
-
     def free_bytes(self):
         return 10**12
 
@@ -114,7 +111,8 @@ class MemoryStore:
         return self
 
     def create(self, name, contents):
-        contents(file := self.scratch / name.replace("/", "-"))
+        file = self.scratch / name.replace("/", "-")
+        contents(file) if callable(contents) else file.write_bytes(contents)
         self.unflushed.add(name)
         self.files[name] = file.read_bytes()
 
