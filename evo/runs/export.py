@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -105,32 +106,40 @@ def export(
     """
     folder, row = StoredRun(run), open_genealogy(run).individual(individual)
     with new_folder(out, DESCRIPTION) as draft:
-        checkpoint = kept_checkpoint(folder, row, replay=replay)
-        organism, model = built(folder, row, checkpoint, None)
-        with blaming("the export failed", folder.code, RunFailed):
-            own_format = organism.export(_merged(organism, model) if merged else model, draft)
-        if (draft / DESCRIPTION).exists():
-            raise InputError(f"the individual has a file {DESCRIPTION}, and an export needs that name")
-        if not own_format:
-            replace(checkpoint, optimizer={}, scores=None).write(draft / _WEIGHTS)
-            # `build` may read the data, as for a vocabulary.
-            for needed in (folder.data, folder.code) if data else (folder.code,):
-                if needed.exists():
-                    shutil.copytree(needed, draft / needed.name)
-        fields = {
-            "individual": strict(row),
-            "own_format": own_format,
-            "run": folder.record.model_dump(mode="json"),
-        }
-        (draft / DESCRIPTION).write_text(json.dumps(fields, indent=2) + "\n")
-        if not (data or own_format):
-            try:
-                _loaded(draft, "best", replay=False)
-            except InputError:
-                warn(
-                    f"{folder.config.organism} needs its data to build a model, so evo.load_model cannot "
-                    f"load this export: load its {_WEIGHTS} into a model of your own"
-                )
+        write_export(
+            folder, row, kept_checkpoint(folder, row, replay=replay), draft, data=data, merged=merged
+        )
+
+
+def write_export(
+    folder: StoredRun, row: Row, checkpoint: Checkpoint, draft: Path, *, data: bool, merged: bool
+) -> None:
+    """Fill an empty folder with these weights, which the row describes."""
+    organism, model = built(folder, row, checkpoint, None)
+    with blaming("the export failed", folder.code, RunFailed):
+        own_format = organism.export(_merged(organism, model) if merged else model, draft)
+    if (draft / DESCRIPTION).exists():
+        raise InputError(f"the individual has a file {DESCRIPTION}, and an export needs that name")
+    if not own_format:
+        replace(checkpoint, optimizer={}, scores=None).write(draft / _WEIGHTS)
+        # `build` may read the data, as for a vocabulary.
+        for needed in (folder.data, folder.code) if data else (folder.code,):
+            if needed.exists():
+                shutil.copytree(needed, draft / needed.name)
+    fields = {
+        "individual": strict(row),
+        "own_format": own_format,
+        "run": folder.record.model_dump(mode="json"),
+    }
+    (draft / DESCRIPTION).write_text(json.dumps(fields, indent=2) + "\n")
+    if not (data or own_format):
+        try:
+            _loaded(draft, "best", replay=False)
+        except InputError:
+            warn(
+                f"{folder.config.organism} needs its data to build a model, so evo.load_model cannot "
+                f"load this export: load its {_WEIGHTS} into a model of your own"
+            )
 
 
 def _merged(organism: Organism, model: torch.nn.Module) -> torch.nn.Module:

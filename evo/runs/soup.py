@@ -12,8 +12,9 @@ from evo.organisms import loading
 from evo.organisms.loops.organism import LoopOrganism
 from evo.population.selection import risk
 from evo.runs.evaluate import metric_columns, scoring
-from evo.runs.export import kept_checkpoint
+from evo.runs.export import DESCRIPTION, kept_checkpoint, write_export
 from evo.storage import individuals, retention
+from evo.storage.drafts import new_folder
 from evo.storage.individuals import Row
 from evo.storage.model_state import EXTRA_STATE, Tensors
 from evo.storage.run import StoredRun
@@ -60,6 +61,16 @@ def greedy_soup(path: Location, individual: Individual = "best", *, replay: bool
                 members.append(other["id"])
     row = first | metric_columns(metrics) | {"risk": lowest, "weights_sha256": checkpoint.sha256}
     return Soup(row | {"soup": members}, checkpoint, tried, first_risk)
+
+
+def export_soup(
+    path: Location, individual: Individual, out: Location, *, replay: bool, data: bool, merged: bool
+) -> Soup:
+    """Export an individual's greedy soup in its place."""
+    with new_folder(out, DESCRIPTION) as draft:
+        soup = greedy_soup(path, individual, replay=replay)
+        write_export(StoredRun(path), soup.row, soup.checkpoint, draft, data=data, merged=merged)
+    return soup
 
 
 def _candidates(path: Location, run: StoredRun, first: Row) -> Sequence[Row]:

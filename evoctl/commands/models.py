@@ -4,13 +4,17 @@ import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import evo
 from evoctl.options import Individual, Overrides, Replay, RunArgument, location, parsed_overrides
-from evoctl.output import JsonFlag, format_estimate, print_json, print_table, say
+from evoctl.output import JsonFlag, format_estimate, print_json, print_table, say, shown
+
+if TYPE_CHECKING:
+    from evo.population.selection import Goal
+    from evo.runs.soup import Soup
 
 RunOrExport = Annotated[
     Any,
@@ -95,21 +99,41 @@ def export(
     merged: Annotated[
         bool, typer.Option("--merged", help="Of an adapter: the whole model with its update.")
     ] = False,
+    soup: Annotated[
+        bool, typer.Option("--soup", help="Average it with those of the best others that improve it.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write an individual's weights, with what is needed to load them."""
     from evo.genealogy.queries import open_genealogy
 
-    found = open_genealogy(run).individual(individual)["id"]
-    out = out or Path(f"{run.resolve().name}-{found}")
+    genealogy = open_genealogy(run)
+    found = genealogy.individual(individual)["id"]
+    out = out or Path(f"{run.resolve().name}-{found}{'-soup' * soup}")
     from evo.runs import export
+    from evo.runs.soup import export_soup
 
+    answer, said = {"id": found, "out": str(out)}, f"Individual {found} is in {out}."
     with redirect_stdout(sys.stderr):
-        export.export(run, found, out, replay=replay, data=data, merged=merged)
+        if soup:
+            made = export_soup(run, found, out, replay=replay, data=data, merged=merged)
+            answer |= {"soup": made.row["soup"], "risk": made.row["risk"], "first_risk": made.first_risk}
+            said = f"{_described(made, genealogy.record.config.selection.goal)} It is in {out}."
+        else:
+            export.export(run, found, out, replay=replay, data=data, merged=merged)
     if as_json:
-        print_json({"id": found, "out": str(out)})
+        print_json(answer)
     else:
-        say(f"Individual {found} is in {out}.")
+        say(said)
+
+
+def _described(soup: "Soup", goal: "Goal") -> str:
+    first, *others = soup.row["soup"]
+    if not others:
+        return f"The soup is individual {first} alone, as none of the {soup.tried} others tried improved it."
+    before, after = (shown(goal.sign * risk) for risk in (soup.first_risk, soup.row["risk"]))
+    members = ", ".join(map(str, soup.row["soup"]))
+    return f"The soup of individuals {members} has the {goal.name} {after}, where {first} alone has {before}."
 
 
 def sample(

@@ -1,5 +1,7 @@
 """The greedy soup, against a literal one."""
 
+import json
+
 import pytest
 import torch
 
@@ -51,6 +53,16 @@ def test_a_member_is_added_only_if_the_selected_metric_improves(run):
         torch.testing.assert_close(soup.checkpoint.weights[name], mean(members, name))
     assert soup.checkpoint.weights["1.num_batches_tracked"] == 3
     assert soup.row["risk"] == -soup.row["metric_closeness"] < soup.first_risk
+
+
+def test_an_exported_soup_loads_and_has_the_risk_that_was_said(run, tmp_path):
+    out = tmp_path / "soup"
+    said = json.loads(support.in_process("export", run, "best", "--out", out, "--soup", "--json"))
+    assert own.equal(own.tensors(out, "best"), greedy_soup(run).checkpoint.weights)
+    assert -evo.evaluate(out)[0]["metric_closeness"] == said["risk"] < said["first_risk"]
+    assert json.loads((out / "individual.json").read_text())["individual"]["soup"] == said["soup"]
+    with pytest.raises(evo.InputError, match="--top needs a run"):
+        evo.evaluate(out, top=2)
 
 
 def test_models_of_another_shape_are_left_out(tmp_path):
