@@ -64,11 +64,17 @@ def closing_summary(path: Location, state: str, report: Location | None, logged:
 
 def _first_last_and_best(run: Snapshot) -> Iterator[str]:
     ends, goal, best = (run.generation(0), run.generation(run.last)), run.goal, run.winner
-    means = (_number(goal.sign * finite_risks(generation).mean()) for generation in ends)
+    is_strategy = run.record.has_members_at(0) and run.record.has_members_at(run.last)
+    risks = (
+        generation["risk"][0].as_py() if is_strategy else finite_risks(generation).mean()
+        for generation in ends
+    )
     shifted = " (across changes of the evaluation ecology)" if run.history.evaluation_shifts else ""
-    yield f"mean {goal.name}: {' -> '.join(means)}{shifted}"
+    if not run.record.config.evaluation.opponents:  # In self-play, generations have no common scale.
+        course = " -> ".join(_number(goal.sign * risk) for risk in risks)
+        yield f"{'centre' if is_strategy else 'mean'} {goal.name}: {course}{shifted}"
     traits = run.record.config.traits
-    for name, trait in traits.items():
+    for name, trait in () if is_strategy else traits.items():
         (kind, first), (last_kind, final) = (average(generation, name, trait) for generation in ends)
         yield f"{kind} {name}: {first} -> {final}{f' ({last_kind})' * (last_kind != kind)}"
     place = f"individual {best['id']} of generation {best['generation']}"

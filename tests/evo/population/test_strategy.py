@@ -10,6 +10,7 @@ from evo.runs.verify import verify
 from evo.storage import retention
 from evo.storage.run import StoredRun
 from evo.worker import worker
+from evoctl.summary import closing_summary
 from tests import own, support
 from tests.evo.trainers.test_trainers import ABOVE
 
@@ -76,6 +77,7 @@ def test_it_is_exact_through_resume_and_fork_in_any_groups(tmp_path, monkeypatch
 def test_it_learns(tmp_path):
     rows = support.genealogy(evolved(tmp_path, "stack_size = 30", generations=40, **{"population.size": 30}))
     assert rows[-30]["risk"] < 0.2 * rows[0]["risk"]
+    assert f"centre risk: {rows[0]['risk']:.4f} -> " in closing_summary(tmp_path / "run", "finished", None, 0)
 
 
 def test_it_takes_over_from_another_scheme_and_hands_back(tmp_path):
