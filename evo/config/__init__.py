@@ -63,6 +63,16 @@ __all__ = [
 ]
 
 
+FORMER_DEFAULTS = {
+    "optimizer.inherit": (False, None),
+    "selection.strength": (1.0, "auto"),
+    "checkpoint.keep_best": (1, Checkpoint().keep_best),
+    "task.precision": ("float32", None),
+    "task.adapter.base_precision": ("float32", None),
+}
+"""What an older run has stored for a key that its config left out, and what a new one stores."""
+
+
 class Config(Settings):
     organism: str = "microgpt"
     seed: int = Field(0, ge=0)
@@ -360,8 +370,7 @@ def differences(old: Config, new: Config) -> dict[str, tuple[object, object]]:
     defaults: dict[str, tuple[object, object]] = {
         f"development.{key}": (Development.model_fields[key].default, None) for key in YIELDING
     }
-    defaults |= {"optimizer.inherit": (False, None), "selection.strength": (1.0, "auto")}
-    defaults |= {"checkpoint.keep_best": (1, Checkpoint().keep_best)}  # These three were format 2's.
+    defaults |= FORMER_DEFAULTS
     return {key: pair for key, pair in _unequal(old, new).items() if pair != defaults.get(key)}
 
 
