@@ -163,6 +163,7 @@ class Subject:
             "task.switches": str(self.switches),
             "task.by_hand": True,
             "resources.device": "cpu",
+            "resources.compile": False,  # A busy machine would make these endless runs seem worth compiling.
             "checkpoint.keep_last": 1,
         }
         self.config = support.tiny(**defaults | overrides)
