@@ -28,12 +28,8 @@ def adamw_step(
     decays: Tensor | None,  # [weight]: 1 for a weight that decays
     settings: Optimizer,
 ) -> None:
-    """Clip and update all rows in place. The number of operations does not depend on the number of rows."""
+    """Update all rows in place. The number of operations does not depend on the number of rows."""
     (beta1, beta2), (step_size, eps, decay) = settings.betas, columns
-    if settings.clip_norm:
-        gradients = gradients * (settings.clip_norm / (gradients.norm(dim=1, keepdim=True) + 1e-6)).clamp(
-            max=1
-        )
     if decays is not None:
         weights.addcmul_(weights * decays, decay, value=-1)
     first.lerp_(gradients, 1 - beta1)
@@ -100,6 +96,8 @@ class TableAdamW:
             for name, now, before in zip(table.trained, is_used, used_first, strict=True):
                 if now != before:  # torch's AdamW would leave it alone in those steps, and count them apart.
                     raise Unstackable(f"{name} has a gradient in some steps only")
+            if most := self._settings.clip_norm:  # Inductor fails to compile this along with the update.
+                gradients *= (most / (gradients.norm(dim=1, keepdim=True) + 1e-6)).clamp(max=1)
             step(table.weights, gradients, *self._moments, next(steps), decays, self._settings)
 
         return update
