@@ -211,4 +211,4 @@ def test_a_run_on_ray_in_a_bucket_ends_with_a_true_report(page, tmp_path, s3):
     test_findings.check(snapshot := evo.open_genealogy(run).snapshot())
     said = findings(snapshot)
     assert page.locator("li").all_inner_texts()[: len(said)] == said
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
