@@ -116,7 +116,7 @@ class Bucket:
         def around(name, call, given):
             nonlocal down_until
             process.at("before a call")
-            if self._late and world.rng.random() < 0.05:
+            if self._late and world.rng.random() < world.haste:
                 with suppress(Conflict):
                     self._late.pop(0)()
                 world.check()

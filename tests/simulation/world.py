@@ -18,6 +18,8 @@ class World:
         self.done = Counter()
         self.store_speed = self.rng.choice([0.5, 0.1, 0.03])
         """The chance that a worker's turn goes to one of its writes."""
+        self.haste = self.rng.choice([0.04, 0.004])
+        """The chance at each call that a frozen process wakes, or that a late request takes effect."""
         self.now, self.passed_over = 0.0, 0
         self.frozen = []
         self.check = lambda: None
@@ -61,7 +63,7 @@ class Process:
             world.frozen.append(self)
             self._back.release()
             self._turn.acquire()
-        elif world.frozen and not self.is_stale and world.rng.random() < 0.03:
+        elif world.frozen and not self.is_stale and world.rng.random() < world.haste:
             world.frozen.pop(world.rng.randrange(len(world.frozen))).proceed()
 
     def _live(self, work):
