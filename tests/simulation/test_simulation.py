@@ -76,13 +76,13 @@ def prune_before_the_commit(monkeypatch):
 
 
 def keep_the_children_of_a_lost_parent(monkeypatch):
-    drop = dispatch.Dispatcher._drop
+    def only_these(self, jobs):
+        for job in list(jobs):
+            job.is_dropped = True
+            self._wanted.discard(job)
+            self._jobs.pop(job.birth.id, None)
 
-    def only_the_oldest(self, jobs):
-        oldest = min((job.birth.generation for job in jobs), default=0)
-        drop(self, [job for job in jobs if job.birth.generation == oldest])
-
-    monkeypatch.setattr(dispatch.Dispatcher, "_drop", only_the_oldest)
+    monkeypatch.setattr(dispatch.Dispatcher, "_drop", only_these)
 
 
 def commit_past_the_fence(monkeypatch):
