@@ -62,6 +62,8 @@ class Trial:
             "population.size": choose([2, 3, 4]),
             "population.inherit": choose(["weights", "weights", "weights", "base"]),
             "selection.elites": choose([0, 1]),
+            # Under "auto", any other risk changes every birth of the next generation, so that none is reused.
+            "selection.strength": choose(["auto", 1, 0]),
             "checkpoint.keep": choose(["all", "parents"]),
             "checkpoint.keep_last": choose([1, 1, 2]),
             "checkpoint.keep_every": choose([0, 0, 4]),
