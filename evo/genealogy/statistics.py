@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from evo.genealogy import averages
 from evo.genealogy.history import History
-from evo.storage.individuals import members, parent_ids
+from evo.storage.individuals import BEFORE_MUTATION, members, parent_ids
 from evo.storage.record import Record
 
 Floats = NDArray[np.float64]
@@ -31,7 +31,6 @@ SCHEMA = pa.schema(
 )
 _OF_PARENTS = ("price", "selection", "sd", "z", "drift_sd", "effective_size")
 """These mean nothing where the only parent was a strategy's centre."""
-_BEFORE_MUTATION = "metric_risk_before_mutation"
 _ROUNDING = 1e-12
 """A sum that is this small beside its terms is what rounding left of 0."""
 
@@ -157,8 +156,8 @@ def per_generation(table: pa.Table, record: Record, quantities: Sequence[str] | 
             values[is_member] = np.nan
             if is_trait:
                 before = values[generations.parents]  # Training does not change a trait.
-            elif quantity == "risk" and _BEFORE_MUTATION in table.column_names:
-                before = floats(table, _BEFORE_MUTATION)
+            elif quantity == "risk" and BEFORE_MUTATION in table.column_names:
+                before = floats(table, BEFORE_MUTATION)
             else:
                 before = np.full(len(table), np.nan)
             steps = generations.steps(values, before) | {"effective_size": effective_size}

@@ -43,14 +43,15 @@ def prune(run: Located, *, keep_last: int = 1, keep_every: int = 0, remove: bool
     if lost := lost_rows(stored):
         raise RunFailed(lost)
     if not remove:
-        return _described(_spare(stored, policy)) | {"removed": False}
+        return _described(_spare(stored, LoopState.read(stored), policy)) | {"removed": False}
     freed: list[_Spare] = []
     if not _has_room(stored):
         freed = _make_room(stored, policy)
         if not freed:
             return _described(freed) | {"removed": True}
     with at_rest(stored) as writer:
-        spare, state = _spare(stored, policy), LoopState.read(stored)
+        state = LoopState.read(stored)
+        spare = _spare(stored, state, policy)
         if (last := state.generation) > 0:
             _check_last_generation(stored, last)
             # The record goes first, so that after a crash no file is missing that it promises.
@@ -68,7 +69,8 @@ def _make_room(run: StoredRun, policy: Checkpoint) -> list[_Spare]:
     """
     freed: list[_Spare] = []
     await_free_lease(run)
-    state, spare = LoopState.read(run), _spare(run, policy)
+    state = LoopState.read(run)
+    spare = _spare(run, state, policy)
     if spare:
         _check_last_generation(run, state.generation)
     for one in spare:
@@ -100,10 +102,9 @@ def _check_last_generation(run: StoredRun, last: int) -> None:
         raise RunFailed(f"nothing was removed, as the run may need its old weights: {damage[0]}")
 
 
-def _spare(run: StoredRun, policy: Checkpoint) -> list[_Spare]:
+def _spare(run: StoredRun, state: LoopState, policy: Checkpoint) -> list[_Spare]:
     """The generations of the best few come last, as those may need room to leave their stacks."""
-    state, found = LoopState.read(run), []
-    files = weight_files.by_id(run, state.top)
+    files, found = weight_files.by_id(run, state.top), []
     for generation in retention.stored_generations(run):
         if generation < state.generation and not retention.keeps(policy, generation, state.generation):
             sizes = run.store.sizes(generation_weights(generation))

@@ -136,7 +136,7 @@ class Instance:
         distils = birth.donors and self.settings.config.reproduction.method == "distil"
         return (
             self.trainer.alone
-            if distils or birth.role in ("base", "calibration", "winning")
+            if distils or birth.role in ("base", "calibration", "winning", "match")
             else self.trainer
         )
 

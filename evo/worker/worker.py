@@ -96,7 +96,7 @@ class Worker:
             if births[0].settled.is_compiled:
                 # Graphs hold for the mode that they were made in, so it must follow from the warm-up alone.
                 warm_up = partial(
-                    self._with_all_memory, partial(_trainer(instance, births[0]).set_compiled, True)
+                    self._with_all_memory, partial(instance.trainer_for(births[0]).set_compiled, True)
                 )
                 DeterministicMode().run(partial(_compile, warm_up), is_needed=is_needed)
             group, warnings = self._with_all_memory(partial(self._mode.run, take_steps, is_needed=is_needed))
@@ -132,7 +132,7 @@ class Worker:
         self, instance: Instance, batch: Batch, borrow: Borrow, births: Sequence[Birth]
     ) -> list[Work]:
         """Take each step for all the births that have it, before the next step."""
-        trainer = _trainer(instance, births[0])
+        trainer = instance.trainer_for(births[0])
         trainer.set_compiled(births[0].settled.is_compiled)
         group = [
             Work(birth, position, instance, trainer, self.checkpoints, borrow, batch.upcoming)
@@ -193,15 +193,11 @@ def _compile(warm_up: Callable[[], None]) -> None:
         ) from error
 
 
-def _trainer(instance: Instance, birth: Birth) -> Trainer:
-    return instance.trainer.alone if birth.role == "match" else instance.trainer_for(birth)
-
-
 def _groups(batch: Batch, instance: Instance) -> list[list[Birth]]:
     """Return the births that go together. Elites do not train, so they go with none but other elites."""
     kinds: dict[tuple[Trainer, bool], dict[int, Birth]] = defaultdict(dict)
     for birth in batch.births:
-        kinds[_trainer(instance, birth), birth.role == "elite"][birth.slot] = birth
+        kinds[instance.trainer_for(birth), birth.role == "elite"][birth.slot] = birth
     groups = []
     for (trainer, are_elites), births in kinds.items():
         are_alone = batch.one_at_a_time or (are_elites and not trainer.rows)
